@@ -1,0 +1,1 @@
+"""Run and fine-tune any ONNX model on any GPU."""

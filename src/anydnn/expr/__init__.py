@@ -1,0 +1,1 @@
+"""Scalar, index and size expressions, their simplifier and the OpenCL C printer."""

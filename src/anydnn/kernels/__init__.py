@@ -1,0 +1,1 @@
+"""Kernel templates, their accessors and the selector."""

@@ -1,0 +1,54 @@
+"""A kernel's text, and how several are joined into one translation unit."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import resources
+
+HOPPER_MARK = "//HOPPER "
+"""Hides an instruction that needs target sm_90a in a PTX comment until the PTX is retargeted."""
+
+_MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
+_FUNCTION = re.compile(r"^INLINE\s+\w+\s+(\w+)\(", re.MULTILINE)
+
+
+@cache
+def template_text(file_name: str) -> str:
+    return resources.files("anydnn.kernels").joinpath(file_name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Source:
+    """OpenCL C that defines one kernel, called `ENTRY`, and relies on the prelude."""
+
+    template: str
+    text: str
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256((template_text("prelude.cl") + self.text).encode()).hexdigest()
+
+    @property
+    def entry(self) -> str:
+        """The kernel's name in a translation unit."""
+        return f"{self.template}_{self.digest[:12]}"
+
+    @property
+    def needs_sm90a(self) -> bool:
+        return HOPPER_MARK in self.text
+
+
+def translation_unit(sources: Sequence[Source]) -> str:
+    """Joins kernels for one build, keeping each one's macros and functions to itself."""
+    lines = [template_text("prelude.cl")]
+    for source in sources:
+        renamed = {name: f"{name}_{source.digest[:12]}" for name in _FUNCTION.findall(source.text)}
+        renamed["ENTRY"] = source.entry
+        lines += [f"#define {name} {unique}" for name, unique in renamed.items()]
+        lines.append(source.text)
+        lines += [f"#undef {name}" for name in sorted({*renamed, *_MACRO.findall(source.text)})]
+    return "\n".join(lines) + "\n"

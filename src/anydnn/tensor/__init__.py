@@ -1,0 +1,1 @@
+"""Element types, formats and layouts."""
