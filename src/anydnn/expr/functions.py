@@ -1,0 +1,133 @@
+"""The scalar functions that the `map` core op applies: each in NumPy and in OpenCL C.
+
+In the C forms `{0}`, `{1}` are the operands and `{T}` is their type, which may be a vector.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+CHEAP, DIVISION, TRANSCENDENTAL = 1, 4, 12
+
+
+@dataclass(frozen=True)
+class Function:
+    numpy: Callable[..., Any]
+    forms: Mapping[str, str]
+    """C by the kinds of operand that it accepts: (f)loat, signed (i)nteger, (u)nsigned, (b)ool."""
+    cost: int = CHEAP
+    is_predicate: bool = False
+
+    def form(self, kind: str) -> str | None:
+        return next((text for kinds, text in self.forms.items() if kind in kinds), None)
+
+
+def _builtin(name: str, numpy: Callable[..., Any], cost: int = TRANSCENDENTAL) -> Function:
+    return Function(numpy, {"f": name + "({0})"}, cost)
+
+
+def _rounding(name: str, numpy: Callable[..., Any]) -> Function:
+    return Function(
+        lambda x: numpy(x) if x.dtype.kind == "f" else x, {"f": name + "({0})", "iu": "{0}"}
+    )
+
+
+def _comparison(sign: str, numpy: Callable[..., Any], on_bools: str) -> Function:
+    return Function(numpy, {"fiu": f"{{0}} {sign} {{1}}", "b": on_bools}, is_predicate=True)
+
+
+def _erf(x: Any) -> Any:
+    return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _divide(a: Any, b: Any) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+def _shift(numpy: Callable[..., Any], sign: str, unsigned_only: bool = False) -> Function:
+    # OpenCL takes the count modulo the width; NumPy shifts everything out.
+    shifted = "{1} < ({T})({bits}) ? {0} " + sign + " {1} : "
+    signed = shifted + ("({T})0" if unsigned_only else "{0} >> ({T})({bits} - 1)")
+    return Function(numpy, {"u": shifted + "({T})0", "i": signed})
+
+
+# A zero divisor, or the lowest integer over -1, would stop the whole process on a CPU.
+_TRAPS = "(({1} == ({T})0) | ({1} == ({T})(-1)))"
+_SAFE_SIGNED = "(" + _TRAPS + " ? ({T})1 : {1})"
+_SAFE_UNSIGNED = "({1} == ({T})0 ? ({T})1 : {1})"
+
+FUNCTIONS: dict[str, Function] = {
+    "add": Function(np.add, {"fiu": "{0} + {1}", "b": "{0} | {1}"}),
+    "subtract": Function(np.subtract, {"fiu": "{0} - {1}"}),
+    "multiply": Function(np.multiply, {"fiu": "{0} * {1}", "b": "{0} & {1}"}),
+    # On integers these two round toward zero, and a zero divisor gives zero.
+    "divide": Function(
+        _divide,
+        {
+            "f": "{0} / {1}",
+            "i": _TRAPS + " ? {0} * {1} : {0} / " + _SAFE_SIGNED,
+            "u": "{1} == ({T})0 ? ({T})0 : {0} / " + _SAFE_UNSIGNED,
+        },
+        DIVISION,
+    ),
+    "fmod": Function(
+        np.fmod,
+        {"f": "fmod({0}, {1})", "i": "{0} % " + _SAFE_SIGNED, "u": "{0} % " + _SAFE_UNSIGNED},
+        TRANSCENDENTAL,
+    ),
+    "power": Function(np.power, {"f": "pow({0}, {1})"}, 2 * TRANSCENDENTAL),
+    "atan2": Function(np.arctan2, {"f": "atan2({0}, {1})"}, 2 * TRANSCENDENTAL),
+    # Unlike fmax and fmin, these keep a NaN: a broken value must not vanish in a ReLU.
+    "maximum": Function(
+        np.maximum,
+        {"f": "(({0} < {1}) | ({1} != {1})) ? {1} : {0}", "iu": "max({0}, {1})", "b": "{0} | {1}"},
+    ),
+    "minimum": Function(
+        np.minimum,
+        {"f": "(({0} > {1}) | ({1} != {1})) ? {1} : {0}", "iu": "min({0}, {1})", "b": "{0} & {1}"},
+    ),
+    "negative": Function(np.negative, {"fiu": "-{0}"}),
+    "abs": Function(np.abs, {"f": "fabs({0})", "i": "{0} < ({T})0 ? -{0} : {0}", "ub": "{0}"}),
+    "and": Function(np.bitwise_and, {"iub": "{0} & {1}"}),
+    "or": Function(np.bitwise_or, {"iub": "{0} | {1}"}),
+    "xor": Function(np.bitwise_xor, {"iub": "{0} ^ {1}"}),
+    "not": Function(np.invert, {"iu": "~{0}", "b": "!{0}"}),
+    "shift_left": _shift(np.left_shift, "<<", unsigned_only=True),
+    "shift_right": _shift(np.right_shift, ">>"),
+    "equal": _comparison("==", np.equal, "{0} == {1}"),
+    "not_equal": _comparison("!=", np.not_equal, "{0} != {1}"),
+    "less": _comparison("<", np.less, "(!{0}) & {1}"),
+    "less_equal": _comparison("<=", np.less_equal, "(!{0}) | {1}"),
+    "floor": _rounding("floor", np.floor),
+    "ceil": _rounding("ceil", np.ceil),
+    "trunc": _rounding("trunc", np.trunc),
+    "round": _rounding("rint", np.rint),
+    "sqrt": _builtin("sqrt", np.sqrt, DIVISION),
+    "rsqrt": _builtin("rsqrt", lambda x: 1 / np.sqrt(x), DIVISION),
+    "exp": _builtin("exp", np.exp),
+    "expm1": _builtin("expm1", np.expm1),
+    "log": _builtin("log", np.log),
+    "log2": _builtin("log2", np.log2),
+    "log1p": _builtin("log1p", np.log1p),
+    "erf": _builtin("erf", _erf),
+    "sin": _builtin("sin", np.sin),
+    "cos": _builtin("cos", np.cos),
+    "tan": _builtin("tan", np.tan),
+    "asin": _builtin("asin", np.arcsin),
+    "acos": _builtin("acos", np.arccos),
+    "atan": _builtin("atan", np.arctan),
+    "sinh": _builtin("sinh", np.sinh),
+    "cosh": _builtin("cosh", np.cosh),
+    # Some drivers' tanh overflows to NaN. Beyond 20 it is 1 in every type.
+    "tanh": Function(
+        np.tanh, {"f": "tanh(fabs({0}) > ({T})20 ? copysign(({T})20, {0}) : {0})"}, TRANSCENDENTAL
+    ),
+    "asinh": _builtin("asinh", np.arcsinh),
+    "acosh": _builtin("acosh", np.arccosh),
+    "atanh": _builtin("atanh", np.arctanh),
+}

@@ -1,0 +1,1 @@
+"""Values, core ops, primitives, Topology, the NumPy evaluator and autodiff."""

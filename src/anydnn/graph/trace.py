@@ -1,0 +1,119 @@
+"""A graph for one set of input sizes, as the compiler receives it, and the context that builds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from anydnn.errors import UnsupportedError
+from anydnn.expr.size import Scope, Size
+from anydnn.graph import compute
+from anydnn.graph.node import Label, Node, Value, in_order, labelled
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """Integers that the host waits for in mid-run, because sizes depend on them."""
+
+    value: Value
+    """An int64 vector."""
+    meanings: tuple[str | int, ...]
+    """For each element, the symbol that it defines, or the number that it must be."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    outputs: Mapping[str, Value]
+    updates: Mapping[str, Value] = field(default_factory=dict)
+    """Each updated variable's next value."""
+    readings: Sequence[Reading] = ()
+    scope: Scope = field(default_factory=Scope)
+
+    @property
+    def roots(self) -> list[Value]:
+        """What must be computed. Readings come first, since later sizes wait for them."""
+        read = (reading.value for reading in self.readings)
+        return [*read, *self.outputs.values(), *self.updates.values()]
+
+    def nodes(self) -> list[Node]:
+        return in_order(self.roots)
+
+    def with_roots(self, change: Callable[[Value], Value]) -> Graph:
+        return replace(
+            self,
+            outputs={name: change(value) for name, value in self.outputs.items()},
+            updates={name: change(value) for name, value in self.updates.items()},
+            readings=[replace(reading, value=change(reading.value)) for reading in self.readings],
+        )
+
+
+_current: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
+
+
+class Trace:
+    """What a front end builds a Graph in.
+
+    `measure` gives the contents of a graph's one output for the inputs at hand. It is None while a
+    Topology is written, when there are no inputs yet.
+    """
+
+    def __init__(self, scope: Scope, measure: Callable[[Graph], Array] | None = None) -> None:
+        self.scope, self.measure = scope, measure
+        self.readings: list[Reading] = []
+        self.results: dict[Label, Sequence[Value]] = {}
+        """The user's nodes in order, each with the values that it gave."""
+
+    @staticmethod
+    def current() -> Trace:
+        trace = _current.get()
+        if trace is None:
+            raise UnsupportedError("a size that depends on data needs an operand from a Topology")
+        return trace
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    @contextmanager
+    def node(self, label: Label) -> Iterator[list[Value]]:
+        """Ops called inside make up one node of the user's. Add its results to the list."""
+        results: list[Value] = []
+        with self.active(), labelled(label):
+            yield results
+        self.results[label] = results
+
+    def finish(self, outputs: Mapping[str, Value], updates: Mapping[str, Value] = {}) -> Graph:
+        return Graph(dict(outputs), dict(updates), tuple(self.readings), self.scope)
+
+    def _measure(self, vector: Value) -> list[int]:
+        if self.measure is None:
+            return [1009 + 2 * len(self.scope.values)] * int(vector.size)
+        return [int(number) for number in self.measure(self.finish({"measured": vector}))]
+
+    def read_sizes(self, value: Value) -> list[Size]:
+        """The elements of an integer value as sizes, which stay symbolic unless they are negative."""
+        vector = compute.cast(value, dtypes.int64).reshape(int(value.size))
+        names = (f"read {len(self.readings)}.{position}" for position in range(int(value.size)))
+        numbers = dict(zip(names, self._measure(vector), strict=True))
+        meanings = tuple(name if number >= 0 else number for name, number in numbers.items())
+        self.readings.append(Reading(vector, meanings))
+        return [self.scope.symbol(name, n, lowest=0) if n >= 0 else n for name, n in numbers.items()]
+
+    def read_array(self, value: Value) -> Array:
+        """The contents of a small value. The graph built on them serves these contents alone."""
+        bits = np.dtype(f"int{8 * value.dtype.itemsize}")
+        as_integers = value if value.dtype == dtypes.bool_ else compute.Bitcast(value.dtype, bits)(value)
+        vector = compute.cast(as_integers, dtypes.int64).reshape(int(value.size))
+        numbers = self._measure(vector)
+        self.readings.append(Reading(vector, tuple(numbers)))
+        return np.array(numbers, bits).view(value.dtype).reshape([int(n) for n in value.shape])
