@@ -1,0 +1,21 @@
+"""Drivers, devices, memory, building and launching. No driver is touched until one is asked for."""
+
+from anydnn.runtime.array import DeviceArray, to_device
+from anydnn.runtime.cache import cache_directory
+from anydnn.runtime.device import Device
+from anydnn.runtime.launch import Launch
+from anydnn.runtime.memory import Memory
+from anydnn.runtime.selection import SkippedDevice, devices, select_device, skipped_devices
+
+__all__ = [
+    "Device",
+    "DeviceArray",
+    "Launch",
+    "Memory",
+    "SkippedDevice",
+    "cache_directory",
+    "devices",
+    "select_device",
+    "skipped_devices",
+    "to_device",
+]

@@ -1,0 +1,110 @@
+"""The OpenCL calls that are made through ctypes, and the translation of OpenCL's errors.
+
+pyopencl asks for an event on every launch, generates Python for every kernel, and reports compiler
+output as warnings. Programs, kernels and transfers therefore call its loader directly.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from ctypes import c_int32, c_size_t, c_uint32, c_void_p
+from functools import cache
+
+from anydnn.errors import DeviceError, Error, OutOfMemoryError
+
+_OUT_OF_MEMORY = (-4, -6)  # CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY
+
+_TYPES = {"p": c_void_p, "u": c_uint32, "z": c_size_t, "i": c_int32}
+_SIGNATURES = {  # The result, then the parameters, in the letters above.
+    "clBuildProgram": "i pupppp",
+    "clCreateKernel": "p ppp",
+    "clCreateProgramWithBinary": "p puppppp",
+    "clCreateProgramWithSource": "p puppp",
+    "clEnqueueCopyBuffer": "i pppzzzupp",
+    "clEnqueueFillBuffer": "i pppzzzupp",
+    "clEnqueueNDRangeKernel": "i",  # Gets ready-made ctypes objects, which are fastest undeclared.
+    "clEnqueueReadBuffer": "i ppuzzpupp",
+    "clEnqueueWriteBuffer": "i ppuzzpupp",
+    "clFinish": "i p",
+    "clFlush": "i p",
+    "clGetKernelWorkGroupInfo": "i ppuzpp",
+    "clGetProgramBuildInfo": "i ppuzpp",
+    "clGetProgramInfo": "i puzpp",
+    "clReleaseKernel": "i p",
+    "clReleaseProgram": "i p",
+    "clSetKernelArg": "i puzp",
+}
+
+forked = False
+"""Whether this process was forked from one that had loaded the drivers."""
+
+
+def _mark_forked() -> None:
+    global forked
+    forked = True
+
+
+def refuse_if_forked() -> None:
+    if forked:
+        raise DeviceError(
+            "OpenCL drivers do not survive a fork, and this process was forked after they were "
+            "loaded; start workers with multiprocessing's 'spawn' method instead"
+        )
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The same entry points that pyopencl is linked to."""
+    if sys.platform == "win32":
+        loader = ctypes.CDLL("OpenCL.dll")
+    else:
+        from pyopencl import _cl
+
+        os.register_at_fork(after_in_child=_mark_forked)
+        # A preloaded implementation, such as Oclgrind, outranks the one that pyopencl brings.
+        preloaded = hasattr(ctypes.CDLL(None), "clFinish")
+        loader = ctypes.CDLL(None if preloaded else _cl.__file__)
+    for name, signature in _SIGNATURES.items():
+        result, _, parameters = signature.partition(" ")
+        function = getattr(loader, name)
+        function.restype = _TYPES[result]
+        if parameters:
+            function.argtypes = [_TYPES[letter] for letter in parameters]
+    return loader
+
+
+def failure(status: int, action: str) -> Error:
+    import pyopencl as cl
+
+    names = {code: name for name, code in vars(cl.status_code).items() if name.isupper()}
+    name = names.get(status, f"error {status}")
+    kind = OutOfMemoryError if status in _OUT_OF_MEMORY else DeviceError
+    return kind(f"the OpenCL driver reported {name} while {action}")
+
+
+def check(status: int, action: str) -> None:
+    if status:
+        raise failure(status, action)
+
+
+def create(function: Callable[..., int], *arguments: object, action: str) -> int:
+    """Calls a function that returns a handle, and reports its status through a last argument."""
+    status = c_int32()
+    handle = function(*arguments, ctypes.byref(status))
+    check(status.value, action)
+    return handle
+
+
+@contextmanager
+def translated(action: str) -> Iterator[None]:
+    """Turns pyopencl's errors into anydnn's."""
+    import pyopencl as cl
+
+    try:
+        yield
+    except cl.Error as error:
+        raise failure(error.code, action) from error

@@ -1,0 +1,66 @@
+"""Arrays that live on a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from anydnn.runtime.device import Device
+from anydnn.runtime.memory import Memory
+from anydnn.runtime.selection import select_device
+from anydnn.tensor.dtype import Array, DType, as_dtype
+from anydnn.tensor.layout import Format, Layout, PaddingLike, parse_padding
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class DeviceArray:
+    """The kernels that fill it may still be running."""
+
+    device: Device
+    layout: Layout
+    memory: Memory
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(int, self.layout.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
+
+    def numpy(self) -> Array:
+        """Waits for the contents, and returns a copy of them in logical order."""
+        contents = np.empty([int(size) for size in self.layout.physical_shape], self.dtype)
+        self.device.read(self.memory, contents)
+        self.device.run_checks()
+        return self.layout.unpack(contents)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a device array cannot become a NumPy array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"
+
+
+def to_device(
+    array: ArrayLike,
+    device: str | int | Device | None = None,
+    *,
+    format: str | Format | None = None,
+    padding: PaddingLike = None,
+) -> DeviceArray:
+    """Copies an array to a device. `format` and `padding` describe the buffer there."""
+    device, contents = select_device(device), np.asarray(array)
+    layout = Layout(
+        as_dtype(contents.dtype.newbyteorder("=")),
+        contents.shape,
+        Format.parse(format, contents.ndim),
+        parse_padding(padding, contents.ndim),
+    )
+    memory = device.allocate(int(layout.nbytes))
+    device.write(memory, layout.pack(contents))
+    return DeviceArray(device, layout, memory)

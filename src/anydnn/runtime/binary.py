@@ -1,0 +1,82 @@
+"""Executables: OpenCL programs that the driver has built, from source or from a saved binary."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from ctypes import byref, c_char_p, c_size_t, c_void_p
+from typing import TYPE_CHECKING
+
+from anydnn.errors import DeviceError
+from anydnn.kernels.source import HOPPER_MARK
+from anydnn.runtime import api
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+OPTIONS = "-cl-std=CL1.2 -w"
+
+_PROGRAM_BINARY_SIZES = 0x1165
+_PROGRAM_BINARIES = 0x1166
+_PROGRAM_BUILD_LOG = 0x1183
+
+
+class BuildError(DeviceError):
+    """The driver rejected a program. The message is its log."""
+
+
+class Executable:
+    """Kernels made from an executable keep it alive in the driver."""
+
+    def __init__(self, context: cl.Context, handle: int, options: str) -> None:
+        self._api = api.library()
+        self.handle = handle
+        self.device_handle = context.devices[0].int_ptr
+        if status := self._api.clBuildProgram(handle, 0, None, options.encode(), None, None):
+            raise BuildError(self._log() or str(api.failure(status, "building")))
+
+    @staticmethod
+    def from_source(context: cl.Context, text: str) -> Executable:
+        arguments = context.int_ptr, 1, byref(c_char_p(text.encode())), None
+        create = api.library().clCreateProgramWithSource
+        executable = Executable(
+            context, api.create(create, *arguments, action="reading source"), OPTIONS
+        )
+        if HOPPER_MARK in text:
+            return Executable.from_binary(context, retarget_to_sm90a(executable.binary()))
+        return executable
+
+    @staticmethod
+    def from_binary(context: cl.Context, binary: bytes) -> Executable:
+        device, size = c_void_p(context.devices[0].int_ptr), c_size_t(len(binary))
+        arguments = context.int_ptr, 1, byref(device), byref(size), byref(c_char_p(binary)), None
+        create = api.library().clCreateProgramWithBinary
+        return Executable(context, api.create(create, *arguments, action="reading a binary"), "")
+
+    def binary(self) -> bytes:
+        size = c_size_t()
+        self._query(_PROGRAM_BINARY_SIZES, size)
+        contents = ctypes.create_string_buffer(size.value)
+        self._query(_PROGRAM_BINARIES, c_void_p(ctypes.addressof(contents)))
+        return contents.raw
+
+    def _query(self, name: int, value: c_size_t | c_void_p) -> None:
+        size = ctypes.sizeof(value)
+        status = self._api.clGetProgramInfo(self.handle, name, size, byref(value), None)
+        api.check(status, "fetching a binary")
+
+    def _log(self) -> str:
+        query, size = (self.handle, self.device_handle, _PROGRAM_BUILD_LOG), c_size_t()
+        self._api.clGetProgramBuildInfo(*query, 0, None, byref(size))
+        log = ctypes.create_string_buffer(size.value + 1)
+        self._api.clGetProgramBuildInfo(*query, size.value, log, None)
+        return log.value.decode(errors="replace").strip()
+
+    def __del__(self) -> None:
+        if not api.forked:
+            self._api.clReleaseProgram(self.handle)
+
+
+def retarget_to_sm90a(ptx: bytes) -> bytes:
+    """No build option gives the target that `wgmma` needs, but NVIDIA's binaries are PTX text."""
+    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HOPPER_MARK.encode(), b"")

@@ -1,0 +1,175 @@
+"""Turns sources into kernels: from memory, else from the disk cache, else compiled in batches."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import tempfile
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from anydnn.errors import DeviceError
+from anydnn.kernels.source import Source, translation_unit
+from anydnn.runtime.binary import OPTIONS, BuildError, Executable
+from anydnn.runtime.cache import DiskCache, cache_directory
+from anydnn.runtime.drivers import Listing, Tier
+from anydnn.runtime.launch import Launch
+from anydnn.runtime.workers import compile_in_worker
+
+if TYPE_CHECKING:
+    import pyopencl as cl
+
+Batch = Sequence[Source]
+
+MAX_KERNELS_IN_MEMORY = 2048
+MAX_BATCH = 24
+"""Every build has a fixed cost, but whoever wants one cached kernel loads its whole batch."""
+MAX_PROCESSES = 8
+"""Each one holds a compiler and, on a GPU, a context of several hundred megabytes."""
+WORKER_START = 6
+"""The time that a worker takes to start, in kernels compiled."""
+
+_log = logging.getLogger("anydnn.runtime")
+
+
+class Builder:
+    """On disk, a kernel's digest leads to its batch's key, and that to the batch's binary.
+
+    PoCL is the exception. Asking it for a binary compiles every kernel a second time, in a generic
+    form that is never launched. Its own cache is keyed on source, so the source is what is saved.
+    """
+
+    def __init__(self, listing: Listing, context: cl.Context) -> None:
+        self._listing = listing
+        self._context = context
+        self._disk = DiskCache("kernels", f"{listing.identity}|{OPTIONS}")
+        self._built: OrderedDict[str, tuple[Executable, str]] = OrderedDict()
+        self._lock = threading.RLock()
+
+    def build(self, sources: Iterable[Source]) -> int:
+        distinct = {source.digest: source for source in sources}
+        with self._lock:
+            loaded: dict[str, Executable | None] = {}
+            missing = [source for source in distinct.values() if not self._find(source, loaded)]
+            if missing:
+                self._compile_all(missing)
+            return len(missing)
+
+    def kernel(self, source: Source) -> Launch:
+        with self._lock:
+            self.build([source])  # It may have been evicted.
+            return Launch(*self._built[source.digest])
+
+    def _find(self, source: Source, loaded: dict[str, Executable | None]) -> bool:
+        if source.digest in self._built:
+            self._built.move_to_end(source.digest)
+            return True
+        if not (pointer := self._disk.get(source.digest)):
+            return False
+        batch_key, entry = pointer.decode().split()
+        if batch_key not in loaded:
+            loaded[batch_key] = self._load(self._disk.get(batch_key))
+        if executable := loaded[batch_key]:
+            self._remember(source, executable, entry)
+        return executable is not None
+
+    def _load(self, saved: bytes | None) -> Executable | None:
+        if not saved:
+            return None
+        try:
+            if self._listing.is_pocl:
+                return Executable.from_source(self._context, saved.decode())
+            return Executable.from_binary(self._context, saved)
+        except DeviceError as error:
+            _log.debug("the driver refused a saved binary: %s", error)
+            return None
+
+    def _compile_all(self, sources: list[Source]) -> None:
+        """Drivers compile one program at a time in a process, so more cores need more processes."""
+        own, *others = map(_batches, share_out(sources, self._max_processes()))
+        _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
+        with ThreadPoolExecutor(MAX_PROCESSES) as threads:
+            identity = self._listing.identity
+            workers = [
+                threads.submit(compile_in_worker, identity, list(map(translation_unit, batches)))
+                for batches in others
+            ]
+            for batch in own:
+                self._compile(batch)
+            for batches, worker in zip(others, workers, strict=True):
+                for batch, binary in zip(batches, worker.result(), strict=True):
+                    if executable := self._load(binary):
+                        self._keep(batch, executable, binary)
+                    else:
+                        self._compile(batch)
+
+    def _max_processes(self) -> int:
+        # PoCL does most of its compiling at a kernel's first launch, where no worker can help.
+        if self._listing.is_pocl or self._listing.tier == Tier.SIMULATOR:
+            return 1
+        affinity = getattr(os, "sched_getaffinity", None)
+        return min(MAX_PROCESSES, len(affinity(0)) if affinity else os.cpu_count() or 1)
+
+    def _compile(self, batch: Batch) -> None:
+        unit = translation_unit(batch)
+        try:
+            executable = Executable.from_source(self._context, unit)
+        except BuildError as log:
+            if len(batch) == 1:
+                raise DeviceError(
+                    f"the kernel {batch[0].entry} failed to build on {self._listing.name} "
+                    f"({self._listing.driver}); {_save_failed(batch[0].entry, unit)}\n{log}"
+                ) from None
+        else:
+            saved = unit.encode() if self._listing.is_pocl else executable.binary()
+            self._keep(batch, executable, saved)
+            return
+        # Halving finds the kernel at fault, and serves drivers that fail on large programs.
+        self._compile(batch[: len(batch) // 2])
+        self._compile(batch[len(batch) // 2 :])
+
+    def _keep(self, batch: Batch, executable: Executable, saved: bytes) -> None:
+        names = " ".join(source.digest + source.entry for source in batch)
+        batch_key = f"batch-{hashlib.sha256(names.encode()).hexdigest()}"
+        self._disk.put(batch_key, saved)
+        for source in batch:
+            self._disk.put(source.digest, f"{batch_key} {source.entry}".encode())
+            self._remember(source, executable, source.entry)
+
+    def _remember(self, source: Source, executable: Executable, entry: str) -> None:
+        self._built[source.digest] = (executable, entry)
+        if len(self._built) > MAX_KERNELS_IN_MEMORY:
+            self._built.popitem(last=False)
+
+
+def share_out(sources: list[Source], max_processes: int) -> list[list[Source]]:
+    """A share for this process, which has a head start, then one for each worker worth starting."""
+    head, rest = sources[:WORKER_START], sources[WORKER_START:]
+    processes = max(1, min(max_processes, 2 * len(rest) // WORKER_START))
+    rest.sort(key=lambda source: (source.template, len(source.text)))  # Deals alike costs evenly.
+    own, *others = (rest[start::processes] for start in range(processes))
+    return [head + own, *others]
+
+
+def _batches(sources: list[Source]) -> list[Batch]:
+    count = -(-len(sources) // MAX_BATCH)
+    return [sources[start::count] for start in range(count)]
+
+
+def _save_failed(entry: str, unit: str) -> str:
+    with suppress(OSError):
+        path = cache_directory() / "failed" / f"{entry}.cl"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(unit, encoding="utf-8")
+        return f"its source is in {path}"
+    with suppress(OSError):
+        path = Path(tempfile.mkdtemp(prefix="anydnn-"), f"{entry}.cl")
+        path.write_text(unit, encoding="utf-8")
+        return f"its source is in {path}"
+    return "its source could not be saved"

@@ -1,0 +1,121 @@
+"""What every device offers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+
+import numpy as np
+
+from anydnn.kernels.source import Source
+from anydnn.runtime.launch import Launch
+from anydnn.runtime.memory import Memory, Pool
+from anydnn.target import Target
+from anydnn.tensor.dtype import Array
+
+
+class Device(ABC):
+    """Work runs in the order in which it was asked for. Offsets and sizes are in bytes."""
+
+    def __init__(self, target: Target, driver: str, pool: Pool) -> None:
+        self.name = target.name
+        self.kind = target.kind
+        self.driver = driver
+        self.target = target
+        self._pool = pool
+        self._checks: dict[Hashable, Callable[[], None]] = {}
+
+    def __repr__(self) -> str:
+        return f"Device({self.name!r}, kind={self.kind!r}, driver={self.driver!r})"
+
+    @property
+    def allocated_bytes(self) -> int:
+        """The size of all the memories that are alive."""
+        return self._pool.allocated_bytes
+
+    def allocate(self, nbytes: int) -> Memory:
+        return self._pool.allocate(int(nbytes))
+
+    def write(self, memory: Memory, array: Array, offset: int = 0) -> None:
+        """The caller may change `array` as soon as this returns."""
+        array = np.asarray(array, order="C")
+        memory.check_range(offset, array.nbytes)
+        if array.nbytes:
+            self._write(memory.handle, offset, array.ctypes.data, array.nbytes)
+
+    def read(self, memory: Memory, out: Array, offset: int = 0) -> None:
+        """Fills `out`, after all earlier work."""
+        if not (out.flags.c_contiguous and out.flags.writeable):
+            raise ValueError("the array to read into must be contiguous and writeable")
+        memory.check_range(offset, out.nbytes)
+        if out.nbytes:
+            self._read(memory.handle, offset, out.ctypes.data, out.nbytes)
+        else:
+            self._wait()
+
+    def copy(
+        self,
+        source: Memory,
+        destination: Memory,
+        nbytes: int,
+        source_offset: int = 0,
+        destination_offset: int = 0,
+    ) -> None:
+        source.check_range(source_offset, nbytes)
+        destination.check_range(destination_offset, nbytes)
+        if nbytes:
+            self._copy(source.handle, destination.handle, source_offset, destination_offset, nbytes)
+
+    def zero(self, memory: Memory) -> None:
+        if memory.nbytes:
+            self._zero(memory.handle, memory.nbytes)
+
+    def synchronize(self) -> None:
+        """Waits for all the work asked for so far."""
+        self._wait()
+        self.run_checks()
+
+    def on_next_wait(self, key: Hashable, check: Callable[[], None]) -> None:
+        """Has `check` called once, after the next wait. It replaces any earlier one for `key`."""
+        self._checks[key] = check
+
+    def run_checks(self) -> None:
+        """If one raises, the rest stay for the next wait."""
+        for key in list(self._checks):
+            if check := self._checks.pop(key, None):
+                check()
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Makes sure that the work asked for starts, without waiting for it."""
+
+    @abstractmethod
+    def build(self, sources: Iterable[Source]) -> int:
+        """Makes kernels available, and returns how many of them no cache held."""
+
+    @abstractmethod
+    def kernel(self, source: Source) -> Launch:
+        """A new kernel object, with no argument set."""
+
+    @abstractmethod
+    def replay(self, launches: Sequence[Launch]) -> None:
+        """Queues the launches with their present arguments, and does not wait."""
+
+    @abstractmethod
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        """Runs the launches, and returns the seconds that the device spent on each."""
+
+    @abstractmethod
+    def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _zero(self, handle: int, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def _wait(self) -> None: ...

@@ -1,0 +1,145 @@
+"""A device behind an OpenCL driver: one context and one in-order queue, opened at first use."""
+
+from __future__ import annotations
+
+import atexit
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from ctypes import byref, c_void_p
+from functools import cached_property
+
+import pyopencl as cl
+
+from anydnn.errors import DeviceError, OutOfMemoryError
+from anydnn.kernels.source import Source
+from anydnn.runtime import api
+from anydnn.runtime.build import Builder
+from anydnn.runtime.device import Device
+from anydnn.runtime.drivers import Listing
+from anydnn.runtime.launch import Launch, enqueue
+from anydnn.runtime.memory import Memory, Pool
+from anydnn.runtime.staging import StagingRing
+from anydnn.target import Target
+
+_NO_EVENTS = (0, None, None)
+
+
+class _Session:
+    """What opening a device creates."""
+
+    def __init__(self, listing: Listing) -> None:
+        with api.translated(f"opening {listing.name}"):
+            self.context = cl.Context([listing.device])
+            self.queue = cl.CommandQueue(self.context)
+        self.queue_handle = c_void_p(self.queue.int_ptr)
+        self.builder = Builder(listing, self.context)
+        atexit.register(self._drain)
+
+    @cached_property
+    def staging(self) -> StagingRing:
+        return StagingRing(self.queue)
+
+    @cached_property
+    def profiling_queue(self) -> cl.CommandQueue:
+        properties = cl.command_queue_properties.PROFILING_ENABLE
+        return cl.CommandQueue(self.context, properties=properties)
+
+    def _drain(self) -> None:
+        """Drivers can crash if the process unloads them while kernels are running."""
+        if not api.forked:
+            api.library().clFinish(self.queue_handle)
+
+
+class OpenCLDevice(Device):
+    def __init__(self, listing: Listing, target: Target) -> None:
+        total = listing.device.global_mem_size
+        pool = Pool(
+            self._new_buffer,
+            total_bytes=total,
+            max_block_bytes=target.max_buffer_bytes,
+            max_spare_bytes=min(total // 16, 2**28 if listing.is_cpu else 2**31),
+        )
+        super().__init__(target, listing.driver, pool)
+        self._listing = listing
+        self._api = api.library()
+        self._opened: _Session | None = None
+        self._opening = threading.Lock()
+
+    @property
+    def _session(self) -> _Session:
+        api.refuse_if_forked()
+        if self._opened is None:
+            with self._opening:
+                self._opened = self._opened or _Session(self._listing)
+        return self._opened
+
+    def allocate(self, nbytes: int) -> Memory:
+        api.refuse_if_forked()
+        return super().allocate(nbytes)
+
+    def flush(self) -> None:
+        api.check(self._api.clFlush(self._session.queue_handle), "submitting work")
+
+    def build(self, sources: Iterable[Source]) -> int:
+        return self._session.builder.build(sources)
+
+    def kernel(self, source: Source) -> Launch:
+        return self._session.builder.kernel(source)
+
+    def replay(self, launches: Sequence[Launch]) -> None:
+        enqueue(self._session.queue_handle, launches)
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        self._wait()  # With the wait below, this keeps the two queues in order.
+        with api.translated("timing kernels"):
+            queue = self._session.profiling_queue
+            try:
+                events = [_enqueue_with_event(queue, launch) for launch in launches]
+            finally:
+                queue.finish()
+            return [(e.profile.end - e.profile.start) * 1e-9 if e else 0.0 for e in events]
+
+    def _new_buffer(self, nbytes: int) -> tuple[object, int]:
+        session = self._session
+        try:
+            with api.translated("allocating"):
+                buffer = cl.Buffer(session.context, cl.mem_flags.READ_WRITE, nbytes)
+                # Drivers allocate at first use, so use it while a failure can still be explained.
+                flags = cl.mem_migration_flags.CONTENT_UNDEFINED
+                cl.enqueue_migrate_mem_objects(session.queue, [buffer], flags)
+        except DeviceError as error:
+            if getattr(error.__cause__, "code", 0) == cl.status_code.OUT_OF_RESOURCES:
+                raise OutOfMemoryError(str(error)) from error
+            raise
+        return buffer, buffer.int_ptr
+
+    def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+        session = self._session
+        if self.kind == "gpu":
+            session.staging.upload(handle, offset, address, nbytes)
+        else:
+            transfer = session.queue_handle, handle, True, offset, nbytes, address
+            api.check(self._api.clEnqueueWriteBuffer(*transfer, *_NO_EVENTS), "uploading")
+
+    def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+        transfer = self._session.queue_handle, handle, True, offset, nbytes, address
+        api.check(self._api.clEnqueueReadBuffer(*transfer, *_NO_EVENTS), "waiting for a result")
+
+    def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
+        transfer = self._session.queue_handle, source, destination, start, to, nbytes
+        api.check(self._api.clEnqueueCopyBuffer(*transfer, *_NO_EVENTS), "copying")
+
+    def _zero(self, handle: int, nbytes: int) -> None:
+        pattern = bytes(math.gcd(nbytes, 16))  # Some drivers fill one pattern at a time.
+        fill = self._session.queue_handle, handle, pattern, len(pattern), 0, nbytes
+        api.check(self._api.clEnqueueFillBuffer(*fill, *_NO_EVENTS), "zeroing")
+
+    def _wait(self) -> None:
+        api.check(self._api.clFinish(self._session.queue_handle), "waiting for kernels")
+
+
+def _enqueue_with_event(queue: cl.CommandQueue, launch: Launch) -> cl.Event | None:
+    event = c_void_p()
+    enqueue(c_void_p(queue.int_ptr), [launch], byref(event))
+    return cl.Event.from_int_ptr(event.value, retain=False) if event.value else None

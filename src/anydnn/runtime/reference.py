@@ -1,0 +1,69 @@
+"""The device with no driver behind it: its memory is NumPy's, and it runs no kernels."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import numpy as np
+
+from anydnn.errors import OutOfMemoryError, UnsupportedError
+from anydnn.kernels.source import Source
+from anydnn.runtime.device import Device
+from anydnn.runtime.launch import Launch
+from anydnn.runtime.memory import Pool
+from anydnn.target import Target
+
+
+class ReferenceDevice(Device):
+    """A memory's handle is its address."""
+
+    def __init__(self) -> None:
+        limit = sys.maxsize
+        target = Target("reference", "reference", 1, max_buffer_bytes=limit, float64=True)
+        pool = Pool(_host_block, total_bytes=limit, max_block_bytes=limit, max_spare_bytes=0)
+        super().__init__(target, f"NumPy {np.__version__}", pool)
+
+    def flush(self) -> None:
+        """Nothing is ever queued."""
+
+    def build(self, sources: Iterable[Source]) -> int:
+        _refuse()
+
+    def kernel(self, source: Source) -> Launch:
+        _refuse()
+
+    def replay(self, launches: Sequence[Launch]) -> None:
+        _refuse()
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        _refuse()
+
+    def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+        ctypes.memmove(handle + offset, address, nbytes)
+
+    def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+        ctypes.memmove(address, handle + offset, nbytes)
+
+    def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
+        ctypes.memmove(destination + to, source + start, nbytes)
+
+    def _zero(self, handle: int, nbytes: int) -> None:
+        ctypes.memset(handle, 0, nbytes)
+
+    def _wait(self) -> None:
+        """Nothing is ever queued."""
+
+
+def _host_block(nbytes: int) -> tuple[object, int]:
+    try:
+        contents = np.empty(nbytes, np.uint8)
+    except MemoryError as error:
+        raise OutOfMemoryError(str(error)) from error
+    return contents, contents.ctypes.data
+
+
+def _refuse() -> NoReturn:
+    raise UnsupportedError("the reference device evaluates with NumPy, and runs no kernels")

@@ -1,0 +1,117 @@
+"""Which devices work, and which one a user means. A device is tested only when it is considered."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import islice
+from typing import NamedTuple
+
+from anydnn.errors import DeviceError, Error
+from anydnn.runtime import api
+from anydnn.runtime.device import Device
+from anydnn.runtime.drivers import Listing, listings
+from anydnn.runtime.reference import ReferenceDevice
+
+_INSTALL_ADVICE = (
+    "Install your GPU's OpenCL driver, or one for the CPU: anydnn's `cpu` extra on x86-64 Linux, "
+    "or PoCL (the package pocl-opencl-icd on Debian and Ubuntu, pocl elsewhere)."
+)
+
+_REFERENCE = ReferenceDevice()
+_lock = threading.RLock()
+
+
+class SkippedDevice(NamedTuple):
+    name: str
+    reason: str
+
+
+def devices() -> list[Device]:
+    """The devices that work, best first. The last is the NumPy `reference` device."""
+    return list(_all_working())
+
+
+def skipped_devices() -> list[SkippedDevice]:
+    """The devices that a driver lists, but that cannot build and run a kernel."""
+    return [item for item in map(_verdict, _listings()) if isinstance(item, SkippedDevice)]
+
+
+def select_device(spec: str | int | Device | None = None) -> Device:
+    """Takes a kind, an index into `devices()`, or part of a driver's or a device's name.
+
+    None means ANYDNN_DEVICE if that is set, and otherwise the best device.
+    """
+    if isinstance(spec, Device):
+        return spec
+    origin = ""
+    if spec is None:
+        spec, origin = os.environ.get("ANYDNN_DEVICE", ""), " (from ANYDNN_DEVICE)"
+    wanted = str(spec).strip().lower()
+    if not wanted:
+        return next(_working(_listings()), None) or _fall_back()
+    if device := next(_matching(wanted), None):
+        return device
+    lines = [f"no working device matches {spec!r}{origin}. There are:"]
+    lines += [f"  {i}: {d.name} ({d.kind}, {d.driver})" for i, d in enumerate(devices())]
+    lines += [f"  skipped: {name}: {reason}" for name, reason in skipped_devices()]
+    raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, _INSTALL_ADVICE]))
+
+
+def _matching(wanted: str) -> Iterator[Device]:
+    if wanted in ("reference", "numpy"):
+        return iter([_REFERENCE])
+    if wanted in ("cpu", "gpu"):
+        return _working(item for item in _listings() if item.is_cpu == (wanted == "cpu"))
+    if wanted.removeprefix("-").isdecimal() and len(wanted) <= 2:  # "4090" is part of a name.
+        return islice(_all_working(), int(wanted), None) if int(wanted) >= 0 else iter([])
+    # Drivers come first, since PoCL names a device after the processor's maker.
+    by_driver = [item for item in _listings() if wanted in item.driver.lower()]
+    return _working(by_driver or [item for item in _listings() if wanted in item.name.lower()])
+
+
+def _all_working() -> Iterator[Device]:
+    yield from _working(_listings())
+    yield _REFERENCE
+
+
+def _working(candidates: Iterable[Listing]) -> Iterator[Device]:
+    return (item for item in map(_verdict, candidates) if isinstance(item, Device))
+
+
+def _listings() -> tuple[Listing, ...]:
+    api.refuse_if_forked()
+    with _lock:
+        return listings()
+
+
+def _verdict(listing: Listing) -> Device | SkippedDevice:
+    with _lock:
+        return _tested(listing)
+
+
+@cache
+def _tested(listing: Listing) -> Device | SkippedDevice:
+    # These import pyopencl, which has to wait until a device is wanted.
+    from anydnn.runtime.opencl import OpenCLDevice
+    from anydnn.runtime.probe import probe
+
+    try:
+        return OpenCLDevice(listing, probe(listing))
+    except Error as error:
+        return SkippedDevice(f"{listing.name} ({listing.driver})", str(error))
+
+
+@cache
+def _fall_back() -> Device:
+    skipped = "".join(f" Skipped {name}: {reason}." for name, reason in skipped_devices())
+    warnings.warn(
+        f"no working OpenCL device was found, so anydnn is running slowly on NumPy.{skipped} "
+        + _INSTALL_ADVICE,
+        RuntimeWarning,
+        stacklevel=3,
+    )
+    return _REFERENCE

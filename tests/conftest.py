@@ -1,0 +1,42 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+from anydnn import runtime
+
+
+def pytest_configure(config):
+    # Collection imports onnxruntime and lists devices, so a fixture would be too late for these.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ["CI"] = "true"
+    if not os.environ.get("ANYDNN_CACHE_DIR"):
+        folder = os.environ["ANYDNN_CACHE_DIR"] = tempfile.mkdtemp(prefix="anydnn-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_generate_tests(metafunc):
+    if "each_device" in metafunc.fixturenames:
+        found = runtime.devices()[:-1] or runtime.devices()
+        names = ["pocl" if "PoCL" in item.driver else item.driver.split()[0] for item in found]
+        names = [name.lower().removesuffix("(r)") for name in names]
+        metafunc.parametrize("each_device", found, ids=names, indirect=True)
+
+
+def _require_opencl(device):
+    if device.kind == "reference":
+        pytest.fail(f"the tests need an OpenCL device; skipped: {runtime.skipped_devices()}")
+    return device
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The best OpenCL device, or the one that ANYDNN_DEVICE names."""
+    return _require_opencl(runtime.select_device())
+
+
+@pytest.fixture
+def each_device(request):
+    """Every working OpenCL device in turn."""
+    return _require_opencl(request.param)

@@ -1,0 +1,122 @@
+"""Building kernels, and the caches that spare it."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from anydnn.errors import DeviceError
+from anydnn.kernels.source import HOPPER_MARK, Source
+from anydnn.runtime import build, to_device
+from anydnn.runtime.binary import retarget_to_sm90a
+
+
+def storing(value):
+    return Source(
+        "store",
+        f"""
+#warning this must not reach the user
+#define VALUE {value}
+INLINE int value(void) {{ return VALUE; }}
+KERNEL(1) ENTRY(__global int *out) {{ *out = value(); }}
+""",
+    )
+
+
+def stored_by(device, source):
+    out, launch = to_device(np.int32(-1), device), device.kernel(source)
+    launch.set_memory(0, out.memory)
+    launch.set_work(1, 1)
+    device.replay([launch])
+    return int(out.numpy())
+
+
+def forget(device):
+    device._session.builder._built.clear()
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_kernels_built_together_are_cached_one_by_one(each_device, capfd, recwarn):
+    a, b, c = map(storing, (1, 2, 3))
+    renamed = Source("renamed", a.text)
+    assert each_device.build([a, b, a, renamed]) == 2
+    assert each_device.build([b]) == 0
+    forget(each_device)
+    assert each_device.build([b, c, a]) == 1
+    assert [stored_by(each_device, source) for source in (a, b, c, renamed)] == [1, 2, 3, 1]
+    assert capfd.readouterr() == ("", "")
+    assert not recwarn
+
+
+def test_a_corrupt_cache_costs_only_time(each_device, cache):
+    source = storing(4)
+    each_device.build([source])
+    files = [path for path in cache.rglob("*") if path.is_file()]
+    assert len(files) == 2
+    for path in files:
+        path.write_bytes(path.read_bytes()[:-3])
+        forget(each_device)
+        assert each_device.build([source]) == 1
+    assert stored_by(each_device, source) == 4
+
+
+def test_an_unwritable_cache_costs_only_time(device, cache):
+    cache.write_text("a file, where a folder should be")
+    assert stored_by(device, storing(5)) == 5
+
+
+def test_the_memory_cache_is_bounded(device, monkeypatch):
+    monkeypatch.setattr(build, "MAX_KERNELS_IN_MEMORY", 2)
+    forget(device)
+    sources = [storing(value) for value in (6, 7, 8)]
+    device.build(sources)
+    assert [stored_by(device, source) for source in sources] == [6, 7, 8]
+    assert len(device._session.builder._built) == 2
+
+
+def test_a_failed_build_names_the_kernel_and_saves_its_source(each_device):
+    broken = storing("no_such_name")
+    with pytest.raises(DeviceError, match=f"(?s){broken.entry}.*no_such_name") as caught:
+        each_device.build([storing(9), broken])
+    saved = re.search(r"its source is in (.*)", str(caught.value))[1]
+    assert broken.text in Path(saved).read_text()
+
+
+@pytest.mark.parametrize("worker_starts", [True, False])
+def test_workers_share_the_compiling(device, monkeypatch, worker_starts):
+    binaries = []
+
+    def recorded(*arguments, compile_in_worker=build.compile_in_worker):
+        binaries.extend(compile_in_worker(*arguments))
+        return binaries
+
+    monkeypatch.setattr(build, "compile_in_worker", recorded)
+    monkeypatch.setattr(build, "WORKER_START", 1)
+    monkeypatch.setattr(build.Builder, "_max_processes", lambda self: 2)
+    if not worker_starts:
+        monkeypatch.setattr("sys.executable", "/no/such/python")
+    values = [100 + 10 * worker_starts + i for i in range(3)]
+    assert device.build(map(storing, values)) == 3
+    assert [bool(binary) for binary in binaries] == [worker_starts]
+    forget(device)
+    assert device.build(map(storing, values)) == 0
+    assert [stored_by(device, storing(value)) for value in values] == values
+
+
+@pytest.mark.parametrize(("kernels", "processes"), [(1, 1), (10, 1), (14, 2), (60, 8)])
+def test_workers_start_only_when_there_is_enough_to_do(kernels, processes):
+    sources = [storing(value) for value in range(kernels)]
+    shares = build.share_out(sources, 8)
+    assert len(shares) == processes
+    assert sorted(s.text for share in shares for s in share) == sorted(s.text for s in sources)
+
+
+def test_retargeting_uncovers_hopper_instructions():
+    ptx = f".target sm_90, texmode_independent\n{HOPPER_MARK}wgmma.fence;".encode()
+    assert retarget_to_sm90a(ptx) == b".target sm_90a, texmode_independent\nwgmma.fence;"
