@@ -1,0 +1,5 @@
+"""ONNX: loading, running and saving models."""
+
+from anydnn.onnx.model import Model, load
+
+__all__ = ["Model", "load"]

@@ -1,0 +1,163 @@
+"""Runs a parsed model's converters on the inputs of one compilation."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from onnx import FunctionProto, TypeProto, helper
+
+from anydnn.errors import Error, ModelError, UnsupportedError
+from anydnn.graph.node import Label, Value
+from anydnn.graph.trace import Trace
+from anydnn.network.store import WeightStore
+from anydnn.onnx import folding
+from anydnn.onnx.items import Item, tensor_of, values_of
+from anydnn.onnx.parameters import weight_reader
+from anydnn.onnx.parsing import Body, Context, Parser, StandardFunction, Step
+from anydnn.onnx.registry import Converter
+from anydnn.onnx.source import Origin
+from anydnn.onnx.tensors import TensorReader, code_of
+
+Names = MutableMapping[str, Item]
+
+
+def import_graph(
+    body: Body, store: WeightStore, trace: Trace, inputs: Mapping[str, Item]
+) -> dict[str, Item]:
+    """The outputs by name. Each input, initializer and node becomes one node of the trace."""
+    names: dict[str, Item] = {}
+    ids: dict[str, str] = {}
+    weights = set(store.names)
+    for name in (*body.inputs, *body.initializers):
+        kind = "input_layout" if name in inputs else "mutable_data" if name in weights else "data"
+        with trace.node(Label(name, kind)) as results:
+            if name in inputs:
+                names[name] = inputs[name]
+            else:
+                array = body.initializers[name]
+                names[name] = store.variable(name) if name in weights else tensor_of(array)
+            results += values_of(names[name])
+        ids[name] = name
+    taken = set(ids)
+    token = weight_reader.set(store.read)
+    try:
+        for step in body.steps:
+            label = _label(step, ids, taken)
+            with trace.node(label) as results:
+                _run(step, names)
+                results += [v for name in step.outputs if name for v in values_of(names[name])]
+            ids.update(dict.fromkeys(step.outputs, label.id))
+    finally:
+        weight_reader.reset(token)
+    return {name: names[name] for name in body.outputs}
+
+
+def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
+    name, number = step.name, len(taken)
+    while name in taken:
+        name, number = f"{step.name}:{number}", number + 1
+    taken.add(name)
+    info = {key: _as_json(attribute) for key, attribute in step.attributes.items()}
+    dependencies = tuple(ids[needed] for needed in step.needs)
+    return Label(name, step.operator, dependencies, {f"{step.operator} info": info})
+
+
+def _as_json(attribute: Any) -> Any:
+    match attribute:
+        case list():
+            return [_as_json(item) for item in attribute]
+        case np.ndarray():
+            return f"{attribute.dtype} {attribute.shape}"
+        case Body():
+            return f"a graph of {len(attribute.steps)} nodes"
+        case int() | str():
+            return attribute
+    return (
+        attribute if isinstance(attribute, float) and math.isfinite(attribute) else str(attribute)
+    )
+
+
+def _call(body: Body, outer: Names, *inputs: Item) -> list[Item]:
+    """A subgraph's or function's outputs. Its nodes count as part of the node that holds it."""
+    if len(inputs) != len(body.inputs):
+        raise ModelError(f"its body has {len(body.inputs)} inputs, but is given {len(inputs)}")
+    own: dict[str, Item] = {name: tensor_of(array) for name, array in body.initializers.items()}
+    names = ChainMap(own | dict(zip(body.inputs, inputs, strict=True)), outer)
+    for step in body.steps:
+        _run(step, names)
+    return [names[name] for name in body.outputs]
+
+
+def _run(step: Step, names: Names) -> None:
+    inputs = [names[name] if name else None for name in step.inputs]
+    try:
+        outputs = _convert(step, inputs, names)
+        if any(step.outputs[len(outputs) :]):
+            raise UnsupportedError(f"it gives {len(outputs)} outputs, not {len(step.outputs)}")
+        if all(folding.is_known(value) for item in inputs for value in values_of(item)):
+            outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
+    except Error as error:
+        raise type(error)(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ModelError(
+            f"{step}: its inputs and attributes do not fit together ({error})"
+        ) from error
+    names.update(zip(step.outputs, outputs, strict=False))
+
+
+def _convert(step: Step, inputs: Sequence[Item], names: Names) -> list[Item]:
+    definition = step.definition
+    if isinstance(definition, Converter):
+        attributes = {
+            key: partial(_call, attribute, names) if isinstance(attribute, Body) else attribute
+            for key, attribute in step.attributes.items()
+        }
+        return definition(inputs, attributes, step.opset, len(step.outputs))
+    if isinstance(definition, StandardFunction):
+        definition = _expanded(definition, step.opset, inputs)
+    assert definition is not None
+    omitted = [None] * (len(definition.inputs) - len(inputs))
+    return _call(definition, names, *inputs, *omitted)
+
+
+def _type_of(item: Item) -> TypeProto:
+    if item is None:
+        return TypeProto()
+    values = values_of(item)
+    if isinstance(item, list):
+        return helper.make_sequence_type_proto(_type_of(values[0] if values else None))
+    shape = [size if isinstance(size, int) else None for size in values[0].shape]
+    return helper.make_tensor_type_proto(code_of(item.dtype), shape)
+
+
+def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) -> Body:
+    """The standard's own body for these input types."""
+    schema: Any = standard.schema
+    is_fixed = not schema.has_context_dependent_function
+    versions = (
+        schema.function_opset_versions
+        if is_fixed
+        else schema.context_dependent_function_opset_versions
+    )
+    version = max((v for v in versions if v <= opset), default=min(versions))
+    if is_fixed:
+        serialized = schema.get_function_with_opset_version(version)
+    else:
+        types = [_type_of(item).SerializeToString() for item in inputs]
+        call = standard.node.SerializeToString()
+        serialized = schema.get_context_dependent_function_with_opset_version(version, call, types)
+    function = FunctionProto.FromString(serialized)
+    if not function.node:
+        raise UnsupportedError("the standard has no body for these inputs and attributes")
+    defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+    parser = Parser(TensorReader(Origin()))
+    given = [*defaults, *standard.node.attribute]
+    body = parser.function(function, given, Context({schema.domain: version}))
+    if body.captures:
+        raise UnsupportedError("its subgraphs cannot use names from outside them")
+    return parser.finished(body)

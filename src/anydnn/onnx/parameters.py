@@ -1,0 +1,44 @@
+"""Inputs that an operator needs on the host, such as a shape or an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TypeAlias
+
+import numpy as np
+
+from anydnn.expr.size import Size, SymbolicSize
+from anydnn.graph.node import Value
+from anydnn.graph.trace import Trace
+from anydnn.onnx import folding
+from anydnn.tensor.dtype import Array
+
+Sizes: TypeAlias = "list[Size]"
+Ints: TypeAlias = "list[int]"
+Floats: TypeAlias = "list[float]"
+
+weight_reader: ContextVar[Callable[[str], Array] | None] = ContextVar("weights", default=None)
+"""Reads a weight of the model that is being imported."""
+
+
+def known(value: Value) -> Array | None:
+    return folding.contents(value, weight_reader.get())
+
+
+def as_sizes(value: Value) -> Sizes:
+    """The elements as sizes. They stay symbolic, also where they come from data."""
+    array = known(value)
+    if array is None:
+        return Trace.current().read_sizes(value)
+    return [item if isinstance(item, SymbolicSize) else int(item) for item in array.flat]
+
+
+def as_array(value: Value) -> Array:
+    """The contents. The program then serves these contents alone."""
+    array = known(value)
+    if array is None:
+        return Trace.current().read_array(value)
+    if array.dtype == object:
+        return np.array([int(item) for item in array.flat], value.dtype).reshape(array.shape)
+    return array

@@ -1,0 +1,277 @@
+"""Checks a model's structure, and turns its messages into the plain form that the importer runs."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
+
+from anydnn.errors import ModelError, UnsupportedError
+from anydnn.onnx import converters  # noqa: F401  (fills the table)
+from anydnn.onnx.registry import CONVERTERS, Converter
+from anydnn.onnx.tensors import TensorReader
+from anydnn.tensor.dtype import Array
+
+OLDEST_OPSET = 7
+MAX_NODES = 1_000_000
+MAX_NESTING = 32
+
+
+@dataclass(frozen=True)
+class StandardFunction:
+    """An operator that the standard defines by other operators, once its input types are known."""
+
+    schema: defs.OpSchema
+    node: NodeProto
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    operator: str
+    opset: int
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    attributes: Mapping[str, Any]
+    definition: Converter | Body | StandardFunction | None
+    """None only in a model that is about to be refused."""
+
+    def __str__(self) -> str:
+        return f"{self.operator} {self.name!r}"
+
+    @property
+    def needs(self) -> list[str]:
+        """Its inputs, and the names that its subgraphs take from outside."""
+        bodies = (item for item in self.attributes.values() if isinstance(item, Body))
+        return [*filter(None, self.inputs), *(name for body in bodies for name in body.captures)]
+
+
+@dataclass(frozen=True)
+class Body:
+    """A graph or a function, with its steps in an order that can run."""
+
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    steps: Sequence[Step]
+    initializers: Mapping[str, Array]
+    captures: Mapping[str, str]
+    """Each name that it uses without defining it, and the first node that does."""
+
+
+@dataclass(frozen=True)
+class Context:
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """Inside a function, the attributes of its call."""
+    depth: int = 0
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+@cache
+def _schema(domain: str, operator: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(operator, opset, domain)
+    except (defs.SchemaError, TypeError):
+        return None
+
+
+class Parser:
+    """Parses one model. What it lacks is collected, so that one error can list it all."""
+
+    def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto] = ()) -> None:
+        self._tensors = tensors
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
+        self._missing: dict[str, None] = {}
+        self._nodes = 0
+
+    def model(self, graph: GraphProto, opsets: Mapping[str, int]) -> Body:
+        newest = defs.onnx_opset_version()
+        if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+            raise UnsupportedError(
+                f"the model has opset {opsets['']}, and {OLDEST_OPSET} to {newest} are supported; "
+                "onnx.version_converter can convert it"
+            )
+        return self.finished(self._graph(graph, Context(opsets)))
+
+    def finished(self, body: Body) -> Body:
+        for name, user in body.captures.items():
+            raise ModelError(f"{user} needs {name!r}, which no node, input or initializer gives")
+        if self._missing:
+            raise UnsupportedError(f"unsupported operators: {', '.join(sorted(self._missing))}")
+        return body
+
+    def function(
+        self, function: FunctionProto, call: Iterable[AttributeProto], outer: Context
+    ) -> Body:
+        arguments = {a.name: a for a in (*function.attribute_proto, *call)}
+        opsets = {**outer.opsets, **opsets_of(function.opset_import)}
+        context = Context(opsets, arguments, outer.depth + 1)
+        return self._body(function.input, function.output, function.node, {}, context)
+
+    def _graph(self, graph: GraphProto, context: Context) -> Body:
+        initializers = {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
+        initializers |= {t.values.name: self._tensors.sparse(t) for t in graph.sparse_initializer}
+        inputs = [port.name for port in graph.input if port.name not in initializers]
+        return self._body(
+            inputs, [port.name for port in graph.output], graph.node, initializers, context
+        )
+
+    def _body(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        nodes: Sequence[NodeProto],
+        initializers: Mapping[str, Array],
+        context: Context,
+    ) -> Body:
+        self._nodes += len(nodes)
+        if self._nodes > MAX_NODES:
+            raise ModelError(f"the model has more than {MAX_NODES} nodes, counting each call's")
+        if context.depth > MAX_NESTING:
+            raise ModelError(
+                f"subgraphs and functions nest more than {MAX_NESTING} deep, or recurse"
+            )
+        steps = [self._step(node, position, context) for position, node in enumerate(nodes)]
+        defined: set[str] = set()
+        for name in (*inputs, *initializers, *(name for s in steps for name in s.outputs if name)):
+            if name in defined:
+                raise ModelError(f"the name {name!r} is defined twice")
+            defined.add(name)
+        captures: dict[str, str] = {}
+        for user, names in (*((step, step.needs) for step in steps), ("an output", outputs)):
+            captures |= {name: str(user) for name in names if name not in defined}
+        return Body(list(inputs), list(outputs), _in_running_order(steps), initializers, captures)
+
+    def _step(self, node: NodeProto, position: int, context: Context) -> Step:
+        name, domain = node.name or f"{node.op_type}:{position}", _domain(node.domain)
+        given = _resolved(node.attribute, context.arguments)
+        try:
+            if domain not in context.opsets and not domain:
+                raise ModelError("the model does not declare the default operator set")
+            opset = context.opsets.get(domain, 1)
+            definition = self._definition(node, given, domain, opset, context)
+            attributes = {a.name: self._attribute(a, context) for a in given}
+        except (ModelError, UnsupportedError) as error:
+            if context.depth:
+                raise
+            raise type(error)(f"{node.op_type} {name!r}: {error}") from None
+        inputs, outputs = tuple(node.input), tuple(node.output)
+        return Step(name, node.op_type, opset, inputs, outputs, attributes, definition)
+
+    def _definition(
+        self,
+        node: NodeProto,
+        given: list[AttributeProto],
+        domain: str,
+        opset: int,
+        context: Context,
+    ) -> Converter | Body | StandardFunction | None:
+        if function := self._functions.get((domain, node.op_type, node.overload)):
+            return self.function(function, given, context)
+        schema, title = _schema(domain, node.op_type, opset), f"{domain}.{node.op_type}".lstrip(".")
+        if schema:
+            _check_against(schema, node, given)
+        if converter := CONVERTERS.get((domain, node.op_type)):
+            lacking = (a.name for a in given if not converter.takes(a.name))
+            self._missing.update({f"{title} with the attribute {name}": None for name in lacking})
+            return converter
+        if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+            call = NodeProto(
+                op_type=node.op_type, input=node.input, output=node.output, attribute=given
+            )
+            return StandardFunction(schema, call)
+        self._missing[title] = None
+        return None
+
+    def _attribute(self, attribute: AttributeProto, context: Context) -> Any:
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                inner = Context(context.opsets, context.arguments, context.depth + 1)
+                return self._graph(attribute.g, inner)
+            case AttributeProto.TENSOR:
+                return self._tensors.dense(attribute.t)
+            case AttributeProto.SPARSE_TENSOR:
+                return self._tensors.sparse(attribute.sparse_tensor)
+            case AttributeProto.STRING:
+                return attribute.s.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in attribute.strings]
+            case AttributeProto.UNDEFINED:
+                raise ModelError(f"the attribute {attribute.name} has no type")
+        return helper.get_attribute_value(attribute)
+
+
+def _resolved(
+    attributes: Iterable[AttributeProto], arguments: Mapping[str, AttributeProto]
+) -> list[AttributeProto]:
+    """Each reference to an attribute of the enclosing function replaced, or dropped if unset."""
+    resolved = []
+    for attribute in attributes:
+        if not attribute.ref_attr_name:
+            resolved.append(attribute)
+        elif attribute.ref_attr_name in arguments:
+            resolved.append(AttributeProto())
+            resolved[-1].CopyFrom(arguments[attribute.ref_attr_name])
+            resolved[-1].name = attribute.name
+    return resolved
+
+
+@cache
+def _declared_attributes(schema: defs.OpSchema) -> dict[str, tuple[int, bool]]:
+    return {name: (int(a.type.value), a.required) for name, a in schema.attributes.items()}
+
+
+def _check_against(schema: defs.OpSchema, node: NodeProto, given: Sequence[AttributeProto]) -> None:
+    if not schema.min_input <= len(node.input) <= schema.max_input:
+        raise ModelError(f"the operator cannot have {len(node.input)} inputs")
+    if not schema.min_output <= len(node.output) <= schema.max_output:
+        raise ModelError(f"the operator cannot have {len(node.output)} outputs")
+    declared, types = _declared_attributes(schema), {a.name: a.type for a in given}
+    for name, kind in types.items():
+        if name not in declared:
+            raise ModelError(
+                f"version {schema.since_version} of the operator has no attribute {name}"
+            )
+        if kind != declared[name][0]:
+            wanted, found = map(AttributeProto.AttributeType.Name, (declared[name][0], kind))
+            raise ModelError(f"the attribute {name} must be {wanted}, not {found}")
+    for name, (_, is_required) in declared.items():
+        if is_required and name not in types:
+            raise ModelError(f"the attribute {name} is missing")
+
+
+def _in_running_order(steps: Sequence[Step]) -> list[Step]:
+    """The file's own order wherever that can run."""
+    producers = {name: position for position, step in enumerate(steps) for name in step.outputs}
+    waiting = [{producers[name] for name in step.needs if name in producers} for step in steps]
+    users = defaultdict(list)
+    for position, needed in enumerate(waiting):
+        for producer in needed:
+            users[producer].append(position)
+    ready, order = [position for position, needed in enumerate(waiting) if not needed], []
+    while ready:
+        position = heapq.heappop(ready)
+        order.append(steps[position])
+        for user in users[position]:
+            waiting[user].remove(position)
+            if not waiting[user]:
+                heapq.heappush(ready, user)
+    if len(order) < len(steps):
+        position, seen = next(p for p, needed in enumerate(waiting) if needed), set()
+        while position not in seen:
+            seen.add(position)
+            position = min(waiting[position])
+        raise ModelError(f"the graph has a cycle through {steps[position]}")
+    return order

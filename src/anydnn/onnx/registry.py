@@ -1,0 +1,126 @@
+"""The table of converters, and how one is called.
+
+A converter is a function whose positional parameters are an operator's inputs and whose other
+parameters are its attributes. An input that was an attribute in older opsets has that attribute's
+name. Annotations say in what form each is wanted: `Value` on the device, `Sizes` or `Size` as
+symbolic sizes, `Ints`, `Floats`, `int`, `float`, `bool` or `Array` on the host. Two keywords are
+special: `opset` receives the version of the operator's domain, and `outputs` the count of outputs.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from anydnn.errors import ModelError, UnsupportedError
+from anydnn.graph.leaves import as_value
+from anydnn.graph.node import Value
+from anydnn.onnx.items import Item, Narrow
+from anydnn.onnx.parameters import as_array, as_sizes
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MICROSOFT = "com.microsoft"
+TRAINING = "ai.onnx.preview.training"
+
+
+def _single(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise ModelError(f"one number was expected as a parameter, not {len(items)}")
+    return items[0]
+
+
+_FORMS: dict[str, Callable[[Value], Any]] = {
+    "Value": lambda value: value,
+    "Array": as_array,
+    "Sizes": as_sizes,
+    "Size": lambda value: _single(as_sizes(value)),
+    **dict.fromkeys(("Ints", "Floats"), lambda value: as_array(value).ravel().tolist()),
+    **dict.fromkeys(("int", "float", "bool"), lambda v: _single(as_array(v).ravel().tolist())),
+}
+
+
+def _in_form(given: Any, parameter: inspect.Parameter) -> Any:
+    form = str(parameter.annotation).removesuffix(" | None")
+    if form == "Value" and isinstance(given, int | float):
+        return as_value(given)
+    if isinstance(given, Narrow) and form not in ("Tensor", "Item"):
+        raise UnsupportedError(f"its input {parameter.name} cannot have the type {given.dtype}")
+    return _FORMS[form](given) if isinstance(given, Value) and form in _FORMS else given
+
+
+class Converter:
+    def __init__(self, function: Callable[..., Any], moves: bool) -> None:
+        self.function = function
+        self.moves = moves
+        """It only rearranges its first input, and so serves every element type."""
+
+    @cached_property
+    def parameters(self) -> Mapping[str, inspect.Parameter]:
+        return inspect.signature(self.function).parameters
+
+    @cached_property
+    def _inputs(self) -> list[inspect.Parameter]:
+        return [p for p in self.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    @cached_property
+    def _rest(self) -> inspect.Parameter | None:
+        return next((p for p in self.parameters.values() if p.kind is p.VAR_POSITIONAL), None)
+
+    def takes(self, attribute: str) -> bool:
+        return attribute in self.parameters and attribute not in ("opset", "outputs")
+
+    def __call__(
+        self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int
+    ) -> list[Item]:
+        """The outputs. A converter gives one, or a tuple; a list is one output, a sequence."""
+        if self.moves and isinstance(narrow := inputs[0], Narrow):
+            moved: Any = self([narrow.numbers, *inputs[1:]], attributes, opset, outputs)
+            return [Narrow(numbers, narrow.dtype) for numbers in moved]
+        surplus = inputs[len(self._inputs) :]
+        if self._rest is None and any(item is not None for item in surplus):
+            raise UnsupportedError(f"only its first {len(self._inputs)} inputs are implemented")
+        given = {"opset": opset, "outputs": outputs, **attributes}
+        given |= {p.name: x for p, x in zip(self._inputs, inputs, strict=False) if x is not None}
+        bound = {
+            n: _in_form(x, self.parameters[n]) for n, x in given.items() if self.parameters.get(n)
+        }
+        for name, parameter in self.parameters.items():
+            if (
+                name not in bound
+                and parameter.default is parameter.empty
+                and parameter != self._rest
+            ):
+                raise ModelError(f"it needs {name}, which is missing")
+        leading = [bound.pop(p.name, p.default) for p in self._inputs]
+        trailing = [_in_form(item, self._rest) for item in surplus] if self._rest else []
+        result = self.function(*leading, *trailing, **bound)
+        return list(result) if isinstance(result, tuple) else [result]
+
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+"""By domain and operator."""
+
+
+def converts(*operators: str, domain: str = "", moves: bool = False) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        CONVERTERS.update({(domain, name): Converter(function, moves) for name in operators})
+        return function
+
+    return register
+
+
+def choose(name: str, given: Any, choices: Mapping[Any, Any]) -> Any:
+    """What an attribute's value stands for."""
+    if given not in choices:
+        raise UnsupportedError(f"{name} must be one of {list(choices)}, got {given!r}")
+    return choices[given]
+
+
+def require_defaults(**attributes: tuple[Any, Any]) -> None:
+    """Refuses inputs and attributes, given as (value, default), that are not implemented."""
+    for name, (given, default) in attributes.items():
+        if given is not default and (default is None or given != default):
+            raise UnsupportedError(f"{name} is not implemented, but is {given!r}")

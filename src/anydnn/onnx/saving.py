@@ -1,0 +1,83 @@
+"""Writes a model back as plain ONNX."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+
+from anydnn.errors import InputError
+from anydnn.onnx.tensors import TensorReader
+from anydnn.tensor.dtype import Array
+
+_LARGEST_INLINE = 2**31 - 2**27  # protobuf's limit, less room for the graph
+_SMALLEST_EXTERNAL = 1024
+_ALIGNMENT = 4096
+
+
+def skeleton_of(proto: ModelProto, tensors: TensorReader) -> bytes:
+    """Everything but the main graph's initializers. It takes those out of `proto`."""
+    proto.graph.ClearField("initializer")
+    proto.graph.ClearField("sparse_initializer")
+    for tensor in _tensors_in(proto.graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(tensors.dense(tensor), tensor.name))
+    return proto.SerializeToString()
+
+
+def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from _tensors_in(attribute.g)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is whole."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(skeleton: bytes, initializers: Mapping[str, Array], path: Path) -> None:
+    proto = ModelProto.FromString(skeleton)
+    tensors = (numpy_helper.from_array(array, name) for name, array in initializers.items())
+    try:
+        if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
+            # A fresh name, so that the model being replaced keeps its own data until it is.
+            data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
+            with _replacing(data) as file:
+                proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
+        else:
+            proto.graph.initializer.extend(tensors)
+        with _replacing(path) as file:
+            file.write(proto.SerializeToString())
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _moved_to(file: BinaryIO, location: str, tensor: TensorProto) -> TensorProto:
+    contents = tensor.raw_data
+    if len(contents) < _SMALLEST_EXTERNAL:
+        return tensor
+    offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+    file.write(contents)
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": len(contents)}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor

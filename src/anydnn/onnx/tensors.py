@@ -1,0 +1,132 @@
+"""ONNX's tensors and types as arrays, dtypes and ports."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
+
+from anydnn.errors import ModelError, UnsupportedError
+from anydnn.graph.topology import Port
+from anydnn.onnx.source import Origin
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array, DType
+
+MAX_RANK = 32
+MAX_SPARSE_ELEMENTS = 1 << 30
+
+NOT_A_TENSOR: DType = np.dtype(object)
+"""The type of a port that holds a sequence or an optional, or that declares no type."""
+
+
+@cache
+def dtype_of(code: int) -> DType:
+    """The type that a TensorProto.DataType names."""
+    if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
+        raise ModelError(f"{code} is not an element type")
+    dtype: DType = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    if dtype.kind in "OcSU":
+        raise UnsupportedError(
+            f"{TensorProto.DataType.Name(code).lower()} tensors are not supported"
+        )
+    return dtype
+
+
+def code_of(dtype: DType) -> int:
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
+class TensorReader:
+    """Makes arrays of one model's tensors. External data is mapped, not read."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._files: dict[str, Array] = {}
+
+    def dense(self, tensor: TensorProto) -> Array:
+        try:
+            return self._contents(tensor, dtype_of(tensor.data_type), _shape(tuple(tensor.dims)))
+        except (ModelError, UnsupportedError) as error:
+            raise type(error)(f"the tensor {tensor.name!r}: {error}") from None
+
+    def sparse(self, tensor: SparseTensorProto) -> Array:
+        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        name, shape = tensor.values.name, _shape(tuple(tensor.dims))
+        if math.prod(shape) > MAX_SPARSE_ELEMENTS:
+            raise ModelError(f"the sparse tensor {name!r} has over {MAX_SPARSE_ELEMENTS} elements")
+        array = np.zeros(shape, values.dtype)
+        try:
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+            array.reshape(-1)[flat] = values
+        except (IndexError, TypeError, ValueError):
+            raise ModelError(f"the indices of the sparse tensor {name!r} do not fit it") from None
+        return array
+
+    def _contents(self, tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
+        needs = f"its shape {shape} of {dtype} needs"
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        if dtype in dtypes.ALL and (is_external or tensor.HasField("raw_data")):
+            size = math.prod(shape) * dtype.itemsize
+            raw = self._external(tensor, size) if is_external else memoryview(tensor.raw_data)
+            if len(raw) != size:
+                raise ModelError(f"{needs} {size} bytes, but it holds {len(raw)}")
+            return np.require(np.frombuffer(raw, dtype).reshape(shape), requirements="A")
+        if is_external:
+            raw_data = bytes(self._external(tensor, None))
+            tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=raw_data)
+        try:
+            return numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, IndexError):
+            raise ModelError(
+                f"{needs} {math.prod(shape)} elements, which it does not hold"
+            ) from None
+
+    def _external(self, tensor: TensorProto, size: int | None) -> memoryview:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), entries.get("offset", "0")
+        length = entries.get("length", str(size or 0))
+        if not (offset.isdecimal() and length.isdecimal()):
+            raise ModelError(f"its external data has the offset {offset!r} and length {length!r}")
+        if location not in self._files:
+            self._files[location] = _mapped(self._origin.locate(location))
+        contents = self._files[location][int(offset) :]
+        if len(contents) < int(length):
+            raise ModelError(f"its external data file {location!r} is truncated")
+        return contents.data if size is None and not int(length) else contents[: int(length)].data
+
+
+def _mapped(path: Path) -> Array:
+    try:
+        return np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _shape(dims: tuple[int, ...]) -> tuple[int, ...]:
+    if len(dims) > MAX_RANK or any(size < 0 for size in dims):
+        raise ModelError(f"the shape {dims} must have at most {MAX_RANK} sizes, none negative")
+    return dims
+
+
+def tensor_port(name: str, declared: TypeProto) -> Port:
+    tensor = declared.tensor_type
+    if not tensor.elem_type:
+        return Port(name, NOT_A_TENSOR, None)
+    try:
+        dtype = dtype_of(tensor.elem_type)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{name!r}: {error}") from None
+    shape: list[int | str | None] = []
+    for dim in tensor.shape.dim:
+        if dim.HasField("dim_value") and dim.dim_value >= 0:
+            shape.append(dim.dim_value)
+        else:  # Exporters write "?" for sizes that have nothing to do with each other.
+            shape.append(None if dim.dim_param in ("", "?", "-1") else dim.dim_param)
+    return Port(name, dtype, tuple(shape) if tensor.HasField("shape") else None)
+
+
+def port_of(declaration: ValueInfoProto) -> Port:
+    return tensor_port(declaration.name, declaration.type)
