@@ -8,9 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.leaves import Stored
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.tensor.dtype import Array, computed_as
+
+Contents = Callable[[Stored], Array]
 
 
 def evaluate_node(node: Node, arrays: Sequence[Array]) -> list[Array]:
@@ -27,14 +30,17 @@ def evaluate_node(node: Node, arrays: Sequence[Array]) -> list[Array]:
 
 
 def evaluate(
-    values: Sequence[Value],
-    contents: Callable[[Stored], Array] | None = None,
-    known: Mapping[Value, Array] = {},
+    values: Sequence[Value], contents: Contents | None = None, known: Mapping[Value, Array] = {}
 ) -> list[Array]:
     """Computes `values`, taking inputs and variables from `contents`. Results may alias those."""
+    arrays = _evaluate(values, contents, known)
+    with np.errstate(all="ignore"):
+        return [x.astype(value.dtype, copy=False) for x, value in zip(arrays, values, strict=True)]
 
+
+def _evaluate(values: Sequence[Value], contents: Contents | None, known: Mapping[Value, Array]) -> list[Array]:
     def needs(node: Node) -> Sequence[Value]:
-        return () if node.results[0] in known else node.expansion or node.operands
+        return () if node.results[0] in known else node.expansion or node.op.eager_operands(node)
 
     order = in_order(values, needs)
     waiting = Counter([*values, *(value for node in order for value in needs(node))])
@@ -45,12 +51,33 @@ def evaluate(
             results = [known[value] for value in node.results]
         elif isinstance(node.op, Stored) and contents:
             results = [np.asarray(contents(node.op), computed_as(node.results[0].dtype))]
+        elif isinstance(node.op, Cond):
+            branch = node.op.branches(node.operands)[0 if operands[0] else 1]
+            results = _evaluate(branch, contents, {**known, **arrays})
+        elif isinstance(node.op, Loop):
+            results = _run_loop(node, node.op, contents, {**known, **arrays})
         else:
             results = operands if node.expansion else evaluate_node(node, operands)
         arrays.update(zip(node.results, results, strict=True))
         for value in needs(node):
             waiting[value] -= 1
-            if not waiting[value]:
+            if not waiting[value] and len(value.node.results) == 1:
                 del arrays[value]
-    with np.errstate(all="ignore"):
-        return [arrays[value].astype(value.dtype, copy=False) for value in values]
+    return [arrays[value] for value in values]
+
+
+def _run_loop(node: Node, op: Loop, contents: Contents | None, known: Mapping[Value, Array]) -> list[Array]:
+    initial, following, outputs = op.split(node.operands)
+    leaves = [n.results[0] for n in op.body(node) if isinstance(n.op, Carried) and n.op.loop is op.loop]
+    carried = [known[value] for value in initial]
+    stacked = [np.zeros([int(n) for n in x.shape], computed_as(x.dtype)) for x in node.results[op.carried :]]
+    for step in range(int(op.count)):
+        if op.until is not None and carried[op.until]:
+            break
+        handed = [np.asarray(step, np.int64), *carried]
+        bound = {leaf: handed[leaf.op.position] for leaf in leaves}  # type: ignore[attr-defined]
+        results = _evaluate([*following, *outputs], contents, {**known, **bound})
+        carried = results[: op.carried]
+        for stack, output in zip(stacked, results[op.carried :], strict=True):
+            stack[step] = output
+    return [*carried, *stacked]

@@ -57,6 +57,13 @@ class Op:
     def evaluate_all(self, node: Node, *arrays: Array) -> Sequence[Array]:
         raise NotImplementedError
 
+    def enclosing_loops(self, inherited: frozenset[object]) -> frozenset[object]:
+        return inherited
+
+    def eager_operands(self, node: Node) -> Sequence[Value]:
+        """What must be computed before the node starts. Loops and branches compute the rest."""
+        return node.operands
+
     def apply(self, *operands: Value) -> tuple[Value, ...]:
         return Node(self, operands, self.result_types(*operands)).results
 
@@ -79,12 +86,14 @@ class CoreOp(Op):
 
 
 class Node:
-    __slots__ = ("expansion", "label", "op", "operands", "results", "topology")
+    __slots__ = ("expansion", "label", "loops", "op", "operands", "results", "topology")
 
     def __init__(self, op: Op, operands: Sequence[Value], types: Iterable[TensorType]) -> None:
         self.op, self.operands = op, tuple(operands)
         self.results = tuple(Value(self, shape, dtype) for shape, dtype in types)
         self.label = current_label.get()
+        self.loops = op.enclosing_loops(frozenset().union(*(x.node.loops for x in operands)))
+        """The loops from whose steps its results differ."""
         self.topology: Topology | None = None
         self.expansion: tuple[Value, ...] = ()
         """A primitive's results, written with simpler ops on the same operands."""
