@@ -5,9 +5,16 @@ from anydnn.runtime.cache import cache_directory
 from anydnn.runtime.device import Device
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Memory
-from anydnn.runtime.selection import SkippedDevice, devices, select_device, skipped_devices
+from anydnn.runtime.selection import (
+    INSTALL_ADVICE,
+    SkippedDevice,
+    devices,
+    select_device,
+    skipped_devices,
+)
 
 __all__ = [
+    "INSTALL_ADVICE",
     "Device",
     "DeviceArray",
     "Launch",

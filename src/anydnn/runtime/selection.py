@@ -16,7 +16,7 @@ from anydnn.runtime.device import Device
 from anydnn.runtime.drivers import Listing, listings
 from anydnn.runtime.reference import ReferenceDevice
 
-_INSTALL_ADVICE = (
+INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or one for the CPU: anydnn's `cpu` extra on x86-64 Linux, "
     "or PoCL (the package pocl-opencl-icd on Debian and Ubuntu, pocl elsewhere)."
 )
@@ -58,7 +58,7 @@ def select_device(spec: str | int | Device | None = None) -> Device:
     lines = [f"no working device matches {spec!r}{origin}. There are:"]
     lines += [f"  {i}: {d.name} ({d.kind}, {d.driver})" for i, d in enumerate(devices())]
     lines += [f"  skipped: {name}: {reason}" for name, reason in skipped_devices()]
-    raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, _INSTALL_ADVICE]))
+    raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, INSTALL_ADVICE]))
 
 
 def _matching(wanted: str) -> Iterator[Device]:
@@ -110,7 +110,7 @@ def _fall_back() -> Device:
     skipped = "".join(f" Skipped {name}: {reason}." for name, reason in skipped_devices())
     warnings.warn(
         f"no working OpenCL device was found, so anydnn is running slowly on NumPy.{skipped} "
-        + _INSTALL_ADVICE,
+        + INSTALL_ADVICE,
         RuntimeWarning,
         stacklevel=3,
     )
