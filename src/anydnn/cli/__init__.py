@@ -1,0 +1,35 @@
+"""The `anydnn` command: argument parsing and printing."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+import typer
+
+from anydnn.cli.bench import bench
+from anydnn.cli.devices import devices
+from anydnn.cli.run import run
+from anydnn.errors import Error
+
+app = typer.Typer(
+    help="Run ONNX models on any OpenCL device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (devices, run, bench):
+    app.command()(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0, with 1 after an error's message, or with 2 after a wrong call."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
+        try:
+            app(arguments, prog_name="anydnn")
+        except Error as error:
+            print(error, file=sys.stderr)
+            sys.exit(1)

@@ -1,0 +1,79 @@
+"""Reads inputs from NumPy's files and writes outputs to them. Nothing is unpickled."""
+
+from __future__ import annotations
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from anydnn.errors import InputError
+from anydnn.tensor.dtype import Array, bfloat16
+
+_NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK")
+
+
+def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
+    """Arrays that come with no name go, in order, to those of `names` that got no other."""
+    named: dict[str, Array] = {}
+    unnamed: list[Array] = []
+    for argument in arguments:
+        label, separator, file = argument.partition("=")
+        if not separator or os.path.exists(argument):  # noqa: PTH110 - Path.exists can raise.
+            label, file = "", argument
+        contents = _read(Path(file))
+        if isinstance(contents, dict):
+            if label:
+                raise InputError(f"{file} names its own arrays, so give it without '{label}='")
+        elif label:
+            contents = {label: contents}
+        else:
+            unnamed.append(contents)
+            continue
+        if twice := named.keys() & contents.keys():
+            raise InputError(f"the input {min(twice)!r} is given twice")
+        named |= contents
+    free = [name for name in names if name not in named]
+    if len(unnamed) > len(free):
+        given = len(named) + len(unnamed)
+        raise InputError(f"the model has the inputs {list(names)}, but got {given} arrays")
+    return named | dict(zip(free, unnamed, strict=False))
+
+
+def _read(path: Path) -> Array | dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            if not file.peek(6).startswith(_NUMPY_SIGNATURES):
+                raise ValueError("it is not a .npy or .npz file")
+            contents = np.load(file, allow_pickle=False)
+            return contents if isinstance(contents, np.ndarray) else dict(contents)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """The file appears whole or not at all. NumPy's files lack bfloat16, so it becomes float32."""
+    arrays = {n: a.astype(np.float32) if a.dtype == bfloat16 else a for n, a in outputs.items()}
+    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with draft.open("wb") as file:
+            if path.suffix == ".npy":
+                (only,) = arrays.values()
+                np.save(file, only, allow_pickle=False)
+            else:
+                # np.savez takes the names as keywords, and so fails on an output called "file".
+                with zipfile.ZipFile(file, "w") as archive:
+                    for name, array in arrays.items():
+                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                            np.save(member, array, allow_pickle=False)
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        raise InputError(f"{path} cannot be written: {error.strerror}") from None
