@@ -1,0 +1,107 @@
+"""The models and their inputs. Exported files are kept in the user's cache folder."""
+
+import hashlib
+import json
+import logging
+import warnings
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+from huggingface_hub import hf_hub_download
+
+Inputs = dict[str, np.ndarray]
+
+FOLDER = platformdirs.user_cache_path("anydnn-benchmarks")
+
+
+class ResNet50:
+    """microsoft/resnet-50 with its trained weights, from the hub or from a local copy."""
+
+    REPOSITORY = "microsoft/resnet-50"
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+        self._source = str(folder.resolve()) if folder else self.REPOSITORY
+
+    def module(self) -> Any:
+        import torch
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        classifier = transformers.ResNetForImageClassification
+        return classifier.from_pretrained(self._source, dtype=torch.float32).eval()
+
+    @cached_property
+    def path(self) -> Path:
+        path = FOLDER / f"resnet50-{hashlib.sha256(self._source.encode()).hexdigest()[:8]}.onnx"
+        if not path.exists():
+            _export(self.module(), self.inputs(2), {0: "batch"}, "logits", path)
+        return path
+
+    def inputs(self, batch: int) -> Inputs:
+        """Crops of scikit-image's photo of a coffee. The first is the usual central one."""
+        from PIL import Image
+        from skimage import data
+
+        photo = Image.fromarray(data.coffee()).resize((384, 256), Image.Resampling.BICUBIC)
+        pixels = (np.asarray(photo) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+        corners = [(16, 80), *np.random.default_rng(0).integers((33, 161), size=(batch - 1, 2))]
+        crops = np.stack([pixels[y : y + 224, x : x + 224] for y, x in corners])
+        return {"pixel_values": np.ascontiguousarray(crops.transpose(0, 3, 1, 2), np.float32)}
+
+    def label(self, logits: np.ndarray) -> str:
+        name = "config.json"
+        config = self._folder / name if self._folder else hf_hub_download(self.REPOSITORY, name)
+        return json.loads(Path(config).read_text())["id2label"][str(logits.argmax())]
+
+
+class MiniLM:
+    """The published ONNX file of all-MiniLM-L6-v2, or its architecture with seeded weights."""
+
+    def __init__(self, pretrained: bool = True) -> None:
+        self._pretrained = pretrained
+        self.name = "MiniLM" if pretrained else "MiniLM (random weights)"
+
+    @cached_property
+    def path(self) -> Path:
+        if self._pretrained:
+            return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
+        path = FOLDER / "minilm-seeded.onnx"
+        if not path.exists():
+            from benchmarks.encoder import seeded_minilm
+
+            axes = {0: "batch_size", 1: "sequence_length"}
+            _export(seeded_minilm(), self.inputs(2, 16), axes, "last_hidden_state", path)
+        return path
+
+    def inputs(self, batch: int, tokens: int) -> Inputs:
+        """Random words. Rows after the first end in padding."""
+        random = np.random.default_rng(0)
+        lengths = np.array([tokens, *random.integers(tokens // 2, tokens, batch - 1)])
+        mask = (np.arange(tokens) < lengths[:, None]).astype(np.int64)
+        ids = random.integers(1000, 30000, (batch, tokens)) * mask
+        return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+
+
+def _export(module: Any, example: Inputs, axes: dict[int, str], output: str, path: Path) -> None:
+    import torch
+
+    print(f"  exporting {path}", flush=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".partial.onnx")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            module,
+            tuple(map(torch.from_numpy, example.values())),
+            draft,
+            input_names=list(example),
+            output_names=[output],
+            dynamic_shapes=tuple(dict(axes) for _ in example),
+            external_data=False,
+            verbose=False,
+        )
+    draft.replace(path)
