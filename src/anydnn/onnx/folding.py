@@ -152,7 +152,8 @@ def contents(value: Value, weight: Callable[[str], Array] | None = None) -> Arra
     """What a value holds, or None if only a run can tell. Weights count only if they can be read."""
 
     def needs(node: Node) -> Sequence[Value]:
-        if isinstance(node.op, Stored) and not (weight and isinstance(node.op, Variable)):
+        is_readable = weight and isinstance(node.op, Variable)
+        if node.loops or (isinstance(node.op, Stored) and not is_readable):
             raise _UnknownError
         return node.expansion or node.operands
 

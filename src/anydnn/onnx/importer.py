@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, TypeProto, helper
+from onnx import FunctionProto, TypeProto, defs, helper
 
 from anydnn.errors import Error, ModelError, UnsupportedError
-from anydnn.graph.node import Label, Value
+from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
-from anydnn.onnx import folding
+from anydnn.onnx import folding, randomness
 from anydnn.onnx.items import Item, tensor_of, values_of
 from anydnn.onnx.parameters import weight_reader
 from anydnn.onnx.parsing import Body, Context, Parser, StandardFunction, Step
@@ -28,8 +30,8 @@ Names = MutableMapping[str, Item]
 
 def import_graph(
     body: Body, store: WeightStore, trace: Trace, inputs: Mapping[str, Item]
-) -> dict[str, Item]:
-    """The outputs by name. Each input, initializer and node becomes one node of the trace."""
+) -> tuple[dict[str, Item], dict[str, Value]]:
+    """The outputs and the updates. Each input, initializer and node becomes one node of the trace."""
     names: dict[str, Item] = {}
     ids: dict[str, str] = {}
     weights = set(store.names)
@@ -44,17 +46,25 @@ def import_graph(
             results += values_of(names[name])
         ids[name] = name
     taken = set(ids)
-    token = weight_reader.set(store.read)
-    try:
+    stream = randomness.Stream(store)
+    with _setting(weight_reader, store.read), _setting(randomness.current, stream):
         for step in body.steps:
             label = _label(step, ids, taken)
             with trace.node(label) as results:
                 _run(step, names)
                 results += [v for name in step.outputs if name for v in values_of(names[name])]
             ids.update(dict.fromkeys(step.outputs, label.id))
+    with labelled(Label("", "update")):
+        return {name: names[name] for name in body.outputs}, stream.updates()
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
     finally:
-        weight_reader.reset(token)
-    return {name: names[name] for name in body.outputs}
+        variable.reset(token)
 
 
 def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
@@ -90,7 +100,7 @@ def _call(body: Body, outer: Names, *inputs: Item) -> list[Item]:
     names = ChainMap(own | dict(zip(body.inputs, inputs, strict=True)), outer)
     for step in body.steps:
         _run(step, names)
-    return [names[name] for name in body.outputs]
+    return [names[name] if name else None for name in body.outputs]
 
 
 def _run(step: Step, names: Names) -> None:
@@ -154,10 +164,13 @@ def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) ->
     function = FunctionProto.FromString(serialized)
     if not function.node:
         raise UnsupportedError("the standard has no body for these inputs and attributes")
+    given = {name for node in function.node for name in node.output}
+    # The body leaves out optional outputs that the node does not ask for.
+    function.output[:] = [name if name in given else "" for name in function.output]
     defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
     parser = Parser(TensorReader(Origin()))
-    given = [*defaults, *standard.node.attribute]
-    body = parser.function(function, given, Context({schema.domain: version}))
+    context = Context({"": defs.onnx_opset_version(), schema.domain: version})
+    body = parser.function(function, [*defaults, *standard.node.attribute], context)
     if body.captures:
         raise UnsupportedError("its subgraphs cannot use names from outside them")
     return parser.finished(body)

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from anydnn.errors import InputError, ModelError, UnsupportedError
-from anydnn.graph.node import Value
+from anydnn.errors import InputError, ModelError
+from anydnn.graph.node import Label, Value, labelled
+from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.options import Options
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx import saving
+from anydnn.onnx.boundary import Crossing
 from anydnn.onnx.importer import import_graph
 from anydnn.onnx.parsing import Body, Parser, opsets_of
+from anydnn.onnx.randomness import STATE
 from anydnn.onnx.source import Source, read
-from anydnn.onnx.tensors import TensorReader, port_of
+from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor import dtype as dtypes
 
 
@@ -37,14 +40,42 @@ class Model(Runner):
         for name, array in self._body.initializers.items():
             if dtypes.is_float(array.dtype) and array.ndim > 0:
                 self._weights.add(name, array)
-        inputs = [port_of(port) for port in proto.graph.input if port.name in self._body.inputs]
-        self.outputs = [port_of(port) for port in proto.graph.output]
+        declared = [Crossing.of(declaration) for declaration in proto.graph.input]
+        self._entries = [entry for entry in declared if entry.name not in self._body.initializers]
+        self._defaulted = [entry for entry in declared if entry.name in self._body.initializers]
+        self._exits = [Crossing.of(declaration) for declaration in proto.graph.output]
         self._skeleton = saving.skeleton_of(proto, tensors)
-        super().__init__(inputs, partial(_build, self._body, self._weights), self._weights, options)
+        self._runner_with = cache(
+            lambda entries: Runner(*self._interface(entries), self._weights, options)
+        )
+        super().__init__(*self._interface(self._entries), self._weights, options)
+        self.outputs = [exit.port for exit in self._exits]
+
+    def _interface(self, entries: Sequence[Crossing]) -> tuple[list[Port], Callable[..., Graph]]:
+        ports = [port for entry in entries for port in entry.carriers()]
+        return ports, partial(_build, self._body, self._weights, entries, self._exits)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. A sequence is a list of arrays, and an empty optional is None.
+
+        An initializer that the model also lists as an input may be given, for this run alone.
+        """
+        if not isinstance(feed, Mapping):
+            raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
+        overridden = [entry for entry in self._defaulted if entry.name in feed]
+        encoded = dict(feed)
+        for entry in (*self._entries, *overridden):
+            if entry.name in feed or entry.is_optional:
+                encoded |= entry.encode(feed.get(entry.name))
+        if overridden:
+            results = self._runner_with((*self._entries, *overridden)).run(encoded)
+        else:
+            results = super().run(encoded)
+        return {exit.name: exit.decode(results) for exit in self._exits}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs on inputs given in order or by name. One output comes alone, several as a tuple."""
-        names = [port.name for port in self.inputs]
+        names = [entry.name for entry in self._entries]
         if len(positional) > len(names):
             raise InputError(f"the model has the inputs {names}, but got {len(positional)} values")
         feed = dict(zip(names, positional, strict=False))
@@ -56,17 +87,25 @@ class Model(Runner):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes plain ONNX with the current weights. The file appears whole or not at all."""
-        current = {name: self.read(name) for name in self._weights.names}
+        current = {name: self.read(name) for name in self._weights.names if name != STATE}
         saving.save(self._skeleton, {**self._body.initializers, **current}, Path(path))
 
 
-def _build(body: Body, weights: WeightStore, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
-    outputs = {}
-    for name, item in import_graph(body, weights, trace, inputs).items():
-        if not isinstance(item, Value):
-            raise UnsupportedError(f"the output {name!r} is not a tensor of an ordinary type")
-        outputs[name] = item
-    return trace.finish(outputs)
+def _build(
+    body: Body,
+    weights: WeightStore,
+    entries: Sequence[Crossing],
+    exits: Sequence[Crossing],
+    trace: Trace,
+    inputs: Mapping[str, Value],
+) -> Graph:
+    items = {}
+    for entry in entries:
+        with labelled(Label(entry.name, "input_layout")):
+            items[entry.name] = entry.unpack(inputs, trace)
+    results, updates = import_graph(body, weights, trace, items)
+    outputs = {name: x for exit in exits for name, x in exit.pack(results[exit.name]).items()}
+    return trace.finish(outputs, updates)
 
 
 def load(

@@ -87,6 +87,11 @@ def _schema(domain: str, operator: str, opset: int) -> defs.OpSchema | None:
         return None
 
 
+def _has_changed(operator: str, opset: int) -> bool:
+    supported = _schema("", operator, OLDEST_OPSET)
+    return supported is not None and supported.since_version > opset
+
+
 class Parser:
     """Parses one model. What it lacks is collected, so that one error can list it all."""
 
@@ -98,10 +103,9 @@ class Parser:
 
     def model(self, graph: GraphProto, opsets: Mapping[str, int]) -> Body:
         newest = defs.onnx_opset_version()
-        if not OLDEST_OPSET <= opsets.get("", newest) <= newest:
+        if opsets.get("", newest) > newest:
             raise UnsupportedError(
-                f"the model has opset {opsets['']}, and {OLDEST_OPSET} to {newest} are supported; "
-                "onnx.version_converter can convert it"
+                f"the model has opset {opsets['']}, but the installed onnx package ends at {newest}"
             )
         return self.finished(self._graph(graph, Context(opsets)))
 
@@ -151,7 +155,7 @@ class Parser:
             defined.add(name)
         captures: dict[str, str] = {}
         for user, names in (*((step, step.needs) for step in steps), ("an output", outputs)):
-            captures |= {name: str(user) for name in names if name not in defined}
+            captures |= {name: str(user) for name in names if name and name not in defined}
         return Body(list(inputs), list(outputs), _in_running_order(steps), initializers, captures)
 
     def _step(self, node: NodeProto, position: int, context: Context) -> Step:
@@ -181,6 +185,11 @@ class Parser:
         if function := self._functions.get((domain, node.op_type, node.overload)):
             return self.function(function, given, context)
         schema, title = _schema(domain, node.op_type, opset), f"{domain}.{node.op_type}".lstrip(".")
+        if opset < OLDEST_OPSET and not domain and _has_changed(node.op_type, opset):
+            self._missing[
+                f"{title} before opset {OLDEST_OPSET} (onnx.version_converter updates it)"
+            ] = None
+            return None
         if schema:
             _check_against(schema, node, given)
         if converter := CONVERTERS.get((domain, node.op_type)):

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 
 from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.topology import Port
@@ -126,7 +126,3 @@ def tensor_port(name: str, declared: TypeProto) -> Port:
         else:  # Exporters write "?" for sizes that have nothing to do with each other.
             shape.append(None if dim.dim_param in ("", "?", "-1") else dim.dim_param)
     return Port(name, dtype, tuple(shape) if tensor.HasField("shape") else None)
-
-
-def port_of(declaration: ValueInfoProto) -> Port:
-    return tensor_port(declaration.name, declaration.type)

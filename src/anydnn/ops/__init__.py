@@ -1,5 +1,6 @@
 """The primitives. Every one takes `name=`, and checks its operands at the call."""
 
+from anydnn.graph.control import cond, loop
 from anydnn.graph.operators import (
     abs,
     add,
@@ -45,7 +46,11 @@ from anydnn.ops.activations import (
     softplus,
     softsign,
 )
+from anydnn.ops.attention import rotary_embedding, scaled_dot_product_attention
+from anydnn.ops.contraction import einsum
 from anydnn.ops.convolution import convolution
+from anydnn.ops.deconvolution import deconvolution
+from anydnn.ops.detection import non_max_suppression
 from anydnn.ops.elementwise import (
     acos,
     acosh,
@@ -128,6 +133,7 @@ from anydnn.ops.reductions import (
     sum,
     var,
 )
+from anydnn.ops.resampling import grid_sample, interpolate
 from anydnn.ops.scaling import scale, scale_grad_input, scale_grad_weights
 from anydnn.ops.shapes import (
     arange,
@@ -186,12 +192,15 @@ __all__ = [
     "compress",
     "concatenate",
     "concatenation",
+    "cond",
     "convolution",
     "cos",
     "cosh",
     "cumprod",
     "cumsum",
+    "deconvolution",
     "divide",
+    "einsum",
     "elu",
     "embedding",
     "equal",
@@ -212,8 +221,10 @@ __all__ = [
     "gemm",
     "greater",
     "greater_equal",
+    "grid_sample",
     "hard_sigmoid",
     "hard_swish",
+    "interpolate",
     "invert",
     "isfinite",
     "isinf",
@@ -234,6 +245,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "loop",
     "lrn",
     "matmul",
     "max",
@@ -245,6 +257,7 @@ __all__ = [
     "moveaxis",
     "multiply",
     "negative",
+    "non_max_suppression",
     "nonzero",
     "not_equal",
     "one_hot",
@@ -262,11 +275,13 @@ __all__ = [
     "reshape",
     "right_shift",
     "rms_norm",
+    "rotary_embedding",
     "round",
     "rsqrt",
     "scale",
     "scale_grad_input",
     "scale_grad_weights",
+    "scaled_dot_product_attention",
     "scatter",
     "scatter_nd",
     "selu",

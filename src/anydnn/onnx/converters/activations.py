@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from anydnn import ops
 from anydnn.expr.size import count
+from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.registry import converts
 
@@ -75,9 +76,18 @@ def softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
     return _over_axis(ops.softmax, x, axis, opset)
 
 
+def precise_log_softmax(x: Value, axis: int) -> Value:
+    """The greatest element's 1 is kept out of the sum, where it would swamp what log1p needs."""
+    shifted = widen(x) - ops.max(widen(x), axis, keepdims=True)
+    is_greatest = shifted == 0
+    others = ops.sum(ops.where(is_greatest, shifted, ops.exp(shifted)), axis, keepdims=True)
+    ties = ops.sum(is_greatest.astype(shifted.dtype), axis, keepdims=True) - 1
+    return typed_like(shifted - ops.log1p(others + ties), x)
+
+
 @converts("LogSoftmax")
 def log_softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
-    return _over_axis(ops.log_softmax, x, axis, opset)
+    return _over_axis(precise_log_softmax, x, axis, opset)
 
 
 @converts("Hardmax")

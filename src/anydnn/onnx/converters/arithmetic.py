@@ -11,6 +11,7 @@ from anydnn.graph import compute
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.onnx.registry import choose, converts
+from anydnn.ops.shapes import positions
 from anydnn.tensor import dtype as dtypes
 
 _UNARY = {
@@ -162,3 +163,25 @@ def gemm(
     if opset < 29 and (a.ndim, b.ndim) != (2, 2):
         raise ShapeError(f"both operands must be matrices, got {a.shape} and {b.shape}")
     return ops.gemm(a, b, c, alpha, beta, bool(transA), bool(transB)).astype(a.dtype)
+
+
+@converts("Einsum")
+def einsum(*operands: Value, equation: str) -> Value:
+    return ops.einsum(equation, operands)
+
+
+@converts("Det")
+def det(x: Value) -> Value:
+    """Gaussian elimination, which takes the greatest element of each column as its pivot."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ShapeError(f"the input must be square matrices, got {x.shape}")
+    rest = compute.widen(x)
+    product = ops.ones((*x.shape[:-2], 1, 1), rest.dtype)
+    for _ in range(x.shape[-1]):
+        best = ops.argmax(abs(rest[..., :1]), -2, keepdims=True)
+        row = ops.take_along_axis(rest, best, -2)
+        others = ops.where(positions(rest, x.ndim - 2) == best, rest[..., :1, :], rest)[..., 1:, :]
+        pivot = row[..., :1]
+        product = product * ops.where(best == 0, pivot, -pivot)
+        rest = others[..., 1:] - others[..., :1] / ops.where(pivot == 0, 1, pivot) * row[..., 1:]
+    return compute.typed_like(product.reshape(x.shape[:-2]), x)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from anydnn import ops
 from anydnn.expr.size import Size, same
 from anydnn.graph import compute, movement
@@ -14,6 +17,7 @@ from anydnn.tensor import dtype as dtypes
 _REDUCTIONS = {
     "none": "replace",
     "add": "add",
+    "mean": "add",
     "mul": "multiply",
     "max": "maximum",
     "min": "minimum",
@@ -43,16 +47,26 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather_nd(x, indices, batch_dims)
 
 
+def _scattered(scatter: Callable[..., Value], x: Value, updates: Value, reduction: str) -> Value:
+    combine = choose("reduction", reduction, _REDUCTIONS)
+    if reduction != "mean":
+        return scatter(x, updates=updates, reduction=combine)
+    wide = compute.widen(x) if dtypes.is_float(x.dtype) else x.astype(dtypes.int64)
+    total = scatter(wide, updates=updates, reduction=combine)
+    terms = scatter(ops.ones(x.shape, wide.dtype), updates=1, reduction=combine)
+    return (total / terms if dtypes.is_float(x.dtype) else total // terms).astype(x.dtype)
+
+
 @converts("Scatter", "ScatterElements")
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return ops.scatter(x, indices, updates, axis, choose("reduction", reduction, _REDUCTIONS))
+    return _scattered(partial(ops.scatter, indices=indices, axis=axis), x, updates, reduction)
 
 
 @converts("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
-    return ops.scatter_nd(x, indices, updates, choose("reduction", reduction, _REDUCTIONS))
+    return _scattered(partial(ops.scatter_nd, indices=indices), x, updates, reduction)
 
 
 @converts("TensorScatter")

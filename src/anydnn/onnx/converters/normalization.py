@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from anydnn import ops
-from anydnn.errors import UnsupportedError
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.parameters import Ints
@@ -117,12 +116,3 @@ def lrn(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:
     return ops.lrn(x, size, bias, alpha, beta)
-
-
-@converts("Dropout")
-def dropout(
-    x: Value, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, opset: int
-) -> tuple[Value, Value]:
-    if training_mode and ratio != 0:
-        raise UnsupportedError("dropout in training mode is not implemented")
-    return x, ops.ones(x.shape, "bool" if opset >= 10 else x.dtype)

@@ -153,11 +153,9 @@ def max_unpool(
     stride, padding, _ = geometry(x, kernel_shape, "NOTSET", pads, strides, None)
     axes = zip(x.shape[2:], kernel_shape, stride, padding, strict=True)
     shape = (*x.shape[:2], *((size - 1) * s + k - sum(sides) for size, k, s, sides in axes))
+    shape = tuple(output_shape or shape)
     flat = ops.scatter(ops.zeros([count(shape)], x.dtype), ops.flatten(indices), ops.flatten(x))
-    margins = [
-        (0, wanted - size) for wanted, size in zip(output_shape or shape, shape, strict=True)
-    ]
-    return ops.pad(flat.reshape(shape), margins)
+    return flat.reshape(shape)
 
 
 @converts("LpPool")
@@ -192,3 +190,55 @@ def global_max_pool(x: Value) -> Value:
 @converts("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return typed_like(ops.sum(abs(widen(x)) ** p, range(2, x.ndim), keepdims=True) ** (1 / p), x)
+
+
+@converts("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Sizes | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    taps, rank = taps_of(weights, kernel_shape), spatial.spatial_rank(x)
+    stride, padding, dilation = geometry(x, taps, auto_pad, pads, strides, dilations)
+    extras: Sizes = [*(output_padding or [0] * rank)]
+    if auto_pad.startswith("SAME") and not output_shape:
+        output_shape = [size * s for size, s in zip(x.shape[2:], stride, strict=True)]
+    if output_shape:
+        margins = []
+        for axis, wanted in enumerate(output_shape[-rank:]):
+            whole = (x.shape[2 + axis] - 1) * stride[axis] + spatial.span(
+                taps[axis], dilation[axis]
+            )
+            excess = whole + extras[axis] - wanted
+            margins.append(halves(sizes.maximum(excess, 0), auto_pad == "SAME_UPPER"))
+            extras[axis] += sizes.maximum(-excess, 0)
+        padding = tuple(margins)
+    return ops.deconvolution(x, weights, bias, stride, padding, dilation, group, extras)
+
+
+@converts("Col2Im")
+def col2im(
+    columns: Value,
+    image: Sizes,
+    taps: Ints,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    batch, features = columns.shape[0], columns.shape[1] // count(taps)
+    blank = ops.zeros((batch, features, *image))
+    stride, padding, dilation = geometry(blank, taps, "NOTSET", pads, strides, dilations)
+    shape = spatial.windows(blank, taps, stride, dilation, padding).shape
+    patches = ops.swapaxes(columns.reshape(batch, features, count(taps), columns.shape[2]), 2, 3)
+    spread = spatial.unwindows(patches.reshape(shape), image, stride, dilation, padding)
+    return ops.sum(spread, range(blank.ndim, spread.ndim)).astype(columns.dtype)

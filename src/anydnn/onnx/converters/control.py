@@ -1,0 +1,246 @@
+"""If, Loop and Scan.
+
+Each stays on the device if it can. It cannot if shapes differ between branches or from step to step,
+or if its body needs a number on the host; then the host decides, and a loop is written out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from anydnn import ops
+from anydnn.errors import InputError, ModelError, ShapeError
+from anydnn.expr import size as sizes
+from anydnn.expr.size import Size
+from anydnn.graph import compute
+from anydnn.graph.leaves import constant
+from anydnn.graph.node import Value
+from anydnn.graph.trace import Graph, Trace
+from anydnn.onnx import randomness
+from anydnn.onnx.items import Item, Subgraph
+from anydnn.onnx.parameters import Ints, as_array, as_sizes, known
+from anydnn.onnx.registry import converts, require_defaults
+from anydnn.tensor import dtype as dtypes
+
+T = TypeVar("T")
+
+MAX_TRIPS = 1 << 20
+MAX_WRITTEN_OUT = 1 << 12
+
+
+class _NeedsHostError(Exception):
+    """The subgraph cannot run on the device alone."""
+
+
+def _refuse_reading(graph: Graph) -> NoReturn:
+    raise _NeedsHostError
+
+
+def _on_device(body: Subgraph, *inputs: Item) -> list[Value]:
+    trace = Trace.current()
+    measure, trace.measure = trace.measure, _refuse_reading
+    try:
+        outputs = body(*inputs)
+    finally:
+        trace.measure = measure
+    if not all(isinstance(output, Value) for output in outputs):
+        raise _NeedsHostError
+    return outputs  # type: ignore[return-value]
+
+
+def _attempt(build: Callable[[], T]) -> T | None:
+    """What `build` gives, or None and no trace of the attempt."""
+    scope = Trace.current().scope
+    guards = dict(scope.guards)
+    try:
+        return build()
+    except (_NeedsHostError, InputError, ModelError, ShapeError):
+        # Code that would not have run may well be invalid for these inputs.
+        scope.guards = guards
+        return None
+
+
+def _is_true(condition: Any) -> bool:
+    return bool(as_array(condition).item())
+
+
+@converts("If")
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Item, ...]:
+    branches = (lambda: _on_device(then_branch)), (lambda: _on_device(else_branch))
+    if known(condition) is None:
+        outputs = _attempt(lambda: ops.cond(condition.reshape(()), *branches))
+        if outputs is not None:
+            return tuple(outputs)
+    return tuple(then_branch() if _is_true(condition) else else_branch())
+
+
+def _same_types(before: Sequence[Value], after: Sequence[Value]) -> Sequence[Value]:
+    if [(x.dtype, x.shape) for x in before] != [(x.dtype, x.shape) for x in after]:
+        raise _NeedsHostError
+    return after
+
+
+def _counted_loop(
+    body: Subgraph, trips: Size, going: Value, initial: Sequence[Value], may_ignore: bool
+) -> tuple[Value, ...]:
+    """Runs all its trips, so the body's condition must be constantly true unless it is ignored."""
+
+    def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        with randomness.varying_with(number):
+            again, *results = _on_device(body, number, going, *carried)
+        if not (may_ignore or known(again)):
+            raise _NeedsHostError
+        return _same_types(initial, results[: len(initial)]), results[len(initial) :]
+
+    finals, stacked = ops.loop(trips, step, initial)
+    return *finals, *stacked
+
+
+def _stopping_loop(
+    body: Subgraph, trips: Size, going: Value, initial: Sequence[Value], keeps_outputs: bool
+) -> tuple[Value, ...]:
+    """Ends when the body says so. Its first result is the number of steps that it took."""
+
+    def step(
+        number: Value, stopped: Value, taken: Value, *carried: Value
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        with randomness.varying_with(number):
+            again, *results = _on_device(body, number, going, *carried)
+        after = _same_types(initial, results[: len(initial)])
+        return [~again.reshape(()), number + 1, *after], results[len(initial) :] * keeps_outputs
+
+    start = [constant(False), constant(0, dtypes.int64), *initial]
+    finals, stacked = ops.loop(trips, step, start, until=0)
+    return *finals[1:], *stacked
+
+
+def _loop_on_device(
+    body: Subgraph,
+    trips: Size | None,
+    condition: Value | None,
+    initial: Sequence[Any],
+    outputs: int,
+) -> tuple[Value, ...] | None:
+    going = constant(True) if condition is None else ops.full(condition.shape, True)
+    if trips is not None and trips <= MAX_TRIPS:
+        counted = _attempt(lambda: _counted_loop(body, trips, going, initial, condition is None))
+        if counted or condition is None:
+            return counted
+        stopped = _attempt(lambda: _stopping_loop(body, trips, going, initial, True))
+        return stopped and stopped[1:]
+    if condition is not None:
+        # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
+        stream = randomness.current.get()
+        draws = stream.draws
+        first = _attempt(lambda: _stopping_loop(body, MAX_TRIPS + 1, going, initial, False))
+        if first is None:
+            return None
+        (taken,) = as_sizes(first[0])
+        if taken <= MAX_TRIPS and outputs == len(initial):
+            return first[1:]
+        if taken <= MAX_TRIPS:
+            stream.draws = draws
+            return _counted_loop(body, taken, going, initial, may_ignore=True)
+    raise ModelError(f"it does not end within {MAX_TRIPS} steps")
+
+
+def _loop_written_out(
+    body: Subgraph,
+    trips: Size | None,
+    condition: Value | None,
+    carried: Sequence[Item],
+    outputs: int,
+) -> tuple[Item, ...]:
+    rows: list[list[Any]] = []
+    going: Item = constant(True) if condition is None else condition
+    while (trips is None or len(rows) < trips) and (condition is None or _is_true(going)):
+        if len(rows) == MAX_WRITTEN_OUT:
+            raise ModelError(f"it has not ended after {MAX_WRITTEN_OUT} steps decided on the host")
+        going, *results = body(constant(len(rows), dtypes.int64), going, *carried)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    if rows or outputs == len(carried):
+        return *carried, *(ops.stack(column) for column in zip(*rows, strict=True))
+    samples: Sequence[Any] = body(constant(0, dtypes.int64), going, *carried)[1 + len(carried) :]
+    return *carried, *(ops.zeros((0, *x.shape), x.dtype) for x in samples)
+
+
+@converts("Loop")
+def loop(
+    trips: Size | None = None,
+    condition: Value | None = None,
+    *initial: Item,
+    body: Subgraph,
+    outputs: int,
+) -> tuple[Item, ...]:
+    trips = None if trips is None else sizes.maximum(trips, 0)
+    if condition is not None and not _is_true(condition):
+        trips, condition = 0, None
+    if trips != 0 and all(isinstance(item, Value) for item in initial):
+        if on_device := _loop_on_device(body, trips, condition, initial, outputs):
+            return on_device
+    return _loop_written_out(body, trips, condition, initial, outputs)
+
+
+def _scan(
+    body: Subgraph, states: Sequence[Value], scanned: Sequence[Value]
+) -> tuple[Sequence[Value], Sequence[Value]]:
+    length = scanned[0].shape[0]
+    if any(x.shape[0] != length for x in scanned):
+        raise ShapeError(f"the scanned inputs differ in length: {[x.shape for x in scanned]}")
+
+    def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        with randomness.varying_with(number):
+            results = _on_device(body, *carried, *(compute.Gather(0)(x, number) for x in scanned))
+        return _same_types(states, results[: len(states)]), results[len(states) :]
+
+    def as_loop_body(number: Value, going: Value, *carried: Value) -> list[Item]:
+        return [going, *body(*carried, *(compute.Gather(0)(x, number) for x in scanned))]
+
+    if on_device := _attempt(lambda: ops.loop(length, step, states)):
+        return on_device
+    results: Any = _loop_written_out(as_loop_body, length, None, states, outputs=-1)
+    return results[: len(states)], results[len(states) :]
+
+
+@converts("Scan")
+def scan(
+    *inputs: Any,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Ints | None = None,
+    scan_input_axes: Ints | None = None,
+    scan_input_directions: Ints | None = None,
+    scan_output_axes: Ints | None = None,
+    scan_output_directions: Ints | None = None,
+    opset: int,
+) -> tuple[Value, ...]:
+    def ordered(x: Value, number: int, backward: Ints | None) -> Value:
+        return ops.flip(x, 0) if backward and backward[number] else x
+
+    def run(tensors: Sequence[Value]) -> list[Value]:
+        states, scanned = tensors[:-num_scan_inputs], tensors[-num_scan_inputs:]
+        leading = [
+            ops.moveaxis(x, scan_input_axes[n] if scan_input_axes else 0, 0)
+            for n, x in enumerate(scanned)
+        ]
+        finals, stacked = _scan(
+            body,
+            states,
+            [ordered(x, n, scan_input_directions or directions) for n, x in enumerate(leading)],
+        )
+        stacked = [ordered(y, n, scan_output_directions) for n, y in enumerate(stacked)]
+        return [
+            *finals,
+            *(
+                ops.moveaxis(y, 0, scan_output_axes[n] if scan_output_axes else 0)
+                for n, y in enumerate(stacked)
+            ),
+        ]
+
+    if opset >= 9:
+        return tuple(run(inputs))
+    lengths, *batched = inputs  # in opset 8 every tensor has a batch axis
+    require_defaults(sequence_lens=(lengths, None))
+    return tuple(map(ops.stack, zip(*map(run, zip(*batched, strict=True)), strict=True)))

@@ -1,0 +1,139 @@
+"""The fused operators that onnxruntime's optimisers leave in files, attention apart."""
+
+from __future__ import annotations
+
+from anydnn import ops
+from anydnn.errors import ModelError
+from anydnn.graph.compute import widen
+from anydnn.graph.node import Value
+from anydnn.onnx.converters.spatial import conv
+from anydnn.onnx.parameters import Floats, Ints
+from anydnn.onnx.registry import MICROSOFT, choose, converts
+from anydnn.tensor import dtype as dtypes
+
+_ACTIVATIONS = {
+    "": lambda x: x,
+    "Relu": ops.relu,
+    "Tanh": ops.tanh,
+    "Sigmoid": ops.sigmoid,
+    "LeakyRelu": ops.leaky_relu,
+    "HardSigmoid": ops.hard_sigmoid,
+    "Clip": ops.clip,
+}
+
+
+def _plus(x: Value, bias: Value | None) -> Value:
+    return x if bias is None else x + bias
+
+
+@converts("Gelu", "BiasGelu", domain=MICROSOFT)
+def gelu(x: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(_plus(x, bias))
+
+
+@converts("FastGelu", domain=MICROSOFT)
+def fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return ops.gelu(_plus(x, bias), "tanh")
+
+
+@converts("QuickGelu", domain=MICROSOFT)
+def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    return x * ops.sigmoid(x * alpha)
+
+
+@converts("FusedMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    a, b = (
+        ops.moveaxis(a, 0, -2) if transBatchA else a,
+        ops.moveaxis(b, 0, -2) if transBatchB else b,
+    )
+    return ops.gemm(a, b, None, alpha, 0, bool(transA) and a.ndim > 1, bool(transB) and b.ndim > 1)
+
+
+@converts("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Floats | None = None,
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    y = conv(
+        x,
+        weights,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    activated: Value = choose("activation", activation, _ACTIVATIONS)(
+        _plus(y, residual), *activation_params or []
+    )
+    return activated
+
+
+@converts("SkipLayerNormalization", domain=MICROSOFT)
+def skip_layer_normalization(
+    x: Value,
+    skip: Value,
+    scale: Value,
+    shift: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = _plus(x + skip, bias)
+    inverse_deviation = ops.rsqrt(ops.var(widen(total), -1, True) + epsilon)
+    y = ops.layer_norm(total, scale, shift, -1, epsilon)
+    return y, ops.mean(widen(total), -1, True), inverse_deviation, total
+
+
+@converts("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_simplified_layer_normalization(
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    total = _plus(x + skip, bias)
+    inverse_root = ops.rsqrt(ops.mean(ops.square(widen(total)), -1, True) + epsilon)
+    return (
+        ops.rms_norm(total, scale, -1, epsilon),
+        ops.zeros(inverse_root.shape),
+        inverse_root,
+        total,
+    )
+
+
+@converts("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_layer_normalization(
+    tokens: Value,
+    segments: Value | None = None,
+    *tables: Value | None,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Value, ...]:
+    words, places, kinds, scale, shift, mask, place_ids = (*tables, None, None)[:7]
+    if words is None or places is None:
+        raise ModelError("it needs tables of words and of positions")
+    total = words[tokens] + places[ops.arange(tokens.shape[1]) if place_ids is None else place_ids]
+    total = total if segments is None or kinds is None else total + kinds[segments]
+    lengths = ops.zeros(tokens.shape[:1]) if mask is None else ops.sum(mask == 1, 1)
+    return ops.layer_norm(total, scale, shift, -1, epsilon), lengths.astype(dtypes.int32), total

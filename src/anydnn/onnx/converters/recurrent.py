@@ -1,0 +1,221 @@
+"""RNN, GRU and LSTM. One product serves the inputs of all steps; only the recurrence is a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from anydnn import ops
+from anydnn.errors import ShapeError
+from anydnn.graph import compute
+from anydnn.graph.node import Value
+from anydnn.onnx.converters.indexing import reverse_sequence
+from anydnn.onnx.parameters import Floats
+from anydnn.onnx.registry import choose, converts
+
+Activation = Callable[[Value], Value]
+
+# Each function, with the defaults of the alpha and beta that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
+    "relu": (ops.relu, ()),
+    "tanh": (ops.tanh, ()),
+    "sigmoid": (ops.sigmoid, ()),
+    "softsign": (ops.softsign, ()),
+    "softplus": (ops.softplus, ()),
+    "leakyrelu": (ops.leaky_relu, (0.01,)),
+    "elu": (ops.elu, (1.0,)),
+    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
+    "hardsigmoid": (ops.hard_sigmoid, (0.2, 0.5)),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
+    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
+}
+_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+class Direction(NamedTuple):
+    """What a cell needs to run in one direction."""
+
+    number: int
+    recurrence: Value
+    bias: Value
+    activations: Sequence[Activation]
+    clip: float | None
+
+    def clipped(self, x: Value) -> Value:
+        return x if self.clip is None else ops.clip(x, -self.clip, self.clip)
+
+
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterator[Activation]:
+    supplies = iter(alphas), iter(betas)
+    for name in names:
+        function, defaults = choose("activations", name.lower(), _ACTIVATIONS)
+        given = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
+        yield partial(lambda function, given, x: function(x, *given), function, given)
+
+
+def _unrolled(
+    cell: Callable[..., Sequence[Value]],
+    inputs: Value,
+    states: Sequence[Value],
+    lengths: Value | None,
+) -> list[Value]:
+    """The hidden state after each step, and then the final states."""
+
+    def step(time: Value, *before: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        after = cell(compute.Gather(0)(inputs, time), *before)
+        if lengths is None:
+            return after, after[:1]
+        is_running = (time < lengths)[:, None]
+        kept = [ops.where(is_running, new, old) for new, old in zip(after, before, strict=True)]
+        return kept, [ops.where(is_running, after[0], 0)]
+
+    finals, stacked = ops.loop(inputs.shape[0], step, states)
+    return [
+        *stacked,
+        *(x if lengths is None else ops.where(lengths[:, None] > 0, x, 0) for x in finals),
+    ]
+
+
+def _layer(
+    cell: Callable[..., Sequence[Value]],
+    operands: tuple[Value, Value, Value, Value | None, Value | None],
+    initial: Sequence[Value | None],
+    defaults: Sequence[str],
+    names: list[str] | None,
+    alphas: Floats | None,
+    betas: Floats | None,
+    clip: float | None,
+    direction: str,
+    hidden_size: int | None,
+    layout: int,
+) -> tuple[Value, ...]:
+    x, weights, recurrence, bias, lengths = operands
+    backward, width = choose("direction", direction, _BACKWARD), recurrence.shape[2]
+    if weights.shape[0] != len(backward) or hidden_size not in (None, width):
+        raise ShapeError(
+            f"the weights {recurrence.shape} do not fit {direction} and {hidden_size} units"
+        )
+    x = ops.swapaxes(x, 0, 1) if layout else x
+    functions = list(_activations(names or [*defaults] * len(backward), alphas or [], betas or []))
+    bias = ops.zeros((len(backward), 2 * weights.shape[1]), x.dtype) if bias is None else bias
+    states = [
+        ops.zeros((len(backward), x.shape[1], width), x.dtype)
+        if state is None
+        else ops.swapaxes(state, 0, layout)
+        for state in initial
+    ]
+
+    def reversed_in_time(steps: Value) -> Value:
+        return ops.flip(steps, 0) if lengths is None else reverse_sequence(steps, lengths)
+
+    results = []
+    for number, is_backward in enumerate(backward):
+        input_bias, recurrent_bias = ops.split(bias[number], 2)
+        own = functions[number * len(defaults) :][: len(defaults)]
+        inputs = ops.linear(reversed_in_time(x) if is_backward else x, weights[number], input_bias)
+        one_way = partial(cell, Direction(number, recurrence[number], recurrent_bias, own, clip))
+        y, *finals = _unrolled(one_way, inputs, [state[number] for state in states], lengths)
+        results.append([reversed_in_time(y) if is_backward else y, *finals])
+    ys, *last = zip(*results, strict=True)
+    return ops.moveaxis(ops.stack(ys, 1), 2, 0 if layout else 2), *(
+        ops.stack(h, layout) for h in last
+    )
+
+
+@converts("RNN")
+def rnn(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: list[str] | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Value, ...]:
+    def cell(way: Direction, given: Value, h: Value) -> list[Value]:
+        return [way.activations[0](way.clipped(given + ops.linear(h, way.recurrence, way.bias)))]
+
+    settings = activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
+    return _layer(cell, (x, weights, recurrence, bias, lengths), [initial_h], ["tanh"], *settings)
+
+
+@converts("GRU")
+def gru(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activations: list[str] | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> tuple[Value, ...]:
+    def cell(way: Direction, given: Value, h: Value) -> list[Value]:
+        (gate, squash), cut = way.activations, 2 * h.shape[1]
+        gates = given[:, :cut] + ops.linear(h, way.recurrence[:cut], way.bias[:cut])
+        update, reset = ops.split(gate(way.clipped(gates)), 2, 1)
+        recall = partial(ops.linear, weights=way.recurrence[cut:], bias=way.bias[cut:])
+        recalled = reset * recall(h) if linear_before_reset else recall(reset * h)
+        return [(1 - update) * squash(way.clipped(given[:, cut:] + recalled)) + update * h]
+
+    settings = activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
+    operands = x, weights, recurrence, bias, lengths
+    return _layer(cell, operands, [initial_h], ["sigmoid", "tanh"], *settings)
+
+
+@converts("LSTM")
+def lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    activations: list[str] | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> tuple[Value, ...]:
+    def cell(way: Direction, given: Value, h: Value, c: Value) -> list[Value]:
+        activate, squash_in, squash_out = way.activations
+        sums = ops.split(given + ops.linear(h, way.recurrence, way.bias), 4, 1)
+
+        def gate(number: int, memory: Value) -> Value:
+            """The gates are in the order input, output, forget."""
+            if peepholes is None:
+                return activate(way.clipped(sums[number]))
+            return activate(
+                way.clipped(sums[number] + ops.split(peepholes[way.number], 3)[number] * memory)
+            )
+
+        admit = gate(0, c)
+        c = (1 - admit if input_forget else gate(2, c)) * c + admit * squash_in(
+            way.clipped(sums[3])
+        )
+        return [gate(1, c) * squash_out(c), c]
+
+    settings = activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
+    operands = x, weights, recurrence, bias, lengths
+    return _layer(cell, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], *settings)

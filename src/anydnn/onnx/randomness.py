@@ -1,0 +1,80 @@
+"""Random bits as a pure function of a counter, which each run advances."""
+
+from __future__ import annotations
+
+import secrets
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.expr.size import Size, count
+from anydnn.graph.leaves import constant
+from anydnn.graph.node import Value
+from anydnn.network.store import WeightStore
+
+STATE = "anydnn random state"
+"""The variable that holds the count of runs, and the seed of the nodes that name none."""
+
+# The constants of the SplitMix64 generator.
+_INCREMENT, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_PRECISION = 23
+
+
+def _mixed(key: Value, counter: Value) -> Value:
+    z = key + (counter.astype(np.uint64) + 1) * constant(_INCREMENT, np.uint64)
+    z = (z ^ (z >> 30)) * constant(_FIRST, np.uint64)
+    z = (z ^ (z >> 27)) * constant(_SECOND, np.uint64)
+    return z ^ (z >> 31)
+
+
+class Stream:
+    """The random numbers of one graph."""
+
+    def __init__(self, store: WeightStore) -> None:
+        self._store = store
+        self._state: Value | None = None
+        self.draws = 0
+        self.steps: list[Value] = []
+        """The step numbers of the loops that are being traced."""
+
+    def key(self, seed: float | None) -> Value:
+        if self._state is None:
+            if STATE not in self._store.names:
+                self._store.add(STATE, np.array([0, secrets.randbits(64)], np.uint64))
+            self._state = self._store.variable(STATE)
+        self.draws += 1
+        key = (
+            self._state[1]
+            if seed is None
+            else constant(np.frombuffer(struct.pack("d", seed), np.uint64)[0])
+        )
+        for counter in (self._state[0], constant(self.draws), *self.steps):
+            key = _mixed(key, counter)
+        return key
+
+    def updates(self) -> dict[str, Value]:
+        return {} if self._state is None else {STATE: self._state + constant([1, 0], np.uint64)}
+
+
+current: ContextVar[Stream] = ContextVar("random stream")
+
+
+@contextmanager
+def varying_with(step: Value) -> Iterator[None]:
+    """Around a loop's body, so that each step draws other numbers."""
+    steps = current.get().steps
+    steps.append(step)
+    try:
+        yield
+    finally:
+        steps.pop()
+
+
+def uniform(shape: Sequence[Size], seed: float | None) -> Value:
+    """float32 strictly between 0 and 1."""
+    bits = _mixed(current.get().key(seed), ops.arange(count(shape))) >> (64 - _PRECISION)
+    return ((bits.astype(np.float32) + 0.5) * 2.0**-_PRECISION).reshape(shape)

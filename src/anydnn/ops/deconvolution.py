@@ -1,0 +1,63 @@
+"""Transposed convolution: a matrix product, whose columns are then added where they overlap."""
+
+from __future__ import annotations
+
+from anydnn.errors import ShapeError
+from anydnn.expr.size import count
+from anydnn.graph import compute, movement
+from anydnn.graph.node import Value
+from anydnn.graph.primitive import primitive
+from anydnn.ops import spatial
+from anydnn.ops.channels import per_channel
+from anydnn.ops.spatial import PerAxis, SpatialPadding
+
+
+@primitive
+def deconvolution(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    stride: PerAxis = 1,
+    padding: SpatialPadding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    output_padding: PerAxis = 0,
+) -> Value:
+    """The transpose of `convolution`, with weights (features, out/groups, taps...).
+
+    `padding` is cut from each side of the result, and `output_padding` added to its upper side.
+    """
+    rank = spatial.spatial_rank(x)
+    if weights.ndim != x.ndim or weights.shape[0] != x.shape[1]:
+        raise ShapeError(
+            f"an input {x.shape} needs weights ({x.shape[1]}, ...), got {weights.shape}"
+        )
+    if groups < 1 or x.shape[1] % groups != 0:
+        raise ShapeError(f"the features of {x.shape} do not divide into {groups} group(s)")
+    strides = spatial.per_axis("stride", stride, rank)
+    dilations = spatial.per_axis("dilation", dilation, rank)
+    margins = spatial.padding_per_axis(padding, rank)
+    extras = [extra for extra, _ in spatial.padding_per_axis(output_padding, rank)]
+    (batch, features, *places), (_, width, *taps) = x.shape, weights.shape
+    shape = [
+        (size - 1) * s + spatial.span(k, d) + extra - sum(sides)
+        for size, k, s, d, extra, sides in zip(
+            places, taps, strides, dilations, extras, margins, strict=True
+        )
+    ]
+    if any(size < 0 for size in shape):
+        raise ShapeError(f"the padding {padding} cuts away more than the whole result")
+
+    depth = features // groups
+    pixels = x.reshape(batch, groups, depth, count(places)).transpose(1, 0, 3, 2)
+    by_tap = weights.reshape(groups, depth, width, count(taps)).transpose(0, 1, 3, 2)
+    products = pixels.reshape(groups, batch * count(places), depth) @ by_tap.reshape(
+        groups, depth, count(taps) * width
+    )
+    patches = movement.move_axis(
+        products.reshape(groups, batch, *places, *taps, width), 2 + 2 * rank, 2
+    )
+    patches = movement.move_axis(patches, 0, 1).reshape(batch, groups * width, *places, *taps)
+    spread = spatial.unwindows(patches, shape, strides, dilations, margins)
+    y = compute.reduce("add", spread, range(x.ndim, spread.ndim)).reshape(spread.shape[: x.ndim])
+    return y if bias is None else y + per_channel("bias", bias, y)
