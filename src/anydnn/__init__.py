@@ -1,1 +1,72 @@
 """Run and fine-tune any ONNX model on any GPU."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from anydnn.errors import (
+    DeviceError,
+    Error,
+    InputError,
+    ModelError,
+    OutOfMemoryError,
+    ShapeError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from anydnn import onnx, ops
+    from anydnn.graph.autodiff import grad
+    from anydnn.graph.node import Value
+    from anydnn.graph.topology import Topology
+    from anydnn.network.network import Network, compile  # noqa: A004
+    from anydnn.onnx.model import Model, load
+    from anydnn.runtime import Device, DeviceArray, devices, to_device
+
+__all__ = [
+    "Device",
+    "DeviceArray",
+    "DeviceError",
+    "Error",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Network",
+    "OutOfMemoryError",
+    "ShapeError",
+    "Topology",
+    "UnsupportedError",
+    "Value",
+    "compile",
+    "devices",
+    "grad",
+    "load",
+    "onnx",
+    "ops",
+    "to_device",
+]
+
+# Loaded on first use, so that `import anydnn` costs next to nothing and touches no driver.
+_MODULES = {
+    "graph.autodiff": ("grad",),
+    "graph.node": ("Value",),
+    "graph.topology": ("Topology",),
+    "network.network": ("Network", "compile"),
+    "onnx.model": ("Model", "load"),
+    "runtime": ("Device", "DeviceArray", "devices", "to_device"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("onnx", "ops"):
+        return import_module(f"anydnn.{name}")
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"anydnn.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'anydnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -152,7 +152,9 @@ class Gather(CoreOp):
 
     def result_type(self, x: Value, indices: Value) -> TensorType:
         if same(x.shape[self.axis], 0) and indices.size != 0:
-            raise ShapeError(f"axis {self.axis} of {x.shape} is empty, so no index can point into it")
+            raise ShapeError(
+                f"axis {self.axis} of {x.shape} is empty, so no index can point into it"
+            )
         return with_axis(x.shape, self.axis, *indices.shape), x.dtype
 
     def evaluate(self, x: Array, indices: Array) -> Array:
@@ -171,7 +173,9 @@ class Scatter(CoreOp):
 
     def result_type(self, matrix: Value, keys: Value, updates: Value) -> TensorType:
         if updates.shape != (keys.shape[0], matrix.shape[1]):
-            raise ShapeError(f"updates {updates.shape} do not fit {keys.shape} rows of {matrix.shape}")
+            raise ShapeError(
+                f"updates {updates.shape} do not fit {keys.shape} rows of {matrix.shape}"
+            )
         return matrix.shape, matrix.dtype
 
     def evaluate(self, matrix: Array, keys: Array, updates: Array) -> Array:
@@ -274,10 +278,14 @@ def mean(x: Value, axes: Sequence[int]) -> Value:
 def check_index(indices: Value, size: Size) -> Value:
     if not dtypes.is_integer(indices.dtype):
         raise ShapeError(f"indices must be integers, not {indices.dtype}")
-    return CheckIndex(size)(indices if indices.dtype == dtypes.int32 else cast(indices, dtypes.int64))
+    return CheckIndex(size)(
+        indices if indices.dtype == dtypes.int32 else cast(indices, dtypes.int64)
+    )
 
 
-def scatter(combine: Combine | Literal["replace"], matrix: Value, rows: Value, updates: Value) -> Value:
+def scatter(
+    combine: Combine | Literal["replace"], matrix: Value, rows: Value, updates: Value
+) -> Value:
     """Combines `updates[i]` into row `rows[i]`, in order of i."""
     order = Sort()(rows.reshape(1, rows.shape[0])).reshape(rows.shape)
     return Scatter(combine)(matrix, Gather(0)(rows, order), Gather(0)(updates, order))

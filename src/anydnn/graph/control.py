@@ -15,7 +15,17 @@ from anydnn.errors import ShapeError
 from anydnn.expr.size import Shape, Size, maximum
 from anydnn.graph import compute
 from anydnn.graph.leaves import as_value, constant, is_weak
-from anydnn.graph.node import CoreOp, Label, Node, Op, TensorType, Value, current_label, in_order, labelled
+from anydnn.graph.node import (
+    CoreOp,
+    Label,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    current_label,
+    in_order,
+    labelled,
+)
 from anydnn.graph.primitive import primitive
 from anydnn.graph.trace import Trace
 from anydnn.tensor import dtype as dtypes
@@ -50,7 +60,9 @@ class Loop(Op):
     carried: int
     until: int | None
 
-    def split(self, operands: Sequence[Value]) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
+    def split(
+        self, operands: Sequence[Value]
+    ) -> tuple[Sequence[Value], Sequence[Value], Sequence[Value]]:
         n = self.carried
         return operands[:n], operands[n : 2 * n], operands[2 * n :]
 
@@ -62,7 +74,10 @@ class Loop(Op):
                     f"carried value {position} starts as {first.dtype} {first.shape}, "
                     f"but the body gives {later.dtype} {later.shape}"
                 )
-        return [*((x.shape, x.dtype) for x in initial), *(((self.count, *x.shape), x.dtype) for x in outputs)]
+        return [
+            *((x.shape, x.dtype) for x in initial),
+            *(((self.count, *x.shape), x.dtype) for x in outputs),
+        ]
 
     def enclosing_loops(self, inherited: frozenset[object]) -> frozenset[object]:
         return inherited - {self.loop}
@@ -70,7 +85,9 @@ class Loop(Op):
     def body(self, node: Node) -> list[Node]:
         """The nodes that differ from step to step, those of inner loops included."""
         outside = node.loops
-        inner = in_order(node.operands[self.carried :], lambda n: () if n.loops <= outside else n.operands)
+        inner = in_order(
+            node.operands[self.carried :], lambda n: () if n.loops <= outside else n.operands
+        )
         return [n for n in inner if not n.loops <= outside]
 
     def eager_operands(self, node: Node) -> Sequence[Value]:
@@ -116,7 +133,9 @@ def _written(kind: str, name: str | None) -> Iterator[Callable[[Sequence[Value]]
 
     def list_in_topology(results: Sequence[Value]) -> None:
         node = results[0].node
-        owners = (n.topology for n in in_order(node.operands, lambda n: () if n.topology else n.operands))
+        owners = (
+            n.topology for n in in_order(node.operands, lambda n: () if n.topology else n.operands)
+        )
         if owner := next(filter(None, owners), None):
             owner.adopt(node)
 
@@ -128,7 +147,11 @@ def _written(kind: str, name: str | None) -> Iterator[Callable[[Sequence[Value]]
 
 
 def cond(
-    predicate: Any, if_true: Callable[[], Any], if_false: Callable[[], Any], *, name: str | None = None
+    predicate: Any,
+    if_true: Callable[[], Any],
+    if_false: Callable[[], Any],
+    *,
+    name: str | None = None,
 ) -> tuple[Value, ...]:
     """The results of one of two functions, chosen by a one-element value. The other does not run.
 
@@ -177,10 +200,16 @@ def loop(
         following.append(step + 1)
     with _written("loop", name) as finish:
         if len(following) != len(start) or not (start or outputs):
-            raise ShapeError(f"the body must return the {len(initial)} carried values, and then its outputs")
+            raise ShapeError(
+                f"the body must return the {len(initial)} carried values, and then its outputs"
+            )
         if until is not None and (start[until].dtype != dtypes.bool_ or start[until].size != 1):
-            raise ShapeError(f"until must point at a carried bool of one element, not {start[until]}")
-        op = Loop(token, maximum(count, 0), len(start), until if until is None else until % len(initial))
+            raise ShapeError(
+                f"until must point at a carried bool of one element, not {start[until]}"
+            )
+        op = Loop(
+            token, maximum(count, 0), len(start), until if until is None else until % len(initial)
+        )
         results = op.apply(*start, *following, *outputs)
         finish(results)
     finals, stacked = results[: len(initial)], results[len(start) :]

@@ -38,7 +38,9 @@ def evaluate(
         return [x.astype(value.dtype, copy=False) for x, value in zip(arrays, values, strict=True)]
 
 
-def _evaluate(values: Sequence[Value], contents: Contents | None, known: Mapping[Value, Array]) -> list[Array]:
+def _evaluate(
+    values: Sequence[Value], contents: Contents | None, known: Mapping[Value, Array]
+) -> list[Array]:
     def needs(node: Node) -> Sequence[Value]:
         return () if node.results[0] in known else node.expansion or node.op.eager_operands(node)
 
@@ -66,11 +68,18 @@ def _evaluate(values: Sequence[Value], contents: Contents | None, known: Mapping
     return [arrays[value] for value in values]
 
 
-def _run_loop(node: Node, op: Loop, contents: Contents | None, known: Mapping[Value, Array]) -> list[Array]:
+def _run_loop(
+    node: Node, op: Loop, contents: Contents | None, known: Mapping[Value, Array]
+) -> list[Array]:
     initial, following, outputs = op.split(node.operands)
-    leaves = [n.results[0] for n in op.body(node) if isinstance(n.op, Carried) and n.op.loop is op.loop]
+    leaves = [
+        n.results[0] for n in op.body(node) if isinstance(n.op, Carried) and n.op.loop is op.loop
+    ]
     carried = [known[value] for value in initial]
-    stacked = [np.zeros([int(n) for n in x.shape], computed_as(x.dtype)) for x in node.results[op.carried :]]
+    stacked = [
+        np.zeros([int(n) for n in x.shape], computed_as(x.dtype))
+        for x in node.results[op.carried :]
+    ]
     for step in range(int(op.count)):
         if op.until is not None and carried[op.until]:
             break

@@ -159,7 +159,9 @@ class Pad(View):
 
     def conditions(self, at: At, shape: Shape) -> Conditions:
         conditions: list[Index] = []
-        for i, size, (lower, upper) in zip(self.source(at, shape), shape, self.padding, strict=True):
+        for i, size, (lower, upper) in zip(
+            self.source(at, shape), shape, self.padding, strict=True
+        ):
             conditions += [] if same(lower, 0) else [i]
             conditions += [] if same(upper, 0) else [index_of(size) - 1 - i]
         return tuple(conditions)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -29,6 +30,8 @@ class Label:
     type: str
     dependencies: tuple[str, ...] = ()
     info: dict[str, Any] = field(default_factory=dict)
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Grows from each label to the next. Kernels run in about this order."""
 
     def __str__(self) -> str:
         return f"{self.type} {self.id!r}"
@@ -144,7 +147,9 @@ class Value:
         return id(self)
 
     def __bool__(self) -> NoReturn:
-        raise ShapeError(f"{self} has no truth value until the graph runs; use ops.where or ops.cond")
+        raise ShapeError(
+            f"{self} has no truth value until the graph runs; use ops.where or ops.cond"
+        )
 
     def __iter__(self) -> Iterator[Value]:
         return (self[row] for row in range(self.shape[0]))

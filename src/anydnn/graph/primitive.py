@@ -124,7 +124,9 @@ class Primitive(Generic[R]):
     def _convert(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         given = (value for argument in arguments.values() for value in values_in(argument))
         is_double = any(value.dtype == dtypes.float64 for value in given)
-        convert = functools.partial(as_value, floats=dtypes.float64 if is_double else dtypes.float32)
+        convert = functools.partial(
+            as_value, floats=dtypes.float64 if is_double else dtypes.float32
+        )
         converted = {}
         for name, argument in arguments.items():
             match self._annotations[name], argument:

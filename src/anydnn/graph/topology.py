@@ -61,6 +61,11 @@ class Topology:
     def __repr__(self) -> str:
         return f"Topology({len(self._nodes)} nodes, {list(self.inputs)} -> {list(self.outputs)})"
 
+    @property
+    def depends_on_sizes(self) -> bool:
+        """Whether it has a named dimension, or a size that comes from data."""
+        return bool(self._trace.scope.values)
+
     def input(
         self,
         name: str,
@@ -74,7 +79,11 @@ class Topology:
             declared = tuple(map(_dimension, shape))
             rank = len(declared)
             port = Port(
-                name, as_dtype(dtype), declared, Format.parse(format, rank), parse_padding(padding, rank)
+                name,
+                as_dtype(dtype),
+                declared,
+                Format.parse(format, rank),
+                parse_padding(padding, rank),
             )
             value = Input(name, port.layout([self._size(size) for size in declared]))()
         self.adopt(value.node)
@@ -96,7 +105,9 @@ class Topology:
         self.variables[name] = layout, array
         return value
 
-    def constant(self, array: Any, dtype: DTypeLike | None = None, name: str | None = None) -> Value:
+    def constant(
+        self, array: Any, dtype: DTypeLike | None = None, name: str | None = None
+    ) -> Value:
         """A copy of `array` that the compiler may fold and repack."""
         with self._declaring("data", name or ""):
             value = Constant(as_array(array, dtype).copy())()
@@ -110,7 +121,9 @@ class Topology:
         name, value = variable.op.name, as_value(value, variable.dtype)
         if name in self.updates:
             raise ShapeError(f"update: the variable {name!r} already has an update")
-        if value.shape != variable.shape or (is_float(value.dtype) and not is_float(variable.dtype)):
+        if value.shape != variable.shape or (
+            is_float(value.dtype) and not is_float(variable.dtype)
+        ):
             raise ShapeError(
                 f"update: the variable {name!r} is {variable.dtype} {variable.shape}, "
                 f"so it cannot take {value.dtype} {value.shape}"
@@ -239,7 +252,9 @@ def _learn_sizes(written: Value, actual: Value, known: dict[str, Size]) -> None:
 def _as_json(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return [_as_json(inner) for inner in item]
-    is_plain = isinstance(item, bool | int | str | None) or (type(item) is float and np.isfinite(item))
+    is_plain = isinstance(item, bool | int | str | None) or (
+        type(item) is float and np.isfinite(item)
+    )
     return item if is_plain else str(item)
 
 
@@ -247,5 +262,7 @@ def _info(node: Node, ids: Sequence[Any]) -> dict[str, Any]:
     if not isinstance(node.op, Call):
         return {}
     primitive, arguments = node.op.primitive, node.op.arguments(ids)
-    blocks = primitive.info(**arguments) if primitive.info else {f"{primitive.name} info": arguments}
+    blocks = (
+        primitive.info(**arguments) if primitive.info else {f"{primitive.name} info": arguments}
+    )
     return {title: {k: _as_json(v) for k, v in block.items()} for title, block in blocks.items()}

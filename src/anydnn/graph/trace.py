@@ -15,6 +15,7 @@ from anydnn.graph import compute
 from anydnn.graph.node import Label, Node, Value, in_order, labelled
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
+from anydnn.tensor.layout import Layout
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,8 @@ class Graph:
     """Each updated variable's next value."""
     readings: Sequence[Reading] = ()
     scope: Scope = field(default_factory=Scope)
+    variables: Mapping[str, Layout] = field(default_factory=dict)
+    """How each updated variable is stored."""
 
     @property
     def roots(self) -> list[Value]:
@@ -107,12 +110,16 @@ class Trace:
         numbers = dict(zip(names, self._measure(vector), strict=True))
         meanings = tuple(name if number >= 0 else number for name, number in numbers.items())
         self.readings.append(Reading(vector, meanings))
-        return [self.scope.symbol(name, n, lowest=0) if n >= 0 else n for name, n in numbers.items()]
+        return [
+            self.scope.symbol(name, n, lowest=0) if n >= 0 else n for name, n in numbers.items()
+        ]
 
     def read_array(self, value: Value) -> Array:
         """The contents of a small value. The graph built on them serves these contents alone."""
         bits = np.dtype(f"int{8 * value.dtype.itemsize}")
-        as_integers = value if value.dtype == dtypes.bool_ else compute.Bitcast(value.dtype, bits)(value)
+        as_integers = (
+            value if value.dtype == dtypes.bool_ else compute.Bitcast(value.dtype, bits)(value)
+        )
         vector = compute.cast(as_integers, dtypes.int64).reshape(int(value.size))
         numbers = self._measure(vector)
         self.readings.append(Reading(vector, tuple(numbers)))

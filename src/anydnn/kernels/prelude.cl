@@ -7,3 +7,28 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+
+// 16-bit floats cross memory as bits and are computed as float, which needs no extension. They are
+// converted in registers, because a driver may split vload_half8 on global memory into eight loads.
+#define HALF_CONVERSIONS(width, n)                                                                 \
+  INLINE float##n from_half##width(ushort##n bits) {                                               \
+    return vload_half##n(0, (const half *)&bits);                                                  \
+  }                                                                                                \
+  INLINE ushort##n to_half##width(float##n x) {                                                    \
+    ushort##n bits;                                                                                \
+    vstore_half##n##_rte(x, 0, (half *)&bits);                                                     \
+    return bits;                                                                                   \
+  }                                                                                                \
+  INLINE float##n from_bfloat##width(ushort##n bits) {                                             \
+    return as_float##n(convert_uint##n(bits) << 16);                                               \
+  }                                                                                                \
+  INLINE ushort##n to_bfloat##width(float##n x) {                                                  \
+    const uint##n nearest_even = as_uint##n(x) + 0x7FFFu + (as_uint##n(x) >> 16 & 1u);             \
+    return convert_ushort##n((x != x ? (uint##n)0x7FC00000u : nearest_even) >> 16);                \
+  }
+
+HALF_CONVERSIONS(1, )
+HALF_CONVERSIONS(2, 2)
+HALF_CONVERSIONS(4, 4)
+HALF_CONVERSIONS(8, 8)
+HALF_CONVERSIONS(16, 16)

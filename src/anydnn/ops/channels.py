@@ -31,4 +31,6 @@ def per_channel(name: str, operand: Value, x: Value) -> Value:
 
 def require_same_shape(name: str, operand: Value, other_name: str, other: Value) -> None:
     if operand.shape != other.shape:
-        raise ShapeError(f"{name} {operand.shape} must have the shape of {other_name} {other.shape}")
+        raise ShapeError(
+            f"{name} {operand.shape} must have the shape of {other_name} {other.shape}"
+        )

@@ -92,6 +92,8 @@ def _depthwise(patches: Value, weights: Value, rank: int) -> Value:
     patches = movement.broadcast(patches.reshape(batch, groups, 1, *rest), copies)
     by_tap = movement.move_axis(weights.reshape(features, count(taps)), 0, 1)
     by_tap = movement.Arrange(Format.row_major(2), required=True)(by_tap)
-    products = patches.reshape(batch, features, *rest) * by_tap.T.reshape(features, *[1] * rank, *taps)
+    products = patches.reshape(batch, features, *rest) * by_tap.T.reshape(
+        features, *[1] * rank, *taps
+    )
     total = compute.reduce("add", products, range(2 + rank, 2 + 2 * rank))
     return total.reshape(batch, features, *rest[:rank])

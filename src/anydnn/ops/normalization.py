@@ -80,7 +80,9 @@ def lrn(
 @lrn.define_info
 def _(x: str, size: int, k: float, alpha: float, beta: float, region: str) -> dict[str, Any]:
     parameters = {"input id": x, "k": k, "alpha": alpha, "beta": beta}
-    return {"lrn info": parameters | {"size of normalization": size, "normalization region": region}}
+    return {
+        "lrn info": parameters | {"size of normalization": size, "normalization region": region}
+    }
 
 
 @primitive
@@ -129,7 +131,9 @@ def batch_norm_training(
     return BatchNormResult(typed_like(output, x), *statistics)
 
 
-def _batch_norm_info(statistics: str, x: str, epsilon: float, **operands: str | None) -> dict[str, Any]:
+def _batch_norm_info(
+    statistics: str, x: str, epsilon: float, **operands: str | None
+) -> dict[str, Any]:
     ids = {f"{name}_id": given for name, given in {"x": x, **operands}.items() if given}
     return {"batch norm info": {"epsilon": epsilon, "statistics": statistics, **ids}}
 

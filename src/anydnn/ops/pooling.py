@@ -21,11 +21,17 @@ Mode = Literal["max", "average", "average_no_padding"]
 
 
 def with_overhang(
-    x: Value, taps: Sequence[Size], stride: Sequence[Size], dilation: Sequence[Size], padding: Padding
+    x: Value,
+    taps: Sequence[Size],
+    stride: Sequence[Size],
+    dilation: Sequence[Size],
+    padding: Padding,
 ) -> Padding:
     """The padding that rounds the count of windows up. None starts beyond the data."""
     extended = []
-    for size, k, s, d, (lower, upper) in zip(x.shape[2:], taps, stride, dilation, padding, strict=True):
+    for size, k, s, d, (lower, upper) in zip(
+        x.shape[2:], taps, stride, dilation, padding, strict=True
+    ):
         last = sizes.ceil_divide(size + lower + upper - spatial.span(k, d), s)
         if last * s >= size + lower:
             last -= 1
@@ -33,7 +39,9 @@ def with_overhang(
     return tuple(extended)
 
 
-def _taps_within(positions: Size, taps: Size, stride: Size, dilation: Size, low: Size, high: Size) -> Value:
+def _taps_within(
+    positions: Size, taps: Size, stride: Size, dilation: Size, low: Size, high: Size
+) -> Value:
     """For each window along one axis, how many of its taps fall in [low, high)."""
     start = Iota(positions, dtypes.int32)() * stride
 
@@ -84,6 +92,8 @@ def pooling(
         if sizes.same(low, 0) and sizes.same(high, extent + sum(extended[axis])):
             divisor = divisor * taps[axis]
         else:
-            counted = _taps_within(shape[2 + axis], taps[axis], strides[axis], dilations[axis], low, high)
+            counted = _taps_within(
+                shape[2 + axis], taps[axis], strides[axis], dilations[axis], low, high
+            )
             divisor = counted.reshape(shape[2 + axis], *[1] * (rank - 1 - axis)) * divisor
     return compute.reduce("add", patches, tap_axes).reshape(shape) / divisor

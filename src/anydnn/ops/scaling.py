@@ -30,7 +30,9 @@ def _fitted(name: str, operand: Value, x: Value) -> Value:
         if size != full and size != 1
     ]
     if misfits:
-        raise ShapeError(f"{name} {operand.shape} does not fit the input {x.shape}: {'; '.join(misfits)}")
+        raise ShapeError(
+            f"{name} {operand.shape} does not fit the input {x.shape}: {'; '.join(misfits)}"
+        )
     return operand
 
 

@@ -63,7 +63,11 @@ def windows(
 
 
 def unwindows(
-    x: Value, shape: Sequence[Size], stride: Sequence[Size], dilation: Sequence[Size], padding: Padding
+    x: Value,
+    shape: Sequence[Size],
+    stride: Sequence[Size],
+    dilation: Sequence[Size],
+    padding: Padding,
 ) -> Value:
     """Undoes `windows` but for the sum: (batch, features, spatial `shape`..., taps...)."""
     rank = len(shape)

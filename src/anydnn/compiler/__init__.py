@@ -1,0 +1,1 @@
+"""From a Graph to a Program. It needs a target, not a device."""

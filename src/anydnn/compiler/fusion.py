@@ -1,0 +1,237 @@
+"""Puts each stored value into a kernel.
+
+Values are taken in order, and one may join only the latest kernel that it depends on, or a later
+one. Kernels can therefore run in the order in which they were started, and no cycle can arise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from anydnn.compiler.groups import Group, MisalignedError, ReduceGroup, Region, new_group
+from anydnn.compiler.homes import Home
+from anydnn.compiler.inline import step_counter
+from anydnn.compiler.markers import Part, Weight
+from anydnn.compiler.program import Read
+from anydnn.compiler.rewrite import ANCHORS
+from anydnn.compiler.settings import Settings
+from anydnn.expr.index import Index
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.size import Scope, Size, index_of, present, same
+from anydnn.graph.compute import Reduce
+from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.movement import Concat
+from anydnn.graph.node import Node, Value, in_order
+
+_BYTES_FOR_A_BUFFER, _BYTES_FOR_SIZES = 16, 256
+_MOST_BUFFERS = 40
+# Rows of these lengths stay in the cache from one pass to the next, or are too short to share out.
+_CACHED_ROW, _SHORT_ROW, _SMALL_TENSOR = 32768, 256, 65536
+
+
+@dataclass
+class LoopItem:
+    count: Index
+    counter: str
+    body: Fusion
+    until: Buffer | None
+
+
+@dataclass
+class BranchItem:
+    predicate: Buffer
+    branches: list[Fusion]
+
+
+@dataclass
+class Update:
+    """A value that becomes the contents of a home when its sequence of kernels ends."""
+
+    value: Value
+    destination: Home
+
+
+@dataclass
+class Fusion:
+    """One sequence of kernels: the whole program, a loop's body or a branch."""
+
+    region: Region
+    settings: Settings
+    scope: Scope
+    items: list[Group | Read | LoopItem | BranchItem] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+    assigned: dict[Value, Home] = field(default_factory=dict)
+    """Homes that were fixed before their values were placed."""
+    first_open: int = 0
+    """Nothing joins a kernel before this one, since the host waits or steers in between."""
+    _ready_after: dict[Value, int] = field(default_factory=dict)
+    _last_reader: dict[Value, int] = field(default_factory=dict)
+
+    def place(self, values: Iterable[Value]) -> None:
+        homes = self.region.homes
+
+        def needs(node: Node) -> Sequence[Value]:
+            return () if node.results[0] in homes else node.op.eager_operands(node)
+
+        nodes = in_order(values, needs)
+        # The author's order frees a gradient's memory early; a depth-first one would not.
+        rank: dict[Node, int] = {}
+        for node in nodes:
+            rank[node] = max(
+                [node.label.serial if node.label else 0, *(rank[x.node] for x in needs(node))]
+            )
+        for node in reversed(nodes):
+            if (
+                node.results[0] not in homes
+                and isinstance(node.op, Concat)
+                and isinstance(node.operands[0].op, Part)
+            ):
+                self._assign_parts(node, node.op.axis)
+        for node in sorted(nodes, key=rank.__getitem__):
+            if node.results[0] in self.region.stored and node.results[0] not in homes:
+                self._place(node)
+
+    def wait_for(self, value: Value, meanings: tuple[str | int, ...]) -> None:
+        self.place([value])
+        self._close(Read(self.region.homes[value].buffer, meanings))
+
+    def _close(self, item: Read | LoopItem | BranchItem) -> None:
+        self.items.append(item)
+        self.first_open = len(self.items)
+
+    def _home(self, value: Value) -> Home:
+        return self.assigned.pop(value, None) or self.region.buffers.new_home(value)
+
+    def _assign_parts(self, node: Node, axis: int) -> None:
+        whole = self.assigned[node.results[0]] = self._home(node.results[0])
+        start: Size = 0
+        for part in node.operands:
+            self.assigned[part] = whole.part(axis, start, part.shape[axis])
+            start = start + part.shape[axis]
+
+    def _place(self, node: Node) -> None:
+        value = node.results[0]
+        if isinstance(node.op, Loop):
+            self._place_loop(node, node.op)
+        elif isinstance(node.op, Cond):
+            self._place_branches(node, node.op)
+        elif not node.operands or (
+            isinstance(node.op, Concat) and isinstance(node.operands[0].op, Part)
+        ):
+            self.region.homes[value] = self._home(value)
+            self._ready_after[value] = max(
+                (self._ready_after.get(x, -1) for x in node.operands), default=-1
+            )
+        else:
+            place = self._join(value) if self.settings.optimize else None
+            if place is None:
+                place = len(self.items)
+                self.items.append(self._start(value))
+            group = self.items[place]
+            assert isinstance(group, Group)
+            self.region.homes[value], self._ready_after[value] = self._home(value), place
+            self._last_reader |= {x: max(place, self._last_reader.get(x, -1)) for x in group.reads}
+
+    def _start(self, value: Value) -> Group:
+        group = new_group(value, self.region)
+        if isinstance(group, ReduceGroup):
+            rows, elements = present(group.row_count), present(group.domain.size)
+            length = elements // max(rows, 1)
+            is_contiguous = group.axes[-len(group.columns) :] == group.columns
+            is_shared_out = length <= _CACHED_ROW or rows >= 2 * self.settings.target.compute_units
+            is_small = isinstance(group.domain.size, int) and elements <= _SMALL_TENSOR
+            is_short = length <= _SHORT_ROW and all(
+                isinstance(axis.extent, int) for axis in group.columns
+            )
+            group.may_revisit_rows = (is_contiguous and is_shared_out) or is_short or is_small
+        return group
+
+    def _sources(self, value: Value) -> list[Value]:
+        stored = self.region.stored
+        nodes = in_order(
+            value.operands, lambda node: () if node.results[0] in stored else node.operands
+        )
+        used = (
+            x
+            for node in (value.node, *(n for n in nodes if n.results[0] not in stored))
+            for x in node.operands
+        )
+        return [x for x in dict.fromkeys(used) if x in stored]
+
+    def _join(self, value: Value) -> int | None:
+        """Adds the value to the kernel that makes its last operand, or to one that reads the same data."""
+        if isinstance(value.op, ANCHORS) and not isinstance(value.op, Reduce):
+            return None
+        sources = self._sources(value)
+        latest = max((self._ready_after.get(x, -1) for x in sources), default=-1)
+        size = (value.operands[0] if isinstance(value.op, Reduce) else value).size
+        streams = [x for x in sources if same(x.size, size) and not isinstance(x.op, Weight)]
+        neighbour = max((self._last_reader.get(x, -1) for x in streams), default=-1)
+        room = min(
+            (self.settings.target.max_argument_bytes - _BYTES_FOR_SIZES) // _BYTES_FOR_A_BUFFER,
+            _MOST_BUFFERS,
+        )
+        for place in dict.fromkeys([latest, max(neighbour, latest)]):
+            group = self.items[place] if place >= self.first_open else None
+            if (
+                not isinstance(group, Group)
+                or len({*group.reads, *group.members, *sources}) >= room
+            ):
+                continue
+            if any(self._ready_after.get(x) == place and x not in group.members for x in sources):
+                continue  # a concatenation, of which this kernel writes a part
+            if self._add(group, value, is_dependent=place == latest):
+                return place
+        return None
+
+    def _add(self, group: Group, value: Value, is_dependent: bool) -> bool:
+        try:
+            if isinstance(value.op, Reduce):
+                if not (isinstance(group, ReduceGroup) and group.fits(value)):
+                    return False
+                group.add_reduction(value)
+                return True
+            at = (
+                group.locate(value)
+                if (is_dependent or type(group) is Group) and group.admits(value)
+                else None
+            )
+            if at is not None:
+                group.add(value, at)
+        except MisalignedError:
+            return False
+        return at is not None
+
+    def _nested(self) -> Fusion:
+        return Fusion(
+            replace(self.region, homes=dict(self.region.homes)), self.settings, self.scope
+        )
+
+    def _place_loop(self, node: Node, op: Loop) -> None:
+        initial, following, outputs = op.split(node.operands)
+        homes, body = self.region.homes, self._nested()
+        carried = [homes[x] for x in initial]
+        counter = step_counter(op.loop, self.region.loops)
+        self.scope.values[counter.name] = 0
+        for leaf in op.body(node):
+            if isinstance(leaf.op, Carried) and leaf.op.loop is op.loop and leaf.op.position:
+                body.region.homes[leaf.results[0]] = carried[leaf.op.position - 1]
+        stacked = [self._home(x) for x in node.results[op.carried :]]
+        body.assigned = {
+            x: replace(home, row=(counter.index,)) for x, home in zip(outputs, stacked, strict=True)
+        }
+        body.place([*following, *outputs])
+        body.updates = [Update(x, home) for x, home in zip(following, carried, strict=True)]
+        homes.update(zip(node.results, carried + stacked, strict=True))
+        until = None if op.until is None else carried[op.until].buffer
+        self._close(LoopItem(index_of(op.count), counter.name, body, until))
+
+    def _place_branches(self, node: Node, op: Cond) -> None:
+        results, branches = [self._home(x) for x in node.results], []
+        for values in op.branches(node.operands):
+            branches.append(self._nested())
+            branches[-1].assigned = dict(zip(values, results, strict=True))
+            branches[-1].place(values)
+        self.region.homes.update(zip(node.results, results, strict=True))
+        self._close(BranchItem(self.region.homes[node.operands[0]].buffer, branches))

@@ -1,0 +1,222 @@
+"""Decides which values are computed once, in a place of their own. All others are recomputed
+wherever they are used. A chosen value whose users all land in its own kernel never reaches memory.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anydnn.compiler.formats import lie_alike
+from anydnn.compiler.markers import Part, Weight
+from anydnn.compiler.rewrite import ANCHORS, keeps_elements, users_of
+from anydnn.compiler.settings import Settings
+from anydnn.expr.functions import FUNCTIONS
+from anydnn.expr.size import present, same
+from anydnn.graph.compute import Elementwise, Gather, Map, Matmul, Scatter
+from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.leaves import Stored
+from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
+from anydnn.graph.node import Node, Value
+from anydnn.graph.trace import Graph
+from anydnn.tensor.dtype import HALVES, DType
+from anydnn.tensor.layout import Format
+
+_MOST_COST, _MOST_SOURCES, _MOST_DEPTH = 200, 12, 40
+_CHEAP = 4
+_CHEAP_ENOUGH_TO_REPEAT = 8
+_CHEAP_FOR_ONE_NUMBER = 40
+_LONGEST_EPILOGUE = 64
+
+
+@dataclass(frozen=True)
+class _Inlined:
+    """What it takes to compute one element of a value from the stored ones."""
+
+    cost: int = 0
+    sources: frozenset[Value] = frozenset()
+    depth: int = 0
+
+    def streams(self, value: Value) -> int:
+        """The sources that are about as large as the value."""
+        return sum(
+            4 * present(x.size) > present(value.size) and not isinstance(x.op, Weight)
+            for x in self.sources
+        )
+
+
+def _own_cost(node: Node) -> int:
+    if isinstance(node.op, Map):
+        return FUNCTIONS[node.op.function].cost
+    if isinstance(node.op, Concat | Gather):
+        return _CHEAP + 1
+    return int(isinstance(node.op, Elementwise))
+
+
+class _Materializer:
+    def __init__(
+        self,
+        graph: Graph,
+        formats: Mapping[Value, Format],
+        types: Mapping[Value, DType],
+        settings: Settings,
+    ) -> None:
+        self.nodes, self.users = graph.nodes(), users_of(graph)
+        self.formats, self.types, self.settings = formats, types, settings
+        self.places = {node: place for place, node in enumerate(self.nodes)}
+        self.stored: set[Value] = set()
+        self.inlined: dict[Value, _Inlined] = {}
+        self.latest_anchor: dict[Node, int] = {}
+
+    def run(self) -> set[Value]:
+        for node in self.nodes:
+            earlier = max((self.latest_anchor[x.node] for x in node.operands), default=-1)
+            self.latest_anchor[node] = (
+                self.places[node] if isinstance(node.op, ANCHORS) else earlier
+            )
+            if self._must_store(node):
+                self.stored.update(node.results)
+        for node in self.nodes:
+            if isinstance(node.op, ANCHORS) and not isinstance(node.op, Loop | Cond):
+                self.stored.add(self._end_of_epilogue(node.results[0]))
+            for position, operand in enumerate(node.operands):
+                self._consider_operand(node, position, operand)
+            self._consider_result(node)
+        return self.stored
+
+    def _must_store(self, node: Node) -> bool:
+        op, value = node.op, node.results[0]
+        if isinstance(op, Arrange):
+            return op.required or not lie_alike(
+                self.formats[node.operands[0]], op.format, value.shape
+            )
+        if isinstance(op, Concat) and isinstance(node.operands[0].op, Part):
+            return True
+        if isinstance(op, Carried):
+            return op.position > 0
+        is_work = bool(node.operands) and not isinstance(op, View)
+        return isinstance(op, (*ANCHORS, Stored, Weight)) or (
+            is_work and not self.settings.optimize
+        )
+
+    def _end_of_epilogue(self, anchor: Value) -> Value:
+        """The last value through which all of an anchor's result flows, element for element."""
+        end, unused = anchor, {anchor: len(self.users[anchor])}
+        waiting = [self.places[user] for user in self.users[anchor] if user]
+        heapq.heapify(waiting)
+        for _ in range(_LONGEST_EPILOGUE):
+            if not waiting:
+                break
+            node = self.nodes[heapq.heappop(waiting)]
+            value, operands = (
+                node.results[0],
+                [x for x in dict.fromkeys(node.operands) if x in unused],
+            )
+            if (
+                self.latest_anchor[node] != self.places[anchor.node]
+                or node.loops != anchor.node.loops
+            ):
+                break
+            if not all(keeps_elements(node, x) for x in operands):
+                break
+            for x in operands:
+                unused[x] -= 1
+            unused = {x: n for x, n in unused.items() if n} | {value: len(self.users[value])}
+            if len(unused) == 1 and value in self.stored:
+                return value
+            is_no_wider = self.types[value].itemsize <= self.types[end].itemsize
+            if len(unused) == 1 and isinstance(node.op, Elementwise) and is_no_wider:
+                end = value
+            for user in self.users[value]:
+                if user and self.places[user] not in waiting:
+                    heapq.heappush(waiting, self.places[user])
+        return end
+
+    def _summary(self, value: Value) -> _Inlined:
+        if value in self.stored:
+            return _Inlined(0, frozenset([value]))
+        if isinstance(value.op, View) and self._base(value) in self.stored:
+            return _Inlined(0, frozenset([self._base(value)]), self.inlined[value].depth)
+        return self.inlined[value]
+
+    def _base(self, value: Value) -> Value:
+        while isinstance(value.op, View) and value not in self.stored:
+            value = value.operands[0]
+        return value
+
+    def _store_base(self, value: Value) -> None:
+        if self._base(value).operands:
+            self.stored.add(self._base(value))
+
+    def _consider_operand(self, node: Node, position: int, operand: Value) -> None:
+        op, summary = node.op, self._summary(operand)
+        is_trivial = summary.cost <= _CHEAP and summary.streams(operand) <= 1
+        if isinstance(op, Matmul):
+            self._consider_factor(operand, is_trivial)
+        elif same(operand.size, 1) and not node.loops:
+            if summary.cost > _CHEAP_FOR_ONE_NUMBER:
+                self._store_base(operand)
+        elif not is_trivial:
+            is_broadcast = isinstance(op, Elementwise) and not keeps_elements(node, operand)
+            is_looked_up = (
+                isinstance(op, Gather | Scatter)
+                and position == 1
+                and summary.cost > _CHEAP_FOR_ONE_NUMBER
+            )
+            is_invariant = node.loops != operand.node.loops
+            if (
+                is_broadcast
+                or is_looked_up
+                or is_invariant
+                or isinstance(op, Broadcast | Window | Unwindow)
+            ):
+                self._store_base(operand)
+
+    def _consider_factor(self, operand: Value, is_trivial: bool) -> None:
+        """A product reads each element many times, and tensor cores want it as plain 16-bit bytes."""
+        views = [operand]
+        while views[-1] is not self._base(operand):
+            views.append(views[-1].operands[0])
+        base, wanted = views[-1], self.settings.precision or self.types[operand]
+        wants_bytes = self.settings.target.nvidia_sm >= 80 and wanted in HALVES
+        if (
+            wants_bytes
+            or not is_trivial
+            or any(isinstance(view.op, Window | Unwindow) for view in views)
+        ):
+            self._store_base(operand)
+        if wants_bytes and self.types[base] != wanted:
+            for view in reversed(views[:-1]):
+                if isinstance(view.op, Window | Unwindow | Broadcast):
+                    break
+                if self.types[view] == wanted:
+                    self.stored.add(view)
+                    break
+
+    def _consider_result(self, node: Node) -> None:
+        value = node.results[0]
+        parts = [self._summary(x) for x in dict.fromkeys(node.operands)]
+        summary = _Inlined(
+            _own_cost(node) + sum(part.cost for part in parts),
+            frozenset().union(*(part.sources for part in parts)),
+            1 + max((part.depth for part in parts), default=0),
+        )
+        self.inlined[value] = summary
+        if value in self.stored:
+            return
+        if (
+            summary.cost > _MOST_COST
+            or len(summary.sources) > _MOST_SOURCES
+            or summary.depth > _MOST_DEPTH
+        ):
+            self.stored.add(value)
+        elif len(self.users[value]) > 1 and not same(value.size, 1):
+            if summary.cost > _CHEAP_ENOUGH_TO_REPEAT or summary.streams(value) > 1:
+                self._store_base(value)
+
+
+def choose_stored(
+    graph: Graph, formats: Mapping[Value, Format], types: Mapping[Value, DType], settings: Settings
+) -> set[Value]:
+    return _Materializer(graph, formats, types, settings).run()

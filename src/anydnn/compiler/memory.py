@@ -1,0 +1,138 @@
+"""The memory plan: buffers that are never alive together share the same bytes of an arena.
+
+The plan fixes only which buffer lies above which, so it holds for every value of the sizes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from anydnn.compiler.program import Arena, Branch, Read, Repeat, Step, Tenant
+from anydnn.errors import OutOfMemoryError
+from anydnn.expr.index import Index
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.signature import OFFSET_UNIT
+from anydnn.expr.size import Scope
+from anydnn.kernels.accessors import Kernel
+
+
+@dataclass
+class _Life:
+    stage: int
+    first: int
+    last: int
+
+    def overlaps(self, other: _Life) -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+
+def _lives(stages: Sequence[Sequence[Step]]) -> dict[Buffer, _Life]:
+    lives: dict[Buffer, _Life] = {}
+    clock, loops = count(), []
+
+    def touch(stage: int, *buffers: Buffer) -> int:
+        now = next(clock)
+        for buffer in buffers:
+            lives.setdefault(buffer, _Life(stage, now, now)).last = now
+        return now
+
+    def visit(stage: int, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Kernel):
+                touch(stage, *step.buffers)
+            elif isinstance(step, Read):
+                touch(stage, step.buffer)
+            elif isinstance(step, Branch):
+                touch(stage, step.predicate)
+                visit(stage, [*step.if_true, *step.if_false])
+            elif isinstance(step, Repeat):
+                start = touch(stage, *filter(None, [step.until]))
+                visit(stage, step.body)
+                loops.append(_Life(stage, start, touch(stage)))
+
+    for stage, steps in enumerate(stages):
+        visit(stage, steps)
+    # Whatever crosses into or out of a loop must outlast all of its steps.
+    for loop in loops:
+        for life in lives.values():
+            if life.overlaps(loop) and not loop.first < life.first <= life.last < loop.last:
+                life.first, life.last = min(life.first, loop.first), max(life.last, loop.last)
+    return lives
+
+
+def round_up(nbytes: int) -> int:
+    return -(-nbytes // OFFSET_UNIT) * OFFSET_UNIT
+
+
+def _lowest_gap(size: int, taken: Sequence[tuple[int, int]]) -> int:
+    offset = 0
+    for start, end in sorted(taken):
+        if offset + size <= start:
+            break
+        offset = max(offset, end)
+    return offset
+
+
+def _pack(
+    lives: Mapping[Buffer, _Life], nbytes: Mapping[Buffer, Index], scope: Scope, limit: int
+) -> tuple[Arena, ...]:
+    """Largest first, each as low as it fits, in the first arena that has room."""
+    sizes = {buffer: round_up(max(scope.present(nbytes[buffer]), 1)) for buffer in lives}
+    arenas: list[dict[Buffer, int]] = []
+    for buffer in sorted(lives, key=lambda buffer: -sizes[buffer]):
+        if sizes[buffer] > limit:
+            raise OutOfMemoryError(
+                f"a tensor needs {sizes[buffer]:,} bytes, but the device allocates at most {limit:,} at once"
+            )
+        for offsets in [*arenas, {}]:
+            taken = [
+                (at, at + sizes[other])
+                for other, at in offsets.items()
+                if lives[other].overlaps(lives[buffer])
+            ]
+            offset = _lowest_gap(sizes[buffer], taken)
+            if offset + sizes[buffer] <= limit:
+                arenas += [] if offsets else [offsets]
+                offsets[buffer] = offset
+                break
+
+    def tenants(offsets: Mapping[Buffer, int]) -> Arena:
+        order = sorted(offsets, key=offsets.__getitem__)
+        return tuple(
+            Tenant(
+                buffer,
+                nbytes[buffer],
+                tuple(n for n in range(place) if lives[order[n]].overlaps(lives[buffer])),
+            )
+            for place, buffer in enumerate(order)
+        )
+
+    return tuple(map(tenants, arenas))
+
+
+def plan_memory(
+    stages: Sequence[Sequence[Step]],
+    nbytes: Mapping[Buffer, Index],
+    outside: Container[Buffer],
+    scope: Scope,
+    limit: int,
+) -> list[tuple[Arena, ...]]:
+    """Each stage's arenas, for the buffers that it is the first to touch."""
+    lives = {buffer: life for buffer, life in _lives(stages).items() if buffer not in outside}
+    by_stage = (
+        {b: life for b, life in lives.items() if life.stage == stage}
+        for stage in range(len(stages))
+    )
+    return [_pack(born, nbytes, scope, limit) for born in by_stage]
+
+
+def arena_offsets(arena: Arena, nbytes: Sequence[int]) -> tuple[list[int], int]:
+    """Each tenant's offset and the arena's size, for the tenants' present sizes."""
+    offsets: list[int] = []
+    ends: list[int] = []
+    for tenant, size in zip(arena, nbytes, strict=True):
+        offsets.append(max(map(ends.__getitem__, tenant.above), default=0))
+        ends.append(offsets[-1] + round_up(size))
+    return offsets, max(ends)

@@ -1,0 +1,1 @@
+"""Graph-to-graph passes. `compiler/pipeline.py` lists their order."""

@@ -1,0 +1,76 @@
+"""Folds small constants, drops ops that do nothing, and merges common subexpressions."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from anydnn.compiler.rewrite import is_concrete, rebuilt, rewrite
+from anydnn.compiler.settings import Settings
+from anydnn.expr.size import same_shape
+from anydnn.graph import movement
+from anydnn.graph.compute import Cast, Map
+from anydnn.graph.evaluate import evaluate_node
+from anydnn.graph.leaves import Constant, SizeValue, constant, single_number
+from anydnn.graph.movement import Concat, Permute, Reshape
+from anydnn.graph.node import CoreOp, Node, Value
+from anydnn.graph.trace import Graph
+from anydnn.tensor.dtype import computed_as
+
+# Anything larger is computed with the weights: once, and only in the layout that a kernel wants.
+_MOST_FOLDED_ELEMENTS = 4096
+
+
+def _folded(node: Node) -> Value | None:
+    constants = [x.op for x in node.operands if isinstance(x.op, Constant)]
+    if len(constants) < len(node.operands) or not (constants or isinstance(node.op, SizeValue)):
+        return None
+    if not isinstance(node.op, CoreOp) or not is_concrete(node):
+        return None
+    value, given = node.results[0], sum(c.array.size for c in constants)
+    if given > _MOST_FOLDED_ELEMENTS or value.size > max(given, 1):
+        return None
+    (exact,) = evaluate_node(node, [c.array.astype(computed_as(c.array.dtype)) for c in constants])
+    with np.errstate(over="ignore"):
+        array = exact.astype(value.dtype)
+    # A 16-bit value keeps more precision while it stays in a register than a constant could hold.
+    return (
+        constant(array)
+        if np.array_equal(array.astype(exact.dtype), exact, exact.dtype.kind == "f")
+        else None
+    )
+
+
+def _shortened(node: Node) -> Value | None:
+    op, value = node.op, node.results[0]
+    x = node.operands[0] if node.operands else value
+    if isinstance(op, Reshape) and (isinstance(x.op, Reshape) or same_shape(x.shape, op.shape)):
+        return movement.reshape(x.operands[0] if isinstance(x.op, Reshape) else x, op.shape)
+    if isinstance(op, Permute) and isinstance(x.op, Permute):
+        return movement.permute(x.operands[0], [x.op.axes[axis] for axis in op.axes])
+    if isinstance(op, Concat) and len(node.operands) == 1:
+        return x
+    is_unchanged = x.dtype == value.dtype and same_shape(x.shape, value.shape)
+    if isinstance(op, Cast) and is_unchanged and computed_as(x.dtype) == x.dtype:
+        return x
+    if isinstance(op, Map) and op.function in ("multiply", "divide") and is_unchanged:
+        return x if single_number(node.operands[1]) == 1 else None
+    return None
+
+
+def simplify(graph: Graph, settings: Settings) -> Graph:
+    seen: dict[Hashable, Sequence[Value]] = {}
+
+    def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        results = rebuilt(node, operands)
+        if not node.expansion:
+            simpler = _folded(results[0].node)
+            simpler = _shortened(results[0].node) if simpler is None else simpler
+            results = results if simpler is None else [simpler]
+        new = results[0].node
+        if len(new.results) != len(results):
+            return results
+        return seen.setdefault((new.op, *map(id, new.operands)), results)
+
+    return rewrite(graph, rule)

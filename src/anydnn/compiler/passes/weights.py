@@ -1,0 +1,65 @@
+"""Takes what is known before the run out of the graph, as recipes that the weight store prepares."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+from anydnn.compiler.formats import choose_formats
+from anydnn.compiler.markers import Weight
+from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite
+from anydnn.compiler.settings import Settings
+from anydnn.graph.leaves import Constant, Stored, Variable
+from anydnn.graph.node import Node, Value, in_order
+from anydnn.graph.trace import Graph
+from anydnn.tensor.layout import Layout
+
+
+def _weight(recipe: Value) -> Value:
+    nodes = in_order([recipe])
+    places = {node: place for place, node in enumerate(nodes)}
+    steps = [(node.op, [places[x.node] for x in node.operands]) for node in nodes]
+    if isinstance(recipe.op, Variable):
+        layout = recipe.op.layout
+    else:
+        layout = Layout(recipe.dtype, recipe.shape, choose_formats(nodes)[recipe])
+    return Weight(
+        hashlib.sha256(repr(steps).encode()).hexdigest(),
+        layout,
+        recipe,
+        tuple(node.op.name for node in nodes if isinstance(node.op, Variable)),
+        tuple(node.label for node in nodes if node.label),
+    )()
+
+
+def _is_tensor(value: Value) -> bool:
+    """Single numbers and ranges cost a kernel nothing to compute."""
+    leaves = (node for node in in_order([value]) if not node.operands)
+    return any(
+        isinstance(n.op, Variable) or (isinstance(n.op, Constant) and n.op.array.size > 1)
+        for n in leaves
+    )
+
+
+def extract_weights(graph: Graph, settings: Settings) -> Graph:
+    known = known_before_the_run(graph)
+    weights: dict[Value, Value] = {}
+    live: set[Node] = set()
+
+    def as_weight(value: Value, otherwise: Value) -> Value:
+        if value not in weights:
+            weights[value] = _weight(value) if _is_tensor(value) else otherwise
+        return weights[value]
+
+    def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value] | None:
+        value = node.results[0]
+        if value in known and not node.operands:
+            return as_weight(value, value)
+        if isinstance(node.op, Stored) or node.loops or any(x.node in live for x in node.operands):
+            live.add(node)
+        if node not in live or not settings.optimize:
+            return None
+        pairs = zip(node.operands, operands, strict=True)
+        return rebuilt(node, [as_weight(old, new) if old in known else new for old, new in pairs])
+
+    return rewrite(graph, rule)

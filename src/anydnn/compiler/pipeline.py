@@ -1,0 +1,155 @@
+"""The compiler from top to bottom."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from anydnn.compiler.emit import Emitter, sequences
+from anydnn.compiler.formats import choose_formats, lie_alike
+from anydnn.compiler.fusion import Fusion, Update
+from anydnn.compiler.groups import Region
+from anydnn.compiler.homes import Buffers
+from anydnn.compiler.materialize import choose_stored
+from anydnn.compiler.memory import plan_memory
+from anydnn.compiler.passes.destinations import mark_destinations
+from anydnn.compiler.passes.empties import remove_empty_tensors
+from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
+from anydnn.compiler.passes.fold_scales import fold_scales
+from anydnn.compiler.passes.simplify import simplify
+from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
+from anydnn.compiler.passes.weights import extract_weights
+from anydnn.compiler.precision import storage_types
+from anydnn.compiler.program import Implementation, Program, Read, Stage, Step
+from anydnn.compiler.settings import Settings
+from anydnn.compiler.state import update_in_place
+from anydnn.expr import index
+from anydnn.expr.size import Guard
+from anydnn.graph.control import Cond, Loop
+from anydnn.graph.movement import Arrange
+from anydnn.graph.node import Value
+from anydnn.graph.trace import Graph
+
+Pass = Callable[[Graph, Settings], Graph]
+
+ALWAYS, WHEN_OPTIMIZING = True, False
+PASSES: tuple[tuple[Pass, bool], ...] = (
+    (expand_primitives, ALWAYS),
+    (simplify, WHEN_OPTIMIZING),
+    (fold_scales, WHEN_OPTIMIZING),
+    (widen_thin_inputs, WHEN_OPTIMIZING),
+    (expand_whole_primitives, ALWAYS),
+    (remove_empty_tensors, ALWAYS),
+    (simplify, WHEN_OPTIMIZING),
+    (extract_weights, ALWAYS),
+    (mark_destinations, ALWAYS),
+)
+
+
+def compile_graph(
+    graph: Graph, settings: Settings, after_pass: Callable[[str, Graph], None] | None = None
+) -> Program:
+    for run_pass, is_required in PASSES:
+        if is_required or settings.optimize:
+            graph = run_pass(graph, settings)
+            if after_pass:
+                after_pass(run_pass.__name__, graph)
+
+    nodes = graph.nodes()
+    buffers = Buffers(choose_formats(nodes), storage_types(nodes, settings.precision))
+    stored = choose_stored(graph, buffers.formats, buffers.types, settings)
+    graph = _skip_needless_deliveries(graph, stored, buffers)
+
+    fusion = Fusion(Region(stored, {}, buffers), settings, graph.scope)
+    for reading in graph.readings:
+        fusion.wait_for(reading.value, reading.meanings)
+    fusion.place(graph.roots)
+    fusion.updates = [
+        Update(x, buffers.variable(name, graph.variables[name]))
+        for name, x in graph.updates.items()
+    ]
+    for sequence in sequences(fusion):
+        update_in_place(sequence, may_fault=sequence is fusion and bool(buffers.faults))
+
+    homes = {name: fusion.region.homes[value] for name, value in graph.outputs.items()}
+    emitter = Emitter(fusion, (home.buffer for home in homes.values()))
+    stages = _split_at_reads(emitter.steps(fusion))
+    outside = {
+        *buffers.inputs.values(),
+        *buffers.variables.values(),
+        *buffers.weights,
+        *(h.buffer for h in homes.values()),
+    }
+    outside |= {buffers.fault_word, *filter(None, [buffers.counter_words])}
+    arenas = plan_memory(
+        stages, buffers.nbytes, outside, graph.scope, settings.target.max_buffer_bytes
+    )
+    guards = _by_stage(list(graph.scope.guards), graph)
+
+    program = Program(
+        stages=tuple(Stage(*stage) for stage in zip(guards, arenas, stages, strict=True)),
+        inputs=buffers.inputs,
+        outputs={name: (home.buffer, home.layout) for name, home in homes.items()},
+        variables=buffers.variables,
+        weights=buffers.weights,
+        counters=buffers.counter_words,
+        fault_word=buffers.fault_word,
+        faults=tuple(buffers.faults),
+        implementations=emitter.implementations,
+    )
+    used = {buffer for kernel in program.kernels for buffer in kernel.buffers}
+    weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}
+    folded = {
+        label: Implementation("folded into weights")
+        for weight, _ in weights.values()
+        for label in weight.labels
+    }
+    return replace(program, weights=weights, implementations=folded | emitter.implementations)
+
+
+def _skip_needless_deliveries(graph: Graph, stored: set[Value], buffers: Buffers) -> Graph:
+    """A value that is stored anyway, just as it must be delivered, is delivered by storing it."""
+    claimed: set[Value] = set()
+
+    def source(delivery: Value) -> Value:
+        (x,), wanted = delivery.operands, buffers.layout_of(delivery)
+        if x not in stored or x in claimed or not x.operands or isinstance(x.op, Loop | Cond):
+            return delivery
+        given = buffers.layout_of(x)
+        if (
+            given.dtype != wanted.dtype
+            or given.padding
+            or wanted.padding
+            or not lie_alike(given.format, wanted.format, x.shape)
+        ):
+            return delivery
+        claimed.add(x)
+        if not isinstance(x.op, Arrange):
+            buffers.formats[x] = wanted.format
+        return x
+
+    return graph.with_roots(source)
+
+
+def _split_at_reads(steps: Sequence[Step]) -> list[tuple[Step, ...]]:
+    stages: list[list[Step]] = [[]]
+    for step in steps:
+        stages[-1].append(step)
+        stages += [[]] if isinstance(step, Read) else []
+    return list(map(tuple, stages))
+
+
+def _by_stage(guards: Sequence[Guard], graph: Graph) -> list[tuple[Guard, ...]]:
+    """A guard is checked as soon as all of its symbols have values."""
+    known_from: Mapping[str | int, int] = {
+        name: stage for stage, reading in enumerate(graph.readings, 1) for name in reading.meanings
+    }
+
+    def stage_of(guard: Guard) -> int:
+        symbols = index.leaves(guard.left) | index.leaves(guard.right)
+        return max((known_from.get(symbol.name, 0) for symbol in symbols), default=0)  # type: ignore[attr-defined]
+
+    return [
+        tuple(guard for guard in guards if stage_of(guard) == stage)
+        for stage in range(len(graph.readings) + 1)
+    ]

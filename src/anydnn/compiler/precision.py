@@ -1,0 +1,108 @@
+"""Gives every value the type that it has if it is stored. Arithmetic is float32 either way.
+
+Deciding this before fusion keeps accuracy from hanging on where the kernels happen to be cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anydnn.compiler.markers import Delivery, Part, Weight
+from anydnn.compiler.rewrite import keeps_elements
+from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Map, Matmul, Reduce
+from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.leaves import Stored
+from anydnn.graph.movement import Concat, View, Window
+from anydnn.graph.node import Node, Value
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import DType
+
+_AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
+_TAMING = ("divide", "tanh", "erf", "log", "log1p", "log2", "sqrt", "rsqrt")
+
+
+def _is_function(node: Node, *names: str) -> bool:
+    return isinstance(node.op, Map) and node.op.function in names
+
+
+def _is_square(node: Node) -> bool:
+    return _is_function(node, "multiply") and node.operands[0] is node.operands[1]
+
+
+def _needing_float32(nodes: Sequence[Node]) -> set[Value]:
+    """Statistics, what lies between a square or an exp and its sum, and a softmax's scores."""
+    amplified: set[Value] = set()
+    windowed: set[Value] = set()
+    statistics: set[Value] = set()
+    for node in nodes:
+        value, is_pointwise = node.results[0], isinstance(node.op, Elementwise | View)
+        grows = _is_square(node) or _is_function(node, *_AMPLIFYING)
+        if grows or (
+            is_pointwise
+            and not _is_function(node, *_TAMING)
+            and amplified.intersection(node.operands)
+        ):
+            amplified.add(value)
+        if isinstance(node.op, Window) or (is_pointwise and windowed.intersection(node.operands)):
+            windowed.add(value)
+        if isinstance(node.op, Reduce):
+            if node.operands[0] not in windowed or node.operands[0] in amplified:
+                statistics.add(value)
+        elif is_pointwise:
+            aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]
+            if aligned and statistics.issuperset(aligned):
+                statistics.add(value)
+
+    summed: set[Value] = set()
+    scores: set[Value] = set()
+    for node in reversed(nodes):
+        value, is_pointwise = node.results[0], isinstance(node.op, Elementwise | View)
+        if isinstance(node.op, Reduce) or (is_pointwise and value in summed and value in amplified):
+            summed.update(node.operands)
+        # A mask's lowest float must survive until the row's maximum has been subtracted.
+        if (_is_function(node, "exp") and value in summed) or (is_pointwise and value in scores):
+            scores.update(node.operands)
+    return statistics | (summed & amplified) | scores
+
+
+def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
+    """Activations and the operands of products. Masks, positions and their like stay as declared."""
+    chosen: set[Value] = set()
+    for node in reversed(nodes):
+        is_read_through = node.results[0] in chosen and isinstance(node.op, View | Concat)
+        if isinstance(node.op, Matmul) or is_read_through:
+            chosen.update(node.operands)
+        elif (
+            isinstance(node.op, Gather)
+            and isinstance(node.operands[0].op, Weight)
+            and node.operands[0].ndim > 1
+        ):
+            chosen.add(node.operands[0])
+    downstream: set[Value] = set()
+    for node in nodes:
+        if isinstance(node.op, Matmul) or downstream.intersection(node.operands):
+            downstream.update(node.results)
+    return chosen | downstream
+
+
+def storage_types(nodes: Sequence[Node], precision: DType | None) -> dict[Value, DType]:
+    wide = _needing_float32(nodes)
+    narrowed = _worth_narrowing(nodes) - wide if precision else set()
+    types: dict[Value, DType] = {}
+    for node in nodes:
+        is_declared = isinstance(node.op, Stored | Delivery | Carried | Loop | Cond | Bitcast)
+        for value in node.results:
+            types[value] = value.dtype
+            if is_declared:
+                continue
+            if precision and value.dtype == dtypes.float32 and value in narrowed:
+                types[value] = precision
+            elif value in wide and not isinstance(node.op, Cast | Weight):
+                types[value] = dtypes.computed_as(value.dtype)
+        if isinstance(node.op, Concat):
+            types.update(
+                (part, types[node.results[0]])
+                for part in node.operands
+                if isinstance(part.op, Part)
+            )
+    return types

@@ -1,0 +1,108 @@
+"""The walk that every pass shares, and the questions that several of them ask."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from anydnn.expr.size import Size, map_sizes, same
+from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
+from anydnn.graph.control import Cond, Loop
+from anydnn.graph.leaves import Constant, Iota, Variable
+from anydnn.graph.movement import Arrange, Concat, Permute, Reshape, View
+from anydnn.graph.node import Label, Node, Value, in_order, labelled
+from anydnn.graph.trace import Graph
+
+Rule = Callable[[Node, Sequence[Value]], "Value | Sequence[Value] | None"]
+"""From a node and its operands' replacements to its results' replacements; None keeps the op."""
+
+ANCHORS = (Matmul, Reduce, Scan, Sort, Scatter, Loop, Cond)
+"""Ops that have a kernel's shape of their own. All others fuse into one of these, or into a map."""
+
+_UNLABELLED = Label("", "data")
+
+
+def rebuilt(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+    if all(new is old for new, old in zip(operands, node.operands, strict=True)):
+        return node.results
+    if node.expansion:
+        return node.op.apply(*operands)
+    return Node(node.op, operands, ((x.shape, x.dtype) for x in node.results)).results
+
+
+def rewrite(
+    graph: Graph, rule: Rule, needs: Callable[[Node], Sequence[Value]] = lambda node: node.operands
+) -> Graph:
+    """Rebuilds the graph from its roots, so whatever they do not need is gone."""
+    replaced: dict[Value, Value] = {}
+    for node in in_order(graph.roots, needs):
+        operands = [replaced[value] for value in needs(node)]
+        with labelled(node.label or _UNLABELLED):
+            results = rule(node, operands)
+            if results is None:
+                results = rebuilt(node, operands)
+        for old, new in zip(
+            node.results, [results] if isinstance(results, Value) else results, strict=True
+        ):
+            assert old.dtype == new.dtype and old.ndim == new.ndim, (
+                f"{node.label}: {old} became {new}"
+            )
+            replaced[old] = new
+    return graph.with_roots(replaced.__getitem__)
+
+
+def users_of(graph: Graph) -> dict[Value, list[Node | None]]:
+    """Each value's distinct users, in order. None stands for the graph itself."""
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes():
+        for operand in dict.fromkeys(node.operands):
+            users[operand].append(node)
+    for root in graph.roots:
+        users[root].append(None)
+    return users
+
+
+def known_before_the_run(graph: Graph) -> set[Value]:
+    """Constants, variables that the graph does not update, and cheap functions of those alone."""
+    known: set[Value] = set()
+    from_constants: set[Value] = set()
+    for node in graph.nodes():
+        op, value = node.op, node.results[0]
+        if isinstance(op, Constant | Iota) or (
+            isinstance(op, Variable) and op.name not in graph.updates
+        ):
+            is_known = isinstance(value.size, int)
+        elif isinstance(op, Loop | Cond) or not node.operands or not isinstance(value.size, int):
+            is_known = False
+        else:
+            # The host computes nothing heavy from a variable: that might be the user's real work.
+            is_light = isinstance(op, View | Elementwise | Concat | Gather)
+            is_known = known.issuperset(node.operands) and (
+                is_light or from_constants.issuperset(node.operands)
+            )
+            is_known = is_known and value.size <= 4 * sum(int(x.size) for x in node.operands) + 64
+            is_known = is_known and is_concrete(node)
+        if is_known:
+            known.add(value)
+            if not isinstance(op, Variable) and from_constants.issuperset(node.operands):
+                from_constants.add(value)
+    return known
+
+
+def is_concrete(node: Node) -> bool:
+    """Whether no size in the node's parameters or results may change."""
+    symbolic: list[Size] = []
+
+    def note(size: Size) -> Size:
+        symbolic.append(size)
+        return size
+
+    map_sizes((node.op, *(value.shape for value in node.results)), note)
+    return not symbolic
+
+
+def keeps_elements(node: Node, operand: Value) -> bool:
+    """Whether each element of the result stands for exactly one element of this operand."""
+    if isinstance(node.op, Elementwise):
+        return same(operand.size, node.results[0].size)
+    return isinstance(node.op, Reshape | Permute | Arrange)

@@ -1,0 +1,264 @@
+"""Generates the accessors through which a template reaches memory, and assembles its source.
+
+Type, format, padding, ragged edges, prologue and epilogue all live in these functions. A template
+calls them with positions alone; a macro of the same name passes the kernel's arguments along.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anydnn.expr import index, scalar
+from anydnn.expr.functions import FUNCTIONS
+from anydnn.expr.index import Atom, Index, Variable
+from anydnn.expr.printer import Printer, access_pattern, c_literal, without_lane
+from anydnn.expr.scalar import Buffer, Scalar
+from anydnn.expr.signature import Signature, SizeArgument, c_type
+from anydnn.kernels.problems import Store
+from anydnn.kernels.source import Source, template_text
+from anydnn.kernels.walk import Walk
+from anydnn.tensor.dtype import DType
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch. Its arguments are each buffer's memory and offset, and then the sizes."""
+
+    source: Source
+    buffers: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    sizes: tuple[SizeArgument, ...]
+    size_bytes: int
+    groups: Index
+    group_size: int
+    nodes: tuple[str, ...] = ()
+    """The ids of the user's nodes that it computes."""
+
+
+def _lane(walks: Sequence[Walk]) -> Variable | None:
+    return next((walk.lane for walk in walks if walk.lane), None)
+
+
+def _coordinates(walks: Sequence[Walk]) -> dict[Atom, Index]:
+    return {axis: position for walk in walks for axis, position in walk.coordinates.items()}
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return ["  " + line for line in lines]
+
+
+def raw_address(value: Scalar, walks: Sequence[Walk]) -> tuple[Buffer, Index, list[Index]] | None:
+    """The buffer, offset and conditions of a vector that is aligned bytes or wholly zero."""
+    lane, (load,) = _lane(walks), scalar.substitute([value], _coordinates(walks))
+    if load.kind != "load" or lane is None or access_pattern(load.indices[0], lane) != "aligned":
+        return None
+    edges = [edge for walk in walks for edge in walk.edges]
+    conditions = [without_lane(condition, lane) for condition in (*edges, *load.indices[1:])]
+    # Behind an edge, an index that comes from data would itself be read out of bounds.
+    if len(scalar.loads([load])) > 1 or any(lane in index.leaves(c) for c in conditions):
+        return None
+    return load.detail, load.indices[0] - lane.index, conditions
+
+
+class KernelBuilder:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self._macros: list[str] = []
+        self._functions: list[str] = []
+
+    def define(self, **constants: Index | str | bool) -> None:
+        """JIT constants. A symbolic size becomes an argument under the same name."""
+        for name, value in constants.items():
+            text = value if isinstance(value, str) else self.signature.size(value + 0)
+            self._macros.append(f"#define {name} {text}")
+
+    def macro(self, head: str, text: str) -> None:
+        self._macros.append(f"#define {head} {text}")
+
+    def combiner(self, name: str, combines: Sequence[str], dtype: DType, width: int) -> None:
+        """`name(which, a, b)`, for a constant `which`."""
+        vector, cases = c_type(dtype, width), []
+        for which, combine in enumerate(combines):
+            form = "{1}" if combine == "replace" else FUNCTIONS[combine].form(dtype.kind)
+            assert form is not None
+            cases.append(f"if (which == {which}) return {form.format('a', 'b', T=vector)};")
+        header = f"INLINE {vector} {name}(int which, {vector} a, {vector} b) {{"
+        self._functions += [header, *_indented([*cases, "return a;"]), "}"]
+
+    def identities(self, name: str, numbers: Sequence[float], dtype: DType, width: int) -> None:
+        """`name(which)`, for a constant `which`."""
+        choices = (
+            f"(which) == {n} ? {self._fill(x, dtype, width)} : " for n, x in enumerate(numbers)
+        )
+        self.macro(f"{name}(which)", f"({''.join(choices)}{self._fill(0, dtype, width)})")
+
+    def _fill(self, number: float, dtype: DType, width: int) -> str:
+        sign = "-" if dtype.kind == "b" and width > 1 else ""
+        return f"({c_type(dtype, width)})({sign}{c_literal(number, dtype)})"
+
+    def read(self, name: str, walks: Sequence[Walk], value: Scalar) -> None:
+        """`name(positions...)` gives a vector of the value, with zeros beyond the edges."""
+        lane = _lane(walks)
+        vector = c_type(value.dtype, lane.extent if lane else 1)  # type: ignore[arg-type]
+        body = self._reading(walks, [value], [0], (), ["result"])
+        self._function(vector, name, walks, [], [f"{vector} result;", *body, "return result;"])
+
+    def read_many(
+        self,
+        name: str,
+        walks: Sequence[Walk],
+        values: Sequence[Scalar],
+        fills: Sequence[float],
+        given: Sequence[Scalar] | None = None,
+    ) -> None:
+        """`name(positions..., [given,] out)` fills an array with vectors, `fills` beyond the edges."""
+        width = max(walk.width for walk in walks)
+        targets = [f"out[{n}]" for n in range(len(values))]
+        extra = self._given(walks, given) + [(f"{c_type(values[0].dtype, width)} *", "out")]
+        self._function(
+            "void", name, walks, extra, self._reading(walks, values, fills, given or (), targets)
+        )
+
+    def write(
+        self,
+        name: str,
+        walks: Sequence[Walk],
+        stores: Sequence[Store],
+        given: Sequence[Scalar] | None = None,
+    ) -> None:
+        """`name(positions..., [given])` stores what lies inside the edges."""
+        coordinates = _coordinates(walks)
+        values = scalar.substitute((store.value for store in stores), coordinates)
+        placed = [
+            (store.buffer, index.substitute(store.offset, coordinates), value)
+            for store, value in zip(stores, values, strict=True)
+        ]
+        body = self._within_edges(walks, given or (), lambda printer, _: printer.stores(placed))
+        self._function("void", name, walks, self._given(walks, given), body)
+
+    def address(self, name: str, walks: Sequence[Walk], value: Scalar) -> bool:
+        """If it can: `name(positions...)` is an offset from `name_base`, or -1 for a vector of zeros."""
+        found = raw_address(value, walks)
+        if found is None:
+            return False
+        buffer, offset, conditions = found
+        printer = Printer(self.signature, self._names(walks, ()), None)
+        text = printer.index(offset)
+        if conditions:
+            text = f"{printer.mask(conditions)[0]} ? {text} : -1"
+        self._function("index_t", name, walks, [], [*printer.lines, f"return {text};"])
+        self.macro(f"{name}_base", self.signature.pointer(buffer))
+        self.define(**{f"{name}_may_be_zero": bool(conditions)})
+        return True
+
+    def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:
+        signature = self.signature
+        lines = [*signature.definitions(), f"#define THREADS {group_size}", *self._macros]
+        text = "\n".join([*lines, *self._functions, *map(template_text, files)])
+        return Kernel(
+            Source(name, text),
+            tuple(signature.buffers),
+            frozenset(signature.written),
+            tuple(signature.sizes),
+            signature.index_dtype.itemsize,
+            groups,
+            group_size,
+        )
+
+    def _function(
+        self,
+        result: str,
+        name: str,
+        walks: Sequence[Walk],
+        extra: Sequence[tuple[str, str]],
+        body: Sequence[str],
+    ) -> None:
+        parameters = [*(("index_t", walk.name) for walk in walks), *extra]
+        names = ", ".join(parameter for _, parameter in parameters)
+        self.macro(f"{name}({names})", f"{name}_(ARGUMENTS, {names})")
+        header = f"INLINE {result} {name}_(PARAMETERS, {', '.join(map(' '.join, parameters))}) {{"
+        self._functions += [header, *_indented(body), "}"]
+
+    def _given_width(self, walks: Sequence[Walk], given: Sequence[Scalar]) -> int:
+        """Parameters are vectors if they differ along the axes that the vectors run on."""
+        depends_on = frozenset().union(*(parameter.leaves for parameter in given))
+        return max(
+            (walk.width for walk in walks if not depends_on.isdisjoint(walk.axes)), default=1
+        )
+
+    def _given(
+        self, walks: Sequence[Walk], given: Sequence[Scalar] | None
+    ) -> list[tuple[str, str]]:
+        if given is None:
+            return []
+        return [(f"const {c_type(given[0].dtype, self._given_width(walks, given))} *", "given")]
+
+    def _names(self, walks: Sequence[Walk], given: Sequence[Scalar]) -> dict[Any, str]:
+        names: dict[Any, str] = {x.detail: f"given[{n}]" for n, x in enumerate(given)}
+        for walk in walks:
+            shift = walk.width.bit_length() - 1
+            names[walk.counter] = f"({walk.name} >> {shift})" if shift else walk.name
+        return names
+
+    def _reading(
+        self,
+        walks: Sequence[Walk],
+        values: Sequence[Scalar],
+        fills: Sequence[float],
+        given: Sequence[Scalar],
+        targets: Sequence[str],
+    ) -> list[str]:
+        width, dtype = max(walk.width for walk in walks), values[0].dtype
+        values = scalar.substitute(values, _coordinates(walks))
+
+        def assign(printer: Printer, one_lane: bool) -> None:
+            for target, value in zip(targets, values, strict=True):
+                text = printer.vector(value, printer.width)
+                if one_lane:
+                    vector, lanes = c_type(dtype, width), ", ".join(map(str, range(width)))
+                    signed = "int" if dtype.kind == "b" else c_type(dtype).lstrip("u")
+                    signed = {"float": "int", "double": "long"}.get(signed, signed) + str(width)
+                    text = f"({vector})({'-' if dtype.kind == 'b' else ''}{text})"
+                    text = f"select({target}, {text}, ({signed})({lanes}) == ({signed})(lane))"
+                printer.lines.append(f"{target} = {text};")
+
+        start = [
+            f"{t} = {self._fill(fill, dtype, width)};"
+            for t, fill in zip(targets, fills, strict=True)
+        ]
+        return start + self._within_edges(walks, given, assign)
+
+    def _within_edges(
+        self, walks: Sequence[Walk], given: Sequence[Scalar], emit: Callable[[Printer, bool], None]
+    ) -> list[str]:
+        """Runs `emit` on a whole vector if it lies inside, and else on each lane that does."""
+        lane, names = _lane(walks), self._names(walks, given)
+        edges = [edge for walk in walks for edge in walk.edges]
+        whole = Printer(self.signature, names, lane)
+        emit(whole, False)
+        if not edges:
+            return whole.lines
+        last_lane = {lane: lane.extent - 1} if lane else {}
+        test = Printer(self.signature, names, None)
+        inside, _ = test.mask([index.substitute(edge, last_lane) for edge in edges])  # type: ignore[arg-type]
+        lines = [*test.lines, f"if ({inside}) {{", *_indented(whole.lines), "}"]
+        if lane is None or all(lane not in index.leaves(edge) for edge in edges):
+            return lines
+        setup, names = [], names | {lane: "lane"}
+        for n, x in enumerate(given if self._given_width(walks, given) > 1 else ()):
+            setup += [
+                f"{c_type(x.dtype)} lanes{n}[{lane.extent}];",
+                f"vstore{lane.extent}(given[{n}], 0, lanes{n});",
+            ]
+            names[x.detail] = f"({'-' if x.dtype.kind == 'b' else ''}lanes{n}[lane])"
+        single = Printer(self.signature, names, None)
+        single.lines.append(f"if (!{single.mask(edges)[0]}) break;")
+        emit(single, True)
+        loop = [
+            f"for (index_t lane = 0; lane < {lane.extent}; lane++) {{",
+            *_indented(single.lines),
+            "}",
+        ]
+        return [*lines[:-1], "} else {", *_indented(setup + loop), "}"]

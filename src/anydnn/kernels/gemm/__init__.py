@@ -1,0 +1,1 @@
+"""The GEMM family. With other accessors it is also convolution, and the gradients of both."""

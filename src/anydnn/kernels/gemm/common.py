@@ -1,0 +1,159 @@
+"""What the GEMM members share: their operands' directions, the tile grid and split-K."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from anydnn.expr import scalar
+from anydnn.expr.index import Index, Variable, ceil_divide
+from anydnn.expr.scalar import Scalar
+from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.problems import GemmProblem, Reduction
+from anydnn.kernels.reduce import finishing_kernel, partial_totals
+from anydnn.kernels.template import Context, Template
+from anydnn.kernels.walk import Walk, access_cost, accesses
+from anydnn.tensor.layout import Format, Layout
+
+Which = Literal["a", "b"]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One operand, over (batch, outer, k), where `outer` is m for a and n for b."""
+
+    which: Which
+    value: Scalar
+    batch: Variable
+    outer: Variable
+    k: Variable
+    k_major: bool
+    """Whether its neighbours in memory lie along k."""
+
+    def walks(self, width: int, outer_tile: Index = 1, k_tile: Index = 1) -> list[Walk]:
+        return [
+            Walk("batch", (self.batch,)),
+            Walk("outer", (self.outer,), 1 if self.k_major else width, tile=outer_tile),
+            Walk("k", (self.k,), width if self.k_major else 1, tile=k_tile),
+        ]
+
+    def cost(self, width: int, context: Context) -> float:
+        """Memory instructions for each element, when it is read in vectors of this width."""
+        walk = Walk("position", (self.k if self.k_major else self.outer,), width)
+        return access_cost(walk, accesses([self.value]), context.on_cpu)
+
+
+def computed_side(problem: GemmProblem, which: Which, width: int, context: Context) -> Side | None:
+    """The operand, read along whichever axis is cheaper; None if it is weights."""
+    operand, outer = (problem.a, problem.m) if which == "a" else (problem.b, problem.n)
+    if operand.value is None:
+        return None
+    sides = [
+        Side(which, operand.value, problem.batch, outer, problem.k, major)
+        for major in (True, False)
+    ]
+    is_ideal = sides[0].cost(width, context) <= 1 / width
+    return sides[0] if is_ideal else min(sides, key=lambda side: side.cost(width, context))
+
+
+def packed_side(
+    problem: GemmProblem,
+    which: Which,
+    context: Context,
+    *,
+    k_major: bool,
+    outer_multiple: int = 1,
+    k_multiple: int = 1,
+    panels: bool = False,
+) -> Side:
+    """Weights, zero-padded so that no vector is ragged. `panels` blocks the outer axis as well."""
+    operand, outer = (problem.a, problem.m) if which == "a" else (problem.b, problem.n)
+    assert operand.weights is not None
+    axes = [problem.batch, outer, problem.k]
+    multiples = (1, outer_multiple, k_multiple)
+    padded = [
+        Variable(a.name, ceil_divide(a.extent, n) * n) for a, n in zip(axes, multiples, strict=True)
+    ]
+    outer_axis, k_axis = (1, 2) if which == "a" else (2, 1)
+    logical = (0, outer_axis, k_axis)
+    order = logical if k_major or panels else (0, k_axis, outer_axis)
+    size = context.scope.size
+    layout = Layout(
+        operand.weights.dtype,
+        tuple(size(axes[i].extent) for i in logical),
+        Format(order, ((outer_axis, outer_multiple),) if panels else ()),
+        tuple((0, size(padded[i].extent - axes[i].extent)) for i in logical),
+    )
+    context.memory.pack(operand.weights, layout)
+    value = scalar.load(operand.weights, layout.offset([padded[i].index for i in logical]))
+    return Side(
+        which, scalar.convert(value, problem.total.dtype), padded[0], padded[1], padded[2], k_major
+    )
+
+
+class GemmMember(Template[GemmProblem]):
+    family = "gemm"
+
+    def sizes(self, problem: GemmProblem, context: Context) -> tuple[int, int, int, int]:
+        """The batch, m, n and k to plan for. One that may change is taken to be ample."""
+        axes = (problem.batch, problem.m, problem.n, problem.k)
+        batch, m, n, k = (
+            max(context.present(axis.extent), 1 if isinstance(axis.extent, int) else ample)
+            for axis, ample in zip(axes, (16, 128, 128, 128), strict=True)
+        )
+        return batch, m, n, k
+
+    def finish(
+        self,
+        builder: KernelBuilder,
+        files: Sequence[str],
+        problem: GemmProblem,
+        context: Context,
+        *,
+        tile: tuple[Index, int, int],
+        threads: int,
+        store_width: int,
+        splits: int,
+        merges_splits: bool = False,
+    ) -> list[Kernel]:
+        """Adds the grid and the store. Splits of k are summed in order, here or by a second launch."""
+        rows, columns, depth = tile
+        row_tiles, column_tiles = (
+            ceil_divide(problem.m.extent, rows),
+            ceil_divide(problem.n.extent, columns),
+        )
+        steps = ceil_divide(problem.k.extent, depth)
+        builder.define(
+            ROWS=rows,
+            COLUMNS=columns,
+            DEPTH=depth,
+            BATCH=problem.batch.extent,
+            ROW_TILES=row_tiles,
+            COLUMN_TILES=column_tiles,
+            STEPS=steps,
+            SPLITS=splits,
+            SPLIT_STEPS=ceil_divide(steps, splits),
+        )
+        split = Variable("split", 1 if merges_splits else splits)
+        stores, later = list(problem.stores), []
+        if split.extent != 1:
+            total = Reduction(problem.total, "add", 0, problem.total)
+            axes = (problem.batch, problem.m, problem.n)
+            stores, finish = partial_totals([total], axes, split, problem.stores, context)
+            later.append(finishing_kernel(finish, context))
+        walks = [
+            Walk("split", (split,)),
+            Walk("batch", (problem.batch,)),
+            Walk("m", (problem.m,), tile=rows),
+            Walk("n", (problem.n,), store_width, tile=columns),
+        ]
+        builder.write("store", walks, stores, [problem.total])
+        groups = row_tiles * column_tiles * problem.batch.extent * splits
+        return [builder.kernel(self.name, ["gemm/tiles.cl", *files], groups, threads), *later]
+
+
+def split_counts(tiles: int, steps: int, slots: int, fewest_steps: int) -> list[int]:
+    """Ways to cut k, for when the tiles alone cannot fill the device's slots."""
+    counts = (2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 256)
+    return [1, *(n for n in counts if tiles * n <= 2 * slots and steps >= n * fewest_steps)]

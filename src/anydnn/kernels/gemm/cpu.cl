@@ -1,0 +1,92 @@
+// Matrix product for CPU drivers. A group is one thread, which works in explicit vectors.
+//
+// The innermost loop keeps STRIP rows by VECTORS vectors of totals in registers. Around it, a slice
+// of A is copied once into a dense block, and one panel of B at a time stays in the first-level
+// cache while every strip of that block passes over it. Weights already lie in such panels.
+
+#define PANEL (VECTORS * WIDTH)
+// The spare line keeps a strip's rows out of each other's cache sets.
+#define A_PITCH (A_K_MAJOR ? DEPTH + 16 : MOST_ROWS + 16)
+#define A_AT(row, k) (A_K_MAJOR ? (row) * A_PITCH + (k) : (k) * A_PITCH + (row))
+
+#if defined(__has_builtin)
+#if __has_builtin(__builtin_prefetch)
+#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
+#endif
+#endif
+#ifndef PREFETCH
+#define PREFETCH(address)
+#endif
+
+KERNEL(1) ENTRY(PARAMETERS) {
+  FIND_TILE;
+  const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
+  const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
+  number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));
+  vector_t totals[COLUMNS / PANEL][MOST_ROWS][VECTORS];
+
+  for (int slice = 0; slice < max(steps, 1); slice++) {
+    const index_t first = k0 + (index_t)slice * DEPTH;
+    const int depth = steps > 0 ? min((index_t)DEPTH, K - first) : 0;
+#if A_K_MAJOR
+    for (int row = 0; row < strips * STRIP; row++)
+      for (int k = 0; k < depth; k += A_WIDTH)
+#else
+    for (int k = 0; k < depth; k++)
+      for (int row = 0; row < strips * STRIP; row += A_WIDTH)
+#endif
+        *(a_vector_t *)(a + A_AT(row, k)) = load_a(batch, m0 + row, first + k);
+
+    for (int panel = 0; panel < panels; panel++) {
+      const index_t n = n0 + panel * PANEL;
+#if B_PACKED
+      __global const vector_t *b = (__global const vector_t *)(address_b_base + address_b(batch, n, first));
+      // What the strips fetch ahead, each a share: the panel that comes next.
+      const bool wraps = panel + 1 == panels;
+      __global const vector_t *ahead = b + (wraps ? DEPTH - (index_t)panel * K : K) * VECTORS;
+#else
+      vector_t b[(DEPTH + WIDTH) * VECTORS];
+#if B_K_MAJOR
+      for (int column = 0; column < PANEL; column++)
+        for (int k = 0; k < depth; k += B_WIDTH) {
+          const b_vector_t run = load_b(batch, n + column, first + k);
+          UNROLL for (int i = 0; i < B_WIDTH; i++)
+            ((number_t *)b)[(k + i) * PANEL + column] = ((const number_t *)&run)[i];
+        }
+#else
+      for (int k = 0; k < depth; k++)
+        for (int column = 0; column < PANEL; column += B_WIDTH)
+          *(b_vector_t *)((number_t *)b + k * PANEL + column) = load_b(batch, n + column, first + k);
+#endif
+#endif
+
+      for (int strip = 0; strip < strips; strip++) {
+        vector_t(*kept)[VECTORS] = totals[panel] + strip * STRIP;
+        const number_t *a_strip = a + A_AT(strip * STRIP, 0);
+        vector_t sums[STRIP][VECTORS];
+        UNROLL for (int i = 0; i < STRIP; i++)
+          UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0;
+        _Pragma("unroll 2") for (long k = 0; k < depth; k++) {
+#if B_PACKED
+          PREFETCH(ahead + min(strip, VECTORS - 1) * DEPTH + k);
+#endif
+          vector_t b_row[VECTORS];
+          UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
+          UNROLL for (int i = 0; i < STRIP; i++)
+            UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] += a_strip[A_AT(i, k)] * b_row[j];
+        }
+        if (slice > 0)
+          UNROLL for (int i = 0; i < STRIP; i++)
+            UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] += kept[i][j];
+        UNROLL for (int i = 0; i < STRIP; i++)
+          UNROLL for (int j = 0; j < VECTORS; j++) kept[i][j] = sums[i][j];
+      }
+    }
+  }
+
+  // Row by row, so that what the epilogue reads and writes streams through memory.
+  for (int row = 0; row < rows; row++)
+    for (int panel = 0; panel < panels; panel++)
+      _Pragma("unroll 1") for (int j = 0; j < VECTORS; j++)
+        store(split, batch, m0 + row, n0 + panel * PANEL + j * WIDTH, &totals[panel][row][j]);
+}

@@ -1,0 +1,112 @@
+"""Descriptor of portable.cl."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from anydnn.expr.signature import c_type
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.gemm.common import GemmMember, computed_side, packed_side, split_counts
+from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.template import Context, Parameters
+
+# (rows, columns, depth, and a thread's 4 x 4 blocks down and across)
+_TILES = (
+    (128, 128, 8, 2, 2),
+    (128, 64, 16, 2, 2),
+    (64, 128, 16, 2, 2),
+    (64, 64, 16, 2, 2),
+    (64, 64, 16, 2, 1),
+    (128, 32, 16, 2, 1),
+    (64, 64, 16, 1, 1),
+    (32, 64, 32, 1, 1),
+    (64, 32, 32, 1, 1),
+    (32, 32, 32, 1, 1),
+    (32, 32, 8, 1, 1),
+    (8, 64, 32, 1, 1),
+    (16, 16, 32, 1, 1),
+)
+# Multiply-adds in a cycle of one compute unit, by the blocks that a thread holds.
+_RATES = {4: 96.0, 2: 76.0, 1: 56.0}
+_CPU_PENALTY = 1e9
+_SECOND_LAUNCH_CYCLES = 8000
+
+
+def _threads(p: Parameters) -> int:
+    return int(p["rows"] * p["columns"] // (16 * p["block_rows"] * p["block_columns"]))
+
+
+class PortableGemm(GemmMember):
+    name = "gemm_portable"
+
+    def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
+        batch, m, n, k = self.sizes(problem, context)
+        target, itemsize = context.target, problem.total.dtype.itemsize
+        for rows, columns, depth, block_rows, block_columns in _TILES:
+            p = {"rows": rows, "columns": columns, "depth": depth}
+            p |= {"block_rows": block_rows, "block_columns": block_columns}
+            fits = 2 * depth * (rows + columns + 8) * itemsize <= min(target.local_bytes, 32 * 1024)
+            if (
+                fits
+                and _threads(p) <= target.max_group_size
+                and block_rows * block_columns * itemsize <= 16
+            ):
+                tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
+                # A split costs a launch, so it is kept for sums far longer than the result is large.
+                is_long = k >= 4096 and k >= 4 * max(m, n)
+                counts = (
+                    split_counts(tiles, k // 256, 2 * target.compute_units, 1) if is_long else [1]
+                )
+                yield from ({**p, "splits": splits} for splits in counts)
+
+    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
+        batch, m, n, k = self.sizes(problem, context)
+        rows, columns, depth, splits = (
+            parameters[key] for key in ("rows", "columns", "depth", "splits")
+        )
+        groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
+        each_unit, steps = (
+            math.ceil(groups / context.target.compute_units),
+            math.ceil(k / depth / splits),
+        )
+        blocks, threads = (
+            parameters["block_rows"] * parameters["block_columns"],
+            _threads(parameters),
+        )
+        arithmetic = rows * columns * depth / _RATES[blocks] + (rows + columns) * depth / 16
+        throughput = each_unit * (steps * arithmetic + rows * columns / 8)
+        resident = min(each_unit, max((512 if blocks == 4 else 768) // threads, 1), 8)
+        latency = math.ceil(each_unit / resident) * (1200 + steps * max(500, 24 * blocks * depth))
+        cycles = math.hypot(throughput, latency)
+        if splits > 1:
+            cycles += _SECOND_LAUNCH_CYCLES + splits * batch * m * n / 200
+        return cycles + context.on_cpu * _CPU_PENALTY * cycles
+
+    def kernels(
+        self, problem: GemmProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        rows, columns, depth = (parameters[key] for key in ("rows", "columns", "depth"))
+        builder, dtype = context.builder(), problem.total.dtype
+        builder.define(
+            number_t=c_type(dtype),
+            vector_t=c_type(dtype, 4),
+            BLOCK_ROWS=parameters["block_rows"],
+            BLOCK_COLUMNS=parameters["block_columns"],
+        )
+        for which, extent in (("a", rows), ("b", columns)):
+            side = computed_side(problem, which, 4, context) or packed_side(
+                problem, which, context, k_major=False, outer_multiple=4
+            )
+            builder.define(**{f"{which.upper()}_K_MAJOR": side.k_major})
+            builder.read(f"load_{which}", side.walks(4, extent, depth), side.value)
+        return self.finish(
+            builder,
+            ["gemm/portable.cl"],
+            problem,
+            context,
+            tile=(rows, columns, depth),
+            threads=_threads(parameters),
+            store_width=4,
+            splits=parameters["splits"],
+        )

@@ -1,0 +1,86 @@
+"""On a GPU the best tile for a batch of 1 is a poor one for 64. A product whose m may change
+therefore gets a few kernels, each with no groups to launch outside its own range of m."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import combinations, groupby
+
+from anydnn.expr import index
+from anydnn.expr.index import Index, Variable
+from anydnn.expr.scalar import Buffer
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.template import Context, Memory, Parameters, Template
+from anydnn.tensor.dtype import DType
+from anydnn.tensor.layout import Layout
+
+_MOST_KERNELS = 3
+_SCALES = 8
+_SCALE_STEP = 3
+
+
+@dataclass(frozen=True)
+class _WhenActive:
+    """Memory that is needed only while a kernel is in its range."""
+
+    memory: Memory
+    active: Index
+
+    def scratch(self, dtype: DType, count: Index) -> Buffer:
+        return self.memory.scratch(dtype, count * self.active)
+
+    def counters(self) -> Buffer:
+        return self.memory.counters()
+
+    def pack(self, weights: Buffer, layout: Layout) -> None:
+        self.memory.pack(weights, layout)
+
+
+def _one_if_positive(x: Index) -> Index:
+    return index.maximum(index.minimum(x, 1), 0)
+
+
+def for_every_scale(
+    member: Template[GemmProblem],
+    problem: GemmProblem,
+    parameters: Parameters,
+    choose: Callable[[GemmProblem], tuple[float, Parameters]],
+    context: Context,
+) -> list[Kernel]:
+    m = problem.m.extent
+    if isinstance(m, int) or not all(
+        isinstance(a.extent, int) for a in (problem.batch, problem.n, problem.k)
+    ):
+        return member.kernels(problem, parameters, context)
+    scales = [int(max(index.least(m), 32)) * _SCALE_STEP**power for power in range(_SCALES)]
+    problems = [replace(problem, m=Variable("m", scale)) for scale in scales]
+    best = [choose(scaled) for scaled in problems]
+    winners = list({tuple(p.items()): p for _, p in best}.values())
+    regrets = [
+        [
+            member.estimate(scaled, p, context) / cost
+            for scaled, (cost, _) in zip(problems, best, strict=True)
+        ]
+        for p in winners
+    ]
+    kept = min(
+        combinations(range(len(winners)), min(_MOST_KERNELS, len(winners))),
+        key=lambda chosen: sum(min(regrets[w][s] for w in chosen) ** 4 for s in range(_SCALES)),
+    )
+    kernels: list[Kernel] = []
+    for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
+        served, chosen = list(run), dict(winners[winner])
+        active: Index = 1
+        if served[0] > 0:
+            active = _one_if_positive(m - int(scales[served[0] - 1] * math.sqrt(_SCALE_STEP)))
+        if served[-1] < _SCALES - 1:
+            chosen["most_m"] = int(scales[served[-1]] * math.sqrt(_SCALE_STEP))
+            active = active * _one_if_positive(chosen["most_m"] + 1 - m)
+        ranged = replace(context, memory=_WhenActive(context.memory, active))
+        kernels += [
+            replace(k, groups=k.groups * active) for k in member.kernels(problem, chosen, ranged)
+        ]
+    return kernels

@@ -1,0 +1,91 @@
+"""Descriptors of scan.cl, sort.cl and scatter.cl."""
+
+from __future__ import annotations
+
+from anydnn.expr.index import ceil_divide
+from anydnn.expr.signature import c_type
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.map import elementwise_dispatch, vector_walk
+from anydnn.kernels.problems import ScanProblem, ScatterProblem, SortProblem
+from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
+from anydnn.kernels.walk import Walk, accesses
+from anydnn.tensor import dtype as dtypes
+
+
+def _threads_for_a_row(columns: Walk, per_thread: int, context: Context) -> int:
+    if context.on_cpu:
+        return 1
+    wanted = columns.elements // per_thread if isinstance(columns.elements, int) else 256
+    return power_of_two_below(min(wanted, 256, context.target.max_group_size))
+
+
+class Scan(Template[ScanProblem]):
+    name = family = "scan"
+
+    def kernels(
+        self, problem: ScanProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        walks = [Walk("row", (problem.row,)), Walk("column", (problem.column,))]
+        reduction, builder = problem.reduction, context.builder()
+        dtype = reduction.result.dtype
+        builder.define(term_t=c_type(dtype), COLUMNS=problem.column.extent)
+        builder.identities("identity", [reduction.identity], dtype, 1)
+        builder.combiner("combine", [reduction.combine], dtype, 1)
+        builder.read("load", walks, reduction.term)
+        builder.write("store", walks, problem.stores, [reduction.result])
+        threads = _threads_for_a_row(walks[1], 8, context)
+        return [builder.kernel(self.name, ["scan.cl"], problem.row.extent, threads)]
+
+
+class Sort(Template[SortProblem]):
+    name = family = "sort"
+
+    def kernels(
+        self, problem: SortProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        walks = [Walk("row", (problem.row,)), Walk("column", (problem.column,))]
+        builder, both_runs = context.builder(), 2 * problem.row.extent * problem.column.extent
+        key_dtype = dtypes.int32 if problem.key.dtype == dtypes.bool_ else problem.key.dtype
+        keys, positions = (
+            builder.signature.pointer(context.memory.scratch(dtype, both_runs), writes=True)
+            for dtype in (key_dtype, builder.signature.index_dtype)
+        )
+        builder.define(
+            key_t=c_type(key_dtype),
+            COLUMNS=problem.column.extent,
+            DESCENDING=problem.descending,
+            KEYS=keys,
+            POSITIONS=positions,
+        )
+        builder.read("load", walks, problem.key)
+        builder.write("store", walks, problem.stores, [problem.position])
+        threads = _threads_for_a_row(walks[1], 1, context)
+        return [builder.kernel(self.name, ["sort.cl"], problem.row.extent, threads)]
+
+
+class Scatter(Template[ScatterProblem]):
+    name = family = "scatter"
+
+    def kernels(
+        self, problem: ScatterProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        memory = accesses([problem.initial, problem.update], problem.stores)
+        columns = vector_walk("column", (problem.column,), memory, context)
+        rows, entries = Walk("row", (problem.row,)), Walk("entry", (problem.entry,))
+        threads, run = elementwise_dispatch(columns, context)
+        builder = context.builder()
+        builder.define(
+            term_t=c_type(problem.total.dtype, columns.width),
+            ROWS=rows.vectors,
+            ROW_VECTORS=columns.vectors,
+            ENTRIES=entries.vectors,
+            WIDTH=columns.width,
+            RUN=run,
+        )
+        builder.combiner("combine", [problem.combine], problem.total.dtype, columns.width)
+        builder.read("load_key", [entries], problem.key)
+        builder.read("load_initial", [rows, columns], problem.initial)
+        builder.read("load_update", [entries, columns], problem.update)
+        builder.write("store", [rows, columns], problem.stores, [problem.total])
+        groups = ceil_divide(rows.vectors * columns.vectors, threads * run)
+        return [builder.kernel(self.name, ["scatter.cl"], groups, threads)]

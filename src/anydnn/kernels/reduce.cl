@@ -1,0 +1,84 @@
+// Reduces each row of a matrix, in one stage or several: a softmax takes its maximum, then its sum,
+// then writes its elements. Later passes find the row in the cache.
+//
+// LANES threads share a row. Vectors run along the columns where those are contiguous, and
+// otherwise across ROW_WIDTH neighbouring rows. A long row may be cut into SPLITS parts, whose
+// totals a second launch combines. The order of operations is fixed, so results repeat exactly.
+
+#define ROWS_IN_GROUP (THREADS / LANES)
+// Sums of this many terms are added up apart, which keeps a long sum's rounding error small.
+#define BLOCK 64
+
+INLINE result_t across_vector(int which, term_t x) {
+#if COLUMN_WIDTH > 1
+  result_t parts[COLUMN_WIDTH];
+  STORE_LANES(x, 0, parts);
+  UNROLL for (int left = COLUMN_WIDTH / 2; left > 0; left /= 2)
+    UNROLL for (int i = 0; i < COLUMN_WIDTH / 2; i++)
+      if (i < left) parts[i] = combine_results(which, parts[i], parts[i + left]);
+  return FROM_LANE(parts[0]);
+#else
+  return x;
+#endif
+}
+
+// Every lane of the row gets the total.
+INLINE result_t across_lanes(int which, result_t x, int lane, __local result_t *exchange) {
+#if SHUFFLES
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
+    int other;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(as_int(x)), "r"(distance));
+    x = combine_results(which, x, AS_RESULT(other));
+  }
+#elif LANES > 1
+  __local result_t *mine = exchange + get_local_id(0);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  *mine = x;
+  UNROLL for (int left = LANES / 2; left > 0; left /= 2) {
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (lane < left) *mine = x = combine_results(which, x, mine[left * LANE_STRIDE]);
+  }
+  barrier(CLK_LOCAL_MEM_FENCE);
+  x = mine[-lane * LANE_STRIDE];
+#endif
+  return x;
+}
+
+KERNEL(THREADS) ENTRY(PARAMETERS) {
+  __local result_t exchange[THREADS];
+  const int thread = get_local_id(0), lane = thread / LANE_STRIDE % LANES;
+  const int row_in_group = LANE_STRIDE == 1 ? thread / LANES : thread % LANE_STRIDE;
+  const index_t group = get_group_id(0), split = SPLIT ? group / ROW_GROUPS : 0;
+  const index_t first = split * SPLIT_VECTORS + lane;
+  const index_t last = min((index_t)COLUMN_VECTORS, (split + 1) * SPLIT_VECTORS);
+
+  for (int repeat = 0; repeat < RUN; repeat++) {
+    const index_t row_vector = ((group - split * ROW_GROUPS) * RUN + repeat) * ROWS_IN_GROUP + row_in_group;
+    const index_t row = row_vector * ROW_WIDTH;
+    result_t results[REDUCTIONS];
+
+    UNROLL for (int stage = 0; stage < STAGES; stage++) {
+      const int start = STAGE_START(stage), end = STAGE_START(stage + 1);
+      term_t totals[REDUCTIONS], sums[REDUCTIONS], terms[REDUCTIONS];
+      UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = identity(r);
+      for (index_t block = first; block < last; block += BLOCK * LANES) {
+        UNROLL for (int r = 0; r < REDUCTIONS; r++) sums[r] = identity(r);
+        const index_t block_end = min(block + BLOCK * LANES, last);
+        UNROLL_COLUMNS for (index_t vector = block; vector < block_end; vector += LANES) {
+          load_terms(stage, row, vector * COLUMN_WIDTH, results, terms + start);
+          UNROLL for (int r = 0; r < REDUCTIONS; r++)
+            if (r >= start && r < end) sums[r] = combine_terms(r, sums[r], terms[r]);
+        }
+        UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = combine_terms(r, totals[r], sums[r]);
+      }
+      UNROLL for (int r = 0; r < REDUCTIONS; r++)
+        if (r >= start && r < end) results[r] = across_lanes(r, across_vector(r, totals[r]), lane, exchange);
+    }
+
+#if WRITES_ELEMENTS
+    UNROLL_COLUMNS for (index_t vector = first; vector < last; vector += LANES)
+      store_elements(row, vector * COLUMN_WIDTH, results);
+#endif
+    if (lane == 0) store_row(split, row, results);
+  }
+}

@@ -1,0 +1,218 @@
+"""Descriptors of reduce.cl: `reduce` for one stage, `row` for softmax, norms and their like."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from anydnn.expr import index, scalar
+from anydnn.expr.index import Index, Variable, ceil_divide
+from anydnn.expr.signature import c_type
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.map import vector_walk
+from anydnn.kernels.problems import ReduceProblem, Reduction, Store
+from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
+from anydnn.kernels.walk import Access, Walk, accesses
+
+_THREADS_PER_UNIT = 1024
+_CPU_RUN_ELEMENTS = 8192
+_SYMBOLIC_ROW_LENGTH = 128
+
+
+def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
+    """How many accesses step through memory one element at a time on the fastest of these axes."""
+    if not axes:
+        return 0
+    step: dict[index.Atom, Index] = {axes[-1]: 1}
+    origin: dict[index.Atom, Index] = {axes[-1]: 0}
+    return sum(
+        index.substitute(a.offset, step) - index.substitute(a.offset, origin) == 1 for a in memory
+    )
+
+
+def _walks(problem: ReduceProblem, context: Context) -> tuple[Walk, Walk, bool]:
+    """The rows, the columns, and whether neighbours in memory lie across rows. Vectors follow them."""
+    memory = accesses((reduction.term for reduction in problem.reductions), problem.element_stores)
+    streams = [a for a in memory if not index.leaves(a.offset).isdisjoint(problem.columns)]
+    rows, columns = Walk("row", problem.rows), Walk("column", problem.columns)
+    along, across = _unit_strides(problem.columns, streams), _unit_strides(problem.rows, streams)
+    is_short = isinstance(columns.elements, int) and columns.elements < 4
+    if problem.rows and (across > along or is_short):
+        return vector_walk("row", problem.rows, memory, context), columns, True
+    columns = vector_walk("column", problem.columns, memory, context)
+    if not context.on_cpu and index.divide_exactly(columns.line_length, columns.width) is None:
+        # Unaligned vectors are loaded piecemeal; single elements at least coalesce across lanes.
+        columns = Walk("column", problem.columns)
+    return rows, columns, False
+
+
+def is_single_pass(problem: ReduceProblem) -> bool:
+    return len(problem.stages) == 1 and not problem.element_stores
+
+
+class Reduce(Template[ReduceProblem]):
+    """One thread for a row, a group for a row, or several groups and a second launch."""
+
+    name = family = "reduce"
+
+    def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
+        return None if is_single_pass(problem) else "it passes over a row only once"
+
+    def estimate(self, problem: ReduceProblem, parameters: Parameters, context: Context) -> float:
+        return 1
+
+    def candidates(self, problem: ReduceProblem, context: Context) -> Iterable[Parameters]:
+        rows, columns, across_rows = _walks(problem, context)
+        row_count, length = max(context.present(rows.vectors), 1), context.present(columns.vectors)
+        if not isinstance(columns.vectors, int):
+            length = max(length, _SYMBOLIC_ROW_LENGTH // columns.width)
+        units = context.target.compute_units
+        if context.on_cpu:
+            lanes, splits = 1, min(4 * units // row_count, length // 1024)
+        else:
+            threads = min(256, context.target.max_group_size)
+            spare = units * _THREADS_PER_UNIT / row_count
+            if across_rows:
+                # Enough neighbouring rows stay together to fill a cache line.
+                lanes = power_of_two_below(min(spare, length / 2, threads / min(row_count, 8)))
+            else:
+                lanes = power_of_two_below(
+                    min(max(spare, 32, length / 32), threads, max(length / 4, min(length, 32)))
+                )
+            splits = int(min(spare / lanes, length / lanes / 16, 1024))
+        return [{"lanes": lanes, "splits": splits if splits > 1 and is_single_pass(problem) else 1}]
+
+    def kernels(
+        self, problem: ReduceProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        lanes, splits = parameters["lanes"], parameters["splits"]
+        if splits == 1:
+            return [self._kernel(problem, lanes, Variable("split", 1), problem.stores, context)]
+        split = Variable("split", splits)
+        stores, finish = partial_totals(
+            problem.reductions, problem.rows, split, problem.stores, context
+        )
+        return [
+            self._kernel(problem, lanes, split, stores, context),
+            finishing_kernel(finish, context),
+        ]
+
+    def _kernel(
+        self,
+        problem: ReduceProblem,
+        lanes: int,
+        split: Variable,
+        stores: Sequence[Store],
+        context: Context,
+    ) -> Kernel:
+        rows, columns, across_rows = _walks(problem, context)
+        reductions = problem.reductions
+        dtype, results = reductions[0].result.dtype, [reduction.result for reduction in reductions]
+        if context.on_cpu:
+            row_length = context.present(columns.elements) * rows.width
+            is_fixed = isinstance(columns.elements, int)
+            threads, run = (
+                1,
+                power_of_two_below(_CPU_RUN_ELEMENTS / max(row_length, 1)) if is_fixed else 16,
+            )
+            run = (
+                min(run, power_of_two_below(rows.vectors / 4))
+                if isinstance(rows.vectors, int)
+                else run
+            )
+        else:
+            threads, run = (
+                max(min(256 if across_rows else 128, context.target.max_group_size), lanes),
+                1,
+            )
+        per_group = threads // lanes * run
+        rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
+        lane_stride = threads // lanes if across_rows else 1
+        shuffles = (
+            context.target.nvidia_sm >= 70
+            and not across_rows
+            and lanes <= 32
+            and c_type(dtype) in ("float", "int")
+        )
+        width = max(rows.width, columns.width)
+
+        builder = context.builder()
+        starts = list(accumulate(map(len, problem.stages), initial=0))
+        builder.define(
+            result_t=c_type(dtype, rows.width),
+            term_t=c_type(dtype, width),
+            LANES=lanes,
+            LANE_STRIDE=lane_stride,
+            SHUFFLES=shuffles,
+            RUN=run,
+            ROW_WIDTH=rows.width,
+            ROW_GROUPS=row_groups,
+            COLUMN_WIDTH=columns.width,
+            COLUMN_VECTORS=columns.vectors,
+            SPLIT=split.extent != 1,
+            SPLIT_VECTORS=ceil_divide(columns.vectors, split.extent),
+            STAGES=len(problem.stages),
+            REDUCTIONS=len(reductions),
+            WRITES_ELEMENTS=bool(problem.element_stores),
+            UNROLL_COLUMNS="" if context.on_cpu else '_Pragma("unroll 4")',
+            STORE_LANES=f"vstore{columns.width}",
+            AS_RESULT=f"as_{c_type(dtype)}",
+        )
+        builder.macro("FROM_LANE(x)", "((x) & 1)" if dtype.kind == "b" else "(x)")
+        builder.macro(
+            "STAGE_START(s)",
+            "(" + "".join(f"(s) == {s} ? {n} : " for s, n in enumerate(starts)) + "0)",
+        )
+        combines = [reduction.combine for reduction in reductions]
+        builder.identities(
+            "identity", [reduction.identity for reduction in reductions], dtype, width
+        )
+        builder.combiner("combine_terms", combines, dtype, width)
+        builder.combiner("combine_results", combines, dtype, rows.width)
+        for n, stage in enumerate(problem.stages):
+            terms, fills = [r.term for r in stage], [r.identity for r in stage]
+            builder.read_many(f"load_stage{n}", [rows, columns], terms, fills, results)
+        calls = (
+            f"if (stage == {n}) load_stage{n}(row, column, given, out);"
+            for n in range(len(problem.stages))
+        )
+        builder.macro("load_terms(stage, row, column, given, out)", " ".join(calls))
+        builder.write("store_row", [Walk("split", (split,)), rows], stores, results)
+        if problem.element_stores:
+            builder.write("store_elements", [rows, columns], problem.element_stores, results)
+        return builder.kernel(self.name, ["reduce.cl"], row_groups * split.extent, threads)
+
+
+class Row(Reduce):
+    name = "row"
+
+    def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
+        return "one pass over a row is enough" if is_single_pass(problem) else None
+
+
+def partial_totals(
+    reductions: Sequence[Reduction],
+    rows: tuple[Variable, ...],
+    split: Variable,
+    stores: tuple[Store, ...],
+    context: Context,
+) -> tuple[list[Store], ReduceProblem]:
+    """Stores that put each split's totals aside, and the problem that combines and finishes them."""
+    axes = (split, *rows)
+    extents = [axis.extent for axis in axes]
+    offset = index.flatten([axis.index for axis in axes], extents)
+    aside = [
+        Store(context.memory.scratch(r.result.dtype, index.product(extents)), offset, r.result)
+        for r in reductions
+    ]
+    stage = tuple(
+        replace(r, term=scalar.load(s.buffer, offset))
+        for r, s in zip(reductions, aside, strict=True)
+    )
+    return aside, ReduceProblem(stores, rows, (split,), (stage,))
+
+
+def finishing_kernel(problem: ReduceProblem, context: Context) -> Kernel:
+    (parameters,) = Reduce().candidates(problem, context)
+    return Reduce().kernels(problem, {**parameters, "splits": 1}, context)[0]

@@ -1,0 +1,19 @@
+// Scatter as a gather. The keys are sorted, so each vector of the result bisects for its own
+// updates and applies them in order: no atomics, and the same bits on every run.
+
+KERNEL(THREADS) ENTRY(PARAMETERS) {
+  const index_t first = (index_t)get_global_id(0) * RUN;
+  const index_t last = min(first + RUN, (index_t)(ROWS * ROW_VECTORS));
+  for (index_t vector = first; vector < last; vector++) {
+    const index_t row = vector / ROW_VECTORS, column = vector % ROW_VECTORS * WIDTH;
+    index_t low = 0, high = ENTRIES;
+    while (low < high) {
+      const index_t probe = low + (high - low) / 2;
+      if (load_key(probe) < row) low = probe + 1;
+      else high = probe;
+    }
+    term_t total = load_initial(row, column);
+    for (; low < ENTRIES && load_key(low) == row; low++) total = combine(0, total, load_update(low, column));
+    store(row, column, &total);
+  }
+}

@@ -1,0 +1,85 @@
+"""What a template's descriptor declares, and what it may ask of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
+
+from anydnn.expr.index import Index
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.signature import Signature
+from anydnn.expr.size import Scope
+from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.problems import Problem
+from anydnn.target import Target
+from anydnn.tensor.dtype import DType
+from anydnn.tensor.layout import Layout
+
+P = TypeVar("P", bound=Problem)
+Parameters = Mapping[str, Any]
+
+COUNTERS = 4096
+
+
+class Memory(Protocol):
+    def scratch(self, dtype: DType, count: Index) -> Buffer:
+        """Space that lives for this problem's kernels alone."""
+
+    def counters(self) -> Buffer:
+        """`COUNTERS` int32 zeros, which a kernel must leave as it found them."""
+
+    def pack(self, weights: Buffer, layout: Layout) -> None:
+        """Asks for the weights in this layout."""
+
+
+@dataclass(frozen=True)
+class Context:
+    target: Target
+    scope: Scope
+    memory: Memory
+    wide: bool = False
+    """Whether indices need 64 bits."""
+    aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    """Buffers that are written in place of another."""
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.target.kind == "cpu"
+
+    def present(self, size: Index) -> int:
+        return self.scope.present(size)
+
+    def builder(self) -> KernelBuilder:
+        return KernelBuilder(Signature(self.wide, self.aliases))
+
+    def vector_width(self, itemsize: int) -> int:
+        """A register on a CPU; on a GPU, the 16 bytes that a thread loads at once."""
+        if self.on_cpu:
+            return max(self.target.vector_width * 4 // max(itemsize, 4), 1)
+        return min(16 // itemsize, 8)
+
+
+class Template(Generic[P]):
+    name: ClassVar[str]
+    family: ClassVar[str]
+
+    def refusal(self, problem: P, context: Context) -> str | None:
+        """Why it cannot serve the problem, if it cannot."""
+        return None
+
+    def candidates(self, problem: P, context: Context) -> Iterable[Parameters]:
+        """The values of its tunable parameters that are worth considering."""
+        return [{}]
+
+    def estimate(self, problem: P, parameters: Parameters, context: Context) -> float:
+        """A cost that ranks candidates within the family."""
+        return 0
+
+    def kernels(self, problem: P, parameters: Parameters, context: Context) -> list[Kernel]:
+        raise NotImplementedError
+
+
+def power_of_two_below(limit: float) -> int:
+    """The greatest power of two that is at most `limit`, and at least 1."""
+    return 1 << max(int(limit).bit_length() - 1, 0)

@@ -1,0 +1,138 @@
+"""Descriptors of window.cl: `pooling` reads one tensor, `depthwise` multiplies it by weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from anydnn.expr import index, scalar
+from anydnn.expr.index import Atom, Index, Variable, ceil_divide
+from anydnn.expr.signature import c_type
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.map import elementwise_dispatch, vector_walk
+from anydnn.kernels.problems import ReduceProblem, Store
+from anydnn.kernels.template import Context, Parameters, Template
+from anydnn.kernels.walk import Walk, accesses
+
+_MOST_TAPS, _MOST_LINES = 11, 49
+_THREADS_PER_UNIT = 512
+
+
+def _sliding_axis(problem: ReduceProblem) -> Variable | None:
+    """The output axis that moves through the input as the window's last axis does."""
+    for load in scalar.loads([problem.reductions[0].term]):
+        strides = {
+            atoms[0]: step
+            for atoms, step in index.by_coordinate(load.indices[0]).items()
+            if len(atoms) == 1
+        }
+        tap_stride = strides.get(problem.columns[-1], 0)
+        for axis in problem.rows:
+            if tap_stride != 0 and index.divide_exactly(strides.get(axis, 0), tap_stride) in (1, 2):
+                return axis
+    return None
+
+
+class Pooling(Template[ReduceProblem]):
+    name, family = "pooling", "reduce"
+    weighted = False
+
+    def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
+        if (
+            len(problem.reductions) > 1
+            or problem.element_stores
+            or not problem.rows
+            or not problem.columns
+        ):
+            return "it computes one reduction for each output"
+        taps, lines = (
+            problem.columns[-1].extent,
+            index.product(a.extent for a in problem.columns[:-1]),
+        )
+        if not (
+            isinstance(taps, int)
+            and isinstance(lines, int)
+            and 0 < taps <= _MOST_TAPS
+            and lines <= _MOST_LINES
+        ):
+            return f"its windows are fixed, of at most {_MOST_LINES} lines of {_MOST_TAPS} taps"
+        if _sliding_axis(problem) is None:
+            return "the windows do not overlap or touch"
+        if (len(scalar.loads([problem.reductions[0].term])) > 1) != self.weighted:
+            return "the taps have no weights" if self.weighted else "the taps have weights"
+        return None
+
+    def candidates(self, problem: ReduceProblem, context: Context) -> Iterable[Parameters]:
+        axis = _sliding_axis(problem)
+        assert axis is not None
+        if axis == problem.rows[-1] or not isinstance(axis.extent, int):
+            return [{"strip": 1}]
+        return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7) if axis.extent % strip == 0]
+
+    def estimate(self, problem: ReduceProblem, parameters: Parameters, context: Context) -> float:
+        """Loads for each output, which is below any plain reduction's 1, unless the device starves."""
+        strip, taps = parameters["strip"], context.present(problem.columns[-1].extent)
+        threads = context.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
+        starved = not context.on_cpu and threads < context.target.compute_units * _THREADS_PER_UNIT
+        return (
+            0.99
+            if strip > 1 and (starved or strip > 4)
+            else (strip + taps - 1) / (strip * taps) * 0.98
+        )
+
+    def kernels(
+        self, problem: ReduceProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        (reduction,), strip, axis = problem.reductions, parameters["strip"], _sliding_axis(problem)
+        assert axis is not None
+        strips, within = Variable("strips", axis.extent // strip), Variable("within", strip)
+        taps, dtype = problem.columns[-1], reduction.result.dtype
+        assert isinstance(taps.extent, int)
+
+        def at(step: Index) -> dict[Atom, Index]:
+            return {axis: strips.index * strip + step}
+
+        terms = [
+            scalar.substitute([reduction.term], at(step) | {taps: tap})[0]
+            for step in range(strip)
+            for tap in range(taps.extent)
+        ]
+        result, *values = scalar.substitute(
+            [reduction.result, *(s.value for s in problem.stores)], at(within.index)
+        )
+        stores = [
+            Store(store.buffer, index.substitute(store.offset, at(within.index)), value)
+            for store, value in zip(problem.stores, values, strict=True)
+        ]
+        rows = [strips if row == axis else row for row in problem.rows]
+        walk = vector_walk("position", rows, accesses(terms[: taps.extent], stores), context)
+        lines = Walk("line", problem.columns[:-1])
+        threads, run = elementwise_dispatch(walk, context)
+        run = max(run // 4 // strip, 1)
+
+        builder = context.builder()
+        builder.define(
+            term_t=c_type(dtype, walk.width),
+            VECTORS=walk.vectors,
+            WIDTH=walk.width,
+            RUN=run,
+            STRIP=strip,
+            TAPS=taps.extent,
+            LINES=lines.vectors,
+            UNROLL_LINES="UNROLL"
+            if context.present(lines.vectors) <= 3 and not context.on_cpu
+            else "",
+        )
+        builder.identities("identity", [reduction.identity], dtype, walk.width)
+        builder.combiner("combine", [reduction.combine], dtype, walk.width)
+        builder.read_many("load_line", [walk, lines], terms, [reduction.identity] * len(terms))
+        builder.write("store", [walk, Walk("step", (within,))], stores, [result])
+        return [
+            builder.kernel(
+                self.name, ["window.cl"], ceil_divide(walk.vectors, threads * run), threads
+            )
+        ]
+
+
+class Depthwise(Pooling):
+    name = "depthwise"
+    weighted = True

@@ -1,0 +1,1 @@
+"""Binding, running and profiling programs; the weight store; the cache of programs."""

@@ -1,0 +1,28 @@
+"""Working memory, which a model's programs share because they never run at the same time."""
+
+from __future__ import annotations
+
+from anydnn.runtime import Device, Memory
+
+
+class Arenas:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._memories: dict[tuple[int, int], Memory] = {}
+        self.generation = 0
+        """Grows whenever an arena moves."""
+
+    def get(self, stage: int, number: int, nbytes: int) -> Memory:
+        """An arena of at least this size. Its contents are lost if it has to grow."""
+        key = stage, number
+        if key not in self._memories or self._memories[key].nbytes < nbytes:
+            self.generation += 1
+            # What has grown once will grow again, as a decoder's memory does with every token.
+            if self._memories.pop(key, None):
+                nbytes = min(nbytes + nbytes // 4, self._device.target.max_buffer_bytes)
+            self._memories[key] = self._device.allocate(nbytes)
+        return self._memories[key]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(memory.nbytes for memory in self._memories.values())

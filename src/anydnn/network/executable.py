@@ -1,0 +1,286 @@
+"""A Program bound to a device: kernel objects with their arguments set, replayed from lists."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from anydnn.compiler.memory import arena_offsets
+from anydnn.compiler.program import Branch, Program, Read, Repeat, Stage, Step, kernels_in
+from anydnn.errors import InputError
+from anydnn.expr import index
+from anydnn.expr.index import compile_sizes
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.signature import OFFSET_UNIT
+from anydnn.expr.size import RELATIONS, Scope, map_sizes
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.template import COUNTERS
+from anydnn.network.arenas import Arenas
+from anydnn.network.store import WeightStore
+from anydnn.runtime import Device, DeviceArray, Launch, Memory
+from anydnn.tensor.dtype import Array
+from anydnn.tensor.layout import Layout
+
+_OFFSET_BYTES = 4
+
+
+class UnservedError(Exception):
+    """The sizes at hand break one of the program's assumptions, which the message states."""
+
+
+@dataclass
+class Run:
+    """One run's state, and then its record."""
+
+    values: dict[str, int]
+    memories: dict[Buffer, Memory] = field(default_factory=dict)
+    """The inputs and outputs."""
+    outputs: dict[str, DeviceArray] = field(default_factory=dict)
+    launches: int = 0
+    timings: list[tuple[Kernel, float]] | None = None
+
+
+class _Batch:
+    """Kernels that run one after another with no wait."""
+
+    def __init__(self, kernels: Sequence[Kernel], device: Device) -> None:
+        self.kernels = kernels
+        self.launches = [device.kernel(kernel.source) for kernel in kernels]
+        sizes = [
+            size for kernel in kernels for size in (kernel.groups, *(a.size for a in kernel.sizes))
+        ]
+        self._evaluate = compile_sizes(sizes)
+        self._symbols = sorted({repr(symbol) for size in sizes for symbol in index.leaves(size)})
+        self._sized_for: list[int] | None = None
+        self.active: list[Launch] = []
+
+    def set_sizes(self, values: Mapping[str, int]) -> None:
+        present = [values[symbol] for symbol in self._symbols]
+        if present == self._sized_for:
+            return
+        numbers, self._sized_for, self.active = self._evaluate(values), None, []
+        start = 0
+        for kernel, launch in zip(self.kernels, self.launches, strict=True):
+            if numbers[start] > 0:
+                launch.set_work(numbers[start], kernel.group_size)
+                for n, argument in enumerate(kernel.sizes):
+                    number = argument.number(numbers[start + 1 + n])
+                    launch.set_integer(2 * len(kernel.buffers) + n, number, kernel.size_bytes)
+                self.active.append(launch)
+            start += 1 + len(kernel.sizes)
+        self._sized_for = present
+
+
+@dataclass
+class _BoundRepeat:
+    step: Repeat
+    body: list[_Bound]
+
+
+@dataclass
+class _BoundBranch:
+    step: Branch
+    if_true: list[_Bound]
+    if_false: list[_Bound]
+
+
+_Bound = _Batch | Read | _BoundRepeat | _BoundBranch
+
+
+class _BoundStage:
+    def __init__(
+        self, stage: Stage, steps: list[_Bound], outputs: Mapping[str, tuple[Buffer, Layout]]
+    ) -> None:
+        self.stage, self.steps, self.outputs = stage, steps, outputs
+        self._guard_sides = compile_sizes(
+            [side for g in stage.guards for side in (g.left, g.right)]
+        )
+        self.tenant_bytes = [
+            compile_sizes([tenant.nbytes for tenant in arena]) for arena in stage.arenas
+        ]
+        self.placed_for: tuple[dict[str, int], int] | None = None
+        self.layouts: dict[str, tuple[Layout, int]] = {}
+
+    def check_guards(self, values: Mapping[str, int]) -> None:
+        sides = iter(self._guard_sides(values))
+        for guard in self.stage.guards:
+            if not RELATIONS[guard.relation](next(sides), next(sides)):
+                raise UnservedError(f"the guard {guard} failed")
+
+
+class Executable:
+    """Only one thread may run it at a time. Its kernels must have been built."""
+
+    def __init__(
+        self, program: Program, device: Device, store: WeightStore, arenas: Arenas
+    ) -> None:
+        self.program, self.device, self.store, self.arenas = program, device, store, arenas
+        self._arguments: dict[Buffer, list[tuple[Launch, int]]] = {}
+        self._kernel_of: dict[Launch, Kernel] = {}
+        self._tenants: dict[Buffer, tuple[int, int, int]] = {}
+        """The stage, arena and offset of each."""
+        self._stages: list[_BoundStage] = []
+        waiting = dict(program.outputs)
+        for stage in program.stages:
+            written = {buffer for kernel in kernels_in(stage.steps) for buffer in kernel.written}
+            ready = [
+                n
+                for n, (buffer, _) in waiting.items()
+                if buffer in written or stage is program.stages[-1]
+            ]
+            self._stages.append(
+                _BoundStage(stage, self._bound(stage.steps), {n: waiting.pop(n) for n in ready})
+            )
+
+        self._weights = {
+            buffer: store.prepared(*weight, device) for buffer, weight in program.weights.items()
+        }
+        self._weights_version = -1
+        self.fixed = {buffer: copy.memory for buffer, copy in self._weights.items()}
+        self.fixed |= {
+            buffer: store.resident(name, device) for name, buffer in program.variables.items()
+        }
+        for words, count in ((program.fault_word, 1), (program.counters, COUNTERS)):
+            if words in self._arguments:
+                self.fixed[words] = device.allocate(4 * count)
+                device.zero(self.fixed[words])
+        for buffer, memory in self.fixed.items():
+            self._bind(buffer, memory)
+
+    def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
+        bound: list[_Bound] = []
+        for _, run in groupby(steps, lambda step: isinstance(step, Kernel) or id(step)):
+            first, *rest = run
+            if isinstance(first, Kernel):
+                bound.append(self._batch(list(kernels_in([first, *rest]))))
+            elif isinstance(first, Repeat):
+                bound.append(_BoundRepeat(first, self._bound(first.body)))
+            elif isinstance(first, Branch):
+                bound.append(
+                    _BoundBranch(first, self._bound(first.if_true), self._bound(first.if_false))
+                )
+            else:
+                bound.append(first)
+        return bound
+
+    def _batch(self, kernels: Sequence[Kernel]) -> _Batch:
+        batch = _Batch(kernels, self.device)
+        for kernel, launch in zip(kernels, batch.launches, strict=True):
+            self._kernel_of[launch] = kernel
+            for position, buffer in enumerate(kernel.buffers):
+                self._arguments.setdefault(buffer, []).append((launch, 2 * position))
+        return batch
+
+    def _bind(self, buffer: Buffer, memory: Memory, offset: int = 0) -> None:
+        for launch, position in self._arguments.get(buffer, ()):
+            launch.set_memory(position, memory)
+            launch.set_integer(position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
+
+    def check_guards(self, values: Mapping[str, int]) -> None:
+        """Raises UnservedError if the inputs' sizes alone rule this program out."""
+        self._stages[0].check_guards(values)
+
+    def refresh_weights(self) -> None:
+        if self._weights_version != self.store.version:
+            self.store.refresh(self._weights.values(), self.device)
+            self._weights_version = self.store.version
+
+    def run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
+        """Queues the program. If it raises UnservedError, no variable has changed."""
+        self.refresh_weights()
+        for name, buffer in self.program.inputs.items():
+            run.memories[buffer] = inputs[name]
+            self._bind(buffer, inputs[name])
+        for number, stage in enumerate(self._stages):
+            if stage.placed_for != (run.values, self.arenas.generation):
+                self._place(number, stage, run.values)
+            for name, (buffer, _) in stage.outputs.items():
+                layout, nbytes = stage.layouts[name]
+                memory = run.memories[buffer] = self.device.allocate(nbytes)
+                run.outputs[name] = DeviceArray(self.device, layout, memory)
+                self._bind(buffer, memory)
+            if stage is self._stages[-1] and self.program.variables:
+                self.store.changed(self.program.variables)
+                self._weights_version = self.store.version
+            self._execute(stage.steps, run)
+        if self.program.fault_word in self.fixed:
+            self.device.on_next_wait(self, self._raise_fault)
+        self.device.flush()
+
+    def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
+        stage.placed_for = None
+        stage.check_guards(values)
+        for place, (arena, tenant_bytes) in enumerate(
+            zip(stage.stage.arenas, stage.tenant_bytes, strict=True)
+        ):
+            offsets, nbytes = arena_offsets(arena, tenant_bytes(values))
+            if nbytes > self.device.target.max_buffer_bytes:
+                raise UnservedError(
+                    f"an arena outgrew the device's {self.device.target.max_buffer_bytes:,} bytes"
+                )
+            memory = self.arenas.get(number, place, nbytes)
+            for tenant, offset in zip(arena, offsets, strict=True):
+                self._tenants[tenant.buffer] = number, place, offset
+                self._bind(tenant.buffer, memory, offset)
+        scope = Scope(values)
+        for name, (_, layout) in stage.outputs.items():
+            layout = map_sizes(layout, lambda size: scope.present(size.expression))
+            stage.layouts[name] = layout, int(layout.nbytes)
+        stage.placed_for = dict(values), self.arenas.generation
+
+    def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
+        for step in steps:
+            if isinstance(step, _Batch):
+                step.set_sizes(run.values)
+                run.launches += len(step.active)
+                if run.timings is None:
+                    self.device.replay(step.active)
+                else:
+                    run.timings += zip(
+                        map(self._kernel_of.__getitem__, step.active),
+                        self.device.time(step.active),
+                        strict=True,
+                    )
+            elif isinstance(step, _BoundRepeat):
+                for counter in range(Scope(run.values).present(step.step.count)):
+                    if step.step.until and self._read(step.step.until, 1, run)[0]:
+                        break
+                    run.values[step.step.counter] = counter
+                    self._execute(step.body, run)
+                run.values.pop(step.step.counter, None)
+            elif isinstance(step, _BoundBranch):
+                self._execute(
+                    step.if_true if self._read(step.step.predicate, 1, run)[0] else step.if_false,
+                    run,
+                )
+            else:
+                self._learn_sizes(step, run)
+
+    def _learn_sizes(self, step: Read, run: Run) -> None:
+        numbers = self._read(step.buffer, len(step.meanings), run).tolist()
+        self._raise_fault()  # a size that came from a bad index means nothing
+        for meaning, number in zip(step.meanings, numbers, strict=True):
+            if isinstance(meaning, str) and number >= 0:
+                run.values[meaning] = number
+            elif meaning != number:
+                raise UnservedError(f"a number read from the device was {number}, not {meaning}")
+
+    def _read(self, buffer: Buffer, count: int, run: Run) -> Array:
+        contents = np.empty(count, buffer.dtype)
+        if buffer in self._tenants:
+            stage, arena, offset = self._tenants[buffer]
+            self.device.read(self.arenas.get(stage, arena, 0), contents, offset)
+        elif count:
+            self.device.read(run.memories.get(buffer) or self.fixed[buffer], contents)
+        return contents
+
+    def _raise_fault(self) -> None:
+        if (memory := self.fixed.get(self.program.fault_word)) is not None:
+            code = np.empty((), np.int32)
+            self.device.read(memory, code)
+            if code:
+                self.device.zero(memory)
+                raise InputError(self.program.faults[int(code) - 1])

@@ -1,0 +1,58 @@
+"""The options that `load`, `compile` and `Network` share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from anydnn.compiler.settings import Settings
+from anydnn.errors import InputError, UnsupportedError
+from anydnn.kernels.selector import Override, check_overrides
+from anydnn.runtime import Device
+from anydnn.tensor import dtype as dtypes
+
+_PRECISIONS = {None: None, "float32": None, "float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str | int | Device | None = None
+    """A kind, an index or part of a name. By default ANYDNN_DEVICE, or else the best device."""
+    precision: str | None = None
+    """"float16" or "bfloat16" stores and multiplies float32 tensors in 16 bits."""
+    optimize: bool = True
+    """False turns off folding and fusion, so that each op has a kernel of its own."""
+    tune: bool = False
+    profile: bool = False
+    """Times each kernel, for `profile()`. Runs then wait for the device."""
+    dump_dir: str | os.PathLike[str] | None = None
+    """Where to write the graph after each pass, and each kernel's source."""
+    portable: bool = False
+    """Uses only the plain OpenCL C 1.2 GPU kernels, whatever the device."""
+    kernels: Mapping[str, Override] = field(default_factory=dict)
+    """Templates to force, by a node's id or by family: {"gemm": "gemm_mma"}."""
+    exact_shapes: bool = False
+    """Compiles for each shape anew, so that no size is ever symbolic."""
+
+    @staticmethod
+    def parse(**options: Any) -> Options:
+        names = [option.name for option in fields(Options)]
+        if unknown := [name for name in options if name not in names]:
+            raise TypeError(f"{unknown[0]!r} is not an option; the options are {', '.join(names)}")
+        parsed = Options(**options)
+        if parsed.precision not in _PRECISIONS:
+            raise InputError(
+                f"precision must be 'float32', 'float16' or 'bfloat16', not {parsed.precision!r}"
+            )
+        if parsed.tune:
+            raise UnsupportedError(
+                "tune=True: this version has no tuner; it picks kernels by estimated cost"
+            )
+        check_overrides(parsed.kernels)
+        return parsed
+
+    def settings(self, device: Device) -> Settings:
+        target = device.target.portable() if self.portable else device.target
+        return Settings(target, _PRECISIONS[self.precision], self.optimize, dict(self.kernels))

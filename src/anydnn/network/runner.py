@@ -1,0 +1,313 @@
+"""What Model and Network share: from a call's shapes to a program that serves them, and its run."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anydnn.compiler.pipeline import compile_graph
+from anydnn.compiler.program import Implementation
+from anydnn.errors import DeviceError, InputError
+from anydnn.expr.size import Scope, present
+from anydnn.graph.evaluate import evaluate
+from anydnn.graph.leaves import Input, Stored
+from anydnn.graph.node import Label, Value, in_order
+from anydnn.graph.topology import Port
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.arenas import Arenas
+from anydnn.network.description import Dump, describe
+from anydnn.network.executable import Executable, Run, UnservedError
+from anydnn.network.feed import Tensor, check_names, checked_feed, dimension_names, dimensions
+from anydnn.network.options import Options
+from anydnn.network.store import WeightStore
+from anydnn.runtime import DeviceArray, Memory, select_device, to_device
+from anydnn.tensor.dtype import Array
+from anydnn.tensor.layout import Format, Layout, Padding
+
+Build = Callable[[Trace, Mapping[str, Value]], Graph]
+_Arrangements = tuple[tuple[Format, Padding], ...]
+
+MOST_PROGRAMS = 16
+# While compiling, a size that depends on no more data than this is worked out with NumPy.
+_SHAPE_ARITHMETIC = 4096
+
+_log = logging.getLogger("anydnn")
+
+
+@dataclass
+class Stats:
+    compilations: int = 0
+    """Programs planned so far."""
+    builds: int = 0
+    """Kernels that the driver has compiled so far, not counting those found in a cache."""
+    kernels: int = 0
+    """The last run's launches."""
+    host_nodes: int = 0
+    """Nodes whose data the last run computed on the host."""
+    peak_bytes: int = 0
+    """All the device memory that the last run held, weights included."""
+
+
+@dataclass(eq=False)
+class _Compiled:
+    """A graph for some sizes of the inputs, and what runs it: an executable, or else NumPy."""
+
+    exact: Mapping[str, int]
+    arrangements: _Arrangements
+    graph: Graph
+    results: Mapping[Label, Sequence[Value]]
+    executable: Executable | None
+
+    def check(self, sizes: Mapping[str, int], arrangements: _Arrangements) -> None:
+        if arrangements != self.arrangements:
+            raise UnservedError("an input has another rank, format or padding")
+        for name, size in sizes.items():
+            if size != self.exact.get(name, max(size, 1)):
+                assumed = f"== {self.exact[name]}" if name in self.exact else ">= 1"
+                raise UnservedError(f"the guard {name} {assumed} failed")
+        if self.executable:
+            self.executable.check_guards(sizes)
+
+
+class Runner:
+    """Threads may share one: they take turns to queue their runs."""
+
+    def __init__(
+        self, inputs: Sequence[Port], build: Build, store: WeightStore, options: Options
+    ) -> None:
+        self.inputs = list(inputs)
+        self.device = select_device(options.device)
+        self.stats = Stats()
+        self._build, self._store, self._options = build, store, options
+        self._arenas = Arenas(self.device)
+        self._programs: deque[_Compiled] = deque(maxlen=MOST_PROGRAMS)
+        """The one that ran last comes first."""
+        self._first_sizes: dict[str, int] = {}
+        self._changing: set[str] = set()
+        self._last: tuple[_Compiled, Run] | None = None
+        self._last_call: tuple[object, dict[str, int], _Arrangements] | None = None
+
+    def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """The outputs by name: arrays, or at once device arrays if every input is one."""
+        tensors = checked_feed(self.inputs, feed, self.device)
+        stays_on_device = bool(tensors) and all(
+            isinstance(x, DeviceArray) for x in tensors.values()
+        )
+        with self._store.lock:
+            outputs = self._run(tensors)
+            if stays_on_device:
+                return {name: self._on_device(x) for name, x in outputs.items()}
+            if not outputs:
+                self.device.synchronize()
+            return {
+                name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in outputs.items()
+            }
+
+    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """Compiles for inputs of these shapes now. Inputs of a fixed shape may be left out."""
+        fixed = {
+            p.name: p.shape
+            for p in self.inputs
+            if p.shape is not None and all(type(n) is int for n in p.shape)
+        }
+        shapes = {**fixed, **shapes}  # type: ignore[dict-item]
+        check_names(self.inputs, shapes)
+        for name, shape in shapes.items():
+            if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+                raise InputError(
+                    f"the shape of the input {name!r} must be whole numbers, not {shape}"
+                )
+        zeros = {
+            p.name: np.broadcast_to(np.zeros((), p.dtype), shapes[p.name]) for p in self.inputs
+        }
+        with self._store.lock:
+            next(self._candidates(zeros))
+
+    def read(self, name: str) -> Array:
+        """A copy of a variable's contents."""
+        return self._store.read(name)
+
+    def write(self, name: str, array: Any) -> None:
+        self._store.write(name, array)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """One JSON-serialisable object for each node as it was written, for the last run's shapes."""
+        if not self._programs:
+            free = {
+                p.name: [1 if n is None or isinstance(n, str) else n for n in p.shape or ()]
+                for p in self.inputs
+            }
+            self.prepare(free)
+        compiled, run = self._last or (self._programs[0], Run({}))
+        if compiled.executable:
+            implementations = compiled.executable.program.implementations
+        else:
+            implementations = {
+                n.label: Implementation("reference") for n in compiled.graph.nodes() if n.label
+            }
+        return describe(compiled.results, compiled.graph, implementations, run.values)
+
+    def profile(self) -> list[dict[str, Any]]:
+        """Each launch of the last run: its kernel, the nodes in it, and its seconds on the device."""
+        if self._last is None or self._last[1].timings is None:
+            raise InputError("there is no profile: pass profile=True, then run")
+        return [
+            {"kernel": kernel.source.template, "nodes": list(kernel.nodes), "seconds": seconds}
+            for kernel, seconds in self._last[1].timings
+        ]
+
+    def _on_device(self, x: Tensor) -> DeviceArray:
+        return x if isinstance(x, DeviceArray) else to_device(x, self.device)
+
+    def _run(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        candidates = self._candidates(tensors)
+        compiled, sizes = next(candidates)
+        memories = self._upload(tensors) if compiled.executable else {}
+        while compiled.executable:
+            run = Run(dict(sizes), timings=[] if self._options.profile else None)
+            try:
+                compiled.executable.run(run, memories)
+            except UnservedError as error:
+                compiled, sizes = candidates.send(str(error))
+                continue
+            held = {*run.memories.values(), *compiled.executable.fixed.values()}
+            self.stats.peak_bytes = self._arenas.nbytes + sum(memory.nbytes for memory in held)
+            self.stats.kernels = run.launches
+            self._last = compiled, Run(run.values, timings=run.timings)
+            return {name: run.outputs[name] for name in compiled.graph.outputs}
+        return self._evaluate(compiled, tensors)
+
+    def _layout(self, port: Port, tensor: Tensor) -> Layout:
+        return tensor.layout if isinstance(tensor, DeviceArray) else port.layout(tensor.shape)
+
+    def _upload(self, tensors: Mapping[str, Tensor]) -> dict[str, Memory]:
+        arrays = {
+            port.name: x
+            if isinstance(x := tensors[port.name], DeviceArray)
+            else to_device(x, self.device, format=port.format, padding=port.padding or None)
+            for port in self.inputs
+        }
+        return {name: array.memory for name, array in arrays.items()}
+
+    def _candidates(
+        self, tensors: Mapping[str, Tensor]
+    ) -> Generator[tuple[_Compiled, dict[str, int]], str, None]:
+        """The programs that may serve these inputs, the last being a new one.
+
+        A guard on a size that comes from data fails only in mid-run. The caller then sends the reason.
+        """
+        call = [x.layout if isinstance(x, DeviceArray) else x.shape for x in tensors.values()]
+        if self._last_call is None or self._last_call[0] != call:
+            layouts = [self._layout(port, tensors[port.name]) for port in self.inputs]
+            sizes = dimensions(self.inputs, {name: x.shape for name, x in tensors.items()})
+            self._last_call = (
+                call,
+                sizes,
+                tuple((layout.format, layout.padding) for layout in layouts),
+            )
+        _, sizes, arrangements = self._last_call
+        reasons = []
+        for compiled in list(self._programs):
+            try:
+                compiled.check(sizes, arrangements)
+            except UnservedError as error:
+                reasons.append(str(error))
+                continue
+            if compiled.executable or not compiled.graph.readings:
+                self._programs.remove(compiled)
+                self._programs.appendleft(compiled)
+                reasons.append((yield compiled, sizes))
+        _log.debug(
+            "compiling for %s: %s",
+            sizes or "fixed shapes",
+            "; ".join(dict.fromkeys(reasons)) or "the first call",
+        )
+        self._programs.appendleft(self._compile(tensors, sizes, arrangements))
+        reason = yield self._programs[0], sizes
+        raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
+
+    def _compile(
+        self, tensors: Mapping[str, Tensor], sizes: Mapping[str, int], arrangements: _Arrangements
+    ) -> _Compiled:
+        self._changing |= {
+            name for name, size in sizes.items() if self._first_sizes.setdefault(name, size) != size
+        }
+        is_exact = self._options.exact_shapes or self.device.kind == "reference"
+        symbolic = frozenset(
+            name for name in sizes if name in self._changing and sizes[name] and not is_exact
+        )
+        scope = Scope()
+        named = {
+            name: scope.symbol(name, size) if name in symbolic else size
+            for name, size in sizes.items()
+        }
+        trace, inputs = Trace(scope, lambda graph: self._measure(graph, tensors)), {}
+        for port, (format, padding) in zip(self.inputs, arrangements, strict=True):
+            shape = tuple(
+                named[n] if isinstance(n, str) else n
+                for n in dimension_names(port, len(format.order))
+            )
+            inputs[port.name] = Input(port.name, Layout(port.dtype, shape, format, padding))()
+        graph = self._build(trace, inputs)
+        graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
+        self.stats.compilations += 1
+        executable = None if self.device.kind == "reference" else self._executable(graph)
+        exact = {name: size for name, size in sizes.items() if name not in symbolic}
+        return _Compiled(exact, arrangements, graph, trace.results, executable)
+
+    def _executable(self, graph: Graph) -> Executable:
+        dump = None if self._options.dump_dir is None else Dump(Path(self._options.dump_dir))
+        program = compile_graph(
+            graph, self._options.settings(self.device), dump.graph if dump else None
+        )
+        if dump:
+            dump.kernels(program)
+        # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
+        with ThreadPoolExecutor(1) as pool:
+            building = pool.submit(self.device.build, [kernel.source for kernel in program.kernels])
+            weights = [
+                self._store.prepared(*weight, self.device) for weight in program.weights.values()
+            ]
+            self._store.refresh(weights, self.device)
+            self.stats.builds += building.result()
+        return Executable(program, self.device, self._store, self._arenas)
+
+    def _contents(self, tensors: Mapping[str, Tensor]) -> Callable[[Stored], Array]:
+        return lambda leaf: (
+            np.asarray(tensors[leaf.name])
+            if isinstance(leaf, Input)
+            else self._store.contents(leaf.name)
+        )
+
+    def _measure(self, graph: Graph, tensors: Mapping[str, Tensor]) -> Array:
+        """Runs the start of a graph, to learn a size on which the rest of it depends."""
+        (value,) = graph.outputs.values()
+        nodes = in_order([value], lambda node: node.expansion or node.operands)
+        is_small = all(present(x.size) <= _SHAPE_ARITHMETIC for node in nodes for x in node.results)
+        with graph.scope.forgetting_guards():
+            if is_small or self.device.kind == "reference":
+                return evaluate([value], self._contents(tensors))[0]
+            run = Run(dict(graph.scope.values))
+            self._executable(graph).run(run, self._upload(tensors))
+        return run.outputs.popitem()[1].numpy()
+
+    def _evaluate(self, compiled: _Compiled, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+        graph = compiled.graph
+        results = evaluate(
+            [*graph.outputs.values(), *graph.updates.values()], self._contents(tensors)
+        )
+        outputs = {
+            name: np.array(x, order="C") for name, x in zip(graph.outputs, results, strict=False)
+        }
+        for name, x in zip(graph.updates, results[len(outputs) :], strict=True):
+            self._store.write(name, x)
+        self.stats.host_nodes = len({node.label for node in graph.nodes() if node.operands})
+        self._last = compiled, Run({})
+        return outputs

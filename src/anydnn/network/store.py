@@ -1,0 +1,146 @@
+"""One versioned store of weights, which all the programs of a model share."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from anydnn.compiler.markers import Weight
+from anydnn.errors import InputError
+from anydnn.graph.evaluate import evaluate
+from anydnn.graph.leaves import Variable
+from anydnn.graph.node import Value
+from anydnn.network.feed import converted
+from anydnn.runtime import Device, DeviceArray, Memory
+from anydnn.tensor.dtype import Array, saturate
+from anydnn.tensor.layout import Layout
+
+# Each holds one prepared tensor in host memory until it is uploaded.
+_PREPARING_THREADS = 4
+
+
+@dataclass
+class _Entry:
+    layout: Layout
+    host: Array | None
+    """None while the device's copy is the newer."""
+    resident: DeviceArray | None = None
+    """The copy that programs update in place."""
+    version: int = 0
+
+
+@dataclass(eq=False)
+class Prepared:
+    """A folded, cast and packed copy. It lives as long as a program uses it."""
+
+    weight: Weight
+    layout: Layout
+    memory: Memory
+    versions: tuple[int, ...] | None = None
+
+
+class WeightStore:
+    def __init__(self) -> None:
+        self.version = 0
+        """Grows with every change to any weight."""
+        self.lock = threading.RLock()
+        self._entries: dict[str, _Entry] = {}
+        self._prepared: WeakValueDictionary[tuple[str, Layout], Prepared] = WeakValueDictionary()
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._entries)
+
+    def add(self, name: str, array: Array, layout: Layout | None = None) -> None:
+        """The store keeps the array itself, and never writes to it."""
+        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape), array)
+
+    def layout(self, name: str) -> Layout:
+        return self._entry(name).layout
+
+    def variable(self, name: str) -> Value:
+        return Variable(name, self.layout(name))()
+
+    def _entry(self, name: str) -> _Entry:
+        if name not in self._entries:
+            shown = ", ".join(map(repr, self.names[:8])) + (
+                ", ..." if len(self._entries) > 8 else ""
+            )
+            raise InputError(f"there is no variable {name!r}; the variables are [{shown}]")
+        return self._entries[name]
+
+    def contents(self, name: str) -> Array:
+        """The store's own array, which must not be changed."""
+        entry = self._entry(name)
+        if entry.host is None:
+            assert entry.resident is not None
+            entry.host = entry.resident.numpy()
+        return entry.host
+
+    def read(self, name: str) -> Array:
+        with self.lock:
+            return self.contents(name).copy()
+
+    def write(self, name: str, data: Any) -> None:
+        with self.lock:
+            entry = self._entry(name)
+            array = np.array(converted(f"the variable {name!r}", data, entry.layout.dtype))
+            if array.shape != entry.layout.shape:
+                raise InputError(
+                    f"the variable {name!r} has the shape {entry.layout.shape}, not {array.shape}"
+                )
+            if entry.resident is not None:
+                entry.resident.device.write(entry.resident.memory, entry.layout.pack(array))
+            self.changed([name])
+            entry.host = array
+
+    def changed(self, names: Iterable[str]) -> None:
+        """Notes that the device's copies of these variables are about to be the newer."""
+        for name in names:
+            entry = self._entries[name]
+            self.version += 1
+            entry.host, entry.version = None, self.version
+
+    def resident(self, name: str, device: Device) -> Memory:
+        entry = self._entries[name]
+        if entry.resident is None:
+            memory = device.allocate(int(entry.layout.nbytes))
+            device.write(memory, entry.layout.pack(self.contents(name)))
+            entry.resident = DeviceArray(device, entry.layout, memory)
+        return entry.resident.memory
+
+    def prepared(self, weight: Weight, layout: Layout, device: Device) -> Prepared:
+        """The memory for a weight in a layout. `refresh` fills it."""
+        copy = self._prepared.get((weight.key, layout))
+        if copy is None:
+            copy = self._prepared[weight.key, layout] = Prepared(
+                weight, layout, device.allocate(int(layout.nbytes))
+            )
+        return copy
+
+    def refresh(self, copies: Iterable[Prepared], device: Device) -> None:
+        """Prepares again each copy whose variables have changed."""
+        stale = [copy for copy in dict.fromkeys(copies) if copy.versions != self._versions(copy)]
+        if not stale:
+            return
+        sources = {name: self.contents(name) for copy in stale for name in copy.weight.variables}
+        uploading = threading.Lock()
+
+        def prepare(copy: Prepared) -> None:
+            (array,) = evaluate([copy.weight.recipe], lambda leaf: sources[leaf.name])
+            contents = copy.layout.pack(saturate(array, copy.layout.dtype))
+            with uploading:
+                device.write(copy.memory, contents)
+            copy.versions = self._versions(copy)
+
+        with ThreadPoolExecutor(_PREPARING_THREADS) as pool:
+            list(pool.map(prepare, stale))
+
+    def _versions(self, copy: Prepared) -> tuple[int, ...]:
+        return tuple(self._entries[name].version for name in copy.weight.variables)
