@@ -1,8 +1,8 @@
 """Inputs and outputs that are not ordinary tensors, as ordinary tensors.
 
-A narrow type crosses in the type that carries it. A sequence or an optional comes in as its elements
-end to end, with a vector of their shapes that the program is specialised on; it goes out as one
-tensor for each element, with their count.
+A narrow type crosses in the type that carries it. A sequence or an optional comes in as its
+elements end to end, with a vector of their shapes that the program is specialised on; it goes out
+as one tensor for each element, with their count.
 """
 
 from __future__ import annotations
@@ -121,7 +121,7 @@ class Crossing:
 
     def decode(self, results: Mapping[str, Any]) -> Any:
         if self.name not in results:
-            length = int(_on_host(results[self._layout]))
+            length = int(np.asarray(results[self._layout]))
             return (
                 None
                 if length == _ABSENT
@@ -129,11 +129,7 @@ class Crossing:
             )
         is_narrow = self.element.dtype not in (*dtypes.ALL, NOT_A_TENSOR)
         return (
-            _on_host(results[self.name]).astype(self.element.dtype)
+            np.asarray(results[self.name]).astype(self.element.dtype)
             if is_narrow
             else results[self.name]
         )
-
-
-def _on_host(array: Any) -> Any:
-    return array.numpy() if hasattr(array, "numpy") else array

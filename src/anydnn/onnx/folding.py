@@ -1,7 +1,7 @@
 """The partial evaluator: works out on the host whatever depends on sizes and constants alone.
 
-It evaluates core ops, not ONNX operators, so converters need know nothing of it. An array that holds
-a symbolic size has the dtype `object`.
+It evaluates core ops, not ONNX operators, so converters need know nothing of it. An array that
+holds a symbolic size has the dtype `object`.
 """
 
 from __future__ import annotations
@@ -149,7 +149,7 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> Array:
 
 
 def contents(value: Value, weight: Callable[[str], Array] | None = None) -> Array | None:
-    """What a value holds, or None if only a run can tell. Weights count only if they can be read."""
+    """What a value holds, or None if only a run can tell. `weight` reads a variable."""
 
     def needs(node: Node) -> Sequence[Value]:
         is_readable = weight and isinstance(node.op, Variable)

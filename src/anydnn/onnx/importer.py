@@ -31,7 +31,7 @@ Names = MutableMapping[str, Item]
 def import_graph(
     body: Body, store: WeightStore, trace: Trace, inputs: Mapping[str, Item]
 ) -> tuple[dict[str, Item], dict[str, Value]]:
-    """The outputs and the updates. Each input, initializer and node becomes one node of the trace."""
+    """The outputs and the updates. Each input, initializer and node is one node of the trace."""
     names: dict[str, Item] = {}
     ids: dict[str, str] = {}
     weights = set(store.names)
@@ -135,41 +135,42 @@ def _convert(step: Step, inputs: Sequence[Item], names: Names) -> list[Item]:
     return _call(definition, names, *inputs, *omitted)
 
 
-def _type_of(item: Item) -> TypeProto:
+def _type_of(item: Item, specialised: bool) -> TypeProto:
     if item is None:
         return TypeProto()
     values = values_of(item)
     if isinstance(item, list):
-        return helper.make_sequence_type_proto(_type_of(values[0] if values else None))
-    shape = [size if isinstance(size, int) else None for size in values[0].shape]
+        return helper.make_sequence_type_proto(_type_of(values[0] if values else None, specialised))
+    shape = [int(n) if specialised or isinstance(n, int) else None for n in values[0].shape]
     return helper.make_tensor_type_proto(code_of(item.dtype), shape)
 
 
-def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) -> Body:
-    """The standard's own body for these input types."""
+def _standard_body(
+    standard: StandardFunction, opset: int, inputs: Sequence[Item]
+) -> tuple[FunctionProto, int]:
+    """The standard's own definition for these input types, and the opset that it is written in."""
     schema: Any = standard.schema
-    is_fixed = not schema.has_context_dependent_function
-    versions = (
-        schema.function_opset_versions
-        if is_fixed
-        else schema.context_dependent_function_opset_versions
-    )
+    versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
-    if is_fixed:
-        serialized = schema.get_function_with_opset_version(version)
-    else:
-        types = [_type_of(item).SerializeToString() for item in inputs]
-        call = standard.node.SerializeToString()
-        serialized = schema.get_context_dependent_function_with_opset_version(version, call, types)
-    function = FunctionProto.FromString(serialized)
-    if not function.node:
-        raise UnsupportedError("the standard has no body for these inputs and attributes")
-    given = {name for node in function.node for name in node.output}
+    if not schema.has_context_dependent_function:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version)), version
+    call = standard.node.SerializeToString()
+    for specialised in (False, True):  # a few bodies exist only for known sizes
+        types = [_type_of(item, specialised).SerializeToString() for item in inputs]
+        if found := schema.get_context_dependent_function_with_opset_version(version, call, types):
+            return FunctionProto.FromString(found), version
+    raise UnsupportedError("the standard gives no definition for these inputs and attributes")
+
+
+def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) -> Body:
+    function, version = _standard_body(standard, opset, inputs)
+    computed = {name for node in function.node for name in node.output}
     # The body leaves out optional outputs that the node does not ask for.
-    function.output[:] = [name if name in given else "" for name in function.output]
-    defaults = [a.default_value for a in schema.attributes.values() if a.default_value.name]
+    function.output[:] = [name if name in computed else "" for name in function.output]
+    declared = standard.schema.attributes.values()
+    defaults = [attribute.default_value for attribute in declared if attribute.default_value.name]
     parser = Parser(TensorReader(Origin()))
-    context = Context({"": defs.onnx_opset_version(), schema.domain: version})
+    context = Context({"": defs.onnx_opset_version(), standard.schema.domain: version})
     body = parser.function(function, [*defaults, *standard.node.attribute], context)
     if body.captures:
         raise UnsupportedError("its subgraphs cannot use names from outside them")

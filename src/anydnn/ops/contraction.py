@@ -36,7 +36,7 @@ class _Term(NamedTuple):
 
 
 def _labels(term: str, rank: int | None, widest: int = 0) -> list[str]:
-    """An ellipsis becomes labels numbered from its right, so that they line up as they broadcast."""
+    """An ellipsis becomes labels numbered from its right, to line up as they broadcast."""
     match = _TERM.fullmatch(term)
     if match is None:
         raise ShapeError(f"the term {term!r} must be letters, with at most one ellipsis")

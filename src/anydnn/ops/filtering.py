@@ -67,7 +67,7 @@ def _lexicographic_order(rows: Value) -> Value:
 
 @primitive
 def unique(x: Value, axis: int | None = None, sorted: bool = True) -> Unique:
-    """The distinct elements, or slices along an axis: ascending, or in the order that they occur."""
+    """The distinct elements, or slices along an axis: ascending, or in order of arrival."""
     x, axis = (flatten(x), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     length: Size = x.shape[axis]
     moved = movement.move_axis(x, axis, 0)

@@ -43,7 +43,7 @@ def gemm(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> Value:
-    """alpha * a @ b + beta * c, with a or b transposed first. As in BLAS, beta 0 leaves c unread."""
+    """alpha * a @ b + beta * c, with a or b transposed first. A beta of 0 leaves c unread."""
     y = (swapaxes(a, -1, -2) if transpose_a else a) @ (swapaxes(b, -1, -2) if transpose_b else b)
     y = y if alpha == 1 else y * alpha
     if c is None or beta == 0:

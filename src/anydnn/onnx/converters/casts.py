@@ -56,6 +56,10 @@ def _to_small_float(x: Value, dtype: DType, saturate: bool) -> Value:
 
 def _to_small_integer(x: Value, dtype: DType) -> Value:
     limits = ml_dtypes.iinfo(dtype)
+    # The standard leaves a float out of range open. It converts as it does in NumPy, where some
+    # releases of ml_dtypes wrap it and others give 0.
+    if dtypes.is_float(x.dtype) and not np.float32(limits.min - 1).astype(dtype):
+        x = ops.where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
     wrapped = ((x.astype(dtypes.int32) - limits.min) & (limits.max - limits.min)) + limits.min
     return wrapped.astype(carrier_of(dtype))
 

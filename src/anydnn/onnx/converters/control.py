@@ -1,7 +1,7 @@
 """If, Loop and Scan.
 
-Each stays on the device if it can. It cannot if shapes differ between branches or from step to step,
-or if its body needs a number on the host; then the host decides, and a loop is written out.
+Each stays on the device if it can. It cannot if shapes differ between branches or from step to
+step, or if its body needs a number on the host; then the host decides, and a loop is unrolled.
 """
 
 from __future__ import annotations
@@ -177,9 +177,9 @@ def loop(
     trips = None if trips is None else sizes.maximum(trips, 0)
     if condition is not None and not _is_true(condition):
         trips, condition = 0, None
-    if trips != 0 and all(isinstance(item, Value) for item in initial):
-        if on_device := _loop_on_device(body, trips, condition, initial, outputs):
-            return on_device
+    may_stay = trips != 0 and all(isinstance(item, Value) for item in initial)
+    if may_stay and (on_device := _loop_on_device(body, trips, condition, initial, outputs)):
+        return on_device
     return _loop_written_out(body, trips, condition, initial, outputs)
 
 

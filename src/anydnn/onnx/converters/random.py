@@ -1,4 +1,4 @@
-"""Random operators. A seed makes the sequence of runs repeatable, not equal to another runtime's."""
+"""Random operators. A seed makes a series of runs repeatable, not equal to another runtime's."""
 
 from __future__ import annotations
 

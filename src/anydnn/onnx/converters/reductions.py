@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from anydnn import ops
+from anydnn.expr.size import count
 from anydnn.graph import movement
-from anydnn.graph.compute import widen
+from anydnn.graph.compute import elementwise, widen
+from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.parameters import Ints
 from anydnn.onnx.registry import converts
+from anydnn.ops.shapes import normalize_axes
 from anydnn.tensor import dtype as dtypes
 
 
@@ -18,13 +21,20 @@ def _precise(x: Value) -> Value:
     return widen(x) if dtypes.is_float(x.dtype) else x
 
 
+def _mean(x: Value, axes: Ints | None, keepdims: bool) -> Value:
+    if dtypes.is_float(x.dtype):
+        return ops.mean(x, axes, keepdims)
+    terms = count(x.shape[axis] for axis in normalize_axes(axes, x.ndim))
+    return elementwise("divide", ops.sum(x.astype(dtypes.int64), axes, keepdims), as_value(terms))
+
+
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
     "ReduceL1": lambda x, *over: ops.sum(abs(x), *over),
     "ReduceL2": lambda x, *over: ops.sqrt(ops.sum(ops.square(_precise(x)), *over)),
     "ReduceLogSum": lambda x, *over: ops.log(ops.sum(_precise(x), *over)),
     "ReduceLogSumExp": ops.logsumexp,
     "ReduceMax": ops.max,
-    "ReduceMean": ops.mean,
+    "ReduceMean": _mean,
     "ReduceMin": ops.min,
     "ReduceProd": ops.prod,
     "ReduceSum": ops.sum,

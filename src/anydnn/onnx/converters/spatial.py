@@ -9,6 +9,7 @@ from anydnn import ops
 from anydnn.errors import ShapeError
 from anydnn.expr import size as sizes
 from anydnn.expr.size import Shape, Size, count
+from anydnn.graph import movement
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
 from anydnn.onnx.parameters import Ints, Sizes
@@ -89,6 +90,18 @@ def _rounds_up(ceil_mode: int, auto_pad: str) -> bool:
     return bool(ceil_mode) and not auto_pad.startswith("SAME")
 
 
+def _centered(x: Value, taps: Sequence[Size], auto_pad: str, windows: Geometry) -> Value:
+    """Where strides outrun the window, a pool's SAME padding is negative, and so crops."""
+    if auto_pad.startswith("SAME"):
+        for axis, (k, s, d) in enumerate(
+            zip(taps, windows.stride, windows.dilation, strict=True), 2
+        ):
+            unused = (x.shape[axis] - 1) % s + 1 - spatial.span(k, d)
+            skipped = sizes.maximum((unused - (auto_pad == "SAME_LOWER")) // 2, 0)
+            x = movement.narrow(x, axis, skipped, x.shape[axis] - skipped)
+    return x
+
+
 @converts("AveragePool")
 def average_pool(
     x: Value,
@@ -103,6 +116,7 @@ def average_pool(
 ) -> Value:
     windows = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
     mode = "average" if count_include_pad else "average_no_padding"
+    x = _centered(x, kernel_shape, auto_pad, windows)
     return ops.pooling(x, mode, kernel_shape, *windows, _rounds_up(ceil_mode, auto_pad))
 
 
@@ -119,17 +133,18 @@ def max_pool(
     strides: Ints | None = None,
     outputs: int,
 ) -> tuple[Value, ...]:
-    stride, padding, dilation = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    rounds_up = _rounds_up(ceil_mode, auto_pad)
-    y = ops.pooling(x, "max", kernel_shape, stride, padding, dilation, rounds_up)
+    windows = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    rounds_up, used = _rounds_up(ceil_mode, auto_pad), _centered(x, kernel_shape, auto_pad, windows)
+    y = ops.pooling(used, "max", kernel_shape, *windows, rounds_up)
     if outputs == 1:
         return (y,)
+    stride, padding, dilation = windows
     padding = with_overhang(x, kernel_shape, stride, dilation, padding) if rounds_up else padding
 
     def by_window(image: Value, fill: float) -> Value:
-        return ops.flatten(
-            spatial.windows(image, kernel_shape, stride, dilation, padding, fill), x.ndim
-        )
+        image = _centered(image, kernel_shape, auto_pad, windows)
+        patches = spatial.windows(image, kernel_shape, stride, dilation, padding, fill)
+        return ops.flatten(patches, x.ndim)
 
     places = ops.arange(x.size).reshape(x.shape)
     if storage_order:
@@ -170,7 +185,8 @@ def lp_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Value:
-    stride, padding, dilation = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    windows = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    x, (stride, padding, dilation) = _centered(x, kernel_shape, auto_pad, windows), windows
     if _rounds_up(ceil_mode, auto_pad):
         padding = with_overhang(x, kernel_shape, stride, dilation, padding)
     patches = spatial.windows(abs(widen(x)) ** p, kernel_shape, stride, dilation, padding)
