@@ -182,16 +182,23 @@ def _provisional_scope(*sizes: Size) -> Scope | None:
     return next((scope for scope in scopes if scope.provisional), None)
 
 
+def _is_lesser(a: Size, b: Size) -> bool:
+    """Whether to take a as the lesser. The guard lets them be equal, since then either will do."""
+    if index.least(index_of(b - a)) >= 0 or present(a) < present(b):
+        return a <= b
+    return not b <= a
+
+
 def minimum(a: Size, b: Size) -> Size:
     if scope := _provisional_scope(a, b):
         return scope.size(index.minimum(index_of(a), index_of(b)))
-    return a if index.least(index_of(b - a)) >= 0 or a < b else b
+    return a if _is_lesser(a, b) else b
 
 
 def maximum(a: Size, b: Size) -> Size:
     if scope := _provisional_scope(a, b):
         return scope.size(index.maximum(index_of(a), index_of(b)))
-    return a if index.least(index_of(a - b)) >= 0 or a > b else b
+    return a if _is_lesser(-a, -b) else b
 
 
 def ceil_divide(size: Size, divisor: Size) -> Size:
