@@ -15,6 +15,7 @@ from anydnn.errors import ShapeError
 from anydnn.expr.size import Shape, Size, maximum
 from anydnn.graph import compute
 from anydnn.graph.leaves import as_value, constant, is_weak
+from anydnn.graph.movement import narrow
 from anydnn.graph.node import (
     CoreOp,
     Label,
@@ -171,7 +172,7 @@ def cond(
 def steps_taken(stacked: Sequence[Value], steps: Value) -> tuple[Value, ...]:
     """The outputs of the steps that a loop really took."""
     (taken,) = Trace.current().read_sizes(steps)
-    return tuple(x[:taken] for x in stacked)
+    return tuple(narrow(x, 0, 0, taken) for x in stacked)
 
 
 def loop(
