@@ -6,7 +6,17 @@ import pytest
 import anydnn
 from tests.onnx_helpers import assert_same, by_onnxruntime, normal, one_node, parse
 
-CONSTANTS = {"zero": np.float32(0), "limit": np.float32(100)}
+CONSTANTS = {"zero": np.float32(0), "limit": np.float32(100), "yes": np.True_}
+
+DOUBLING = """(float[] y, float[] all) {
+    y, all = Loop(TRIPS, yes, x) <body =
+        b (int64 i, bool c, float[3] a) => (bool d, float[3] s, float[3] r) {
+            s = Add(a, a)
+            r = Neg(s)
+            size = ReduceL1 <keepdims = 0> (s)
+            d = Less(size, limit)
+        }>
+}"""
 
 GRAPHS = {
     "a branch on the device": """(float[] y) {
@@ -22,27 +32,17 @@ GRAPHS = {
                              else_branch = e () => (float[] z) { z = Neg(x) }>
     }""",
     "a counted loop": """(float[] y, float[] all) {
-        yes = Constant <value = bool {1}> ()
-        y, all = Loop(n, yes, x) <body = b (int64 i, bool c, float[3] a) => (bool d, float[3] s, float[] r) {
-            d = Identity(c)
-            real = Cast <to = 1> (i)
-            scaled = Mul(x, real)
-            s = Add(a, scaled)
-            r = ReduceMax <keepdims = 0> (s)
-        }>
+        y, all = Loop(n, yes, x) <body =
+            b (int64 i, bool c, float[3] a) => (bool d, float[3] s, float[] r) {
+                d = Identity(c)
+                real = Cast <to = 1> (i)
+                scaled = Mul(x, real)
+                s = Add(a, scaled)
+                r = ReduceMax <keepdims = 0> (s)
+            }>
     }""",
-    **{
-        f"a loop that stops, {name}": f"""(float[] y, float[] all) {{
-            yes = Constant <value = bool {{1}}> ()
-            y, all = Loop({trips}, yes, x) <body = b (int64 i, bool c, float[3] a) => (bool d, float[3] s, float[3] r) {{
-                s = Add(a, a)
-                r = Neg(s)
-                size = ReduceL1 <keepdims = 0> (s)
-                d = Less(size, limit)
-            }}>
-        }}"""
-        for name, trips in {"bounded": "n", "unbounded": '""'}.items()
-    },
+    "a loop that stops, bounded": DOUBLING.replace("TRIPS", "n"),
+    "a loop that stops, unbounded": DOUBLING.replace("TRIPS", '""'),
     "a loop whose value grows": """(float[] y) {
         y = Loop(n, "", x) <body = b (int64 i, bool c, float[k] a) => (bool d, float[m] s) {
             d = Identity(c)
@@ -51,8 +51,8 @@ GRAPHS = {
         }>
     }""",
     "a scan backward": """(float[] y, float[] all) {
-        y, all = Scan(x, x) <num_scan_inputs = 1, scan_input_directions = [1], scan_output_axes = [1],
-                             body = b (float[3] a, float e) => (float[3] s, float[3] r) {
+        y, all = Scan(x, x) <num_scan_inputs = 1, scan_input_directions = [1],
+                scan_output_axes = [1], body = b (float[3] a, float e) => (float[3] s, float[3] r) {
             s = Mul(a, e)
             r = Sin(s)
         }>
@@ -114,6 +114,20 @@ def test_each_run_draws_afresh_and_a_seed_repeats_the_series(seed, device, tmp_p
 
 def test_each_step_of_a_loop_draws_afresh(device):
     graph = """g (float[5, 2] x) => (float[] y) {
-        y = Scan(x) <num_scan_inputs = 1, body = b (float[2] e) => (float[2] r) { r = RandomUniformLike(e) }>
+        y = Scan(x) <num_scan_inputs = 1,
+                     body = b (float[2] e) => (float[2] r) { r = RandomUniformLike(e) }>
     }"""
     assert len(np.unique(anydnn.load(parse(graph), device=device)(normal(5, 2)))) == 10
+
+
+@pytest.mark.parametrize("other", ["Neg(x)", "Concat <axis = 0> (w, w)"], ids=["device", "host"])
+def test_a_condition_on_a_weight_follows_the_weight(other, device):
+    graph = f"""g (float[1] x) => (float[] y) {{
+        is_positive = Greater(w, zero)
+        y = If(is_positive) <then_branch = t () => (float[] z) {{ z = Identity(x) }},
+                             else_branch = e () => (float[] z) {{ z = {other} }}>
+    }}"""
+    model = anydnn.load(parse(graph, w=np.float32([1]), **CONSTANTS), device=device)
+    assert model([5])[0] == 5
+    model.write("w", [-5])
+    assert model([5])[0] == -5

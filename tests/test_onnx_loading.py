@@ -127,7 +127,10 @@ def test_one_error_lists_everything_that_is_missing():
         y = If(c) <then_branch = t () => (float[2] z) { z = Twiddle(d) },
                    else_branch = e () => (float[2] z) { z = Frobnicate(d) }>
     }""")
-    listed = "Frobnicate, Twiddle, com.microsoft.QuickGelu with the attribute beta, com.microsoft.Unheard"
+    listed = (
+        "Frobnicate, Twiddle, com.microsoft.QuickGelu with the attribute beta, "
+        "com.microsoft.Unheard"
+    )
     with pytest.raises(anydnn.UnsupportedError, match=f"^unsupported operators: {listed}$"):
         load(proto)
 

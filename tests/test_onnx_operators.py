@@ -1,8 +1,14 @@
 """Operators and attributes that the standard's suite leaves out, against onnxruntime."""
 
+import re
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 
+from anydnn.onnx.parsing import CONVERTERS
+from anydnn.onnx.registry import MICROSOFT
 from tests.onnx_helpers import assert_same, by_anydnn, by_onnxruntime, ints, normal, one_node
 
 rng = np.random.default_rng(0)
@@ -138,6 +144,12 @@ CASES = {
     "MatMulNBits": n_bits(4, None),
     "MatMulNBits with zero points": n_bits(4, codes(5, 2)),
     "MatMulNBits with 8 bits": n_bits(8, codes(5, 3)),
+    "GatherBlockQuantized": microsoft(
+        "GatherBlockQuantized", codes(7, 24), ints([6, -2]), noise(7, 3), codes(7, 2), block_size=16
+    ),
+    "GatherBlockQuantized about the middle": microsoft(
+        "GatherBlockQuantized", codes(7, 24), ints(3), noise(7, 3), block_size=16
+    ),
     "Attention with lengths": microsoft(
         "Attention", X, noise(8, 24), noise(24), np.int32([3, 2]), num_heads=2
     ),
@@ -180,3 +192,33 @@ def test_on_the_reference_device(case):
 @pytest.mark.parametrize("case", CASES)
 def test_on_opencl(case, device):
     assert_same(by_anydnn(*CASES[case], device), by_onnxruntime(*CASES[case]))
+
+
+def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights():
+    # Seven bits, because onnxruntime's products of eight saturate on some processors.
+    weights, recurrence = codes(1, 4, 24, dtype=np.int8) // 2, codes(1, 6, 24, dtype=np.int8) // 2
+    x, scales, zero = noise(5, 3, 4), np.abs(noise(2, 1, 24)) / 100, np.zeros((1, 24), np.int8)
+    inputs = x, weights, recurrence, *[None] * 5, scales[0], zero, scales[1], zero
+    quantized = microsoft("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=6)
+    decoded = [(w * s).swapaxes(1, 2) for w, s in zip((weights, recurrence), scales, strict=True)]
+    actual = by_anydnn(*quantized)
+    assert_same(actual, by_onnxruntime(*one_node("LSTM", [x, *decoded], 3, hidden_size=6)))
+    assert_same(actual, by_onnxruntime(*quantized), tolerance=0.01)  # it rounds x and h to 8 bits
+
+
+def test_the_manual_lists_what_is_missing_and_what_is_extra():
+    manual = (Path(__file__).parents[1] / "docs/onnx.md").read_text()
+
+    def listed(heading):
+        (row,) = (line for line in manual.splitlines() if line.startswith(f"| {heading} |"))
+        return set(re.findall(r"\w+", row.split("|")[2]))
+
+    missing = {
+        schema.name
+        for schema in onnx.defs.get_all_schemas()
+        if schema.domain != "ai.onnx.ml"
+        and (schema.domain, schema.name) not in CONVERTERS
+        and not (schema.has_function or schema.has_context_dependent_function)
+    }
+    assert listed("standard, not supported") == missing
+    assert listed("com.microsoft") == {name for domain, name in CONVERTERS if domain == MICROSOFT}

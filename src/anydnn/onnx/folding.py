@@ -7,7 +7,7 @@ holds a symbolic size has the dtype `object`.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -44,7 +44,8 @@ def _toward_zero(a: Size, b: Size) -> Size:
     return abs(a) // abs(b) * (1 if (a >= 0) == (b >= 0) else -1)
 
 
-_ON_ANY_NUMBER: dict[str, Callable[..., Size | bool]] = {
+_Functions = dict[str, Callable[..., Any]]
+_ON_ANY_NUMBER: _Functions = {
     "add": operator.add,
     "subtract": operator.sub,
     "negative": operator.neg,
@@ -56,13 +57,13 @@ _ON_ANY_NUMBER: dict[str, Callable[..., Size | bool]] = {
     "less": operator.lt,
     "less_equal": operator.le,
 }
-_ON_INTEGERS = _ON_ANY_NUMBER | {
+_ON_INTEGERS: _Functions = _ON_ANY_NUMBER | {
     "multiply": operator.mul,
     "divide": _toward_zero,
     "fmod": lambda a, b: 0 if b == 0 else a - _toward_zero(a, b) * b,
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda a: a),
 }
-_ON_FIXED_POINT = _ON_ANY_NUMBER | {
+_ON_FIXED_POINT: _Functions = _ON_ANY_NUMBER | {
     "multiply": lambda a, b: _exactly(a * b, _ONE),
     "divide": lambda a, b: _exactly(a * _ONE, b),
     "floor": lambda a: a // _ONE * _ONE,
@@ -116,11 +117,10 @@ def _with_symbols(node: Node, arrays: Sequence[Array]) -> Array:
             return _cast(first, source, op.dtype)
         case compute.Map() if op.function in functions:
             return _each(functions[op.function], *map(_as_objects, arrays))
-        case compute.Reduce():
+        case compute.Reduce() if arrays[0].size:
+            combine: Any = np.frompyfunc(functions[op.combine], 2, 1)
             for axis in op.axes:
-                first = np.frompyfunc(functions[op.combine], 2, 1).reduce(
-                    first, axis, keepdims=True
-                )
+                first = combine.reduce(first, axis, keepdims=True)
             return first
     raise _UnknownError
 
@@ -148,21 +148,23 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> Array:
     return evaluate_node(node, arrays)[0]
 
 
-def contents(value: Value, weight: Callable[[str], Array] | None = None) -> Array | None:
-    """What a value holds, or None if only a run can tell. `weight` reads a variable."""
+def contents(value: Value, weights: Mapping[str, Callable[[], Array]] = {}) -> Array | None:
+    """What a value holds, or None if only a run can tell. Only the variables in `weights` count."""
 
     def needs(node: Node) -> Sequence[Value]:
-        is_readable = weight and isinstance(node.op, Variable)
+        is_readable = isinstance(node.op, Variable) and node.op.name in weights
         if node.loops or (isinstance(node.op, Stored) and not is_readable):
             raise _UnknownError
         return node.expansion or node.operands
 
+    if _is_within(value, 0):
+        return np.zeros([int(size) for size in value.shape], value.dtype)
     arrays: dict[Value, Array] = {}
     try:
         for node in in_order([value], needs):
             operands = [arrays[operand] for operand in needs(node)]
-            if isinstance(node.op, Variable) and weight:
-                results = [weight(node.op.name)]
+            if isinstance(node.op, Variable):
+                results = [weights[node.op.name]()]
             else:
                 results = operands if node.expansion else [_evaluate(node, operands)]
             arrays.update(zip(node.results, results, strict=True))

@@ -19,7 +19,7 @@ from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
 from anydnn.onnx import folding, randomness
 from anydnn.onnx.items import Item, tensor_of, values_of
-from anydnn.onnx.parameters import weight_reader
+from anydnn.onnx.parameters import weight_readers
 from anydnn.onnx.parsing import Body, Context, Parser, StandardFunction, Step
 from anydnn.onnx.registry import Converter
 from anydnn.onnx.source import Origin
@@ -34,7 +34,7 @@ def import_graph(
     """The outputs and the updates. Each input, initializer and node is one node of the trace."""
     names: dict[str, Item] = {}
     ids: dict[str, str] = {}
-    weights = set(store.names)
+    weights = {name: partial(store.read, name) for name in store.names if name in body.initializers}
     for name in (*body.inputs, *body.initializers):
         kind = "input_layout" if name in inputs else "mutable_data" if name in weights else "data"
         with trace.node(Label(name, kind)) as results:
@@ -47,7 +47,7 @@ def import_graph(
         ids[name] = name
     taken = set(ids)
     stream = randomness.Stream(store)
-    with _setting(weight_reader, store.read), _setting(randomness.current, stream):
+    with _setting(weight_readers, weights), _setting(randomness.current, stream):
         for step in body.steps:
             label = _label(step, ids, taken)
             with trace.node(label) as results:
@@ -113,7 +113,14 @@ def _run(step: Step, names: Names) -> None:
             outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
     except Error as error:
         raise type(error)(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        MemoryError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ModelError(
             f"{step}: its inputs and attributes do not fit together ({error})"
         ) from error

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from anydnn.graph.leaves import constant
@@ -35,6 +36,12 @@ def carrier_of(dtype: DType) -> DType:
     if dtype.name.startswith("float"):
         return dtypes.float32
     return np.dtype(np.uint8 if dtype.name.startswith("u") else np.int8)
+
+
+def limits_of(dtype: DType) -> Any:
+    """NumPy's `finfo` or `iinfo`, for the narrow types too."""
+    describe: Any = ml_dtypes.finfo if dtypes.is_float(carrier_of(dtype)) else ml_dtypes.iinfo
+    return describe(dtype)
 
 
 def numbers_of(tensor: Tensor) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +45,7 @@ class Model(Runner):
         self._defaulted = [entry for entry in declared if entry.name in self._body.initializers]
         self._exits = [Crossing.of(declaration) for declaration in proto.graph.output]
         self._skeleton = saving.skeleton_of(proto, tensors)
-        self._runner_with = cache(
-            lambda entries: Runner(*self._interface(entries), self._weights, options)
-        )
+        self._overriding: dict[tuple[Crossing, ...], Runner] = {}
         super().__init__(*self._interface(self._entries), self._weights, options)
         self.outputs = [exit.port for exit in self._exits]
 
@@ -55,22 +53,25 @@ class Model(Runner):
         ports = [port for entry in entries for port in entry.carriers()]
         return ports, partial(_build, self._body, self._weights, entries, self._exits)
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def _runner_with(self, overridden: tuple[Crossing, ...]) -> Runner:
+        if overridden not in self._overriding:
+            interface = self._interface([*self._entries, *overridden])
+            self._overriding[overridden] = Runner(*interface, self._weights, self._options)
+        return self._overriding[overridden]
+
+    def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
         """The outputs by name. A sequence is a list of arrays, and an empty optional is None.
 
         An initializer that the model also lists as an input may be given, for this run alone.
         """
         if not isinstance(feed, Mapping):
             raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
-        overridden = [entry for entry in self._defaulted if entry.name in feed]
+        overridden = tuple(entry for entry in self._defaulted if entry.name in feed)
         encoded = dict(feed)
         for entry in (*self._entries, *overridden):
             if entry.name in feed or entry.is_optional:
                 encoded |= entry.encode(feed.get(entry.name))
-        if overridden:
-            results = self._runner_with((*self._entries, *overridden)).run(encoded)
-        else:
-            results = super().run(encoded)
+        results = self._runner_with(overridden).run(encoded) if overridden else super().run(encoded)
         return {exit.name: exit.decode(results) for exit in self._exits}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:

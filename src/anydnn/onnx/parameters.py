@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TypeAlias
 
@@ -18,17 +18,13 @@ Sizes: TypeAlias = "list[Size]"
 Ints: TypeAlias = "list[int]"
 Floats: TypeAlias = "list[float]"
 
-weight_reader: ContextVar[Callable[[str], Array] | None] = ContextVar("weights", default=None)
-"""Reads a weight of the model that is being imported."""
-
-
-def known(value: Value) -> Array | None:
-    return folding.contents(value, weight_reader.get())
+weight_readers: ContextVar[Mapping[str, Callable[[], Array]]] = ContextVar("weight readers")
+"""For the model that is being imported. A float parameter, as Resize's scales, may be a weight."""
 
 
 def as_sizes(value: Value) -> Sizes:
     """The elements as sizes. They stay symbolic, also where they come from data."""
-    array = known(value)
+    array = folding.contents(value, weight_readers.get())
     if array is None:
         return Trace.current().read_sizes(value)
     return [item if isinstance(item, SymbolicSize) else int(item) for item in array.flat]
@@ -36,7 +32,7 @@ def as_sizes(value: Value) -> Sizes:
 
 def as_array(value: Value) -> Array:
     """The contents. The program then serves these contents alone."""
-    array = known(value)
+    array = folding.contents(value, weight_readers.get())
     if array is None:
         return Trace.current().read_array(value)
     if array.dtype == object:

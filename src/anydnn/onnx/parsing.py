@@ -110,8 +110,7 @@ class Parser:
         return self.finished(self._graph(graph, Context(opsets)))
 
     def finished(self, body: Body) -> Body:
-        for name, user in body.captures.items():
-            raise ModelError(f"{user} needs {name!r}, which no node, input or initializer gives")
+        _closed(body)
         if self._missing:
             raise UnsupportedError(f"unsupported operators: {', '.join(sorted(self._missing))}")
         return body
@@ -171,7 +170,9 @@ class Parser:
             if context.depth:
                 raise
             raise type(error)(f"{node.op_type} {name!r}: {error}") from None
-        inputs, outputs = tuple(node.input), tuple(node.output)
+        inputs, outputs = list(node.input), list(node.output)
+        while outputs and not outputs[-1]:
+            outputs.pop()
         return Step(name, node.op_type, opset, inputs, outputs, attributes, definition)
 
     def _definition(
@@ -183,7 +184,7 @@ class Parser:
         context: Context,
     ) -> Converter | Body | StandardFunction | None:
         if function := self._functions.get((domain, node.op_type, node.overload)):
-            return self.function(function, given, context)
+            return _closed(self.function(function, given, context))
         schema, title = _schema(domain, node.op_type, opset), f"{domain}.{node.op_type}".lstrip(".")
         if opset < OLDEST_OPSET and not domain and _has_changed(node.op_type, opset):
             self._missing[
@@ -222,6 +223,12 @@ class Parser:
         return helper.get_attribute_value(attribute)
 
 
+def _closed(body: Body) -> Body:
+    for name, user in body.captures.items():
+        raise ModelError(f"{user} needs {name!r}, which no node, input or initializer gives")
+    return body
+
+
 def _resolved(
     attributes: Iterable[AttributeProto], arguments: Mapping[str, AttributeProto]
 ) -> list[AttributeProto]:
@@ -239,7 +246,7 @@ def _resolved(
 
 @cache
 def _declared_attributes(schema: defs.OpSchema) -> dict[str, tuple[int, bool]]:
-    return {name: (int(a.type.value), a.required) for name, a in schema.attributes.items()}
+    return {name: (int(a.type), a.required) for name, a in schema.attributes.items()}
 
 
 def _check_against(schema: defs.OpSchema, node: NodeProto, given: Sequence[AttributeProto]) -> None:

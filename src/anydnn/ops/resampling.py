@@ -13,6 +13,7 @@ from anydnn.expr import size as sizes
 from anydnn.expr.size import Size, ceil_divide, count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import typed_like, widen
+from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import elementwise, reductions, spatial
@@ -69,9 +70,8 @@ def nearest_along(x: Value, axis: int, sources: Sources, rounding: Rounding) -> 
         if 0 <= 2 * offset + bias < 2 * slope and same(size, x.shape[axis] * copies):
             return repeat(x, copies, axis)
     # The gather clamps, so truncation serves as well as a floor would.
-    return compute.Gather(axis)(
-        x, compute.elementwise("divide", sources.numerators() * 2 + bias, 2 * divisor)
-    )
+    places = compute.elementwise("divide", sources.numerators() * 2 + bias, as_value(2 * divisor))
+    return compute.Gather(axis)(x, places)
 
 
 def filter_along(

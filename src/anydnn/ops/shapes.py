@@ -86,7 +86,7 @@ def arange(
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:
         raise ShapeError("the step must not be zero")
-    length = -((start - stop) // step)  # type: ignore[operator]
+    length = -((start - stop) // step)  # type: ignore[operator, arg-type]
     kind = dtypes.float32 if isinstance(length, float) else dtypes.int64
     result = kind if dtype is None else dtypes.as_dtype(dtype)
     length = sizes.maximum(int(length) if isinstance(length, float) else length, 0)

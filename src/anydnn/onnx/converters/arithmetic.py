@@ -130,7 +130,8 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
     shift = choose("direction", direction, {"LEFT": ops.left_shift, "RIGHT": ops.right_shift})
     if x.dtype.kind == "i":  # a negative count, like a large one, shifts every bit out
         count = ops.where(count < 0, constant(8 * x.dtype.itemsize, x.dtype), count)
-    return shift(x, count)
+    shifted: Value = shift(x, count)
+    return shifted
 
 
 @converts("Clip")

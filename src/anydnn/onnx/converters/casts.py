@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from anydnn import ops
 from anydnn.graph.node import Value
-from anydnn.onnx.items import Narrow, Tensor, carrier_of, numbers_of
+from anydnn.onnx.items import Narrow, Tensor, carrier_of, limits_of, numbers_of
 from anydnn.onnx.registry import choose, converts
 from anydnn.onnx.tensors import dtype_of
 from anydnn.tensor import dtype as dtypes
@@ -28,7 +27,7 @@ def _power_of_two(x: Value, carry: int = 0) -> Value:
 
 
 def _to_exponent_only(x: Value, dtype: DType, saturate: bool, round_mode: str) -> Value:
-    limits = ml_dtypes.finfo(dtype)
+    limits = limits_of(dtype)
     least, greatest = float(limits.smallest_normal), float(limits.max)
     rounded = _power_of_two(x, choose("round_mode", round_mode, _CARRIES))
     # The least power is a subnormal float32, so what lies below it shows as a zero exponent.
@@ -39,7 +38,7 @@ def _to_exponent_only(x: Value, dtype: DType, saturate: bool, round_mode: str) -
 
 
 def _to_small_float(x: Value, dtype: DType, saturate: bool) -> Value:
-    limits = ml_dtypes.finfo(dtype)
+    limits = limits_of(dtype)
     greatest = float(limits.max)
     binade = ops.clip(_power_of_two(x), float(limits.smallest_normal), 2 * greatest)
     spacing = _power_of_two(binade) * 2.0**-limits.nmant
@@ -55,7 +54,7 @@ def _to_small_float(x: Value, dtype: DType, saturate: bool) -> Value:
 
 
 def _to_small_integer(x: Value, dtype: DType) -> Value:
-    limits = ml_dtypes.iinfo(dtype)
+    limits = limits_of(dtype)
     # The standard leaves a float out of range open. It converts as it does in NumPy, where some
     # releases of ml_dtypes wrap it and others give 0.
     if dtypes.is_float(x.dtype) and not np.float32(limits.min - 1).astype(dtype):
@@ -71,7 +70,7 @@ def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up
         return x.astype(dtype)
     if carrier_of(dtype) != dtypes.float32:
         return Narrow(_to_small_integer(x, dtype), dtype)
-    if ml_dtypes.finfo(dtype).nmant == 0:
+    if limits_of(dtype).nmant == 0:
         return Narrow(
             _to_exponent_only(x.astype(dtypes.float32), dtype, saturate, round_mode), dtype
         )

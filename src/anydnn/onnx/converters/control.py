@@ -17,9 +17,9 @@ from anydnn.graph import compute
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph, Trace
-from anydnn.onnx import randomness
+from anydnn.onnx import folding, randomness
 from anydnn.onnx.items import Item, Subgraph
-from anydnn.onnx.parameters import Ints, as_array, as_sizes, known
+from anydnn.onnx.parameters import Ints, as_sizes
 from anydnn.onnx.registry import converts, require_defaults
 from anydnn.tensor import dtype as dtypes
 
@@ -62,13 +62,15 @@ def _attempt(build: Callable[[], T]) -> T | None:
 
 
 def _is_true(condition: Any) -> bool:
-    return bool(as_array(condition).item())
+    """A weight may change, so unlike a parameter a condition that depends on one is read."""
+    array = folding.contents(condition)
+    return bool((Trace.current().read_array(condition) if array is None else array).item())
 
 
 @converts("If")
 def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Item, ...]:
     branches = (lambda: _on_device(then_branch)), (lambda: _on_device(else_branch))
-    if known(condition) is None:
+    if folding.contents(condition) is None:
         outputs = _attempt(lambda: ops.cond(condition.reshape(()), *branches))
         if outputs is not None:
             return tuple(outputs)
@@ -89,7 +91,7 @@ def _counted_loop(
     def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
         with randomness.varying_with(number):
             again, *results = _on_device(body, number, going, *carried)
-        if not (may_ignore or known(again)):
+        if not (may_ignore or folding.contents(again)):
             raise _NeedsHostError
         return _same_types(initial, results[: len(initial)]), results[len(initial) :]
 

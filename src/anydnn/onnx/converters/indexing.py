@@ -8,6 +8,7 @@ from functools import partial
 from anydnn import ops
 from anydnn.expr.size import Size, same
 from anydnn.graph import compute, movement
+from anydnn.graph.leaves import Iota
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx import folding
 from anydnn.onnx.registry import choose, converts
@@ -30,6 +31,8 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     index = folding.contents(indices) if indices.ndim == 0 and folding.is_known(indices) else None
     if index is not None and -x.shape[axis] <= index.item() < x.shape[axis]:
         return x[(*[slice(None)] * axis, index.item())]  # a view, with nothing left to check
+    if isinstance(indices.op, Iota) and indices.size <= x.shape[axis]:
+        return movement.narrow(x, axis, 0, indices.size)
     return ops.take(x, indices, axis)
 
 

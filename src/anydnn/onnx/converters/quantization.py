@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from anydnn import ops
@@ -11,13 +10,16 @@ from anydnn.graph import movement
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.converters.casts import convert
+from anydnn.onnx.converters.recurrent import lstm
 from anydnn.onnx.converters.spatial import conv
-from anydnn.onnx.items import Tensor, carrier_of, numbers_of, typed_as
-from anydnn.onnx.parameters import Ints
+from anydnn.onnx.items import Tensor, carrier_of, limits_of, numbers_of, typed_as
+from anydnn.onnx.parameters import Floats, Ints
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.onnx.tensors import dtype_of
 from anydnn.ops.shapes import along
 from anydnn.tensor import dtype as dtypes
+
+_FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 
 
 def _spread(parameter: Tensor, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -39,7 +41,7 @@ def _centered(x: Value, zero_point: Tensor | None, axis: int, block_size: int = 
 
 
 def _rounded(x: Value, zero_point: Value | int, dtype: dtypes.DType) -> Value:
-    limits = ml_dtypes.iinfo(dtype)
+    limits = limits_of(dtype)
     return ops.clip(ops.round(widen(x)) + zero_point, int(limits.min), int(limits.max)).astype(
         carrier_of(dtype)
     )
@@ -228,7 +230,7 @@ def matmul_n_bits(
     accuracy_level: int = 0,
 ) -> Value:
     """`accuracy_level` permits coarser arithmetic than a's, which is never used here."""
-    bits = choose("bits", bits, {2: 2, 4: 4, 8: 8})
+    bits = choose("bits", bits, _FIELD_WIDTHS)
     scales = widen(scales).reshape(N, -1)
 
     def per_element(per_block: Value) -> Value:
@@ -242,3 +244,65 @@ def matmul_n_bits(
         middle = per_element(widen(rows if dtypes.is_float(rows.dtype) else _unpacked(rows, bits)))
     weights = (widen(_unpacked(packed.reshape(N, -1), bits)[:, :K]) - middle) * per_element(scales)
     return ops.linear(a, weights.astype(a.dtype), bias)
+
+
+@converts("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    table: Tensor,
+    indices: Value,
+    scales: Value,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    numbers, middle = numbers_of(table), zero_points
+    if isinstance(table, Value):  # bytes, which hold unsigned fields along the last axis
+        bits = choose("bits", bits, _FIELD_WIDTHS)
+        numbers, middle = _unpacked(table, bits), ops.full((), 1 << (bits - 1))
+        if zero_points is not None:
+            middle = _unpacked(numbers_of(zero_points), bits)[..., : scales.shape[-1]]
+    weights = dequantize_linear(numbers, scales, middle, axis=quantize_axis, block_size=block_size)
+    return ops.take(weights, indices, gather_axis)
+
+
+@converts("DynamicQuantizeLSTM", domain=MICROSOFT)
+def dynamic_quantize_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *quantization: Value,
+    activations: list[str] | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> tuple[Value, ...]:
+    """Only the weights are quantised: the activations keep their precision."""
+
+    def decoded(codes: Value, scale: Value, zero_point: Value) -> Value:
+        by_column = (p.reshape(codes.shape[0], 1, -1) for p in (scale, zero_point))
+        return ops.swapaxes(dequantize_linear(codes, *by_column), 1, 2)
+
+    matrices = decoded(weights, *quantization[:2]), decoded(recurrence, *quantization[2:])
+    return lstm(
+        x,
+        *matrices,
+        *(bias, lengths, initial_h, initial_c, peepholes),
+        activations=activations,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )

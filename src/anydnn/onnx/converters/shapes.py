@@ -13,9 +13,9 @@ from anydnn.expr.size import Size, count, same
 from anydnn.graph import movement
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.operators import slice_axis
-from anydnn.onnx.folding import from_sizes
+from anydnn.onnx.folding import contents, from_sizes
 from anydnn.onnx.items import Item, Tensor, numbers_of, tensor_of, typed_as
-from anydnn.onnx.parameters import Floats, Ints, Sizes, as_sizes, known
+from anydnn.onnx.parameters import Floats, Ints, Sizes, as_sizes
 from anydnn.onnx.registry import choose, converts
 from anydnn.onnx.tensors import dtype_of
 from anydnn.ops.shapes import normalize_axes
@@ -62,7 +62,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 @converts("Range")
 def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    dtype, arrays = start.dtype, [known(operand) for operand in (start, limit, delta)]
+    dtype, arrays = start.dtype, [contents(operand) for operand in (start, limit, delta)]
     numbers = [array.item() for array in arrays if array is not None]
     if len(numbers) == 3 and not any(isinstance(n, float) and n % 1 for n in numbers):
         return ops.arange(*(int(n) if isinstance(n, float) else n for n in numbers), dtype=dtype)
@@ -148,10 +148,12 @@ def split_into(x: Value, lengths: Sizes, axis: int) -> list[Value]:
 def split_(
     x: Value, split: Sizes | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> tuple[Value, ...]:
-    axis, parts = normalize_axis(axis, x.ndim), num_outputs or outputs
+    if num_outputs not in (0, outputs):
+        raise ModelError(f"num_outputs is {num_outputs}, but it has {outputs} outputs")
+    axis = normalize_axis(axis, x.ndim)
     if not split:
-        size, length = x.shape[axis], sizes.ceil_divide(x.shape[axis], parts)
-        split = [*[length] * (parts - 1), size - length * (parts - 1)]
+        size, length = x.shape[axis], sizes.ceil_divide(x.shape[axis], outputs)
+        split = [*[length] * (outputs - 1), size - length * (outputs - 1)]
     return tuple(split_into(x, split, axis))
 
 
