@@ -104,7 +104,7 @@ class Emitter:
             raise UnsupportedError(f"{where}: {error}") from None
         layouts = tuple(homes[value].layout for value in stores)
         implementation = Implementation(selection.template, layouts, selection.verdicts)
-        for label in group.labels:
+        for label in (label.written for label in group.labels):
             # A node that spans several kernels is known by the first that is more than a map.
             if label not in self.implementations or self.implementations[label].name == "map":
                 self.implementations[label] = implementation

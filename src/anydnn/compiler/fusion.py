@@ -22,7 +22,7 @@ from anydnn.expr.size import Scope, Size, index_of, present, same
 from anydnn.graph.compute import Reduce
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.movement import Concat
-from anydnn.graph.node import Node, Value, in_order
+from anydnn.graph.node import Node, Value, in_order, in_written_order
 
 _BYTES_FOR_A_BUFFER, _BYTES_FOR_SIZES = 16, 256
 _MOST_BUFFERS = 40
@@ -74,13 +74,8 @@ class Fusion:
         def needs(node: Node) -> Sequence[Value]:
             return () if node.results[0] in homes else node.op.eager_operands(node)
 
-        nodes = in_order(values, needs)
         # The author's order frees a gradient's memory early; a depth-first one would not.
-        rank: dict[Node, int] = {}
-        for node in nodes:
-            rank[node] = max(
-                [node.label.serial if node.label else 0, *(rank[x.node] for x in needs(node))]
-            )
+        nodes = in_written_order(values, needs)
         for node in reversed(nodes):
             if (
                 node.results[0] not in homes
@@ -88,7 +83,7 @@ class Fusion:
                 and isinstance(node.operands[0].op, Part)
             ):
                 self._assign_parts(node, node.op.axis)
-        for node in sorted(nodes, key=rank.__getitem__):
+        for node in nodes:
             if node.results[0] in self.region.stored and node.results[0] not in homes:
                 self._place(node)
 

@@ -26,6 +26,7 @@ from anydnn.graph.movement import (
 from anydnn.graph.node import Label, Value
 from anydnn.kernels import problems
 from anydnn.kernels.problems import GemmOperand, Problem, Reduction, Store
+from anydnn.tensor.dtype import DType, float32
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Region:
     stored: Container[Value]
     homes: dict[Value, Home]
     buffers: Buffers
+    precision: DType | None
     loops: dict[object, Symbol] = field(default_factory=dict)
 
 
@@ -257,12 +259,11 @@ class GemmGroup(Group):
     def _operand(self, x: Value, axes: Sequence[Variable], product: Value) -> GemmOperand:
         buffers = self.region.buffers
         self.sizes.add(x.size)
+        dtype = self.region.precision if self.region.precision and x.dtype == float32 else x.dtype
         if isinstance(x.op, Weight):
-            return GemmOperand(buffers.types[x], weights=buffers.new_home(x).buffer)
+            return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
         element = self._read(x, tuple(map(_position, axes)))
-        return GemmOperand(
-            buffers.types[x], scalar.convert(element, scalar.in_registers(product.dtype))
-        )
+        return GemmOperand(dtype, scalar.convert(element, scalar.in_registers(product.dtype)))
 
     def shared_elements(self) -> list[Scalar]:
         return [operand.value for operand in (self.a, self.b) if operand.value]

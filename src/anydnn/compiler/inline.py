@@ -98,7 +98,8 @@ class Inliner:
         assert isinstance(op, CheckIndex)
         self.checks_indices = True
         code = self.buffers.fault_code(
-            value.node.label, f"an index is out of range for an axis of size {op.size}"
+            value.node.label,
+            op.message or f"an index is out of range for an axis of size {op.size}",
         )
         return scalar.check(inputs[0], index_of(op.size), conditions, self.buffers.fault_word, code)
 

@@ -55,12 +55,11 @@ def compile_graph(
             if after_pass:
                 after_pass(run_pass.__name__, graph)
 
-    nodes = graph.nodes()
-    buffers = Buffers(choose_formats(nodes), storage_types(nodes, settings.precision))
+    buffers = Buffers(choose_formats(graph.nodes()), storage_types(graph, settings.precision))
     stored = choose_stored(graph, buffers.formats, buffers.types, settings)
     graph = _skip_needless_deliveries(graph, stored, buffers)
 
-    fusion = Fusion(Region(stored, {}, buffers), settings, graph.scope)
+    fusion = Fusion(Region(stored, {}, buffers, settings.precision), settings, graph.scope)
     for reading in graph.readings:
         fusion.wait_for(reading.value, reading.meanings)
     fusion.place(graph.roots)

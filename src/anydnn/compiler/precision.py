@@ -5,7 +5,7 @@ Deciding this before fusion keeps accuracy from hanging on where the kernels hap
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from anydnn.compiler.markers import Delivery, Part, Weight
 from anydnn.compiler.rewrite import keeps_elements
@@ -13,7 +13,8 @@ from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Map, Matmul
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Concat, View, Window
-from anydnn.graph.node import Node, Value
+from anydnn.graph.node import Node, Value, in_order
+from anydnn.graph.trace import Graph
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
@@ -62,7 +63,27 @@ def _needing_float32(nodes: Sequence[Node]) -> set[Value]:
         # A mask's lowest float must survive until the row's maximum has been subtracted.
         if (_is_function(node, "exp") and value in summed) or (is_pointwise and value in scores):
             scores.update(node.operands)
+        # A maximum that is compared with its candidates must equal one of them.
+        if _is_function(node, "equal"):
+            statistics.update(x for x in node.operands if isinstance(x.op, Reduce))
     return statistics | (summed & amplified) | scores
+
+
+def _leading_to(updates: Iterable[Value]) -> set[Value]:
+    """Gradients and the optimiser's arithmetic, back to the products and sums that they come from."""
+    nodes = in_order(
+        updates, lambda node: node.operands if isinstance(node.op, Elementwise | View) else ()
+    )
+    return {value for node in nodes for value in node.results}
+
+
+def _factors(nodes: Sequence[Node]) -> set[Value]:
+    """The views through which products read their operands."""
+    views: set[Value] = set()
+    for node in reversed(nodes):
+        if isinstance(node.op, Matmul) or node.results[0] in views:
+            views.update(x for x in node.operands if isinstance(x.op, View))
+    return views
 
 
 def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
@@ -85,8 +106,9 @@ def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
     return chosen | downstream
 
 
-def storage_types(nodes: Sequence[Node], precision: DType | None) -> dict[Value, DType]:
-    wide = _needing_float32(nodes)
+def storage_types(graph: Graph, precision: DType | None) -> dict[Value, DType]:
+    nodes = graph.nodes()
+    wide = (_needing_float32(nodes) | _leading_to(graph.updates.values())) - _factors(nodes)
     narrowed = _worth_narrowing(nodes) - wide if precision else set()
     types: dict[Value, DType] = {}
     for node in nodes:

@@ -99,6 +99,7 @@ class CheckIndex(Elementwise):
     """Wraps a negative index once. One that is still outside `size` is a fault."""
 
     size: Size
+    message: str = ""
 
     def result_type(self, indices: Value) -> TensorType:
         return indices.shape, indices.dtype
@@ -107,7 +108,9 @@ class CheckIndex(Elementwise):
         size = int(self.size)
         outside = indices[(indices < -size) | (indices >= size)]
         if outside.size:
-            raise InputError(f"the index {outside[0]} is out of range for an axis of size {size}")
+            raise InputError(
+                self.message or f"the index {outside[0]} is out of range for an axis of size {size}"
+            )
         return np.where(indices < 0, indices + size, indices)
 
 
@@ -281,6 +284,11 @@ def check_index(indices: Value, size: Size) -> Value:
     return CheckIndex(size)(
         indices if indices.dtype == dtypes.int32 else cast(indices, dtypes.int64)
     )
+
+
+def require(condition: Value, message: str) -> Value:
+    """Zeros. Where the condition is false they cause a fault, if any result depends on them."""
+    return CheckIndex(1, message)(cast(~condition, dtypes.int32))
 
 
 def scatter(

@@ -32,6 +32,12 @@ class Label:
     info: dict[str, Any] = field(default_factory=dict)
     serial: int = field(default_factory=itertools.count().__next__)
     """Grows from each label to the next. Kernels run in about this order."""
+    within: Label | None = None
+    """The user's node that it is a part of, as each layer's gradient is of one `grad`."""
+
+    @property
+    def written(self) -> Label:
+        return self.within or self
 
     def __str__(self) -> str:
         return f"{self.type} {self.id!r}"
@@ -214,6 +220,19 @@ def in_order(
             if node is not None:
                 order.append(node)
     return order
+
+
+def in_written_order(
+    values: Iterable[Value], needs: Callable[[Node], Sequence[Value]]
+) -> list[Node]:
+    """As `in_order`, but as close to the author's order as the needs allow."""
+    nodes = in_order(values, needs)
+    rank: dict[Node, int] = {}
+    for node in nodes:
+        rank[node] = max(
+            [node.label.serial if node.label else 0, *(rank[x.node] for x in needs(node))]
+        )
+    return sorted(nodes, key=rank.__getitem__)
 
 
 def normalize_axis(axis: int, rank: int) -> int:

@@ -69,7 +69,7 @@ class Call(Op):
         }
 
     def apply(self, *operands: Value) -> tuple[Value, ...]:
-        return tuple(values_in(self.primitive.apply(self.arguments(operands))))
+        return tuple(values_in(self.primitive.as_node(self.arguments(operands))))
 
 
 class Primitive(Generic[R]):
@@ -145,10 +145,10 @@ class Primitive(Generic[R]):
     def apply(self, arguments: Mapping[str, Any]) -> R:
         """A call from inside another primitive, an importer or a pass."""
         if self.whole or self.gradient:
-            return self._as_node(arguments)
+            return self.as_node(arguments)
         return self.body(**arguments)
 
-    def _as_node(self, arguments: Mapping[str, Any]) -> R:
+    def as_node(self, arguments: Mapping[str, Any]) -> R:
         result = self.body(**arguments)
         parameters = tuple(
             (name, _map_items(argument, lambda item: _SLOT if isinstance(item, Value) else item))
@@ -170,9 +170,9 @@ class Primitive(Generic[R]):
         label = Label(name or "", self.name)
         if topology is None:
             with labelled(label):
-                return self._as_node(arguments)
+                return self.as_node(arguments)
         with labelled(label), topology.writing():
-            result = self._as_node(arguments)
+            result = self.as_node(arguments)
         topology.adopt(next(values_in(result)).node)
         return result
 

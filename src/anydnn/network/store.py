@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -19,7 +19,7 @@ from anydnn.graph.node import Value
 from anydnn.network.feed import converted
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.tensor.dtype import Array, saturate
-from anydnn.tensor.layout import Layout
+from anydnn.tensor.layout import Format, Layout
 
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
@@ -60,6 +60,12 @@ class WeightStore:
     def add(self, name: str, array: Array, layout: Layout | None = None) -> None:
         """The store keeps the array itself, and never writes to it."""
         self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape), array)
+
+    def arrange(self, name: str, format: Format) -> None:
+        """Stores a variable in another format, unless a program already holds it on the device."""
+        entry = self._entry(name)
+        if entry.resident is None:
+            entry.layout = replace(entry.layout, format=format)
 
     def layout(self, name: str) -> Layout:
         return self._entry(name).layout

@@ -18,6 +18,11 @@ def relu(x: Value) -> Value:
     return maximum(x, 0)
 
 
+@relu.define_gradient
+def _(grad: Value, result: Value, x: Value) -> dict[str, Value]:
+    return {"x": where(result > 0, grad, 0)}
+
+
 @primitive
 def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
     """x, times `negative_slope` where it is negative."""
@@ -36,6 +41,11 @@ def prelu(x: Value, slope: Value) -> Value:
 def sigmoid(x: Value) -> Value:
     """1 / (1 + exp(-x))."""
     return typed_like(1 / (1 + exp(-widen(x))), x)
+
+
+@sigmoid.define_gradient
+def _(grad: Value, result: Value, x: Value) -> dict[str, Value]:
+    return {"x": grad * result * (1 - result)}
 
 
 @primitive

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+from typing import Any
+
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape, count
+from anydnn.expr.size import Shape, ceil_divide, count, maximum
 from anydnn.graph import compute, movement
+from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
@@ -97,3 +102,87 @@ def _depthwise(patches: Value, weights: Value, rank: int) -> Value:
     )
     total = compute.reduce("add", products, range(2 + rank, 2 + 2 * rank))
     return total.reshape(batch, features, *rest[:rank])
+
+
+@correlate.define_gradient
+def _(grad: Value, result: Value, x: Value, weights: Value, **geometry: Any) -> dict[str, Value]:
+    return {
+        "x": input_gradient(grad, weights, x.shape[2:], **geometry),
+        "weights": correlate_with_gradient(x, grad, weights.shape[2:], **geometry),
+    }
+
+
+@whole_primitive
+def correlate_with_gradient(
+    x: Value,
+    grad: Value,
+    taps: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Value:
+    """The weights' gradient: one product whose sum runs over every pixel of the batch."""
+    patches = spatial.windows(spatial.channels_last(x), taps, stride, dilation, padding)
+    (batch, features, *positions), depth = grad.shape, x.shape[1] // groups
+    if groups > 1 and depth == 1:
+        by_group = grad.reshape(batch, groups, features // groups, *positions, *[1] * len(taps))
+        products = by_group * patches.reshape(batch, groups, 1, *positions, *taps)
+        return compute.reduce("add", products, [0, *range(3, 3 + len(taps))]).reshape(
+            features, 1, *taps
+        )
+    pixels = movement.move_axis(spatial.channels_last(grad), 1, 0)
+    pixels = pixels.reshape(groups, features // groups, batch * count(positions))
+    sums = compute.Matmul(x.dtype)(pixels, patch_matrix(patches, groups))
+    return movement.move_axis(sums.reshape(features, *taps, depth), 1 + len(taps), 1)
+
+
+def input_gradient(
+    grad: Value,
+    weights: Value,
+    sizes: Shape,
+    stride: Shape,
+    padding: Padding,
+    dilation: Shape,
+    groups: int,
+) -> Value:
+    """The transpose of `correlate`, for an input of these spatial sizes.
+
+    Under a stride, each phase of the input's pixels is reached by taps of its own. Each phase is
+    therefore a plain convolution with those taps, and nothing is multiplied by an inserted zero.
+    """
+    (features, depth, *taps), batch, rank = weights.shape, grad.shape[0], len(sizes)
+    steps, gaps = [int(s) for s in stride], [int(d) for d in dilation]
+    swapped = weights.reshape(groups, features // groups, depth, *taps)
+    swapped = movement.move_axis(swapped, 2, 1).reshape(groups * depth, features // groups, *taps)
+    counts = [ceil_divide(size, s) for size, s in zip(sizes, steps, strict=True)]
+    shape = (batch, groups * depth, *counts)
+    spacing = tuple(d // math.gcd(s, d) for s, d in zip(steps, gaps, strict=True))
+
+    def of_phase(phase: tuple[int, ...]) -> Value:
+        seen, reaching = grad, swapped
+        for a, (r, s, d) in enumerate(zip(phase, steps, gaps, strict=True)):
+            place = r + int(padding[a][0])
+            used = [tap for tap in range(taps[a]) if (place - tap * d) % s == 0]
+            if not used:
+                return movement.broadcast(constant(0, grad.dtype), shape)
+            reaching = movement.narrow(reaching, 2 + a, used[-1], len(used), -(s // math.gcd(s, d)))
+            start, length = (place - used[-1] * d) // s, counts[a] + (len(used) - 1) * spacing[a]
+            beyond = maximum(start + length - grad.shape[2 + a], 0)
+            seen = movement.narrow(
+                movement.pad_axis(seen, 2 + a, max(-start, 0), beyond), 2 + a, max(start, 0), length
+            )
+        return correlate(seen, reaching, (1,) * rank, ((0, 0),) * rank, spacing, groups)
+
+    grad = spatial.channels_last(grad)
+    phases = [of_phase(phase) for phase in itertools.product(*map(range, steps))]
+    if len(phases) == 1:
+        return phases[0]
+    stacked = movement.Concat(0)(*phases).reshape(*steps, *shape)
+    interleaved = stacked.transpose(
+        rank, rank + 1, *(axis for a in range(rank) for axis in (rank + 2 + a, a))
+    )
+    x = interleaved.reshape(*shape[:2], *(n * s for n, s in zip(counts, steps, strict=True)))
+    for axis, size in enumerate(sizes, 2):
+        x = movement.narrow(x, axis, 0, size)
+    return x

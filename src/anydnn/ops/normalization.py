@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import ceil_divide
+from anydnn.expr.size import ceil_divide, count
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import elementwise, typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
@@ -131,6 +131,34 @@ def batch_norm_training(
     return BatchNormResult(typed_like(output, x), *statistics)
 
 
+@batch_norm_training.define_gradient
+def _(
+    grads: Sequence[Value | None],
+    results: Sequence[Value],
+    x: Value,
+    scale: Value | None,
+    shift: Value | None,
+    epsilon: float,
+) -> dict[str, Value]:
+    axes, samples = other_axes(x), count(x.shape[axis] for axis in other_axes(x))
+    mean, _, factor = (per_channel("", statistic, x) for statistic in results[1:])
+    of_mean, of_variance, of_factor = (
+        None if g is None else per_channel("", g, x) for g in grads[1:]
+    )
+    normalized, terms, found = (widen(x) - mean) * factor, [], {}
+    if grads[0] is not None:
+        g = widen(grads[0])
+        total, weighted = (compute.reduce("add", term, axes) for term in (g, g * normalized))
+        residual = g - total / samples - normalized * (weighted / samples)
+        terms.append(residual * _affine_per_channel(factor, scale, None))
+        for name, operand, sums in (("scale", scale, weighted), ("shift", shift, total)):
+            found |= {} if operand is None else {name: sums.reshape(operand.shape)}
+    terms += [] if of_mean is None else [of_mean / samples]
+    terms += [] if of_variance is None else [normalized * (2 * of_variance / factor / samples)]
+    terms += [] if of_factor is None else [normalized * (-of_factor * factor * factor / samples)]
+    return found | {"x": sum(terms[1:], terms[0])}
+
+
 def _batch_norm_info(
     statistics: str, x: str, epsilon: float, **operands: str | None
 ) -> dict[str, Any]:
@@ -207,3 +235,15 @@ def log_softmax(x: Value, axis: int | Sequence[int] = -1) -> Value:
     shifted = _below_maximum(x, axes)
     total = compute.reduce("add", elementwise("exp", shifted), axes)
     return typed_like(shifted - elementwise("log", total), x)
+
+
+@softmax.define_gradient
+def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[str, Value]:
+    g, y = widen(grad), widen(result)
+    return {"x": y * (g - compute.reduce("add", g * y, _axes(axis, x)))}
+
+
+@log_softmax.define_gradient
+def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[str, Value]:
+    g = widen(grad)
+    return {"x": g - elementwise("exp", widen(result)) * compute.reduce("add", g, _axes(axis, x))}

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from anydnn.errors import ShapeError
 from anydnn.expr import size as sizes
-from anydnn.expr.size import Size
+from anydnn.expr.size import Shape, Size
 from anydnn.graph import compute
 from anydnn.graph.leaves import Iota, as_value
 from anydnn.graph.node import Value
@@ -54,6 +56,34 @@ def _taps_within(
 
 
 @primitive
+def _first_maximum(
+    x: Value, taps: Shape, stride: Shape, dilation: Shape, padding: Padding
+) -> Value:
+    patches = spatial.windows(x, taps, stride, dilation, padding, dtypes.lowest(x.dtype))
+    return compute.reduce("maximum", patches, range(x.ndim, patches.ndim)).reshape(
+        patches.shape[: x.ndim]
+    )
+
+
+@_first_maximum.define_gradient
+def _(grad: Value, result: Value, x: Value, taps: Shape, **geometry: Any) -> dict[str, Value]:
+    """Of equal maxima the first takes the whole gradient, as in PyTorch."""
+    patches = spatial.windows(x, taps, **geometry, fill=dtypes.lowest(x.dtype))
+    axes, each_tap = range(x.ndim, patches.ndim), (*result.shape, *[1] * len(taps))
+    numbers = Iota(sizes.count(taps), dtypes.float32)().reshape(taps)
+    is_maximum = patches == compute.reduce("maximum", patches, axes)
+    first = compute.reduce("minimum", compute.select(is_maximum, numbers, as_value(np.inf)), axes)
+    if sizes.count(taps) < 256:
+        first = compute.cast(first, np.dtype(np.uint8))
+    routed = compute.select(first == numbers, grad.reshape(each_tap), as_value(0))
+    return {
+        "x": compute.reduce(
+            "add", spatial.unwindows(routed, x.shape[2:], **geometry), axes
+        ).reshape(x.shape)
+    }
+
+
+@primitive
 def pooling(
     x: Value,
     mode: Mode = "max",
@@ -79,12 +109,11 @@ def pooling(
     dilations = spatial.per_axis("dilation", dilation, rank)
     margins = spatial.padding_per_axis(padding, rank)
     extended = with_overhang(x, taps, strides, dilations, margins) if ceil_mode else margins
-    fill = dtypes.lowest(x.dtype) if mode == "max" else 0
-    patches = spatial.windows(x, taps, strides, dilations, extended, fill)
-    shape, tap_axes = patches.shape[: x.ndim], range(x.ndim, patches.ndim)
     if mode == "max":
-        return compute.reduce("maximum", patches, tap_axes).reshape(shape)
+        return _first_maximum(x, taps, strides, dilations, extended)
 
+    patches = spatial.windows(x, taps, strides, dilations, extended)
+    shape, tap_axes = patches.shape[: x.ndim], range(x.ndim, patches.ndim)
     divisor: Value | Size = 1
     for axis, (lower, upper) in enumerate(margins):
         extent = x.shape[2 + axis]

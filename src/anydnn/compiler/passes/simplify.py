@@ -29,7 +29,7 @@ def _folded(node: Node) -> Value | None:
     if not isinstance(node.op, CoreOp) or not is_concrete(node):
         return None
     value, given = node.results[0], sum(c.array.size for c in constants)
-    if given > _MOST_FOLDED_ELEMENTS or value.size > max(given, 1):
+    if given > _MOST_FOLDED_ELEMENTS or not 0 < value.size <= max(given, 1):
         return None
     (exact,) = evaluate_node(node, [c.array.astype(computed_as(c.array.dtype)) for c in constants])
     with np.errstate(over="ignore"):

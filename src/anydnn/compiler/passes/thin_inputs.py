@@ -6,68 +6,75 @@ once with its padding, and zero weights round that run up to a multiple of the v
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import product
 
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
+from anydnn.expr.size import ceil_divide
 from anydnn.graph import movement
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
-from anydnn.ops.convolution import correlate
+from anydnn.ops.convolution import correlate, correlate_with_gradient
 from anydnn.tensor.dtype import HALVES
-from anydnn.tensor.layout import Format
+from anydnn.tensor.layout import Format, Padding
+
+
+def _extras(
+    features: int, taps: int, stride: int, is_dense: bool, width: int, aligned: bool
+) -> tuple[int, int]:
+    """The fewest features and taps to add. Extra taps read real neighbouring pixels, so an infinity
+    in the input turns one more output into NaN than it would otherwise."""
+    fitting = (
+        (f, t)
+        for f, t in product(range(width), range(width if is_dense else 1))
+        if (features + f) * (taps + t if is_dense else 1) % width == 0
+        and (not aligned or (features + f) * stride % width == 0)
+    )
+    return min(fitting, key=lambda extra: ((features + extra[0]) * (taps + extra[1]), extra[1]))
+
+
+def _padded_input(
+    x: Value, padding: Padding, extra_features: int, extra_taps: int, width: int
+) -> Value:
+    *outer, (lower, upper) = padding
+    line = x.shape[-1] + lower + upper + extra_taps
+    # Each line of pixels must start on a whole vector too.
+    multiple = width // math.gcd(width, int(x.shape[1]) + extra_features)
+    spare = ceil_divide(line, multiple) * multiple - line
+    x = movement.pad(x, [(0, 0), (0, extra_features), *outer, (lower, upper + extra_taps + spare)])
+    x = Arrange(Format.channels_last(x.ndim), required=True)(x)
+    return movement.narrow(x, x.ndim - 1, 0, line)
 
 
 def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
     on_cpu = settings.target.kind == "cpu"
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if not (isinstance(node.op, Call) and node.op.primitive is correlate):
-            return None
-        given = node.op.arguments(operands)
-        x, weights, stride = given["x"], given["weights"], given["stride"][-1]
-        features, taps = weights.shape[1], weights.shape[-1]
-        is_half = settings.precision is not None or x.dtype in HALVES
-        width = 8 if on_cpu or (is_half and settings.target.nvidia_sm >= 80) else 4
-        if (
-            not all(isinstance(size, int) for size in (features, taps, stride))
-            or given["groups"] != 1
+        if not (
+            isinstance(node.op, Call) and node.op.primitive in (correlate, correlate_with_gradient)
         ):
             return None
-        if features % width == 0 or features > 2 * width:
+        given, x = node.op.arguments(operands), operands[0]
+        is_forward = node.op.primitive is correlate
+        _, features, *outer_taps, taps = (operands[1] if is_forward else node.results[0]).shape
+        stride, is_half = given["stride"][-1], settings.precision is not None or x.dtype in HALVES
+        width = 8 if on_cpu or (is_half and settings.target.nvidia_sm >= 80) else 4
+        if not (isinstance(features, int) and isinstance(taps, int) and isinstance(stride, int)):
             return None
-        # Extra taps read neighbouring pixels. An infinity there becomes a NaN one output early.
-        more_taps = range(width if given["dilation"][-1] == 1 and taps > 1 else 1)
-        extra_features, extra_taps = min(
-            (
-                (f, t)
-                for f, t in product(range(width), more_taps)
-                if (features + f) * (taps + t) % width == 0
-                and (len(more_taps) > 1 or (features + f) % width == 0)
-                and (on_cpu or (features + f) * stride % width == 0)
-            ),
-            key=lambda extra: ((features + extra[0]) * (taps + extra[1]), extra[1]),
-        )
-        *outer, (lower, upper) = given["padding"]
-        line = x.shape[-1] + lower + upper + extra_taps
-        # Each line of pixels must start on a whole vector too.
-        multiple = next(
-            n for n in range(1, width + 1) if n * (features + extra_features) % width == 0
-        )
-        spare = (line + multiple - 1) // multiple * multiple - line
-        x = movement.pad(
-            x, [(0, 0), (0, extra_features), *outer, (lower, upper + extra_taps + spare)]
-        )
-        x = Arrange(Format.channels_last(x.ndim), required=True)(x)
-        x = movement.narrow(x, x.ndim - 1, 0, line)
-        weights = movement.pad(
-            weights, [(0, 0), (0, extra_features), *[(0, 0)] * len(outer), (0, extra_taps)]
-        )
-        return correlate(
-            **given | {"x": x, "weights": weights, "padding": ((0, 0),) * (x.ndim - 2)}
-        )
+        if given["groups"] != 1 or features % width == 0 or features > 2 * width:
+            return None
+        is_dense = given["dilation"][-1] == 1 and taps > 1
+        extra_features, extra_taps = _extras(features, taps, stride, is_dense, width, not on_cpu)
+        given["x"] = _padded_input(x, given["padding"], extra_features, extra_taps, width)
+        given["padding"] = ((0, 0),) * (x.ndim - 2)
+        if is_forward:
+            zeros = [(0, 0), (0, extra_features), *[(0, 0)] * len(outer_taps), (0, extra_taps)]
+            return correlate(**given | {"weights": movement.pad(operands[1], zeros)})
+        widened = correlate_with_gradient(**given | {"taps": (*outer_taps, taps + extra_taps)})
+        return movement.narrow(movement.narrow(widened, 1, 0, features), x.ndim - 1, 0, taps)
 
     return rewrite(graph, rule)

@@ -11,8 +11,9 @@ from anydnn.kernels.gemm.common import GemmMember, computed_side, packed_side, s
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Parameters
 
-# (rows, columns, depth, and a thread's 4 x 4 blocks down and across)
-_TILES = (
+# The last two count a thread's blocks of 4 x 4, down and across.
+PARAMETERS = ("rows", "columns", "depth", "block_rows", "block_columns")
+TILES = (
     (128, 128, 8, 2, 2),
     (128, 64, 16, 2, 2),
     (64, 128, 16, 2, 2),
@@ -43,9 +44,9 @@ class PortableGemm(GemmMember):
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)
         target, itemsize = context.target, problem.total.dtype.itemsize
-        for rows, columns, depth, block_rows, block_columns in _TILES:
-            p = {"rows": rows, "columns": columns, "depth": depth}
-            p |= {"block_rows": block_rows, "block_columns": block_columns}
+        for tile in TILES:
+            rows, columns, depth, block_rows, block_columns = tile
+            p = dict(zip(PARAMETERS, tile, strict=True))
             fits = 2 * depth * (rows + columns + 8) * itemsize <= min(target.local_bytes, 32 * 1024)
             if (
                 fits

@@ -18,7 +18,7 @@ from anydnn.tensor import dtype as dtypes
 _DEPTH, _LINE_BYTES = 64, 128
 _REGISTERS_PER_UNIT = 65536
 _MOST_MERGED_SPLITS = 8
-_KEYS = ("rows", "columns", "threads", "stages", "in_flight")
+PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
 
 
 class TensorCoreGemm(GemmMember):
@@ -54,7 +54,7 @@ class TensorCoreGemm(GemmMember):
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)
         for tile in self.tiles:
-            p = dict(zip(_KEYS, tile, strict=True))
+            p = dict(zip(PARAMETERS, tile, strict=True))
             if p["columns"] < 64 and problem.b.weights is None:
                 continue  # an N-major operand comes in blocks of 64
             tiles = batch * math.ceil(m / p["rows"]) * math.ceil(n / p["columns"])
@@ -64,7 +64,7 @@ class TensorCoreGemm(GemmMember):
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
         batch, m, n, k = self.sizes(problem, context)
-        rows, columns, threads, stages, in_flight = (parameters[key] for key in _KEYS)
+        rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, target = parameters["splits"], context.target
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
         each_unit, steps = math.ceil(groups / target.compute_units), math.ceil(k / _DEPTH / splits)
@@ -88,7 +88,7 @@ class TensorCoreGemm(GemmMember):
     def kernels(
         self, problem: GemmProblem, parameters: Parameters, context: Context
     ) -> list[Kernel]:
-        rows, columns, threads, stages, in_flight = (parameters[key] for key in _KEYS)
+        rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, dtype, builder = parameters["splits"], problem.a.dtype, context.builder()
         sides = []
         for which, extent in (("a", rows), ("b", columns)):
