@@ -57,13 +57,15 @@ _ON_ANY_NUMBER: _Functions = {
     "less": operator.lt,
     "less_equal": operator.le,
 }
-_ON_INTEGERS: _Functions = _ON_ANY_NUMBER | {
+_ON_INTEGERS: _Functions = {
+    **_ON_ANY_NUMBER,
     "multiply": operator.mul,
     "divide": _toward_zero,
     "fmod": lambda a, b: 0 if b == 0 else a - _toward_zero(a, b) * b,
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda a: a),
 }
-_ON_FIXED_POINT: _Functions = _ON_ANY_NUMBER | {
+_ON_FIXED_POINT: _Functions = {
+    **_ON_ANY_NUMBER,
     "multiply": lambda a, b: _exactly(a * b, _ONE),
     "divide": lambda a, b: _exactly(a * _ONE, b),
     "floor": lambda a: a // _ONE * _ONE,

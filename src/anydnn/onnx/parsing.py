@@ -245,7 +245,7 @@ def _resolved(
 
 
 @cache
-def _declared_attributes(schema: defs.OpSchema) -> dict[str, tuple[int, bool]]:
+def _declared_attributes(schema: Any) -> dict[str, tuple[int, bool]]:
     return {name: (int(a.type), a.required) for name, a in schema.attributes.items()}
 
 

@@ -52,14 +52,21 @@ def _in_form(given: Any, parameter: inspect.Parameter) -> Any:
 
 
 class Converter:
-    def __init__(self, function: Callable[..., Any], moves: bool) -> None:
+    def __init__(
+        self, function: Callable[..., Any], moves: bool, forwards_to: Callable[..., Any] | None
+    ) -> None:
         self.function = function
+        self.forwards_to = forwards_to
+        """The function that its `**attributes` go to, whose keywords it so takes too."""
         self.moves = moves
         """It only rearranges its first input, and so serves every element type."""
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function).parameters
+        own = inspect.signature(self.function).parameters.values()
+        other = inspect.signature(self.forwards_to).parameters.values() if self.forwards_to else []
+        keywords = {p.name: p for p in other if p.kind is p.KEYWORD_ONLY}
+        return keywords | {p.name: p for p in own if p.kind is not p.VAR_KEYWORD}
 
     @cached_property
     def _inputs(self) -> list[inspect.Parameter]:
@@ -68,6 +75,11 @@ class Converter:
     @cached_property
     def _rest(self) -> inspect.Parameter | None:
         return next((p for p in self.parameters.values() if p.kind is p.VAR_POSITIONAL), None)
+
+    @cached_property
+    def _required(self) -> list[str]:
+        named = (p for p in self.parameters.values() if p is not self._rest)
+        return [p.name for p in named if p.default is p.empty]
 
     def takes(self, attribute: str) -> bool:
         return attribute in self.parameters and attribute not in ("opset", "outputs")
@@ -84,16 +96,9 @@ class Converter:
             raise UnsupportedError(f"only its first {len(self._inputs)} inputs are implemented")
         given = {"opset": opset, "outputs": outputs, **attributes}
         given |= {p.name: x for p, x in zip(self._inputs, inputs, strict=False) if x is not None}
-        bound = {
-            n: _in_form(x, self.parameters[n]) for n, x in given.items() if self.parameters.get(n)
-        }
-        for name, parameter in self.parameters.items():
-            if (
-                name not in bound
-                and parameter.default is parameter.empty
-                and parameter != self._rest
-            ):
-                raise ModelError(f"it needs {name}, which is missing")
+        bound = {n: _in_form(given[n], p) for n, p in self.parameters.items() if n in given}
+        if missing := [name for name in self._required if name not in bound]:
+            raise ModelError(f"it needs {missing[0]}, which is missing")
         leading = [bound.pop(p.name, p.default) for p in self._inputs]
         trailing = [_in_form(item, self._rest) for item in surplus] if self._rest else []
         result = self.function(*leading, *trailing, **bound)
@@ -104,9 +109,15 @@ CONVERTERS: dict[tuple[str, str], Converter] = {}
 """By domain and operator."""
 
 
-def converts(*operators: str, domain: str = "", moves: bool = False) -> Callable[[F], F]:
+def converts(
+    *operators: str,
+    domain: str = "",
+    moves: bool = False,
+    forwards_to: Callable[..., Any] | None = None,
+) -> Callable[[F], F]:
     def register(function: F) -> F:
-        CONVERTERS.update({(domain, name): Converter(function, moves) for name in operators})
+        for operator in operators:
+            CONVERTERS[domain, operator] = Converter(function, moves, forwards_to)
         return function
 
     return register

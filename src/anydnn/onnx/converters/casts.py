@@ -59,7 +59,8 @@ def _to_small_integer(x: Value, dtype: DType) -> Value:
     # releases of ml_dtypes wrap it and others give 0.
     if dtypes.is_float(x.dtype) and not np.float32(limits.min - 1).astype(dtype):
         x = ops.where((x > limits.min - 1) & (x < limits.max + 1), x, 0)
-    wrapped = ((x.astype(dtypes.int32) - limits.min) & (limits.max - limits.min)) + limits.min
+    low, high = int(limits.min), int(limits.max)
+    wrapped = ((x.astype(dtypes.int32) - low) & (high - low)) + low
     return wrapped.astype(carrier_of(dtype))
 
 

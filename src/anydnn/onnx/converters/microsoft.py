@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from anydnn import ops
 from anydnn.errors import ModelError
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
 from anydnn.onnx.converters.spatial import conv
-from anydnn.onnx.parameters import Floats, Ints
+from anydnn.onnx.parameters import Floats
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.tensor import dtype as dtypes
 
@@ -59,7 +61,7 @@ def fused_matmul(
     return ops.gemm(a, b, None, alpha, 0, bool(transA) and a.ndim > 1, bool(transB) and b.ndim > 1)
 
 
-@converts("FusedConv", domain=MICROSOFT)
+@converts("FusedConv", domain=MICROSOFT, forwards_to=conv)
 def fused_conv(
     x: Value,
     weights: Value,
@@ -68,24 +70,9 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Floats | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Value:
-    y = conv(
-        x,
-        weights,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(x, weights, bias, **attributes)
     activated: Value = choose("activation", activation, _ACTIVATIONS)(
         _plus(y, residual), *activation_params or []
     )

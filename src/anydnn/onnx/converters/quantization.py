@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from anydnn import ops
@@ -10,10 +12,9 @@ from anydnn.graph import movement
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.converters.casts import convert
-from anydnn.onnx.converters.recurrent import lstm
+from anydnn.onnx.converters.recurrent import layer, lstm
 from anydnn.onnx.converters.spatial import conv
 from anydnn.onnx.items import Tensor, carrier_of, limits_of, numbers_of, typed_as
-from anydnn.onnx.parameters import Floats, Ints
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.onnx.tensors import dtype_of
 from anydnn.ops.shapes import along
@@ -149,33 +150,18 @@ def dynamic_quantize_matmul(
     return matmul_integer_to_float(quantized, b, scale, b_scale, zero_point, b_zero_point, bias)
 
 
-@converts("ConvInteger")
+@converts("ConvInteger", forwards_to=conv)
 def conv_integer(
     x: Value,
     weights: Value,
     x_zero_point: Value | None = None,
     w_zero_point: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Value:
-    return conv(
-        _centered(x, x_zero_point, 1),
-        _centered(weights, w_zero_point, 0),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    return conv(_centered(x, x_zero_point, 1), _centered(weights, w_zero_point, 0), **attributes)
 
 
-@converts("QLinearConv")
+@converts("QLinearConv", forwards_to=conv)
 def qlinear_conv(
     x: Value,
     x_scale: Value,
@@ -186,25 +172,9 @@ def qlinear_conv(
     y_scale: Value,
     y_zero_point: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Tensor:
-    y = conv(
-        _centered(x, x_zero_point, 1),
-        _centered(weights, w_zero_point, 0),
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(_centered(x, x_zero_point, 1), _centered(weights, w_zero_point, 0), bias, **attributes)
     return quantize_linear(widen(y) * (x_scale * _spread(w_scale, y, 1)), y_scale, y_zero_point)
 
 
@@ -268,7 +238,7 @@ def gather_block_quantized(
     return ops.take(weights, indices, gather_axis)
 
 
-@converts("DynamicQuantizeLSTM", domain=MICROSOFT)
+@converts("DynamicQuantizeLSTM", domain=MICROSOFT, forwards_to=layer)
 def dynamic_quantize_lstm(
     x: Value,
     weights: Value,
@@ -279,13 +249,8 @@ def dynamic_quantize_lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *quantization: Value,
-    activations: list[str] | None = None,
-    activation_alpha: Floats | None = None,
-    activation_beta: Floats | None = None,
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     """Only the weights are quantised: the activations keep their precision."""
 
@@ -294,15 +259,5 @@ def dynamic_quantize_lstm(
         return ops.swapaxes(dequantize_linear(codes, *by_column), 1, 2)
 
     matrices = decoded(weights, *quantization[:2]), decoded(recurrence, *quantization[2:])
-    return lstm(
-        x,
-        *matrices,
-        *(bias, lengths, initial_h, initial_c, peepholes),
-        activations=activations,
-        activation_alpha=activation_alpha,
-        activation_beta=activation_beta,
-        clip=clip,
-        direction=direction,
-        hidden_size=hidden_size,
-        input_forget=input_forget,
-    )
+    others = bias, lengths, initial_h, initial_c, peepholes
+    return lstm(x, *matrices, *others, input_forget=input_forget, **attributes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anydnn import ops
 from anydnn.errors import ShapeError
@@ -54,7 +54,7 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterato
         yield partial(lambda function, given, x: function(x, *given), function, given)
 
 
-def _unrolled(
+def _over_time(
     cell: Callable[..., Sequence[Value]],
     inputs: Value,
     states: Sequence[Value],
@@ -77,19 +77,21 @@ def _unrolled(
     ]
 
 
-def _layer(
+def layer(
     cell: Callable[..., Sequence[Value]],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
     defaults: Sequence[str],
-    names: list[str] | None,
-    alphas: Floats | None,
-    betas: Floats | None,
-    clip: float | None,
-    direction: str,
-    hidden_size: int | None,
-    layout: int,
+    *,
+    activations: list[str] | None = None,
+    activation_alpha: Floats | None = None,
+    activation_beta: Floats | None = None,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
 ) -> tuple[Value, ...]:
+    """Runs `cell(direction, projected input, *states)` over time, in each direction."""
     x, weights, recurrence, bias, lengths = operands
     backward, width = choose("direction", direction, _BACKWARD), recurrence.shape[2]
     if weights.shape[0] != len(backward) or hidden_size not in (None, width):
@@ -97,7 +99,8 @@ def _layer(
             f"the weights {recurrence.shape} do not fit {direction} and {hidden_size} units"
         )
     x = ops.swapaxes(x, 0, 1) if layout else x
-    functions = list(_activations(names or [*defaults] * len(backward), alphas or [], betas or []))
+    names = activations or [*defaults] * len(backward)
+    functions = list(_activations(names, activation_alpha or [], activation_beta or []))
     bias = ops.zeros((len(backward), 2 * weights.shape[1]), x.dtype) if bias is None else bias
     states = [
         ops.zeros((len(backward), x.shape[1], width), x.dtype)
@@ -115,7 +118,7 @@ def _layer(
         own = functions[number * len(defaults) :][: len(defaults)]
         inputs = ops.linear(reversed_in_time(x) if is_backward else x, weights[number], input_bias)
         one_way = partial(cell, Direction(number, recurrence[number], recurrent_bias, own, clip))
-        y, *finals = _unrolled(one_way, inputs, [state[number] for state in states], lengths)
+        y, *finals = _over_time(one_way, inputs, [state[number] for state in states], lengths)
         results.append([reversed_in_time(y) if is_backward else y, *finals])
     ys, *last = zip(*results, strict=True)
     return ops.moveaxis(ops.stack(ys, 1), 2, 0 if layout else 2), *(
@@ -123,7 +126,7 @@ def _layer(
     )
 
 
-@converts("RNN")
+@converts("RNN", forwards_to=layer)
 def rnn(
     x: Value,
     weights: Value,
@@ -131,23 +134,15 @@ def rnn(
     bias: Value | None = None,
     lengths: Value | None = None,
     initial_h: Value | None = None,
-    *,
-    activations: list[str] | None = None,
-    activation_alpha: Floats | None = None,
-    activation_beta: Floats | None = None,
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     def cell(way: Direction, given: Value, h: Value) -> list[Value]:
         return [way.activations[0](way.clipped(given + ops.linear(h, way.recurrence, way.bias)))]
 
-    settings = activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
-    return _layer(cell, (x, weights, recurrence, bias, lengths), [initial_h], ["tanh"], *settings)
+    return layer(cell, (x, weights, recurrence, bias, lengths), [initial_h], ["tanh"], **attributes)
 
 
-@converts("GRU")
+@converts("GRU", forwards_to=layer)
 def gru(
     x: Value,
     weights: Value,
@@ -156,14 +151,8 @@ def gru(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: list[str] | None = None,
-    activation_alpha: Floats | None = None,
-    activation_beta: Floats | None = None,
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    layout: int = 0,
     linear_before_reset: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     def cell(way: Direction, given: Value, h: Value) -> list[Value]:
         (gate, squash), cut = way.activations, 2 * h.shape[1]
@@ -173,12 +162,11 @@ def gru(
         recalled = reset * recall(h) if linear_before_reset else recall(reset * h)
         return [(1 - update) * squash(way.clipped(given[:, cut:] + recalled)) + update * h]
 
-    settings = activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
     operands = x, weights, recurrence, bias, lengths
-    return _layer(cell, operands, [initial_h], ["sigmoid", "tanh"], *settings)
+    return layer(cell, operands, [initial_h], ["sigmoid", "tanh"], **attributes)
 
 
-@converts("LSTM")
+@converts("LSTM", forwards_to=layer)
 def lstm(
     x: Value,
     weights: Value,
@@ -189,14 +177,8 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activations: list[str] | None = None,
-    activation_alpha: Floats | None = None,
-    activation_beta: Floats | None = None,
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: int = 0,
+    **attributes: Any,
 ) -> tuple[Value, ...]:
     def cell(way: Direction, given: Value, h: Value, c: Value) -> list[Value]:
         activate, squash_in, squash_out = way.activations
@@ -216,6 +198,5 @@ def lstm(
         )
         return [gate(1, c) * squash_out(c), c]
 
-    settings = activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout
     operands = x, weights, recurrence, bias, lengths
-    return _layer(cell, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], *settings)
+    return layer(cell, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], **attributes)
