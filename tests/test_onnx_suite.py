@@ -23,6 +23,7 @@ def read_expected_failures():
     kinds = {
         "refused": anydnn.UnsupportedError,
         "differs": AssertionError,
+        "marginal": AssertionError | None,
         "uncheckable": TypeError,
     }
     lines = Path(__file__).with_name("onnx_expected_failures.txt").read_text().splitlines()

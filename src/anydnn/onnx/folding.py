@@ -38,6 +38,10 @@ def _exactly(a: Size, b: Size) -> Size:
     return a // b
 
 
+def _unchanged(a: Size) -> Size:
+    return a
+
+
 def _toward_zero(a: Size, b: Size) -> Size:
     if b == 0:
         return 0
@@ -62,7 +66,8 @@ _ON_INTEGERS: _Functions = {
     "multiply": operator.mul,
     "divide": _toward_zero,
     "fmod": lambda a, b: 0 if b == 0 else a - _toward_zero(a, b) * b,
-    **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda a: a),
+    "floor": _unchanged,
+    "ceil": _unchanged,
 }
 _ON_FIXED_POINT: _Functions = {
     **_ON_ANY_NUMBER,

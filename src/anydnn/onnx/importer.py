@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 from onnx import FunctionProto, TypeProto, defs, helper
+from onnx.shape_inference import InferenceError
 
 from anydnn.errors import Error, ModelError, UnsupportedError
 from anydnn.graph.node import Label, Value, labelled
@@ -164,7 +165,11 @@ def _standard_body(
     call = standard.node.SerializeToString()
     for specialised in (False, True):  # a few bodies exist only for known sizes
         types = [_type_of(item, specialised).SerializeToString() for item in inputs]
-        if found := schema.get_context_dependent_function_with_opset_version(version, call, types):
+        try:
+            found = schema.get_context_dependent_function_with_opset_version(version, call, types)
+        except InferenceError as error:
+            raise ModelError(str(error)) from None
+        if found:
             return FunctionProto.FromString(found), version
     raise UnsupportedError("the standard gives no definition for these inputs and attributes")
 

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anydnn.errors import InputError, ModelError
+from anydnn.errors import InputError
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
@@ -34,8 +34,6 @@ class Model(Runner):
         self._body = Parser(tensors, proto.functions).model(
             proto.graph, opsets_of(proto.opset_import)
         )
-        if not self._body.outputs:
-            raise ModelError("the model has no outputs")
         self._weights = WeightStore()
         for name, array in self._body.initializers.items():
             if dtypes.is_float(array.dtype) and array.ndim > 0:

@@ -107,7 +107,12 @@ class Parser:
             raise UnsupportedError(
                 f"the model has opset {opsets['']}, but the installed onnx package ends at {newest}"
             )
-        return self.finished(self._graph(graph, Context(opsets)))
+        if not graph.output or not all(port.name for port in graph.output):
+            raise ModelError("the model must have outputs, each with a name")
+        try:
+            return self.finished(self._graph(graph, Context(opsets)))
+        except UnicodeDecodeError:
+            raise ModelError("the model is corrupt: one of its names is not UTF-8") from None
 
     def finished(self, body: Body) -> Body:
         _closed(body)
