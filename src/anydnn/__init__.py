@@ -16,15 +16,19 @@ from anydnn.errors import (
 )
 
 if TYPE_CHECKING:
-    from anydnn import onnx, ops
+    from anydnn import onnx, ops, train
     from anydnn.graph.autodiff import grad
     from anydnn.graph.node import Value
     from anydnn.graph.topology import Topology
-    from anydnn.network.network import Network, compile  # noqa: A004
+    from anydnn.network.network import Network, compile
     from anydnn.onnx.model import Model, load
     from anydnn.runtime import Device, DeviceArray, devices, to_device
+    from anydnn.train import SGD, Adam, AdamW, Trainer
 
 __all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
     "Device",
     "DeviceArray",
     "DeviceError",
@@ -36,6 +40,7 @@ __all__ = [
     "OutOfMemoryError",
     "ShapeError",
     "Topology",
+    "Trainer",
     "UnsupportedError",
     "Value",
     "compile",
@@ -45,6 +50,7 @@ __all__ = [
     "onnx",
     "ops",
     "to_device",
+    "train",
 ]
 
 # Loaded on first use, so that `import anydnn` costs next to nothing and touches no driver.
@@ -55,11 +61,12 @@ _MODULES = {
     "network.network": ("Network", "compile"),
     "onnx.model": ("Model", "load"),
     "runtime": ("Device", "DeviceArray", "devices", "to_device"),
+    "train": ("SGD", "Adam", "AdamW", "Trainer"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("onnx", "ops"):
+    if name in ("onnx", "ops", "train"):
         return import_module(f"anydnn.{name}")
     for module, names in _MODULES.items():
         if name in names:

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from anydnn.compiler.fusion import BranchItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
-from anydnn.compiler.program import Branch, Implementation, Read, Repeat, Step
+from anydnn.compiler.program import Branch, Implementation, Read, Repeat, Step, Task
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import count, same
-from anydnn.graph.node import Label
+from anydnn.graph.node import Label, Value
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Store
-from anydnn.kernels.selector import select
-from anydnn.kernels.template import Context
+from anydnn.kernels.selector import Selection, select
+from anydnn.kernels.template import Context, Parameters
 from anydnn.tensor import dtype as dtypes
 
 # Half the range of an int, which leaves room for tiles that overrun an edge.
@@ -57,6 +57,7 @@ class Emitter:
         )
         self.needed = {*outputs, *self.buffers.aliases, *_needed_buffers(fusion)}
         self.implementations: dict[Label, Implementation] = {}
+        self.tasks: dict[str, Task] = {}
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
         steps: list[Step] = []
@@ -72,7 +73,7 @@ class Emitter:
         return tuple(steps)
 
     def _kernels(self, group: Group) -> list[Kernel]:
-        homes, target = group.region.homes, self.settings.target
+        homes = group.region.homes
         stores = {
             value: Store(homes[value].buffer, homes[value].offset(member.at), member.element)
             for value, member in group.members.items()
@@ -80,33 +81,40 @@ class Emitter:
         }
         if not stores:
             return []
-        where = ", ".join(map(str, list(group.labels)[:3]))
-        elements = [*group.shared_elements(), *(store.value for store in stores.values())]
-        if not target.float64 and any(
-            x.dtype == dtypes.float64 for x in scalar.operands_first(elements)
-        ):
-            raise UnsupportedError(f"{where}: {target.name} has no float64; cast to float32")
-        extents = {
-            *group.sizes,
-            *(count(homes[x].layout.physical_shape) for x in (*group.reads, *stores)),
-        }
-        wide = any(extent >= _NARROW_INDEX_LIMIT for extent in sorted(extents, key=str))
-        problem, overrides = group.problem(stores), self.settings.kernels
-        keys = (
-            key
-            for key in (*(label.id for label in group.labels), problem.family)
-            if key in overrides
-        )
-        context = Context(target, self.scope, self.buffers, wide, self.buffers.aliases)
+        labels = sorted(group.labels, key=lambda label: label.serial)
         try:
-            selection = select(problem, context, overrides.get(next(keys, "")))
+            selection = self._select(group, stores)
         except UnsupportedError as error:
-            raise UnsupportedError(f"{where}: {error}") from None
+            raise UnsupportedError(f"{', '.join(map(str, labels[:3]))}: {error}") from None
         layouts = tuple(homes[value].layout for value in stores)
-        implementation = Implementation(selection.template, layouts, selection.verdicts)
-        for label in (label.written for label in group.labels):
+        for label in (label.written for label in labels):
             # A node that spans several kernels is known by the first that is more than a map.
             if label not in self.implementations or self.implementations[label].name == "map":
-                self.implementations[label] = implementation
-        nodes = tuple(label.id for label in sorted(group.labels, key=lambda label: label.serial))
-        return [replace(kernel, nodes=nodes) for kernel in selection.kernels]
+                self.implementations[label] = Implementation(
+                    selection.template, layouts, selection.verdicts
+                )
+        return [
+            replace(kernel, nodes=tuple(label.id for label in labels))
+            for kernel in selection.kernels
+        ]
+
+    def _select(self, group: Group, stores: Mapping[Value, Store]) -> Selection:
+        settings, homes = self.settings, group.region.homes
+        elements = [*group.shared_elements(), *(store.value for store in stores.values())]
+        types = {x.dtype for x in scalar.operands_first(elements)}
+        if dtypes.float64 in types and not settings.target.float64:
+            raise UnsupportedError(f"{settings.target.name} has no float64; cast to float32")
+        stored_sizes = (count(homes[x].layout.physical_shape) for x in (*group.reads, *stores))
+        is_wide = any(
+            size >= _NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
+        )
+        context = Context(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
+        problem = group.problem(stores)
+        keys = (*(label.id for label in group.labels), problem.family)
+        override = next((settings.kernels[key] for key in keys if key in settings.kernels), None)
+
+        def tuned(key: str) -> tuple[str, Parameters] | None:
+            self.tasks.setdefault(key, Task(problem, context, override, self.buffers.nbytes))
+            return settings.tuned(key)
+
+        return select(problem, context, override, tuned)

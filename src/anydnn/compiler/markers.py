@@ -25,15 +25,20 @@ class Weight(CoreOp):
 
 
 @dataclass(frozen=True)
-class Delivery(Arrange):
-    """An output, a next state, or what a loop or branch hands on: stored once, in its declared type."""
+class Placed(Arrange):
+    """A value that must be written to a particular place."""
 
-    loop: object = None
-    """The loop on each of whose steps it is stored, even if it does not change."""
+    required: bool = True
+    loops: frozenset[object] = frozenset()
+    """The loops on each of whose steps it is written, even if it does not change."""
 
     def enclosing_loops(self, inherited: frozenset[object]) -> frozenset[object]:
-        return inherited if self.loop is None else inherited | {self.loop}
+        return inherited | self.loops
 
 
-class Part(Arrange):
-    """An operand of a concatenation that is written straight into the concatenation's buffer."""
+class Delivery(Placed):
+    """An output, a next state, or what a loop or branch hands on. It keeps its declared type."""
+
+
+class Part(Placed):
+    """An operand of a concatenation, written straight into the concatenation's buffer."""

@@ -95,6 +95,7 @@ def compile_graph(
         fault_word=buffers.fault_word,
         faults=tuple(buffers.faults),
         implementations=emitter.implementations,
+        tasks=emitter.tasks,
     )
     used = {buffer for kernel in program.kernels for buffer in kernel.buffers}
     weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}

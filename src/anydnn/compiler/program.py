@@ -12,6 +12,9 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Guard
 from anydnn.graph.node import Label
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.problems import Problem
+from anydnn.kernels.selector import Override
+from anydnn.kernels.template import Context
 from anydnn.tensor.layout import Layout
 
 Step: TypeAlias = "Kernel | Read | Repeat | Branch"
@@ -83,6 +86,16 @@ class Implementation:
 
 
 @dataclass(frozen=True)
+class Task:
+    """A choice of kernel that the tuner could improve on."""
+
+    problem: Problem
+    context: Context
+    override: Override | None
+    nbytes: Mapping[Buffer, Index]
+
+
+@dataclass(frozen=True)
 class Program:
     stages: tuple[Stage, ...]
     inputs: Mapping[str, Buffer]
@@ -94,6 +107,7 @@ class Program:
     faults: tuple[str, ...]
     """The message for each value of the fault word, from 1."""
     implementations: Mapping[Label, Implementation]
+    tasks: Mapping[str, Task]
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from anydnn.kernels.selector import Override
+from anydnn.kernels.selector import Override, Tuned
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
 
@@ -18,3 +18,4 @@ class Settings:
     optimize: bool = True
     kernels: Mapping[str, Override] = field(default_factory=dict)
     """Templates to force, by a node's id or by family."""
+    tuned: Tuned = field(default=lambda key: None)

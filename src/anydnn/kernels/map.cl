@@ -2,7 +2,5 @@
 // thread with a run of vectors, long enough to hide the cost of scheduling it.
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
-  const index_t first = (index_t)get_global_id(0) * RUN;
-  const index_t last = min(first + RUN, (index_t)VECTORS);
-  for (index_t vector = first; vector < last; vector++) compute(vector * WIDTH);
+  FOR_EACH_OWN(vector, VECTORS) compute(vector * WIDTH);
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.expr.index import Variable, ceil_divide
+from anydnn.expr.index import Index, Variable, ceil_divide
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import MapProblem
 from anydnn.kernels.template import Context, Parameters, Template
@@ -24,10 +24,11 @@ def vector_walk(
     return best_walk(name, axes, width, memory, context.on_cpu)
 
 
-def elementwise_dispatch(walk: Walk, context: Context) -> tuple[int, int]:
+def elementwise_dispatch(vectors: Index, width: int, context: Context) -> tuple[int, int]:
     """The threads in a group, and the vectors that each thread takes."""
     if context.on_cpu:
-        return 1, _CPU_RUN_ELEMENTS // walk.width
+        run = _CPU_RUN_ELEMENTS // width
+        return 1, min(run, vectors) if isinstance(vectors, int) else run
     return min(128, context.target.max_group_size), 1
 
 
@@ -38,7 +39,7 @@ class Map(Template[MapProblem]):
         self, problem: MapProblem, parameters: Parameters, context: Context
     ) -> list[Kernel]:
         walk = vector_walk("position", problem.axes, accesses((), problem.stores), context)
-        threads, run = elementwise_dispatch(walk, context)
+        threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
         builder = context.builder()
         builder.define(VECTORS=walk.vectors, WIDTH=walk.width, RUN=run)
         builder.write("compute", [walk], problem.stores)

@@ -72,7 +72,7 @@ class Scatter(Template[ScatterProblem]):
         memory = accesses([problem.initial, problem.update], problem.stores)
         columns = vector_walk("column", (problem.column,), memory, context)
         rows, entries = Walk("row", (problem.row,)), Walk("entry", (problem.entry,))
-        threads, run = elementwise_dispatch(columns, context)
+        threads, run = elementwise_dispatch(rows.vectors * columns.vectors, columns.width, context)
         builder = context.builder()
         builder.define(
             term_t=c_type(problem.total.dtype, columns.width),

@@ -8,6 +8,12 @@
 #define UNROLL _Pragma("unroll")
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 
+// A thread's RUN vectors, of `count` in all. With a RUN of 1 no loop is left, which matters: Intel's
+// CPU runtime 2026.2 miscompiles a loop that reads and writes one fixed address.
+#define FOR_EACH_OWN(vector, count)                                                                \
+  for (index_t vector = (index_t)get_global_id(0) * RUN, taken = 0; taken < RUN && vector < (count); \
+       vector++, taken++)
+
 // 16-bit floats cross memory as bits and are computed as float, which needs no extension. They are
 // converted in registers, because a driver may split vload_half8 on global memory into eight loads.
 #define HALF_CONVERSIONS(width, n)                                                                 \

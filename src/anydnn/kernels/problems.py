@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from anydnn.expr import index
 from anydnn.expr.index import Index, Variable
-from anydnn.expr.scalar import Buffer, Scalar
+from anydnn.expr.scalar import Buffer, Scalar, loads
 from anydnn.tensor.dtype import DType
 
 
@@ -20,6 +22,37 @@ class Store(NamedTuple):
 class Problem:
     family: ClassVar[str]
     stores: tuple[Store, ...]
+
+    def tuning_key(self) -> str | None:
+        """What problems that tune alike have in common; None if there is nothing fixed to tune."""
+        return None
+
+    def _key(
+        self,
+        axes: Sequence[Sequence[Variable]],
+        elements: Sequence[Scalar],
+        stores: Sequence[Store],
+    ) -> str | None:
+        values = [*elements, *(store.value for store in stores)]
+        leaves = frozenset().union(
+            *(x.leaves for x in values), *(index.leaves(s.offset) for s in stores)
+        )
+        extents = [[axis.extent for axis in group] for group in axes]
+        if any(leaf.is_size for leaf in leaves) or any(
+            index.leaves(n) for group in extents for n in group
+        ):
+            return None
+
+        def access(buffer: Buffer, offset: Index, masks: int = 0) -> str:
+            steps = index.by_coordinate(offset).items()
+            along = "".join(
+                sorted(str(atoms[0])[0] for atoms, step in steps if len(atoms) == 1 and step == 1)
+            )
+            return f"{buffer.dtype}:{along}:{masks}"
+
+        reads = [access(x.detail, x.indices[0], len(x.indices) - 1) for x in loads(values)]
+        writes = [access(store.buffer, store.offset) for store in stores]
+        return f"{self.family} {extents} reads {' '.join(reads)} writes {' '.join(writes)}"
 
 
 @dataclass(frozen=True)
@@ -52,6 +85,10 @@ class ReduceProblem(Problem):
     def reductions(self) -> list[Reduction]:
         return [reduction for stage in self.stages for reduction in stage]
 
+    def tuning_key(self) -> str | None:
+        terms = [reduction.term for reduction in self.reductions]
+        return self._key([self.rows, self.columns], terms, self.stores + self.element_stores)
+
 
 @dataclass(frozen=True)
 class GemmOperand:
@@ -74,6 +111,11 @@ class GemmProblem(Problem):
     a: GemmOperand
     b: GemmOperand
     total: Scalar
+
+    def tuning_key(self) -> str | None:
+        factors = [operand.value for operand in (self.a, self.b) if operand.value]
+        key = self._key([(self.batch, self.m, self.n, self.k)], factors, self.stores)
+        return key and f"{key} in {self.a.dtype}"
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,21 @@ class Reduce(Template[ReduceProblem]):
         return 1
 
     def candidates(self, problem: ReduceProblem, context: Context) -> Iterable[Parameters]:
+        """The usual choice first, which wins the tie in estimates; then its neighbours, to tune."""
+        usual = self.usual_parameters(problem, context)
+        lanes, splits = usual["lanes"], usual["splits"]
+        most_lanes = 1 if context.on_cpu else min(256, context.target.max_group_size)
+        others = [
+            *(
+                (n, splits)
+                for n in (lanes // 4, lanes // 2, lanes * 2, lanes * 4)
+                if 1 <= n <= most_lanes
+            ),
+            *((lanes, n) for n in (splits // 4, splits // 2, splits * 2) if splits > 1 and n >= 1),
+        ]
+        return [usual, *({"lanes": n, "splits": parts} for n, parts in others)]
+
+    def usual_parameters(self, problem: ReduceProblem, context: Context) -> Parameters:
         rows, columns, across_rows = _walks(problem, context)
         row_count, length = max(context.present(rows.vectors), 1), context.present(columns.vectors)
         if not isinstance(columns.vectors, int):
@@ -81,7 +96,7 @@ class Reduce(Template[ReduceProblem]):
                     min(max(spare, 32, length / 32), threads, max(length / 4, min(length, 32)))
                 )
             splits = int(min(spare / lanes, length / lanes / 16, 1024))
-        return [{"lanes": lanes, "splits": splits if splits > 1 and is_single_pass(problem) else 1}]
+        return {"lanes": lanes, "splits": splits if splits > 1 and is_single_pass(problem) else 1}
 
     def kernels(
         self, problem: ReduceProblem, parameters: Parameters, context: Context
@@ -214,5 +229,5 @@ def partial_totals(
 
 
 def finishing_kernel(problem: ReduceProblem, context: Context) -> Kernel:
-    (parameters,) = Reduce().candidates(problem, context)
+    parameters = Reduce().usual_parameters(problem, context)
     return Reduce().kernels(problem, {**parameters, "splits": 1}, context)[0]

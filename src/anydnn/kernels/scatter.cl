@@ -2,9 +2,7 @@
 // updates and applies them in order: no atomics, and the same bits on every run.
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
-  const index_t first = (index_t)get_global_id(0) * RUN;
-  const index_t last = min(first + RUN, (index_t)(ROWS * ROW_VECTORS));
-  for (index_t vector = first; vector < last; vector++) {
+  FOR_EACH_OWN(vector, ROWS * ROW_VECTORS) {
     const index_t row = vector / ROW_VECTORS, column = vector % ROW_VECTORS * WIDTH;
     index_t low = 0, high = ENTRIES;
     while (low < high) {

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.accessors import Kernel
@@ -22,6 +21,8 @@ from anydnn.kernels.window import Depthwise, Pooling
 
 Override: TypeAlias = "str | tuple[str, Parameters]"
 """A template's name, alone or with values for some of its parameters."""
+Tuned: TypeAlias = "Callable[[str], tuple[str, Parameters] | None]"
+"""From a problem's tuning key to the template and parameters that were measured to be fastest."""
 
 TEMPLATES: tuple[Template[Any], ...] = (
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
@@ -29,10 +30,15 @@ TEMPLATES: tuple[Template[Any], ...] = (
 )
 
 
+class Candidate(NamedTuple):
+    cost: float
+    template: Template[Any]
+    parameters: Parameters
+
+
 @dataclass(frozen=True)
 class Selection:
     template: str
-    parameters: Parameters
     kernels: list[Kernel]
     verdicts: Mapping[str, str]
     """For each template of the family: why it refused, or how it ranked."""
@@ -45,48 +51,69 @@ def check_overrides(overrides: Mapping[str, Override]) -> None:
             raise InputError(f"kernels: {override!r} is not one of {', '.join(names)}")
 
 
-def _cheapest(
+def _candidates(
     template: Template[Any], problem: Problem, context: Context, fixed: Parameters
-) -> tuple[float, Parameters]:
-    candidates = list(template.candidates(problem, context))
-    unknown = [key for key in fixed if key not in candidates[0]]
-    if unknown:
-        raise InputError(f"{template.name} has the parameters {list(candidates[0])}, not {unknown}")
+) -> list[Candidate]:
+    declared = list(template.candidates(problem, context))
+    if unknown := [key for key in fixed if key not in declared[0]]:
+        raise InputError(f"{template.name} has the parameters {list(declared[0])}, not {unknown}")
     # Any split is valid, while a tile's parameters must be among those that were declared together.
     matching = [
-        p for p in candidates if all(p[key] == fixed[key] for key in fixed if key != "splits")
+        {**p, **fixed} for p in declared if all(p[k] == fixed[k] for k in fixed if k != "splits")
     ]
     if not matching:
         raise UnsupportedError(
             f"{template.name} has no candidate with {dict(fixed)} on this device"
         )
-    costs = (
-        (template.estimate(problem, {**p, **fixed}, context), {**p, **fixed}) for p in matching
-    )
-    return min(costs, key=lambda pair: pair[0])
+    return [Candidate(template.estimate(problem, p, context), template, p) for p in matching]
 
 
-def select(problem: Problem, context: Context, override: Override | None = None) -> Selection:
-    """The user's override if there is one, and else the candidate of lowest estimated cost."""
-    forced, fixed = (override, {}) if isinstance(override, str) else override or (None, {})
+def _name_and_parameters(override: Override | None) -> tuple[str | None, Parameters]:
+    return (override, {}) if isinstance(override, str) else override or (None, {})
+
+
+def rank(
+    problem: Problem, context: Context, override: Override | None = None
+) -> tuple[list[Candidate], dict[str, str]]:
+    """Every candidate, the cheapest by estimate first, and each template's verdict."""
+    forced, fixed = _name_and_parameters(override)
+    ranked: list[Candidate] = []
     verdicts: dict[str, str] = {}
-    ranked: list[tuple[float, Parameters, Template[Any]]] = []
     for template in (t for t in TEMPLATES if t.family == problem.family):
         refusal = template.refusal(problem, context)
         if refusal is None and forced not in (None, template.name):
             refusal = f"{forced} was asked for"
-        if refusal is None:
-            ranked.append((*_cheapest(template, problem, context, fixed), template))
+        found = [] if refusal else _candidates(template, problem, context, fixed)
         verdicts[template.name] = (
-            f"refused: {refusal}" if refusal else f"estimated cost {ranked[-1][0]:.3g}"
+            f"refused: {refusal}" if refusal else f"estimated cost {min(c.cost for c in found):.3g}"
         )
+        ranked += found
     if not ranked:
         reason = verdicts.get(forced or "", f"is not of the {problem.family} family")
         raise UnsupportedError(f"the kernel {forced} {reason}")
-    _, parameters, template = min(ranked, key=lambda entry: entry[0])
+    return sorted(ranked, key=lambda candidate: candidate.cost), verdicts
+
+
+def select(
+    problem: Problem, context: Context, override: Override | None, tuned: Tuned
+) -> Selection:
+    """Among what the user's override allows: what was tuned, or else the lowest estimated cost."""
+    ranked, verdicts = rank(problem, context, override)
+    measured = tuned(key) if len(ranked) > 1 and (key := problem.tuning_key()) else None
+    _, template, parameters = next(
+        (c for c in ranked if (c.template.name, c.parameters) == measured), ranked[0]
+    )
+    how = "tuned" if (template.name, parameters) == measured else verdicts[template.name]
+    verdicts[template.name] = f"chosen: {how}" + (
+        f", with {dict(parameters)}" if parameters else ""
+    )
+
+    def cheapest(scaled: Problem) -> tuple[float, Parameters]:
+        found = _candidates(template, scaled, context, _name_and_parameters(override)[1])
+        return min(((c.cost, c.parameters) for c in found), key=lambda pair: pair[0])
+
     if isinstance(problem, GemmProblem) and not context.on_cpu:
-        choose = partial(_cheapest, template, context=context, fixed=fixed)
-        kernels = for_every_scale(template, problem, parameters, choose, context)
+        kernels = for_every_scale(template, problem, parameters, cheapest, context)
     else:
         kernels = template.kernels(problem, parameters, context)
-    return Selection(template.name, parameters, kernels, verdicts)
+    return Selection(template.name, kernels, verdicts)

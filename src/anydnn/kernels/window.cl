@@ -4,9 +4,7 @@
 // on which the window slides, and loads each input that the strip's windows share only once.
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
-  const index_t first = (index_t)get_global_id(0) * RUN;
-  const index_t last = min(first + RUN, (index_t)VECTORS);
-  for (index_t vector = first; vector < last; vector++) {
+  FOR_EACH_OWN(vector, VECTORS) {
     term_t totals[STRIP], terms[STRIP * TAPS];
     UNROLL for (int s = 0; s < STRIP; s++) totals[s] = identity(0);
     UNROLL_LINES for (int line = 0; line < LINES; line++) {

@@ -106,7 +106,7 @@ class Pooling(Template[ReduceProblem]):
         rows = [strips if row == axis else row for row in problem.rows]
         walk = vector_walk("position", rows, accesses(terms[: taps.extent], stores), context)
         lines = Walk("line", problem.columns[:-1])
-        threads, run = elementwise_dispatch(walk, context)
+        threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
         run = max(run // 4 // strip, 1)
 
         builder = context.builder()

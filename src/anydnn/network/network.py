@@ -33,6 +33,7 @@ class Network(Runner):
         topology, store = source.topology, WeightStore()
         if not topology.outputs and not topology.updates:
             raise InputError("the topology has no output and no update; call its `output` method")
+        self.topology = topology
         for name, (layout, array) in topology.variables.items():
             store.add(name, array, layout)
         super().__init__(list(topology.inputs.values()), topology.build, store, source.options)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from anydnn.compiler.settings import Settings
-from anydnn.errors import InputError, UnsupportedError
+from anydnn.errors import InputError
 from anydnn.kernels.selector import Override, check_overrides
 from anydnn.runtime import Device
 from anydnn.tensor import dtype as dtypes
@@ -25,6 +25,7 @@ class Options:
     optimize: bool = True
     """False turns off folding and fusion, so that each op has a kernel of its own."""
     tune: bool = False
+    """Times the candidate kernels of each fixed-size product and reduction, and keeps the fastest."""
     profile: bool = False
     """Times each kernel, for `profile()`. Runs then wait for the device."""
     dump_dir: str | os.PathLike[str] | None = None
@@ -45,10 +46,6 @@ class Options:
         if parsed.precision not in _PRECISIONS:
             raise InputError(
                 f"precision must be 'float32', 'float16' or 'bfloat16', not {parsed.precision!r}"
-            )
-        if parsed.tune:
-            raise UnsupportedError(
-                "tune=True: this version has no tuner; it picks kernels by estimated cost"
             )
         check_overrides(parsed.kernels)
         return parsed

@@ -27,6 +27,7 @@ from anydnn.network.executable import Executable, Run, UnservedError
 from anydnn.network.feed import Tensor, check_names, checked_feed, dimension_names, dimensions
 from anydnn.network.options import Options
 from anydnn.network.store import WeightStore
+from anydnn.network.tuning import Tuner
 from anydnn.runtime import DeviceArray, Memory, select_device, to_device
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout, Padding
@@ -93,6 +94,14 @@ class Runner:
         self._changing: set[str] = set()
         self._last: tuple[_Compiled, Run] | None = None
         self._last_call: tuple[object, dict[str, int], _Arrangements] | None = None
+
+    @property
+    def store(self) -> WeightStore:
+        return self._store
+
+    @property
+    def options(self) -> Options:
+        return self._options
 
     def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
         """The outputs by name: arrays, or at once device arrays if every input is one."""
@@ -264,9 +273,12 @@ class Runner:
 
     def _executable(self, graph: Graph) -> Executable:
         dump = None if self._options.dump_dir is None else Dump(Path(self._options.dump_dir))
-        program = compile_graph(
-            graph, self._options.settings(self.device), dump.graph if dump else None
-        )
+        settings = self._options.settings(self.device)
+        tuner = Tuner(self.device, settings.target)
+        settings = replace(settings, tuned=tuner.lookup)
+        program = compile_graph(graph, settings, dump.graph if dump else None)
+        if self._options.tune and tuner.tune(program.tasks):
+            program = compile_graph(graph, settings)
         if dump:
             dump.kernels(program)
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,6 +33,8 @@ class _Entry:
     resident: DeviceArray | None = None
     """The copy that programs update in place."""
     version: int = 0
+    source: Callable[[], Array] | None = None
+    """Gives the contents while there is neither copy."""
 
 
 @dataclass(eq=False)
@@ -67,6 +69,18 @@ class WeightStore:
         if entry.resident is None:
             entry.layout = replace(entry.layout, format=format)
 
+    def remove(self, name: str) -> None:
+        del self._entries[name]
+
+    def derive(self, name: str, source: Callable[[], Array]) -> None:
+        """The variable now holds what `source` gives, which is called only if that is wanted."""
+        entry = self._entry(name)
+        if entry.resident is None:
+            self.changed([name])
+            entry.source = source
+        else:
+            self.write(name, source())
+
     def layout(self, name: str) -> Layout:
         return self._entry(name).layout
 
@@ -84,6 +98,8 @@ class WeightStore:
     def contents(self, name: str) -> Array:
         """The store's own array, which must not be changed."""
         entry = self._entry(name)
+        if entry.host is None and entry.source:
+            entry.host, entry.source = entry.source(), None
         if entry.host is None:
             assert entry.resident is not None
             entry.host = entry.resident.numpy()
@@ -111,7 +127,7 @@ class WeightStore:
         for name in names:
             entry = self._entries[name]
             self.version += 1
-            entry.host, entry.version = None, self.version
+            entry.host, entry.source, entry.version = None, None, self.version
 
     def resident(self, name: str, device: Device) -> Memory:
         entry = self._entries[name]

@@ -18,10 +18,12 @@ _MOST_SELECTED_PARTS = 4
 _LONGEST_EPILOGUE = 16
 
 
-def _delivery(value: Value, layout: Layout | None = None, loop: object = None) -> Value:
+def _delivery(
+    value: Value, layout: Layout | None = None, loops: frozenset[object] = frozenset()
+) -> Value:
     layout = layout or Layout.plain(value.dtype, value.shape)
     with labelled(value.node.label):
-        return Delivery(layout.format, layout.padding, required=True, loop=loop)(value)
+        return Delivery(layout.format, layout.padding, loops=loops)(value)
 
 
 def _ends_a_kernel(value: Value) -> bool:
@@ -52,17 +54,16 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value] | None:
         if isinstance(node.op, Loop):
-            initial, each_step = operands[: node.op.carried], operands[node.op.carried :]
-            return rebuilt(
-                node,
-                [*map(_delivery, initial), *(_delivery(x, loop=node.op.loop) for x in each_step)],
-            )
+            initial = [_delivery(x, loops=node.loops) for x in operands[: node.op.carried]]
+            inside = node.loops | {node.op.loop}
+            each_step = [_delivery(x, loops=inside) for x in operands[node.op.carried :]]
+            return rebuilt(node, initial + each_step)
         if isinstance(node.op, Cond):
-            return rebuilt(node, [_delivery(x) for x in operands])
+            return rebuilt(node, [_delivery(x, loops=node.loops) for x in operands])
         if isinstance(node.op, Concat):
             parts = parts_of(node, operands)
             if len(parts) > _MOST_SELECTED_PARTS or all(map(_ends_a_kernel, parts)):
-                parts = [Part(Format.row_major(x.ndim), required=True)(x) for x in parts]
+                parts = [Part(Format.row_major(x.ndim), loops=node.loops)(x) for x in parts]
             return node.op(*parts)
         return None
 

@@ -1,0 +1,206 @@
+"""The tuner: times a problem's candidate kernels, and remembers the fastest that is right."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from anydnn.compiler.program import Task
+from anydnn.expr.index import Index
+from anydnn.expr.scalar import Buffer
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.selector import Candidate, rank
+from anydnn.kernels.template import COUNTERS, Parameters
+from anydnn.runtime import Device, Launch, Memory
+from anydnn.runtime.cache import DiskCache
+from anydnn.target import Target
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.layout import Layout
+
+MOST_CANDIDATES = 16
+SECONDS = 600.0
+"""The budget for one program. Problems that it does not reach keep their estimated choice."""
+
+_HOPELESS = 2.5
+_REPEATS = 9
+_LAUNCH_GAP = 2e-6
+# Candidates add in different orders, and a 16-bit result rounds that difference up.
+_TOLERANCES = {dtypes.float16: 2e-3, dtypes.bfloat16: 2e-2}
+_TOLERANCE = 1e-4
+_NOISE_PERIOD = 1_000_003
+
+_log = logging.getLogger("anydnn")
+
+
+@cache
+def _kernel_version() -> str:
+    folders = (resources.files("anydnn.kernels"), resources.files("anydnn.kernels.gemm"))
+    files = sorted(
+        (f for folder in folders for f in folder.iterdir() if f.name.endswith(".cl")), key=str
+    )
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+@dataclass
+class _Trial:
+    """One candidate's kernels, and the memory that they ask for beyond the problem's own."""
+
+    candidate: Candidate
+    kernels: list[Kernel] = field(default_factory=list)
+    zeros: dict[Buffer, int] = field(default_factory=dict)
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)
+
+    def scratch(self, dtype: DType, count: Index) -> Buffer:
+        assert isinstance(count, int)
+        buffer = Buffer(-1 - len(self.zeros), dtype)
+        self.zeros[buffer] = count * dtype.itemsize
+        return buffer
+
+    def counters(self) -> Buffer:
+        return self.scratch(dtypes.int32, COUNTERS)
+
+    def pack(self, weights: Buffer, layout: Layout) -> None:
+        self.layouts[weights] = layout
+
+
+@cache
+def _noise_period(dtype: DType) -> Array:
+    """Integers are zeros, since they may be indices."""
+    numbers = np.random.default_rng(0).uniform(-0.25, 0.5, _NOISE_PERIOD)
+    return (numbers * dtypes.is_float(dtype)).astype(dtype)
+
+
+def _noise(buffer: Buffer, count: int) -> Array:
+    return np.resize(np.roll(_noise_period(buffer.dtype), buffer.id), count)
+
+
+def _agrees(got: Array, wanted: Array) -> bool:
+    step = max(wanted.size // _NOISE_PERIOD, 1) | 1
+    a, b = (
+        np.nan_to_num(x[::step].astype(np.float64), nan=1e9, posinf=1e9, neginf=-1e9)
+        for x in (got, wanted)
+    )
+    return bool(
+        np.linalg.norm(a - b) <= _TOLERANCES.get(wanted.dtype, _TOLERANCE) * np.linalg.norm(b)
+    )
+
+
+class Tuner:
+    """Results are kept on disk by device, driver and kernel version."""
+
+    def __init__(self, device: Device, target: Target) -> None:
+        self._device = device
+        self._found: dict[str, bytes] = {}
+        self._disk = DiskCache("tuning", f"{target}|{device.driver}|{_kernel_version()}")
+
+    def lookup(self, key: str) -> tuple[str, Parameters] | None:
+        saved = self._found.get(key) or self._disk.get(key)
+        return tuple(json.loads(saved)) if saved else None
+
+    def tune(self, tasks: Mapping[str, Task]) -> bool:
+        """Finds the fastest choice for each task that has none yet, and says if there was any."""
+        deadline = time.monotonic() + SECONDS
+        trials = {
+            key: self._trials(task) for key, task in tasks.items() if self.lookup(key) is None
+        }
+        self._device.build(k.source for each in trials.values() for t in each for k in t.kernels)
+        for number, (key, each) in enumerate(trials.items(), 1):
+            if time.monotonic() > deadline:
+                break
+            seconds = self.measure(tasks[key], each)
+            best = each[seconds.index(min(seconds))].candidate
+            self._found[key] = json.dumps([best.template.name, best.parameters]).encode()
+            self._disk.put(key, self._found[key])
+            _log.info(
+                "tuned %d of %d, %s: %.0f us, from %.0f",
+                number,
+                len(trials),
+                key,
+                min(seconds) * 1e6,
+                seconds[0] * 1e6,
+            )
+        return bool(trials)
+
+    def _trials(self, task: Task) -> list[_Trial]:
+        ranked, _ = rank(task.problem, task.context, task.override)
+        trials = [
+            _Trial(c) for c in ranked[:MOST_CANDIDATES] if c.cost <= _HOPELESS * ranked[0].cost
+        ]
+        for trial in trials:
+            context = replace(task.context, memory=trial, aliases={})
+            trial.kernels = trial.candidate.template.kernels(
+                task.problem, trial.candidate.parameters, context
+            )
+        return trials
+
+    def measure(self, task: Task, trials: Iterable[_Trial]) -> list[float]:
+        """Each trial's seconds; infinite if its results differ from those of the first."""
+        device = self._device
+        memories: dict[object, Memory] = {}
+        wanted: list[Array] = []
+        seconds = []
+        for trial in trials:
+            bound = {
+                b: self._memory(b, task, trial, memories)
+                for kernel in trial.kernels
+                for b in kernel.buffers
+            }
+            results = sorted(
+                {b for k in trial.kernels for b in k.written if b not in trial.zeros},
+                key=lambda b: b.id,
+            )
+            for buffer in (*results, *trial.zeros):
+                device.zero(bound[buffer])
+            launches = [self._launch(kernel, bound) for kernel in trial.kernels]
+            device.replay(launches)
+            got = [np.empty(bound[b].nbytes // b.dtype.itemsize, b.dtype) for b in results]
+            for buffer, contents in zip(results, got, strict=True):
+                device.read(bound[buffer], contents)
+            wanted = wanted or got
+            if all(map(_agrees, got, wanted)):
+                times = np.reshape(device.time(launches * _REPEATS), (_REPEATS, -1))
+                seconds.append(float(np.median(times.sum(1))) + _LAUNCH_GAP * (len(launches) - 1))
+            else:
+                _log.warning(
+                    "%s with %s disagrees with the default kernel",
+                    trial.candidate.template.name,
+                    trial.candidate.parameters,
+                )
+                seconds.append(float("inf"))
+        return seconds
+
+    def _memory(
+        self, buffer: Buffer, task: Task, trial: _Trial, memories: dict[object, Memory]
+    ) -> Memory:
+        if buffer in trial.zeros:
+            return self._device.allocate(trial.zeros[buffer])
+        layout = trial.layouts.get(buffer)
+        if (buffer, layout) not in memories:
+            if layout is None:
+                contents = _noise(
+                    buffer, task.context.present(task.nbytes[buffer]) // buffer.dtype.itemsize
+                )
+            else:
+                shape = [int(size) for size in layout.shape]
+                contents = layout.pack(_noise(buffer, int(np.prod(shape))).reshape(shape))
+            memories[buffer, layout] = self._device.allocate(contents.nbytes)
+            self._device.write(memories[buffer, layout], contents)
+        return memories[buffer, layout]
+
+    def _launch(self, kernel: Kernel, memories: Mapping[Buffer, Memory]) -> Launch:
+        launch = self._device.kernel(kernel.source)
+        for position, buffer in enumerate(kernel.buffers):
+            launch.set_memory(2 * position, memories[buffer])
+            launch.set_integer(2 * position + 1, 0, 4)
+        assert isinstance(kernel.groups, int)
+        launch.set_work(kernel.groups, kernel.group_size)
+        return launch

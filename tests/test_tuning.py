@@ -1,0 +1,51 @@
+"""The tuner keeps only candidates that are right, and later programs find its choices."""
+
+import dataclasses
+import logging
+
+import pytest
+
+from anydnn import ops
+from anydnn.kernels.gemm.portable import PortableGemm
+from anydnn.network import tuning
+from tests.support import Case, noise
+
+
+@pytest.fixture
+def case(monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "MOST_CANDIDATES", 3)
+    case, x, weights = Case(), noise(70, 96), noise(96, 50)
+    case.expect(ops.matmul(case.input(x), weights, name="product"), x @ weights)
+    return case
+
+
+def verdict(network):
+    (node,) = (node for node in network.describe() if node["id"] == "product")
+    return node["kernels considered"][node["implementation"]]
+
+
+def test_a_tuned_choice_serves_later_networks(device, case):
+    assert "estimated cost" in verdict(case.check(device=device))
+    tuned = verdict(case.check(device=device, tune=True))
+    assert "tuned" in tuned
+    assert verdict(case.check(device=device)) == tuned
+
+
+def test_a_fast_but_wrong_candidate_is_not_chosen(device, case, monkeypatch, caplog):
+    default = verdict(case.check(device=device, portable=True)).split(", with ")[1]
+    honest = PortableGemm.kernels
+
+    def skipping_work(self, problem, parameters, context):
+        kernels = honest(self, problem, parameters, context)
+        return (
+            kernels if str(parameters) == default else [dataclasses.replace(kernels[0], groups=1)]
+        )
+
+    monkeypatch.setattr(PortableGemm, "kernels", skipping_work)
+    with caplog.at_level(logging.WARNING, "anydnn"):
+        assert (
+            verdict(case.check(device=device, portable=True, tune=True))
+            == f"chosen: tuned, with {default}"
+        )
+    assert "disagrees" in caplog.text
