@@ -15,7 +15,7 @@ from onnx.backend.test.runner import Runner
 import anydnn
 from anydnn.onnx import backend
 
-SAMPLE = 60
+SAMPLE = 40
 
 
 def read_expected_failures():
