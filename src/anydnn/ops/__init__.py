@@ -48,7 +48,7 @@ from anydnn.ops.activations import (
 )
 from anydnn.ops.attention import rotary_embedding, scaled_dot_product_attention
 from anydnn.ops.contraction import einsum
-from anydnn.ops.convolution import convolution, correlate_with_gradient
+from anydnn.ops.convolution import convolution
 from anydnn.ops.deconvolution import deconvolution
 from anydnn.ops.detection import non_max_suppression
 from anydnn.ops.elementwise import (
@@ -105,7 +105,6 @@ from anydnn.ops.indexing import (
     take_along_axis,
 )
 from anydnn.ops.linear import fully_connected, gemm, linear
-from anydnn.ops.losses import binary_cross_entropy, cross_entropy, mse
 from anydnn.ops.normalization import (
     batch_norm,
     batch_norm_grad,
@@ -118,7 +117,6 @@ from anydnn.ops.normalization import (
 )
 from anydnn.ops.optimizers import apply_adam
 from anydnn.ops.pooling import pooling
-from anydnn.ops.random import dropout, uniform
 from anydnn.ops.reductions import (
     all,
     any,
@@ -182,7 +180,6 @@ __all__ = [
     "batch_norm",
     "batch_norm_grad",
     "batch_norm_training",
-    "binary_cross_entropy",
     "bitcast",
     "bitwise_and",
     "bitwise_or",
@@ -197,15 +194,12 @@ __all__ = [
     "concatenation",
     "cond",
     "convolution",
-    "correlate_with_gradient",
     "cos",
     "cosh",
-    "cross_entropy",
     "cumprod",
     "cumsum",
     "deconvolution",
     "divide",
-    "dropout",
     "einsum",
     "elu",
     "embedding",
@@ -261,7 +255,6 @@ __all__ = [
     "minimum",
     "mish",
     "moveaxis",
-    "mse",
     "multiply",
     "negative",
     "non_max_suppression",
@@ -320,7 +313,6 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
-    "uniform",
     "unique",
     "var",
     "where",
