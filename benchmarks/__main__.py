@@ -8,7 +8,14 @@ from pathlib import Path
 
 from anydnn import Error
 from anydnn.runtime import Device, select_device
-from benchmarks import against_onnxruntime, against_pytorch, against_tinygrad, startup, symbolic
+from benchmarks import (
+    against_onnxruntime,
+    against_pytorch,
+    against_tinygrad,
+    startup,
+    symbolic,
+    training,
+)
 from benchmarks.models import MiniLM, ResNet50
 from benchmarks.report import Report
 from benchmarks.setting import Setting
@@ -21,13 +28,14 @@ BENCHMARKS = {
     "tinygrad": against_tinygrad.resnet50,
     "symbolic": symbolic.both_models,
     "startup": startup.resnet50,
+    "training": training.step,
 }
 
 
 def default_names(device: Device) -> list[str]:
     if device.target.nvidia_sm:
-        return ["members", "pytorch", "tinygrad", "symbolic", "startup"]
-    return ["resnet50", "minilm", "symbolic", "startup"]
+        return ["members", "pytorch", "tinygrad", "symbolic", "startup", "training"]
+    return ["resnet50", "minilm", "symbolic", "startup", "training"]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -44,8 +44,8 @@ class Network(Runner):
         return f"Network({[port.name for port in self.inputs]}, device={self.device.name!r})"
 
 
-def compile(topology: Topology, **options: Any) -> Compiled:  # noqa: A001
-    """Checks and compiles a topology once, so that Networks made from it find their kernels built."""
+def compile(topology: Topology, **options: Any) -> Compiled:
+    """Checks and compiles a topology, so that Networks made from it find their kernels built."""
     compiled = Compiled(topology.snapshot(), Options.parse(**options))
     Network(compiled)
     return compiled

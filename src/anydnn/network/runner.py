@@ -147,7 +147,7 @@ class Runner:
         self._store.write(name, array)
 
     def describe(self) -> list[dict[str, Any]]:
-        """One JSON-serialisable object for each node as it was written, for the last run's shapes."""
+        """A JSON-serialisable object for each node as written, for the last run's shapes."""
         if not self._programs:
             free = {
                 p.name: [1 if n is None or isinstance(n, str) else n for n in p.shape or ()]
@@ -164,7 +164,7 @@ class Runner:
         return describe(compiled.results, compiled.graph, implementations, run.values)
 
     def profile(self) -> list[dict[str, Any]]:
-        """Each launch of the last run: its kernel, the nodes in it, and its seconds on the device."""
+        """Each launch of the last run: its kernel, the nodes in it, and its seconds."""
         if self._last is None or self._last[1].timings is None:
             raise InputError("there is no profile: pass profile=True, then run")
         return [
@@ -179,14 +179,14 @@ class Runner:
         candidates = self._candidates(tensors)
         compiled, sizes = next(candidates)
         memories = self._upload(tensors) if compiled.executable else {}
-        while compiled.executable:
+        while executable := compiled.executable:
             run = Run(dict(sizes), timings=[] if self._options.profile else None)
             try:
-                compiled.executable.run(run, memories)
+                executable.run(run, memories)
             except UnservedError as error:
                 compiled, sizes = candidates.send(str(error))
                 continue
-            held = {*run.memories.values(), *compiled.executable.fixed.values()}
+            held = {*run.memories.values(), *executable.fixed.values()}
             self.stats.peak_bytes = self._arenas.nbytes + sum(memory.nbytes for memory in held)
             self.stats.kernels = run.launches
             self._last = compiled, Run(run.values, timings=run.timings)
@@ -197,20 +197,22 @@ class Runner:
         return tensor.layout if isinstance(tensor, DeviceArray) else port.layout(tensor.shape)
 
     def _upload(self, tensors: Mapping[str, Tensor]) -> dict[str, Memory]:
-        arrays = {
-            port.name: x
-            if isinstance(x := tensors[port.name], DeviceArray)
-            else to_device(x, self.device, format=port.format, padding=port.padding or None)
-            for port in self.inputs
-        }
-        return {name: array.memory for name, array in arrays.items()}
+        memories = {}
+        for port in self.inputs:
+            if isinstance(x := tensors[port.name], DeviceArray):
+                memories[port.name] = x.memory
+            else:
+                contents = port.layout(x.shape).pack(x)
+                memories[port.name] = self.device.allocate(contents.nbytes)
+                self.device.write(memories[port.name], contents)
+        return memories
 
     def _candidates(
         self, tensors: Mapping[str, Tensor]
     ) -> Generator[tuple[_Compiled, dict[str, int]], str, None]:
         """The programs that may serve these inputs, the last being a new one.
 
-        A guard on a size that comes from data fails only in mid-run. The caller then sends the reason.
+        A guard on a size that comes from data fails only in mid-run. The caller sends the reason.
         """
         call = [x.layout if isinstance(x, DeviceArray) else x.shape for x in tensors.values()]
         if self._last_call is None or self._last_call[0] != call:

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnx import ModelProto
+
 from anydnn.errors import InputError
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import Port
@@ -15,14 +17,14 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.network.options import Options
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
-from anydnn.onnx import saving
+from anydnn.onnx import editing, saving
 from anydnn.onnx.boundary import Crossing
 from anydnn.onnx.importer import import_graph
 from anydnn.onnx.parsing import Body, Parser, opsets_of
-from anydnn.onnx.randomness import STATE
 from anydnn.onnx.source import Source, read
 from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array
 
 
 class Model(Runner):
@@ -38,6 +40,11 @@ class Model(Runner):
         for name, array in self._body.initializers.items():
             if dtypes.is_float(array.dtype) and array.ndim > 0:
                 self._weights.add(name, array)
+        self.weight_names = self._weights.names
+        self.fresh_weights: set[str] = set()
+        """Those of a head that was replaced or added."""
+        self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
+        """The file's own notes, which `save` writes back."""
         declared = [Crossing.of(declaration) for declaration in proto.graph.input]
         self._entries = [entry for entry in declared if entry.name not in self._body.initializers]
         self._defaulted = [entry for entry in declared if entry.name in self._body.initializers]
@@ -86,8 +93,39 @@ class Model(Runner):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes plain ONNX with the current weights. The file appears whole or not at all."""
-        current = {name: self.read(name) for name in self._weights.names if name != STATE}
-        saving.save(self._skeleton, {**self._body.initializers, **current}, Path(path))
+        initializers = {**self._body.initializers, **self.weights}
+        saving.save(self._skeleton, initializers, self.metadata, Path(path))
+
+    @property
+    def body(self) -> Body:
+        return self._body
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """The float initializers as they are now. The arrays must not be changed."""
+        with self._weights.lock:
+            return {name: self._weights.contents(name) for name in self.weight_names}
+
+    def replace_head(self, classes: int, *, seed: int = 0) -> None:
+        """Gives the last linear layer behind the first output fresh weights for `classes`."""
+        self.edit(partial(editing.replace_head, classes, seed))
+
+    def add_head(self, classes: int, *, pooling: str = "mean", seed: int = 0) -> None:
+        """Puts a linear layer after the first output. Its `logits` become the first output.
+
+        Tokens are pooled by their "mean" (over `attention_mask`, if that is an input), by taking
+        the "first", or with "none" not at all. Feature maps are averaged.
+        """
+        self.edit(partial(editing.add_head, classes, pooling, seed))
+
+    def edit(self, change: Callable[[editing.Draft], None]) -> None:
+        """Changes the graph, keeping the present weights. If it raises, the model is as it was."""
+        initializers = {**self._body.initializers, **self.weights}
+        proto = ModelProto.FromString(self._skeleton)
+        change(draft := editing.Draft(proto, initializers, set(self.fresh_weights)))
+        edited = Model(draft.finished(), self._options)
+        edited.fresh_weights, edited.metadata = draft.fresh, self.metadata
+        vars(self).update(vars(edited))
 
 
 def _build(

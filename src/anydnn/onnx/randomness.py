@@ -11,24 +11,14 @@ from contextvars import ContextVar
 import numpy as np
 
 from anydnn import ops
-from anydnn.expr.size import Size, count
+from anydnn.expr.size import Size
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.network.store import WeightStore
+from anydnn.ops.random import mixed
 
 STATE = "anydnn random state"
 """The variable that holds the count of runs, and the seed of the nodes that name none."""
-
-# The constants of the SplitMix64 generator.
-_INCREMENT, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_PRECISION = 23
-
-
-def _mixed(key: Value, counter: Value) -> Value:
-    z = key + (counter.astype(np.uint64) + 1) * constant(_INCREMENT, np.uint64)
-    z = (z ^ (z >> 30)) * constant(_FIRST, np.uint64)
-    z = (z ^ (z >> 27)) * constant(_SECOND, np.uint64)
-    return z ^ (z >> 31)
 
 
 class Stream:
@@ -53,7 +43,7 @@ class Stream:
             else constant(np.frombuffer(struct.pack("d", seed), np.uint64)[0])
         )
         for counter in (self._state[0], constant(self.draws), *self.steps):
-            key = _mixed(key, counter)
+            key = mixed(key, counter)
         return key
 
     def updates(self) -> dict[str, Value]:
@@ -76,5 +66,4 @@ def varying_with(step: Value) -> Iterator[None]:
 
 def uniform(shape: Sequence[Size], seed: float | None) -> Value:
     """float32 strictly between 0 and 1."""
-    bits = _mixed(current.get().key(seed), ops.arange(count(shape))) >> (64 - _PRECISION)
-    return ((bits.astype(np.float32) + 0.5) * 2.0**-_PRECISION).reshape(shape)
+    return ops.uniform(current.get().key(seed), shape)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from onnx import GraphProto, ModelProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from anydnn.errors import InputError
 from anydnn.onnx.tensors import TensorReader
@@ -40,7 +40,7 @@ def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
 
 
 @contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -53,18 +53,21 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
-def save(skeleton: bytes, initializers: Mapping[str, Array], path: Path) -> None:
+def save(
+    skeleton: bytes, initializers: Mapping[str, Array], metadata: Mapping[str, str], path: Path
+) -> None:
     proto = ModelProto.FromString(skeleton)
+    helper.set_model_props(proto, dict(metadata))
     tensors = (numpy_helper.from_array(array, name) for name, array in initializers.items())
     try:
         if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
             # A fresh name, so that the model being replaced keeps its own data until it is.
             data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
-            with _replacing(data) as file:
+            with replacing(data) as file:
                 proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
         else:
             proto.graph.initializer.extend(tensors)
-        with _replacing(path) as file:
+        with replacing(path) as file:
             file.write(proto.SerializeToString())
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}") from None

@@ -105,6 +105,7 @@ from anydnn.ops.indexing import (
     take_along_axis,
 )
 from anydnn.ops.linear import fully_connected, gemm, linear
+from anydnn.ops.losses import binary_cross_entropy, cross_entropy, mse
 from anydnn.ops.normalization import (
     batch_norm,
     batch_norm_grad,
@@ -117,6 +118,7 @@ from anydnn.ops.normalization import (
 )
 from anydnn.ops.optimizers import apply_adam
 from anydnn.ops.pooling import pooling
+from anydnn.ops.random import dropout, uniform
 from anydnn.ops.reductions import (
     all,
     any,
@@ -180,6 +182,7 @@ __all__ = [
     "batch_norm",
     "batch_norm_grad",
     "batch_norm_training",
+    "binary_cross_entropy",
     "bitcast",
     "bitwise_and",
     "bitwise_or",
@@ -196,10 +199,12 @@ __all__ = [
     "convolution",
     "cos",
     "cosh",
+    "cross_entropy",
     "cumprod",
     "cumsum",
     "deconvolution",
     "divide",
+    "dropout",
     "einsum",
     "elu",
     "embedding",
@@ -255,6 +260,7 @@ __all__ = [
     "minimum",
     "mish",
     "moveaxis",
+    "mse",
     "multiply",
     "negative",
     "non_max_suppression",
@@ -313,6 +319,7 @@ __all__ = [
     "tril",
     "triu",
     "trunc",
+    "uniform",
     "unique",
     "var",
     "where",

@@ -1,0 +1,55 @@
+"""The forward pass of a Network."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from anydnn import ops
+from anydnn.errors import UnsupportedError
+from anydnn.graph.leaves import Variable
+from anydnn.graph.node import Value, in_order
+from anydnn.graph.primitive import Call
+from anydnn.graph.topology import Topology
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.network import Network
+from anydnn.tensor.dtype import is_float
+from anydnn.train.forward import Choices, Forward
+
+
+class BuiltForward(Forward):
+    """It runs as it was written: its author chose how it normalises, and what it updates."""
+
+    def __init__(self, network: Network, choices: Choices) -> None:
+        if choices.lora:
+            raise UnsupportedError("lora= needs a loaded model; in a Topology, write the adapters")
+        topology = self._topology = network.topology.snapshot()
+        floats = [
+            name for name, (layout, _) in topology.variables.items() if is_float(layout.dtype)
+        ]
+        free = [name for name in floats if name not in topology.updates]
+        given = set(_given_statistics(topology))
+        self.inputs = network.inputs
+        self.weights = choices.selected([name for name in free if name not in given], free)
+        self.statistics = [name for name in floats if name in topology.updates]
+        self.saved = list(topology.variables)
+        for name, output in list(topology.outputs.items())[:1]:
+            topology.outputs[name] = _without(choices.activation, output)
+
+    def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
+        return self._topology.build(trace, inputs)
+
+
+def _given_statistics(topology: Topology) -> Iterator[str]:
+    for node in in_order(topology.outputs.values()):
+        if isinstance(node.op, Call) and node.op.primitive is ops.batch_norm:
+            arguments = node.op.arguments(node.operands)
+            leaves = (arguments["mean"].op, arguments["variance"].op)
+            yield from (leaf.name for leaf in leaves if isinstance(leaf, Variable))
+
+
+def _without(activation: str | None, output: Value) -> Value:
+    if isinstance(output.op, Call) and output.op.primitive.name == activation:
+        arguments = output.op.arguments(output.operands)
+        if arguments.get("axis", -1) in (-1, output.ndim - 1):
+            return output.operands[0]
+    return output

@@ -1,0 +1,101 @@
+"""Checkpoints: safetensors files, with the format's version and the run's progress as metadata."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from anydnn.errors import InputError, UnsupportedError
+from anydnn.onnx.saving import replacing
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array
+from anydnn.tensor.layout import Layout
+
+FORMAT = 1
+_FORMAT_KEY = "anydnn_checkpoint_format"
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    """The optimiser's."""
+    gathered: int = 0
+    """Batches whose gradients wait for the optimiser's next step."""
+    epoch: int = 0
+    batch: int = 0
+    """The epochs, and the batches of the next, that an unfinished `fit` has done."""
+    loss_sum: float = 0.0
+    terms: float = 0.0
+    """Of the epoch so far."""
+    history: list[dict[str, float]] = field(default_factory=list)
+    notes: dict[str, str] = field(default_factory=dict)
+    """The caller's own."""
+
+
+def write(path: Path, arrays: Mapping[str, Array], progress: Progress) -> None:
+    """The file appears whole or not at all."""
+    stored = {key: np.asarray(x, order="C") for key, x in arrays.items()}
+    # NumPy has no bfloat16 of its own, so safetensors could not hand one back.
+    stored |= {key: x.view(np.uint16) for key, x in stored.items() if x.dtype == dtypes.bfloat16}
+    contents = save(stored, {_FORMAT_KEY: str(FORMAT), "progress": json.dumps(asdict(progress))})
+    try:
+        with replacing(path) as file:
+            file.write(contents)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def read(path: Path) -> tuple[dict[str, Array], Progress]:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if _FORMAT_KEY not in metadata:
+                raise InputError(f"{path} is a safetensors file, but not a Trainer's checkpoint")
+            if (version := int(metadata[_FORMAT_KEY])) > FORMAT:
+                raise UnsupportedError(
+                    f"{path} is a checkpoint of format {version}, but this version of anydnn "
+                    f"reads up to format {FORMAT}; upgrade it"
+                )
+            progress = _checked(Progress(**json.loads(metadata["progress"])))
+            return {key: file.get_tensor(key) for key in file.keys()}, progress  # noqa: SIM118
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is truncated, corrupt or not a checkpoint ({error})") from None
+
+
+def _checked(progress: Progress) -> Progress:
+    for name, default in vars(Progress()).items():
+        given = getattr(progress, name)
+        if type(given) is not type(default) or (isinstance(given, int) and given < 0):
+            raise ValueError(f"its {name} is {given!r}")
+    return progress
+
+
+def fitted(
+    path: Path, arrays: Mapping[str, Array], layouts: Mapping[str, Layout]
+) -> dict[str, Array]:
+    """The arrays in the variables' own types, if there is exactly one that fits each variable."""
+    mismatch = f"{path} comes from another model, optimiser or choice of weights"
+    if missing := [key for key in layouts if key not in arrays]:
+        raise InputError(f"{mismatch}: it lacks {missing[0]!r}")
+    if surplus := [key for key in arrays if key not in layouts]:
+        raise InputError(f"{mismatch}: this Trainer has no {surplus[0]!r}")
+    typed = {}
+    for key, layout in layouts.items():
+        x = arrays[key]
+        is_bits = x.dtype == np.uint16 and layout.dtype == dtypes.bfloat16
+        x = typed[key] = x.view(dtypes.bfloat16) if is_bits else x
+        if (x.dtype, x.shape) != (layout.dtype, layout.shape):
+            raise InputError(
+                f"{mismatch}: its {key!r} is {x.dtype} {x.shape}, not {layout.dtype} {layout.shape}"
+            )
+    return typed

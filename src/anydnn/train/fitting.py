@@ -1,0 +1,126 @@
+"""The loop over epochs: its records, its checkpoints and its answer to Ctrl-C."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from anydnn.errors import InputError
+from anydnn.train.checkpoint import Progress
+
+if TYPE_CHECKING:
+    from anydnn.train.trainer import Trainer
+
+Batch: TypeAlias = "tuple[Any, Any]"
+Batches: TypeAlias = "Iterable[Batch] | Callable[[int], Iterable[Batch]]"
+
+
+def pairs(batches: Iterable[Batch], start: int = 0) -> Iterator[Batch]:
+    """A sequence is sliced, so that one that loads lazily need not load what is skipped."""
+    for batch in batches[start:] if isinstance(batches, Sequence) else islice(batches, start, None):
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError(
+                f"a batch must be a pair (inputs, targets), not a {type(batch).__name__}"
+            )
+        yield batch[0], batch[1]
+
+
+class Fit:
+    def __init__(
+        self,
+        trainer: Trainer,
+        checkpoint: Path | None,
+        checkpoint_seconds: float,
+        on_batch: Callable[[Progress], None] | None,
+    ) -> None:
+        self._trainer, self._on_batch = trainer, on_batch
+        self._checkpoint, self._interval = checkpoint, checkpoint_seconds
+        self._saved_at = time.monotonic()
+        self._is_interrupted = False
+
+    def run(
+        self, batches: Batches, epochs: int, validation: Iterable[Batch] | None
+    ) -> list[dict[str, float]]:
+        trainer, progress = self._trainer, self._trainer.progress
+        if epochs > 1 and (isinstance(batches, Iterator) or isinstance(validation, Iterator)):
+            raise InputError(
+                f"an iterator is spent after one epoch of the {epochs}; give a list of batches, "
+                "or a function from the epoch's number to its batches"
+            )
+        with self._deferring_interrupts():
+            while progress.epoch < epochs:
+                self._train(batches(progress.epoch) if callable(batches) else batches)
+                trainer.flush()
+                record = {
+                    "epoch": progress.epoch + 1,
+                    "loss": progress.loss_sum / max(progress.terms, 1),
+                }
+                if validation is not None:
+                    record |= {
+                        f"validation_{k}": x for k, x in trainer.evaluate(validation).items()
+                    }
+                progress.history.append(record)
+                progress.epoch, progress.batch = progress.epoch + 1, 0
+                progress.loss_sum = progress.terms = 0.0
+                self._pause(must_save=True)
+        trainer.progress = Progress(progress.steps, notes=progress.notes)
+        return progress.history
+
+    def _train(self, batches: Iterable[Batch]) -> None:
+        progress = self._trainer.progress
+        waiting = pairs(batches, progress.batch)
+        batch = next(waiting, None)
+        if batch is None and not progress.batch:
+            raise InputError(f"epoch {progress.epoch + 1} has no batches")
+        while batch is not None:
+            loss = self._trainer.step(*batch)
+            try:
+                batch = next(waiting, None)  # It loads while the device works.
+            finally:
+                total, terms = loss.totals()
+                progress.loss_sum, progress.terms = (
+                    progress.loss_sum + total,
+                    progress.terms + terms,
+                )
+                progress.batch += 1
+            self._pause(must_save=False)
+
+    def _pause(self, *, must_save: bool) -> None:
+        """Between two batches, where the weights and the position in the data agree."""
+        if self._on_batch:
+            self._on_batch(self._trainer.progress)
+        if self._checkpoint is None:
+            return
+        is_due = must_save or time.monotonic() - self._saved_at >= self._interval
+        due, interrupted = self._trainer.ranks.sum([is_due, self._is_interrupted])
+        if due or interrupted:
+            self._trainer.save(self._checkpoint)
+            self._saved_at = time.monotonic()
+        if interrupted:
+            raise KeyboardInterrupt
+
+    @contextmanager
+    def _deferring_interrupts(self) -> Iterator[None]:
+        """With a checkpoint, a first Ctrl-C waits for the batch to end. A second acts at once."""
+        is_ours = threading.current_thread() is threading.main_thread() and (
+            signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        )
+        if self._checkpoint is None or not is_ours:
+            yield
+            return
+
+        def note(*_: object) -> None:
+            self._is_interrupted = True
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        signal.signal(signal.SIGINT, note)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,72 @@
+"""What a Trainer needs to know of the thing that it trains."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from anydnn.errors import InputError, ModelError
+from anydnn.graph.node import Value
+from anydnn.graph.topology import Port
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.feed import Tensor
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The options of a Trainer that shape the forward pass."""
+
+    trainable: Sequence[str] | None
+    batch_norm: Literal["train", "frozen"]
+    lora: int | None
+    seed: int
+    activation: str | None
+    """Left off the first output, because the loss applies it."""
+
+    def selected(self, learnable: Sequence[str], weights: Sequence[str]) -> list[str]:
+        """Patterns choose among the learnable weights. A whole name may be any weight's."""
+        if self.trainable is None:
+            if not learnable:
+                raise ModelError(
+                    "the model has no learnable weights: quantised ones cannot be trained, and "
+                    "trainable= can name any float weight that was taken for a constant"
+                )
+            return list(learnable)
+        chosen: set[str] = set()
+        for pattern in self.trainable:
+            matches = [name for name in learnable if fnmatchcase(name, pattern)]
+            if not matches and pattern not in weights:
+                shown = ", ".join(map(repr, learnable[-8:]))
+                raise InputError(
+                    f"trainable: {pattern!r} matches no learnable weight; "
+                    f"the last of the {len(learnable)} are [{shown}]"
+                )
+            chosen.update(matches or [pattern])
+        if not chosen:
+            raise InputError("trainable is empty, so there is nothing to train")
+        return [name for name in weights if name in chosen]
+
+
+class Forward(ABC):
+    """A forward pass, as it is in training."""
+
+    inputs: Sequence[Port]
+    weights: Sequence[str]
+    """The variables that the optimiser updates."""
+    statistics: Sequence[str] = ()
+    """The running averages that the pass updates."""
+    saved: Sequence[str]
+    """The model's variables that a checkpoint holds."""
+
+    @abstractmethod
+    def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph: ...
+
+    def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
+        """False if this batch has to go through sample by sample."""
+        return True
+
+    def weights_changed(self) -> None:  # noqa: B027
+        """Brings up to date what the model derives from the trained weights."""

@@ -1,0 +1,223 @@
+"""The graphs that a Trainer runs.
+
+A step is normally one of them, `step`. Where gradients are summed first, over batches or over
+processes, it is `gather` for each batch and then `apply`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.errors import ModelError
+from anydnn.expr.size import Size
+from anydnn.graph.autodiff import gradients
+from anydnn.graph.compute import cast, require, widen
+from anydnn.graph.leaves import Variable, constant
+from anydnn.graph.node import Label, Value, in_order
+from anydnn.graph.trace import Graph, Trace
+from anydnn.ops.random import dropping_out, mixed
+from anydnn.tensor import dtype as dtypes
+from anydnn.train.forward import Forward
+from anydnn.train.objective import Objective
+from anydnn.train.optimizers import Optimizer, Rule
+from anydnn.train.state import State
+
+LEARNING_RATE = "the learning rate"
+
+_FIRST_SCALE, _HIGHEST_SCALE = 2.0**12, 2.0**24
+_STEPS_TO_DOUBLE_THE_SCALE = 1000
+_NOT_FINITE = (
+    "is not finite, so the step changed nothing; lower the learning rate, or check the data"
+)
+
+Updates = dict[str, Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Graphs:
+    forward: Forward
+    objective: Objective
+    optimizer: Optimizer
+    state: State
+    clip_norm: float | None
+    scales_loss: bool
+    """Whether gradients pass through float16, in which they would underflow."""
+    dropout: bool
+    rank: int
+
+    def add_state(self, seed: int) -> None:
+        self.state.add("updates", np.zeros((), np.int64))
+        self.state.add("random", np.array([seed, 0], np.uint64))
+        if self.scales_loss:
+            self.state.add("loss scale", np.array(_FIRST_SCALE, np.float32))
+            self.state.add("steps at this scale", np.zeros((), np.int32))
+        for name in self.forward.weights:
+            is_narrow = self.state.store.layout(name).dtype in dtypes.HALVES
+            for role in (*self.optimizer.moments, *["master"] * is_narrow):
+                self.state.add_beside(name, role)
+
+    def add_sums(self) -> None:
+        """What `gather` fills and `apply` empties."""
+        if "terms" not in self.state.names:
+            self.state.add("terms", np.zeros(len(self.forward.weights), np.float32))
+            for name in self.forward.weights:
+                self.state.add_beside(name, "sum")
+
+    @property
+    def sums(self) -> list[str]:
+        """Their names in the store, once they are there."""
+        keys = ["terms", *(self.state.key(name, "sum") for name in self.forward.weights)]
+        return [self.state.names[key] for key in keys if key in self.state.names]
+
+    def step(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        outputs, grads, updates = self._differentiate(trace, inputs)
+        return trace.finish(
+            outputs, updates | self._update(trace, grads, inputs[LEARNING_RATE], {})
+        )
+
+    def gather(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        outputs, grads, updates = self._differentiate(trace, inputs)
+        names, terms = self.state.names, outputs["terms"]
+        for name, grad in grads.items():
+            with trace.node(Label(f"{name}:sum", "accumulate")):
+                key = self.state.key(name, "sum")
+                updates[names[key]] = self.state[key] + grad * terms
+                # Otherwise the weight would count as fixed, and be prepared on the host each step.
+                updates[name] = self.state.store.variable(name)
+        with trace.node(Label("terms", "accumulate")):
+            reached = constant([name in grads for name in self.forward.weights], np.float32)
+            updates[names["terms"]] = self.state["terms"] + reached * terms
+        return trace.finish(outputs, updates)
+
+    def apply(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        with trace.node(Label("mean gradient", "accumulate")):
+            terms, *sums = map(self.state.store.variable, self.sums)
+            emptied = {
+                n: ops.zeros(x.shape, x.dtype)
+                for n, x in zip(self.sums, [terms, *sums], strict=True)
+            }
+            count = ops.maximum(ops.max(terms), 1.0)
+            grads = {name: x / count for name, x in zip(self.forward.weights, sums, strict=True)}
+            reached = {name: terms[n] > 0 for n, name in enumerate(self.forward.weights)}
+        return trace.finish(
+            {}, emptied | self._update(trace, grads, inputs[LEARNING_RATE], reached)
+        )
+
+    def evaluate(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        outputs = self.forward.build(trace, inputs, training=False).outputs
+        with trace.node(Label("loss", "loss")):
+            results = self._loss(outputs, inputs)
+            if (correct := self.objective.correct(outputs, inputs)) is not None:
+                results["correct"] = correct
+        return trace.finish(results)
+
+    def _loss(self, outputs: Mapping[str, Value], inputs: Mapping[str, Value]) -> dict[str, Value]:
+        shapes = (inputs[port.name].shape for port in self.forward.inputs)
+        batch: Size = next((shape[0] for shape in shapes if shape), 1)
+        loss = self.objective.of(outputs, inputs)
+        return {"loss": loss, "terms": self.objective.terms(inputs, batch)}
+
+    def _differentiate(
+        self, trace: Trace, inputs: Mapping[str, Value]
+    ) -> tuple[dict[str, Value], dict[str, Value], Updates]:
+        """The step's outputs, the gradients times the loss scale, and the pass's own updates."""
+        with trace.node(Label("random key", "random")):
+            random = self.state["random"]
+            key = mixed(mixed(random[0], random[1]), constant(self.rank))
+            advanced = {self.state.names["random"]: random + constant([0, 1], np.uint64)}
+        with dropping_out(key) if self.dropout else nullcontext():
+            forward = self.forward.build(trace, inputs, training=True)
+            with trace.node(Label("loss", "loss")):
+                outputs = self._loss(forward.outputs, inputs)
+                loss = outputs["loss"]
+                outputs["loss"] = loss + require(ops.isfinite(loss), f"the loss {_NOT_FINITE}")
+                scaled = loss * self.state["loss scale"] if self.scales_loss else loss
+        with trace.active():
+            grads = _gradients_by_name(trace, scaled, self.forward.weights)
+        if not grads:
+            raise ModelError("the loss depends on none of the weights that are being trained")
+        return outputs, grads, {**forward.updates, **advanced}
+
+    def _update(
+        self, trace: Trace, grads: Mapping[str, Value], lr: Value, reached: Mapping[str, Value]
+    ) -> Updates:
+        """The next weights and optimiser state. A weight stays where `reached` has a false."""
+        with trace.node(Label("optimizer", "optimizer")):
+            factor, is_finite = self._gradient_factor(list(grads.values()))
+            done = self.state["updates"]
+            rule = self.optimizer.rule(lr, cast(done + 1, lr.dtype))
+            taken = 1 if is_finite is None else cast(is_finite, dtypes.int64)
+            updates = {self.state.names["updates"]: done + taken}
+            if is_finite is not None:
+                updates |= self._next_scale(is_finite)
+        for name, grad in grads.items():
+            with trace.node(Label(f"{name}:update", "update")):
+                following = self._next_weight(rule, name, grad if factor is None else grad * factor)
+                for condition in (is_finite, reached.get(name)):
+                    if condition is not None:
+                        following = {
+                            n: ops.where(condition, x, self.state.store.variable(n))
+                            for n, x in following.items()
+                        }
+                updates |= following
+        return updates
+
+    def _gradient_factor(self, grads: Sequence[Value]) -> tuple[Value | None, Value | None]:
+        """What unscales and clips the gradients, and with a scale, whether none overflowed."""
+        if not self.scales_loss and self.clip_norm is None:
+            return None, None
+        unscale = 1.0 / self.state["loss scale"] if self.scales_loss else constant(1.0)
+        norm = ops.sqrt(reduce(ops.add, (ops.sum(ops.square(grad * unscale)) for grad in grads)))
+        factor, is_finite = unscale, ops.isfinite(norm)
+        if self.clip_norm is not None:
+            factor = factor * ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
+        if self.scales_loss:
+            return factor, is_finite
+        return factor + require(is_finite, f"the gradient {_NOT_FINITE}"), None
+
+    def _next_scale(self, is_finite: Value) -> Updates:
+        scale, steps = self.state["loss scale"], self.state["steps at this scale"] + 1
+        is_due = steps >= _STEPS_TO_DOUBLE_THE_SCALE
+        grown = ops.where(is_due, ops.minimum(scale * 2, _HIGHEST_SCALE), scale)
+        # With no scale left to blame, skipping steps would only hide the fault.
+        steps = steps + require(is_finite | (scale > 2.0**-10), f"the gradient {_NOT_FINITE}")
+        return {
+            self.state.names["loss scale"]: ops.where(is_finite, grown, scale / 2),
+            self.state.names["steps at this scale"]: ops.where(is_finite & ~is_due, steps, 0),
+        }
+
+    def _next_weight(self, rule: Rule, name: str, grad: Value) -> Updates:
+        store, names = self.state.store, self.state.names
+        weight = exact = store.variable(name)
+        master = names.get(self.state.key(name, "master"))
+        if master:  # It counts only while it rounds to the weight, which a user may overwrite.
+            kept = store.variable(master)
+            exact = ops.where(cast(kept, weight.dtype) == weight, kept, widen(weight))
+        moments = [names[self.state.key(name, role)] for role in self.optimizer.moments]
+        following, *rest = rule(exact, grad, [store.variable(moment) for moment in moments])
+        values = {name: following, **dict(zip(moments, rest, strict=True))}
+        values |= {master: following} if master else {}
+        return {n: cast(value, store.layout(n).dtype) for n, value in values.items()}
+
+
+def _gradients_by_name(trace: Trace, loss: Value, names: Sequence[str]) -> dict[str, Value]:
+    """In the order of the backward pass, without the weights that the loss does not depend on."""
+    wanted = set(names)
+    leaves = {
+        node.results[0]: node.op.name
+        for node in reversed(in_order([loss]))
+        if isinstance(node.op, Variable) and node.op.name in wanted
+    }
+    parts = defaultdict(list)
+    for name, grad in zip(leaves.values(), gradients(loss, list(leaves)), strict=True):
+        if grad is not None:
+            parts[name].append(grad)
+    with trace.node(Label("gradients", "gradients")):
+        return {name: reduce(ops.add, map(widen, grads)) for name, grads in parts.items()}

@@ -1,0 +1,144 @@
+"""The forward pass of a Model: the file's own graph, with the changes that training needs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.errors import ModelError, UnsupportedError
+from anydnn.graph.node import Value
+from anydnn.graph.topology import Port
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.feed import Tensor
+from anydnn.network.runner import Runner
+from anydnn.network.store import WeightStore
+from anydnn.onnx import randomness
+from anydnn.onnx.importer import import_graph
+from anydnn.onnx.model import Model
+from anydnn.onnx.parsing import Body
+from anydnn.tensor.dtype import Array
+from anydnn.tensor.layout import Format
+from anydnn.train import lora, sharing, steps, widening
+from anydnn.train.forward import Choices, Forward
+from anydnn.train.learnable import learnable_weights
+from anydnn.train.state import State
+
+
+def restore_parameters(model: Model) -> None:
+    """Makes each parameter of the original network an initializer of its own."""
+    if inlined := sharing.inlined_weights(model.body, model.weights):
+        model.edit(partial(sharing.hoist, inlined))
+    if merged := sharing.merged_weights(model.body, model.weights):
+        model.edit(partial(sharing.separate, merged))
+
+
+class LoadedForward(Forward):
+    def __init__(self, model: Model, choices: Choices, state: State) -> None:
+        body, self._store = model.body, model.store
+        names = [port.name for port in model.inputs]
+        if names != list(body.inputs):
+            raise UnsupportedError("a model that takes a sequence or an optional cannot be trained")
+        self._options = replace(model.options, device=model.device, precision=None)
+        self._derived: dict[str, Callable[[], Array]] = {}
+        rank = None if (shape := model.outputs[0].shape) is None else len(shape)
+        self._outputs = {name: name for name in body.outputs}
+        self._outputs[body.outputs[0]] = steps.before_activation(body, choices.activation, rank)
+
+        body = self._choose_weights(model, choices, state)
+        self._declared = model.inputs
+        self._is_narrow = widening.is_for_one_sample(model.inputs)
+        self._can_widen: bool | None = None
+        """None until a batch of more than one comes."""
+        self.inputs = widening.widened_ports(model.inputs) if self._is_narrow else model.inputs
+        self._inference = self._training = steps.with_dropout(body)
+        self._averages: dict[str, str] = {}
+        if choices.batch_norm == "train":
+            self._training, self._averages = steps.with_batch_statistics(
+                self._inference, set(self._store.names)
+            )
+        self.statistics = list(self._averages)
+        self.saved = [name for name in model.weight_names if name not in self._derived]
+        self.saved.append(_seed_random_nodes(self._store, choices.seed))
+        for step in body.steps:
+            if step.operator == "Conv" and step.inputs[1] in self.weights:
+                rank = len(self._store.layout(step.inputs[1]).shape)
+                self._store.arrange(step.inputs[1], Format.channels_last(rank))
+
+    def _choose_weights(self, model: Model, choices: Choices, state: State) -> Body:
+        body, arrays = model.body, model.weights
+        chosen = choices.selected(learnable_weights(body, arrays), list(arrays))
+        copies = sharing.transposed_copies({name: arrays[name] for name in chosen})
+        ties = [steps.computing(copy, ops.transpose, name) for copy, name in copies.items()]
+        body = steps.with_computed_weights(body, ties)
+        self.weights = chosen = [name for name in chosen if name not in copies]
+        if choices.lora:
+            pretrained = [name for name in chosen if name not in model.fresh_weights]
+            body, adapters = lora.with_adapters(body, pretrained, choices.lora, choices.seed, state)
+            if not adapters:
+                raise ModelError(
+                    "lora=: none of the weights is a linear layer's or a convolution's"
+                )
+            whole = chosen if choices.trainable else [n for n in chosen if n not in pretrained]
+            self.weights = [name for name in whole if name not in adapters]
+            self.weights += [name for a in adapters.values() for name in (a.left, a.right)]
+            self._derived |= {name: adapter.merged for name, adapter in adapters.items()}
+        self._derived |= {copy: partial(_transposed, self._store, n) for copy, n in copies.items()}
+        return body
+
+    def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
+        body = self._training if training else self._inference
+        body = widening.widened(body) if self._can_widen else body
+        return self._import(body, self._averages if training else {}, trace, inputs)
+
+    def _import(
+        self, body: Body, averages: Mapping[str, str], trace: Trace, inputs: Mapping[str, Value]
+    ) -> Graph:
+        body = replace(body, outputs=[*self._outputs.values(), *averages.values()])
+        items, updates = import_graph(body, self._store, trace, {n: inputs[n] for n in body.inputs})
+        values = {name: item for name, item in items.items() if isinstance(item, Value)}
+        outputs = {name: values[own] for name, own in self._outputs.items() if own in values}
+        return trace.finish(outputs, updates | {n: values[own] for n, own in averages.items()})
+
+    def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
+        if not self._is_narrow or feed[self.inputs[0].name].shape[0] == 1:
+            return True
+        if self._can_widen is None:
+            wide = self._runner(self.inputs, widening.widened(self._inference))
+            single = self._runner(self._declared, self._inference)
+            arrays = {port.name: np.asarray(feed[port.name]) for port in self.inputs}
+            self._can_widen = widening.serves_batches(wide, single, arrays)
+            if not self._can_widen:
+                advice = ", so batch norm sees one sample at a time" if self.statistics else ""
+                warnings.warn(
+                    "the model was exported for a batch of 1, and its graph cannot be widened: "
+                    f"batches go through it sample by sample{advice}. "
+                    "An export with a named batch dimension trains faster",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        return self._can_widen
+
+    def _runner(self, ports: Sequence[Port], body: Body) -> Runner:
+        return Runner(ports, partial(self._import, body, {}), self._store, self._options)
+
+    def weights_changed(self) -> None:
+        for name, source in self._derived.items():
+            self._store.derive(name, source)
+
+
+def _transposed(store: WeightStore, name: str) -> Array:
+    return np.ascontiguousarray(store.contents(name).T)
+
+
+def _seed_random_nodes(store: WeightStore, seed: int) -> str:
+    contents = np.array([0, seed], np.uint64)
+    if randomness.STATE in store.names:
+        store.write(randomness.STATE, contents)
+    else:
+        store.add(randomness.STATE, contents)
+    return randomness.STATE

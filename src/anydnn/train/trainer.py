@@ -1,0 +1,272 @@
+"""Trainer: steps of an optimiser on a Model or a Network."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from anydnn.errors import InputError
+from anydnn.network.feed import Tensor, checked_feed, dimensions
+from anydnn.network.network import Network
+from anydnn.network.options import Options
+from anydnn.network.runner import Stats
+from anydnn.onnx.model import Model
+from anydnn.runtime import DeviceArray, to_device
+from anydnn.tensor import dtype as dtypes
+from anydnn.train import checkpoint as checkpoints
+from anydnn.train import fitting
+from anydnn.train.built import BuiltForward
+from anydnn.train.checkpoint import Progress
+from anydnn.train.fitting import Batch, Batches
+from anydnn.train.forward import Choices, Forward
+from anydnn.train.graphs import LEARNING_RATE, Graphs
+from anydnn.train.loaded import LoadedForward, restore_parameters
+from anydnn.train.loss import Loss
+from anydnn.train.objective import LossFunction, Objective, as_inputs
+from anydnn.train.optimizers import Adam, Optimizer, check_range
+from anydnn.train.programs import Programs
+from anydnn.train.ranks import Ranks
+from anydnn.train.state import State
+
+
+def _check_count(name: str, number: object, least: int = 1) -> None:
+    if not isinstance(number, int | np.integer) or not least <= number < 2**63:
+        raise InputError(f"{name} must be a whole number from {least}, got {number!r}")
+
+
+class Trainer:
+    """Trains the model in place: its runs and `save` always have the present weights."""
+
+    def __init__(
+        self,
+        model: Model | Network,
+        loss: str | LossFunction = "cross_entropy",
+        optimizer: Optimizer | None = None,
+        *,
+        batch_norm: Literal["train", "frozen"] = "train",
+        dropout: bool = True,
+        lora: int | None = None,
+        trainable: str | Sequence[str] | None = None,
+        precision: str | None = None,
+        clip_norm: float | None = None,
+        accumulate: int = 1,
+        seed: int = 0,
+        ranks: Ranks | None = None,
+    ) -> None:
+        if not isinstance(model, Model | Network):
+            raise TypeError(f"a Trainer takes a Model or a Network, not a {type(model).__name__}")
+        if not isinstance(optimizer, Optimizer | None):
+            raise TypeError(f"optimizer must be anydnn's SGD, Adam or AdamW, not {optimizer!r}")
+        if batch_norm not in ("train", "frozen"):
+            raise InputError(f"batch_norm must be 'train' or 'frozen', not {batch_norm!r}")
+        _check_count("accumulate", accumulate)
+        _check_count("lora", 1 if lora is None else lora)
+        _check_count("seed", seed, least=0)
+        check_range("clip_norm", 0 if clip_norm is None else clip_norm)
+        chosen = {"device": model.device, "precision": precision or model.options.precision}
+        options, objective = Options.parse(**vars(model.options) | chosen), Objective(loss)
+        patterns = [trainable] if isinstance(trainable, str) else trainable
+        choices = Choices(patterns, batch_norm, lora, seed, objective.activation)
+
+        if isinstance(model, Model):
+            restore_parameters(model)
+        self.model, self.optimizer, self.accumulate = model, optimizer or Adam(), accumulate
+        self.ranks, self.progress = ranks or Ranks.world(), Progress()
+        self._store, self._state = model.store, State(model.store)
+        self._forward: Forward = (
+            LoadedForward(model, choices, self._state)
+            if isinstance(model, Model)
+            else BuiltForward(model, choices)
+        )
+        types = {self._store.layout(name).dtype for name in self._forward.weights}
+        self._floats = dtypes.float64 if dtypes.float64 in types else dtypes.float32
+        self._graphs = Graphs(
+            self._forward,
+            objective,
+            self.optimizer,
+            self._state,
+            clip_norm,
+            scales_loss=options.precision == "float16" or dtypes.float16 in types,
+            dropout=dropout,
+            rank=self.ranks.rank,
+        )
+        self._graphs.add_state(seed)
+        self._programs = Programs({p.name: p for p in self._forward.inputs}, self._store, options)
+        self._lr: tuple[float, DeviceArray] | None = None
+        if self.ranks.size > 1:
+            self._graphs.add_sums()
+            self.ranks.copy_first(self._store, list(self._variables(with_sums=False).values()))
+            self._forward.weights_changed()
+
+    @property
+    def weights(self) -> list[str]:
+        """The names of the variables that the optimiser updates."""
+        return list(self._forward.weights)
+
+    @property
+    def stats(self) -> Stats:
+        return self._programs.stats
+
+    def describe(self) -> list[dict[str, Any]]:
+        """As `Network.describe`, for the program that ran last."""
+        return self._programs.last().describe()
+
+    def profile(self) -> list[dict[str, Any]]:
+        """As `Network.profile`, for the program that ran last."""
+        return self._programs.last().profile()
+
+    def step(self, inputs: Any, targets: Any = None) -> Loss:
+        """Learns from one batch, and gives its loss before the update. It does not wait.
+
+        `inputs` is a dict by name, or the array of a model's only input. With `accumulate`, the
+        weights change at every such number of calls. Each MPI rank gives its own samples.
+        """
+        with self._store.lock:
+            parts = list(self._parts(inputs, targets))
+            if len(parts) == self.accumulate == self.ranks.size == 1:
+                feed = {**parts[0], LEARNING_RATE: self._learning_rate()}
+                results = [self._programs.run(self._graphs.step, feed)]
+                self._stepped()
+                return Loss(results)
+            if not parts and self.ranks.size == 1:
+                raise InputError("the batch is empty")
+            self._graphs.add_sums()
+            loss = Loss([self._programs.run(self._graphs.gather, part) for part in parts])
+            loss = loss.over(self.ranks)
+            self.progress.gathered += 1
+            if self.progress.gathered >= self.accumulate:
+                self.flush()
+            return loss
+
+    def flush(self) -> None:
+        """Updates the weights now from the gradients accumulated so far, if there are any."""
+        with self._store.lock:
+            if self.progress.gathered:
+                self.ranks.sum_variables(self._store, self._graphs.sums)
+                self.ranks.sum_variables(self._store, self._forward.statistics, 1 / self.ranks.size)
+                self._programs.run(self._graphs.apply, {LEARNING_RATE: self._learning_rate()})
+                self._stepped()
+
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
+        """The mean `loss`, and for cross-entropy the `accuracy`, with the model as it infers."""
+        loss = terms = correct = 0.0
+        for inputs, targets in fitting.pairs(batches):
+            for part in self._parts(inputs, targets):
+                outputs = self._programs.run(self._graphs.evaluate, part)
+                numbers = {name: float(x.numpy()) for name, x in outputs.items()}
+                loss += numbers["loss"] * numbers["terms"]
+                terms, correct = terms + numbers["terms"], correct + numbers.get("correct", 0)
+        loss, terms, correct = self.ranks.sum([loss, terms, correct])
+        if not terms:
+            raise InputError("there is nothing to evaluate: no batch has a sample that counts")
+        is_labelled = self._graphs.objective.loss == "cross_entropy"
+        return {"loss": loss / terms} | ({"accuracy": correct / terms} if is_labelled else {})
+
+    def fit(
+        self,
+        batches: Batches,
+        epochs: int = 1,
+        *,
+        validation: Iterable[Batch] | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint_seconds: float = 60.0,
+        on_batch: Callable[[Progress], None] | None = None,
+    ) -> list[dict[str, float]]:
+        """Steps through `(inputs, targets)` pairs, and gives a record for each epoch.
+
+        `batches` is iterated once an epoch, or is a function that gives them for an epoch.
+        After `restore`, an unfinished fit goes on from where it was, up to `epochs` in all.
+        """
+        _check_count("epochs", epochs, least=0)
+        path = None if checkpoint is None else Path(checkpoint)
+        return fitting.Fit(self, path, checkpoint_seconds, on_batch).run(
+            batches, epochs, validation
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint, whole or not at all. All MPI ranks call it, and rank 0 writes."""
+        with self._store.lock:
+            if self.progress.gathered and self.ranks.size > 1:
+                self.ranks.sum_variables(self._store, self._graphs.sums)
+                self._keep_sums_once()
+            if self.ranks.rank == 0:
+                variables = self._variables(with_sums=self.progress.gathered > 0)
+                arrays = {key: self._store.contents(name) for key, name in variables.items()}
+                for name in self.weights:
+                    if not np.isfinite(self._store.contents(name)).all():
+                        raise InputError(
+                            f"the weight {name!r} is not finite, so {path} is left as it was"
+                        )
+                checkpoints.write(Path(path), arrays, self.progress)
+        self.ranks.sum([0])  # No rank goes on until the file is there.
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Takes up a checkpoint's state. If the file does not fit, nothing changes."""
+        arrays, progress = checkpoints.read(Path(path))
+        with self._store.lock:
+            if progress.gathered:
+                self._graphs.add_sums()
+            variables = self._variables(with_sums=progress.gathered > 0)
+            layouts = {key: self._store.layout(name) for key, name in variables.items()}
+            arrays = checkpoints.fitted(Path(path), arrays, layouts)
+            self._clear_sums()
+            for key, name in variables.items():
+                self._store.write(name, arrays[key])
+            self._keep_sums_once()
+            self.progress = progress
+            self._forward.weights_changed()
+
+    def _variables(self, *, with_sums: bool) -> dict[str, str]:
+        """The store's names, by their keys in a checkpoint."""
+        self._check_model()
+        left_out = set(() if with_sums else self._graphs.sums)
+        own = {f"trainer/{key}": n for key, n in self._state.names.items() if n not in left_out}
+        return {f"model/{name}": name for name in self._forward.saved} | own
+
+    def _clear_sums(self) -> None:
+        for name in self._graphs.sums:
+            self._store.write(name, np.zeros([int(n) for n in self._store.layout(name).shape]))
+
+    def _keep_sums_once(self) -> None:
+        """After every rank was given the whole sums, which the next step would add up again."""
+        if self.ranks.rank:
+            self._clear_sums()
+
+    def _check_model(self) -> None:
+        if self.model.store is not self._store:
+            raise InputError("the model's graph has changed, so it needs a new Trainer")
+
+    def _parts(self, inputs: Any, targets: Any) -> Iterator[dict[str, Tensor]]:
+        """The batch as checked feeds: itself, each sample alone, or none if it is empty."""
+        self._check_model()
+        ports = self._forward.inputs
+        if not isinstance(inputs, Mapping) and len(ports) == 1:
+            inputs = {ports[0].name: inputs}
+        feed = checked_feed(ports, inputs, self.model.device)
+        dimensions(ports, {name: x.shape for name, x in feed.items()})
+        if any(x.shape[:1] == (0,) for x in feed.values()):
+            return
+        feed |= as_inputs(targets, self._floats)
+        if self._forward.takes_whole(feed):
+            yield feed
+            return
+        arrays = {name: np.asarray(x) for name, x in feed.items()}
+        if len(sizes := {x.shape[:1] for x in arrays.values()}) > 1:
+            raise InputError(f"the inputs and targets differ in their first sizes: {sorted(sizes)}")
+        for sample in range(len(arrays[ports[0].name])):
+            yield {name: x[sample : sample + 1] for name, x in arrays.items()}
+
+    def _learning_rate(self) -> DeviceArray:
+        lr = self.optimizer.lr_at(self.progress.steps)
+        if self._lr is None or self._lr[0] != lr:
+            self._lr = lr, to_device(np.array(lr, self._floats), self.model.device)
+        return self._lr[1]
+
+    def _stepped(self) -> None:
+        self.progress.steps += 1
+        self.progress.gathered = 0
+        self._forward.weights_changed()
