@@ -95,8 +95,9 @@ def test_steps_on_opencl_compile_once_for_each_shape(device, tmp_path):
     assert_saved_file_agrees(model, tmp_path / "tuned.onnx", {"x": batches[0][0]})
 
 
-def test_ever_changing_batches_stop_compiling(device):
-    model, batches = load(perceptron(), device), [batch_of(n) for n in range(2, 11)]
+def test_ever_changing_batches_stop_compiling(device, monkeypatch):
+    monkeypatch.setattr("anydnn.train.programs.MOST_EXACT_SHAPES", 1)
+    model, batches = load(perceptron(), device), [batch_of(n) for n in range(2, 8)]
     trainer = Trainer(model, optimizer=SGD(0.1), trainable="b2")
     for batch in batches:
         trainer.step(*batch)
@@ -212,7 +213,9 @@ def test_adam_leaves_float16_weights_alone_if_the_gradient_is_zero():
 
 def test_the_loss_scale_keeps_tiny_gradients_and_backs_off_from_overflow():
     def steps(slope, lr):
-        graph = "g (float[N, 5] x) => (float[N, 3] y) { h = Cast<to = 10>(x) p = MatMul(h, w) y = Cast<to = 1>(p) }"
+        graph = """g (float[N, 5] x) => (float[N, 3] y) {
+            h = Cast<to = 10>(x)  p = MatMul(h, w)  y = Cast<to = 1>(p)
+        }"""
         model = load(parse(graph, w=np.zeros((5, 3), np.float16)))
         trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]) * slope, SGD(lr))
         while True:

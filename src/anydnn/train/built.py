@@ -36,7 +36,7 @@ class BuiltForward(Forward):
             topology.outputs[name] = _without(choices.activation, output)
 
     def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
-        return self._topology.build(trace, inputs)
+        return self._topology.build(trace, {port.name: inputs[port.name] for port in self.inputs})
 
 
 def _given_statistics(topology: Topology) -> Iterator[str]:
