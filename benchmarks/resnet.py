@@ -68,8 +68,8 @@ def pretrained_resnet18(folder: Path | None = None) -> ResNet:
     return module
 
 
-def export(module: nn.Module, path: Path, size: int = 224, *, keep_norms: bool = True) -> None:
-    """An inference export with a named batch. Batch norm stays, or is folded into the weights."""
+def export(module: nn.Module, path: Path, size: int = 224) -> None:
+    """An inference export with a named batch. Batch norm and the parameters' names stay."""
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             module.eval(),
@@ -78,6 +78,6 @@ def export(module: nn.Module, path: Path, size: int = 224, *, keep_norms: bool =
             input_names=["images"],
             output_names=["logits"],
             dynamic_axes={"images": {0: "batch"}, "logits": {0: "batch"}},
-            do_constant_folding=not keep_norms,
+            do_constant_folding=False,
             dynamo=False,
         )

@@ -11,16 +11,17 @@ import typer
 from anydnn.cli.bench import bench
 from anydnn.cli.devices import devices
 from anydnn.cli.run import run
+from anydnn.cli.train import train
 from anydnn.errors import Error
 
 app = typer.Typer(
-    help="Run ONNX models on any OpenCL device.",
+    help="Run and fine-tune ONNX models on any OpenCL device.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, run, bench):
+for command in (devices, run, bench, train):
     app.command()(command)
 
 
