@@ -1,0 +1,159 @@
+"""Pretrained models' gradients and losses, and the optimisers, against PyTorch in float64."""
+
+import copy
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import anydnn
+from anydnn import ops
+from tests.support import error, noise
+
+pytestmark = pytest.mark.large
+
+TOKENS = np.random.default_rng(0).integers(1000, 30000, (2, 12))
+
+
+def resnet18(path, *, folded):
+    import torch
+
+    from benchmarks.resnet import export, pretrained_resnet18
+
+    module = pretrained_resnet18().eval()
+    layers = [m for m in module.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.BatchNorm2d)]
+    for convolution, norm in zip(layers[::2], layers[1::2], strict=True) if folded else ():
+        fused = torch.nn.utils.fuse_conv_bn_eval(convolution, norm)
+        convolution.weight, convolution.bias = fused.weight, fused.bias
+        norm.weight = norm.bias = None
+        norm.__class__ = torch.nn.Identity
+    export(module, path, 64)
+    return module.train(), noise(8, 3, 64, 64), np.arange(8) * 111
+
+
+def transformer(path, kind, repository, x, targets, **options):
+    import torch
+    import transformers
+
+    class FirstOutput(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = getattr(transformers, kind).from_pretrained(
+                repository, attn_implementation="eager", **options
+            )
+
+        def forward(self, x):
+            return self.inner(x)[0]
+
+    module = FirstOutput().eval()
+    # Optimising would rename the weights that it transposes.
+    torch.onnx.export(module, (torch.from_numpy(x),), path, optimize=False, verbose=False)
+    return module, x, targets
+
+
+MODELS = {
+    "resnet18": lambda path: resnet18(path, folded=False),
+    "folded resnet18": lambda path: resnet18(path, folded=True),
+    "vit": lambda path: transformer(
+        path,
+        "ViTForImageClassification",
+        "google/vit-base-patch16-224",
+        noise(2, 3, 224, 224),
+        np.array([3, 700]),
+    ),
+    "minilm": lambda path: transformer(
+        path,
+        "BertModel",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        TOKENS,
+        TOKENS % 384,
+        add_pooling_layer=False,
+    ),
+    "distilgpt2": lambda path: transformer(
+        path,
+        "GPT2LMHeadModel",
+        "distilbert/distilgpt2",
+        TOKENS,
+        np.roll(TOKENS, -1, 1),
+        use_cache=False,
+    ),
+}
+
+
+def by_pytorch(module, x, labels, dtype, steps):
+    """The first step's gradients by name, and each step's loss."""
+    import torch
+
+    module = copy.deepcopy(module).to(getattr(torch, dtype))
+    x = torch.from_numpy(x.astype(dtype) if x.dtype.kind == "f" else x)
+    optimizer, losses, gradients = torch.optim.SGD(module.parameters(), 1e-4), [], None
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(
+            module(x).flatten(0, -2), torch.from_numpy(labels).flatten()
+        )
+        loss.backward()
+        gradients = gradients or {
+            name: p.grad.numpy().copy() for name, p in module.named_parameters()
+        }
+        optimizer.step()
+        losses.append(loss.item())
+    aliases = dict(module.named_parameters(remove_duplicate=False))
+    first_names = {p: name for name, p in module.named_parameters()}
+    return gradients, losses, {name: first_names[p] for name, p in aliases.items()}
+
+
+def joined(gradients):
+    return np.concatenate([gradients[name] for name in sorted(gradients)], None)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_gradients_and_ten_steps(name, device, tmp_path):
+    module, x, labels = MODELS[name](tmp_path / "model.onnx")
+    exact, losses, first_names = by_pytorch(module, x, labels, "float64", 10)
+    allowed = max(
+        1e-3, 3 * error(joined(by_pytorch(module, x, labels, "float32", 1)[0]), joined(exact))
+    )
+
+    # After one step, the momentum is the gradient.
+    model = anydnn.load(tmp_path / "model.onnx", device=device)
+    probe = anydnn.Trainer(model, optimizer=anydnn.SGD(0.0, momentum=0.9), dropout=False)
+    probe.step(x, labels)
+    probe.save(tmp_path / "run.safetensors")
+    state = load_file(tmp_path / "run.safetensors")
+    gradients = {
+        first_names[weight]: state[f"trainer/momentum/{weight}"] for weight in probe.weights
+    }
+    assert gradients.keys() == exact.keys()
+    assert error(joined(gradients), joined(exact)) <= allowed
+
+    trainer = anydnn.Trainer(model, optimizer=anydnn.SGD(1e-4), dropout=False)
+    np.testing.assert_allclose([float(trainer.step(x, labels)) for _ in losses], losses, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
+        ("Adam", {}),
+        ("Adam", {"weight_decay": 0.1}),
+        ("AdamW", {}),
+    ],
+    ids=str,
+)
+def test_optimizers_on_identical_gradients(name, options, device):
+    import torch
+
+    t, start = anydnn.Topology(), noise(300)
+    t.output("y", t.variable("w", start) * t.input("gradient", (300,)))
+    network, theirs = anydnn.Network(t, device=device), torch.tensor(start, dtype=torch.float64)
+    trainer = anydnn.Trainer(
+        network, lambda outputs, _: ops.sum(outputs["y"]), getattr(anydnn, name)(0.01, **options)
+    )
+    optimizer = getattr(torch.optim, name)([theirs], 0.01, **options)
+    for step in range(50):
+        gradient = noise(300, seed=step) * np.logspace(-10, 1, 300, dtype="f")
+        trainer.step(gradient)
+        theirs.grad = torch.tensor(gradient, dtype=torch.float64)
+        optimizer.step()
+    assert error(network.read("w") - start, theirs.numpy() - start) < 1e-5
