@@ -21,7 +21,7 @@ def error(got, wanted):
 
 
 class Case:
-    """A topology whose inputs come with their arrays, and whose outputs with their right answers."""
+    """A topology whose inputs come with their arrays, and its outputs with their right answers."""
 
     def __init__(self):
         self.topology, self.feed, self.expected = anydnn.Topology(), {}, {}

@@ -212,14 +212,7 @@ def test_a_network_wired_by_hand_learns(each_device):
     assert error(network.read("scale"), true_scale) < 1e-3
     assert error(network.read("shift"), true_shift) < 1e-3
     assert network.read("power1") == pytest.approx(0.9**301, rel=1e-4)
-    # State that is not updated in place would need a kernel that only copies it.
-    print(*network.profile(), sep="\n")
-    adam = [
-        launch
-        for launch in network.profile()
-        if any("apply_adam" in node for node in launch["nodes"])
-    ]
-    assert [launch["kernel"] for launch in adam] in (["reduce"], ["row"])
+    assert not [launch for launch in network.profile() if launch["nodes"][-1].endswith(":copy")]
 
 
 def _image(shape=SHAPE):

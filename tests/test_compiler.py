@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import anydnn
 from anydnn import ops
 from anydnn.compiler import emit
 from tests.support import Case, convolve, error, noise
@@ -58,7 +57,8 @@ def test_constants_fold_equal_nodes_merge_and_dead_ones_go(device):
     network = case.check(device=device, profile=True)
     assert launches(network) == ["scan"]
     nodes = {node["id"]: node["implementation"] for node in network.describe()}
-    assert (nodes["folded"], nodes["dead"]) == ("folded into weights", "none: no output needs it")
+    assert nodes["folded"].startswith("none: folded")
+    assert nodes["dead"] == "none: no output needs it"
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -40,7 +40,7 @@ def sequences(fusion: Fusion) -> Iterator[Fusion]:
 
 def _needed_buffers(fusion: Fusion) -> Iterator[Buffer]:
     for sequence in sequences(fusion):
-        yield from (update.destination.buffer for update in sequence.updates)
+        yield from (home.buffer for home in sequence.updates.values())
         for item in sequence.items:
             if isinstance(item, Group):
                 yield from (sequence.region.homes[value].buffer for value in item.reads)

@@ -45,14 +45,6 @@ class BranchItem:
 
 
 @dataclass
-class Update:
-    """A value that becomes the contents of a home when its sequence of kernels ends."""
-
-    value: Value
-    destination: Home
-
-
-@dataclass
 class Fusion:
     """One sequence of kernels: the whole program, a loop's body or a branch."""
 
@@ -60,7 +52,8 @@ class Fusion:
     settings: Settings
     scope: Scope
     items: list[Group | Read | LoopItem | BranchItem] = field(default_factory=list)
-    updates: list[Update] = field(default_factory=list)
+    updates: dict[Value, Home] = field(default_factory=dict)
+    """Values that become the contents of these homes when the sequence ends."""
     assigned: dict[Value, Home] = field(default_factory=dict)
     """Homes that were fixed before their values were placed."""
     first_open: int = 0
@@ -155,7 +148,7 @@ class Fusion:
         return [x for x in dict.fromkeys(used) if x in stored]
 
     def _join(self, value: Value) -> int | None:
-        """Adds the value to the kernel that makes its last operand, or to one that reads the same data."""
+        """Joins the kernel that makes its last operand, or a later one that reads the same data."""
         if isinstance(value.op, ANCHORS) and not isinstance(value.op, Reduce):
             return None
         sources = self._sources(value)
@@ -176,6 +169,8 @@ class Fusion:
                 continue
             if any(self._ready_after.get(x) == place and x not in group.members for x in sources):
                 continue  # a concatenation, of which this kernel writes a part
+            if value in self.updates and group.shares(self.updates[value].buffer):
+                continue  # in a kernel of its own it can be written in place
             if self._add(group, value, is_dependent=place == latest):
                 return place
         return None
@@ -216,8 +211,8 @@ class Fusion:
         body.assigned = {
             x: replace(home, row=(counter.index,)) for x, home in zip(outputs, stacked, strict=True)
         }
+        body.updates = dict(zip(following, carried, strict=True))
         body.place([*following, *outputs])
-        body.updates = [Update(x, home) for x, home in zip(following, carried, strict=True)]
         homes.update(zip(node.results, carried + stacked, strict=True))
         until = None if op.until is None else carried[op.until].buffer
         self._close(LoopItem(index_of(op.count), counter.name, body, until))

@@ -11,7 +11,7 @@ from anydnn.compiler.markers import Weight
 from anydnn.compiler.rewrite import keeps_elements
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Symbol, Variable
-from anydnn.expr.scalar import Scalar
+from anydnn.expr.scalar import Buffer, Scalar
 from anydnn.expr.size import Size, index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Elementwise, Matmul, Reduce, Scan, Scatter, Sort, identity_of
 from anydnn.graph.movement import (
@@ -80,6 +80,9 @@ class Group:
         """Expressions that several threads evaluate, or one thread more than once."""
         return []
 
+    def shares(self, buffer: Buffer) -> bool:
+        return any(load.detail == buffer for load in scalar.loads(self.shared_elements()))
+
     def admits(self, value: Value) -> bool:
         return True
 
@@ -137,12 +140,10 @@ class Group:
         """Notes the elements that `value`'s own element comes from."""
         for x in value.operands:
             if x not in self.aligned and keeps_elements(value.node, x):
-                is_view = isinstance(value.op, View)
-                self.aligned[x] = (
-                    value.op.source(at, x.shape)
-                    if is_view
-                    else broadcast_index(at, x.shape, value.shape)
-                )  # type: ignore[attr-defined]
+                if isinstance(value.op, View):
+                    self.aligned[x] = value.op.source(at, x.shape)
+                else:
+                    self.aligned[x] = broadcast_index(at, x.shape, value.shape)
                 if x not in self.region.stored:
                     self._align(x, self.aligned[x])
 

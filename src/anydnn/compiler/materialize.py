@@ -174,7 +174,7 @@ class _Materializer:
                 self._store_base(operand)
 
     def _consider_factor(self, operand: Value, is_trivial: bool) -> None:
-        """A product reads each element many times, and tensor cores want it as plain 16-bit bytes."""
+        """A product reads each element many times, and tensor cores want plain 16-bit bytes."""
         views = [operand]
         while views[-1] is not self._base(operand):
             views.append(views[-1].operands[0])
@@ -205,15 +205,12 @@ class _Materializer:
         self.inlined[value] = summary
         if value in self.stored:
             return
-        if (
-            summary.cost > _MOST_COST
-            or len(summary.sources) > _MOST_SOURCES
-            or summary.depth > _MOST_DEPTH
-        ):
+        is_too_large = summary.cost > _MOST_COST or len(summary.sources) > _MOST_SOURCES
+        is_shared = len(self.users[value]) > 1 and not same(value.size, 1)
+        if is_too_large or summary.depth > _MOST_DEPTH:
             self.stored.add(value)
-        elif len(self.users[value]) > 1 and not same(value.size, 1):
-            if summary.cost > _CHEAP_ENOUGH_TO_REPEAT or summary.streams(value) > 1:
-                self._store_base(value)
+        elif is_shared and (summary.cost > _CHEAP_ENOUGH_TO_REPEAT or summary.streams(value) > 1):
+            self._store_base(value)
 
 
 def choose_stored(

@@ -84,7 +84,8 @@ def _pack(
     for buffer in sorted(lives, key=lambda buffer: -sizes[buffer]):
         if sizes[buffer] > limit:
             raise OutOfMemoryError(
-                f"a tensor needs {sizes[buffer]:,} bytes, but the device allocates at most {limit:,} at once"
+                f"a tensor needs {sizes[buffer]:,} bytes, "
+                f"but the device allocates at most {limit:,} at once"
             )
         for offsets in [*arenas, {}]:
             taken = [

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from anydnn.compiler.emit import Emitter, sequences
 from anydnn.compiler.formats import choose_formats, lie_alike
-from anydnn.compiler.fusion import Fusion, Update
+from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Region
 from anydnn.compiler.homes import Buffers
 from anydnn.compiler.materialize import choose_stored
@@ -23,7 +23,6 @@ from anydnn.compiler.precision import storage_types
 from anydnn.compiler.program import Implementation, Program, Read, Stage, Step
 from anydnn.compiler.settings import Settings
 from anydnn.compiler.state import update_in_place
-from anydnn.expr import index
 from anydnn.expr.size import Guard
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.movement import Arrange
@@ -60,13 +59,11 @@ def compile_graph(
     graph = _skip_needless_deliveries(graph, stored, buffers)
 
     fusion = Fusion(Region(stored, {}, buffers, settings.precision), settings, graph.scope)
+    for name, value in graph.updates.items():
+        fusion.updates[value] = buffers.variable(name, graph.variables[name])
     for reading in graph.readings:
         fusion.wait_for(reading.value, reading.meanings)
     fusion.place(graph.roots)
-    fusion.updates = [
-        Update(x, buffers.variable(name, graph.variables[name]))
-        for name, x in graph.updates.items()
-    ]
     for sequence in sequences(fusion):
         update_in_place(sequence, may_fault=sequence is fusion and bool(buffers.faults))
 
@@ -146,8 +143,7 @@ def _by_stage(guards: Sequence[Guard], graph: Graph) -> list[tuple[Guard, ...]]:
     }
 
     def stage_of(guard: Guard) -> int:
-        symbols = index.leaves(guard.left) | index.leaves(guard.right)
-        return max((known_from.get(symbol.name, 0) for symbol in symbols), default=0)  # type: ignore[attr-defined]
+        return max((known_from.get(symbol, 0) for symbol in guard.symbols), default=0)
 
     return [
         tuple(guard for guard in guards if stage_of(guard) == stage)

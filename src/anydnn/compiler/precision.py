@@ -70,7 +70,7 @@ def _needing_float32(nodes: Sequence[Node]) -> set[Value]:
 
 
 def _leading_to(updates: Iterable[Value]) -> set[Value]:
-    """Gradients and the optimiser's arithmetic, back to the products and sums that they come from."""
+    """Gradients and the optimiser's arithmetic, back to the products and sums behind them."""
     nodes = in_order(
         updates, lambda node: node.operands if isinstance(node.op, Elementwise | View) else ()
     )
@@ -87,7 +87,7 @@ def _factors(nodes: Sequence[Node]) -> set[Value]:
 
 
 def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
-    """Activations and the operands of products. Masks, positions and their like stay as declared."""
+    """Activations and the operands of products. Masks and positions stay as declared."""
     chosen: set[Value] = set()
     for node in reversed(nodes):
         is_read_through = node.results[0] in chosen and isinstance(node.op, View | Concat)

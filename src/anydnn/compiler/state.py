@@ -7,12 +7,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
-from anydnn.compiler.fusion import Fusion, Update
-from anydnn.compiler.groups import Group
+from anydnn.compiler.fusion import Fusion
+from anydnn.compiler.groups import Group, Region, new_group
+from anydnn.compiler.homes import Home
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer
 from anydnn.graph.movement import Arrange
-from anydnn.graph.node import Node, Value, labelled
+from anydnn.graph.node import Label, Value, labelled
 
 Followers = Mapping[Group, set[Group]]
 
@@ -28,16 +29,11 @@ def _reaches(start: Group, targets: set[Group], followers: Followers) -> bool:
     return False
 
 
-def _reads_only_what_it_writes(group: Group, update: Update) -> bool:
-    destination, own = update.destination, group.members[update.value]
-    if any(load.detail == destination.buffer for load in scalar.loads(group.shared_elements())):
-        return False
+def _reads_only_what_it_writes(group: Group, value: Value, destination: Home) -> bool:
+    written = destination.offset(group.members[value].at)
     loads = scalar.loads(member.element for member in group.members.values())
-    return all(
-        load.indices[0] == destination.offset(own.at)
-        for load in loads
-        if load.detail == destination.buffer
-    )
+    read = {load.indices[0] for load in loads if load.detail == destination.buffer}
+    return read <= {written} and not group.shares(destination.buffer)
 
 
 def _in_dependency_order(groups: list[Group], followers: Followers) -> list[Group]:
@@ -56,34 +52,25 @@ def _in_dependency_order(groups: list[Group], followers: Followers) -> list[Grou
     return order
 
 
-def _copy(fusion: Fusion, update: Update) -> tuple[Group, Value]:
-    region, layout = fusion.region, update.destination.layout
-    with labelled(update.value.node.label):
-        (copy,) = Node(
-            Arrange(layout.format), [update.value], [(layout.shape, layout.dtype)]
-        ).results
-    region.buffers.formats[copy], region.homes[copy] = layout.format, update.destination
-    group = Group(region)
-    group.start(copy)
-    return group, copy
+def _copy(region: Region, value: Value, destination: Home) -> tuple[Group, Value]:
+    source = value.node.label.id if value.node.label else ""
+    with labelled(Label(f"{source}:copy", "copy")):
+        copy = Arrange(destination.layout.format)(value)
+    region.buffers.formats[copy], region.homes[copy] = destination.layout.format, destination
+    return new_group(copy, region), copy
 
 
-def _unless_faulted(group: Group, value: Value, update: Update) -> None:
+def _unless_faulted(group: Group, value: Value, destination: Home) -> None:
     """A run that met a bad index leaves every variable as it was."""
-    member, destination, fault_word = (
-        group.members[value],
-        update.destination,
-        group.region.buffers.fault_word,
-    )
-    is_sound = scalar.call("equal", scalar.load(fault_word, 0), scalar.literal(0, fault_word.dtype))
+    member, word = group.members[value], group.region.buffers.fault_word
+    is_sound = scalar.call("equal", scalar.load(word, 0), scalar.literal(0, word.dtype))
     previous = scalar.load(destination.buffer, destination.offset(member.at))
-    group.members[value] = replace(
-        member, element=scalar.select(is_sound, member.element, previous)
-    )
+    element = scalar.select(is_sound, member.element, previous)
+    group.members[value] = replace(member, element=element)
 
 
 def update_in_place(fusion: Fusion, may_fault: bool) -> None:
-    """Reorders the open kernels to that end. A cycle or a cross-element read costs a copy instead."""
+    """Reorders the open kernels to that end. A cycle or a cross-element read costs a copy."""
     homes = fusion.region.homes
     groups = [item for item in fusion.items[fusion.first_open :] if isinstance(item, Group)]
     writer_of = {value: group for group in groups for value in group.members}
@@ -97,21 +84,21 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
     checkers = {group for group in groups if group.checks_indices and may_fault}
 
     copies = []
-    for update in fusion.updates:
-        writer, value = writer_of.get(update.value), update.value
-        earlier = (readers[update.destination.buffer] | checkers) - {writer}
+    for value, destination in fusion.updates.items():
+        writer = writer_of.get(value)
+        earlier = (readers[destination.buffer] | checkers) - {writer}
         if (
-            writer
+            writer is not None
             and writer not in checkers
-            and _reads_only_what_it_writes(writer, update)
+            and _reads_only_what_it_writes(writer, value, destination)
             and not _reaches(writer, earlier, followers)
         ):
-            fusion.region.buffers.aliases[homes[value].buffer] = update.destination.buffer
+            fusion.region.buffers.aliases[homes[value].buffer] = destination.buffer
             for reader in earlier:
                 followers[reader].add(writer)
         else:
-            writer, value = _copy(fusion, update)
+            writer, value = _copy(fusion.region, value, destination)
             copies.append(writer)
         if may_fault:
-            _unless_faulted(writer, value, update)
+            _unless_faulted(writer, value, destination)
     fusion.items[fusion.first_open :] = [*_in_dependency_order(groups, followers), *copies]

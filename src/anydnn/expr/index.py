@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias, cast
 
 Index: TypeAlias = "int | Polynomial"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -86,6 +86,7 @@ class Binary(Atom):
     """An operation that a polynomial cannot express."""
 
     sign: str
+    python: str
 
     def __init__(self, left: Index, right: Index) -> None:
         self.left, self.right = left, right
@@ -105,7 +106,7 @@ class Binary(Atom):
 
 
 class Quotient(Binary):
-    sign = "//"
+    sign, python = "//", "{1} and {0} // {1}"
 
     @staticmethod
     def apply(left: Index, right: Index) -> Index:
@@ -124,7 +125,7 @@ class Quotient(Binary):
 
 
 class Remainder(Binary):
-    sign = "%"
+    sign, python = "%", "{1} and {0} % {1}"
 
     @staticmethod
     def apply(left: Index, right: Index) -> Index:
@@ -138,7 +139,7 @@ class Remainder(Binary):
 
 
 class Minimum(Binary):
-    sign = "min"
+    sign, python = "min", "min({0}, {1})"
 
     @staticmethod
     def apply(left: Index, right: Index) -> Index:
@@ -153,7 +154,7 @@ class Minimum(Binary):
 
 
 class Maximum(Binary):
-    sign = "max"
+    sign, python = "max", "max({0}, {1})"
 
     @staticmethod
     def apply(left: Index, right: Index) -> Index:
@@ -296,28 +297,38 @@ def substitute(x: Index, values: Substitution) -> Index:
     return recombine(total(terms))
 
 
+def symbols_in(sizes: Iterable[Index]) -> set[str]:
+    return {leaf.name for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)}
+
+
 def compile_sizes(sizes: Sequence[Index]) -> Callable[[Mapping[str, int]], list[int]]:
-    """A function from the symbols' values, by name, to these sizes. Runs call it for new shapes."""
+    """A function from the symbols' values, by name, to these sizes.
 
-    def for_atom(atom: Atom) -> Callable[[Mapping[str, int]], Index]:
+    Every new shape evaluates thousands of sizes, so they become straight-line Python in which each
+    part is computed once. It is made of numbers alone: a symbol's name is looked up, never written.
+    """
+    names = sorted(symbols_in(sizes))
+    lines: dict[str, str] = {}
+
+    def local(text: str) -> str:
+        return lines.setdefault(text, f"v{len(lines)}")
+
+    def of_atom(atom: Atom) -> str:
         if isinstance(atom, Symbol):
-            return lambda values: values[atom.name]
+            return local(f"values[names[{names.index(atom.name)}]]")
         assert isinstance(atom, Binary)
-        operands = compile_sizes([atom.left, atom.right])
-        return lambda values: atom.apply(*operands(values))
+        return local(atom.python.format(of_size(atom.left), of_size(atom.right)))
 
-    distinct = {size: position for position, size in enumerate(dict.fromkeys(sizes))}
-    positions = [distinct[size] for size in sizes]
-    plans = [[(c, [*map(for_atom, atoms)]) for atoms, c in terms_of(size)] for size in distinct]
+    def of_size(size: Index) -> str:
+        terms = ("*".join([str(c), *map(of_atom, atoms)]) for atoms, c in terms_of(size))
+        return local(" + ".join(terms))
 
-    def evaluate(values: Mapping[str, int]) -> list[int]:
-        results = [
-            sum(c * math.prod(atom(values) for atom in atoms) for c, atoms in plan)  # type: ignore[misc]
-            for plan in plans
-        ]
-        return [results[position] for position in positions]
-
-    return evaluate
+    results = {size: of_size(size) for size in dict.fromkeys(sizes)}
+    body = [f"{name} = {text}" for text, name in lines.items()]
+    body.append(f"return [{', '.join(results[size] for size in sizes)}]")
+    namespace: dict[str, Any] = {"names": names}
+    exec("def evaluate(values):\n    " + "\n    ".join(body), namespace)
+    return cast(Callable[[Mapping[str, int]], list[int]], namespace["evaluate"])
 
 
 def by_coordinate(x: Index) -> dict[Monomial, Index]:

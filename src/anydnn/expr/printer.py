@@ -46,7 +46,8 @@ def c_literal(number: float, dtype: np.dtype[Any]) -> str:
             return "LONG_MIN"
         return f"(({name}){int(number)}{'UL' if dtype.kind == 'u' else 'L'})"
     if not math.isfinite(number):
-        return f"(({name}){'NAN' if math.isnan(number) else 'INFINITY' if number > 0 else '-INFINITY'})"
+        special = "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+        return f"(({name}){special})"
     return f"({float(number)!r}{'f' if name == 'float' else ''})"
 
 
@@ -151,7 +152,8 @@ class Printer:
         if isinstance(divisor, int) or self._index_dtype != _INT32:
             return f"as_{signed}(as_u{signed}({text}) / (u{signed})({positive}))"
         multiplier, shift = (self.signature.size(divisor, role) for role in ("multiplier", "shift"))
-        return f"as_{signed}(mul_hi(as_u{signed}({text}) << 1, (u{signed})({multiplier})) >> (uint){shift})"
+        high = f"mul_hi(as_u{signed}({text}) << 1, (u{signed})({multiplier}))"
+        return f"as_{signed}({high} >> (uint){shift})"
 
     def mask(self, conditions: Sequence[Index]) -> tuple[str, int]:
         """Whether all conditions hold, as a bool, and how wide that is."""
@@ -201,9 +203,8 @@ class Printer:
                     self._load(x.detail, x.indices[0], x.indices[1:], width), x.detail.dtype, width
                 )
             case "select":
-                return self._select(
-                    x.operands[0], *(self.vector(y, width) for y in x.operands[1:]), x.dtype
-                )
+                chosen, other = (self.vector(y, width) for y in x.operands[1:])
+                return self._select(x.operands[0], chosen, other, x.dtype)
             case "check":
                 return self._check(x, width)
         source, operands = x.operands[0].dtype, [self.vector(y, width) for y in x.operands]

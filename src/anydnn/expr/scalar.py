@@ -61,7 +61,7 @@ class Scalar:
         self.kind, self.dtype, self.detail = kind, dtype, detail
         self.operands, self.indices = tuple(operands), tuple(indices)
         parts = (kind, dtype.char, detail, [x.key for x in operands], [*map(index.key_of, indices)])
-        self.key = hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
+        self.key: str = hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
         self.leaves: frozenset[Atom] = frozenset().union(
             *(operand.leaves for operand in operands), *map(index.leaves, indices)
         )

@@ -15,8 +15,17 @@ OFFSET_UNIT = 256
 """A buffer is an allocation and an offset into it, counted in units of this many bytes."""
 
 _C_TYPES = {
-    **{"i1": "char", "i2": "short", "i4": "int", "i8": "long", "f4": "float", "f8": "double"},
-    **{"u1": "uchar", "u2": "ushort", "u4": "uint", "u8": "ulong", "b1": "int"},
+    "i1": "char",
+    "i2": "short",
+    "i4": "int",
+    "i8": "long",
+    "f4": "float",
+    "f8": "double",
+    "u1": "uchar",
+    "u2": "ushort",
+    "u4": "uint",
+    "u8": "ulong",
+    "b1": "int",
 }
 
 
@@ -27,7 +36,7 @@ def c_type(dtype: np.dtype[Any], width: int = 1) -> str:
 
 
 def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type as which elements cross to and from memory: plain bits, where C has nothing better."""
+    """The type in which elements cross memory: plain bits, where C has nothing better."""
     return np.dtype(f"u{dtype.itemsize}") if is_half(dtype) or dtype.kind == "b" else dtype
 
 

@@ -1,4 +1,4 @@
-"""Sizes that may be symbolic. Branching on one records a guard, so shape code reads as if on ints."""
+"""Sizes that may be symbolic. Branching on one records a guard, so they read like ints."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -34,8 +34,17 @@ class Guard:
     relation: Relation
     right: Index
 
+    @property
+    def symbols(self) -> set[str]:
+        return index.symbols_in([self.left, self.right])
+
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
+
+
+@lru_cache(maxsize=4096)
+def _compiled(expression: Polynomial) -> Callable[[Mapping[str, int]], list[int]]:
+    return index.compile_sizes([expression])
 
 
 @dataclass(eq=False)
@@ -55,9 +64,7 @@ class Scope:
         return expression if isinstance(expression, int) else SymbolicSize(expression, self)
 
     def present(self, expression: Index) -> int:
-        if isinstance(expression, int):
-            return expression
-        return index.compile_sizes([expression])(self.values)[0]
+        return expression if isinstance(expression, int) else _compiled(expression)(self.values)[0]
 
     def equal(self, left: Index, right: Index) -> bool:
         if left == right or index.least(left - right) > 0 or index.least(right - left) > 0:
@@ -134,7 +141,7 @@ class SymbolicSize:
         return self.scope.at_least(index_of(other), self.expression)
 
     def __gt__(self, other: Size) -> bool:
-        return not self <= other
+        return self >= other + 1
 
     def __lt__(self, other: Size) -> bool:
         return not self >= other

@@ -182,7 +182,7 @@ def gradients(loss: Value, wrt: Sequence[Value]) -> list[Value | None]:
 
 @primitive
 def grad(loss: Value, wrt: Sequence[Value]) -> tuple[Value, ...]:
-    """The gradient of a one-element loss with respect to each of `wrt`: inputs, variables or any value."""
+    """The gradients of a one-element loss with respect to inputs, variables or any values."""
     if not wrt:
         raise ShapeError("there is nothing to differentiate with respect to")
     return tuple(_or_zeros(gradients(loss, wrt), wrt))

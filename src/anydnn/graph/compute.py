@@ -32,7 +32,7 @@ def _kind(dtype: DType) -> str:
 
 
 class Elementwise(CoreOp):
-    """Each element of the result depends on the same element of each operand, after broadcasting."""
+    """Each result element depends on the same element of each operand, after broadcasting."""
 
 
 @dataclass(frozen=True)

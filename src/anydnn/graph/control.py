@@ -108,7 +108,8 @@ class Cond(Op):
         for position, (a, b) in enumerate(zip(*self.branches(operands), strict=True)):
             if a.shape != b.shape or a.dtype != b.dtype:
                 raise ShapeError(
-                    f"result {position} is {a.dtype} {a.shape} in one branch and {b.dtype} {b.shape} in the other"
+                    f"result {position} is {a.dtype} {a.shape} in one branch "
+                    f"and {b.dtype} {b.shape} in the other"
                 )
         return [(x.shape, x.dtype) for x in self.branches(operands)[0]]
 

@@ -117,7 +117,7 @@ def _unslice(op: Slice, g: Value, size: Size) -> Value:
 
 
 def _rewindow(op: Unwindow, g: Value, x: Value) -> Value:
-    """Tap t of window o went to place o * stride + t * dilation: a window over (place, tap) as one."""
+    """Tap t of window o went to place o * stride + t * dilation: a window over (place, tap)."""
     taps, places = x.shape[-1], movement.move_axis(g, op.axis, g.ndim - 2)
     merged = places.reshape(*places.shape[:-2], op.size * taps)
     windows = Window(merged.ndim - 1, taps, op.stride * taps, op.dilation * taps + 1)(merged)
@@ -147,7 +147,7 @@ def _lies_transposed(matrix: Value) -> bool:
 
 
 def _product_like(matrix: Value, a: Value, b: Value) -> Value:
-    """a @ b, computed in the orientation in which `matrix` lies, so that its stores are contiguous."""
+    """a @ b, computed the way round that `matrix` lies, so that its stores are contiguous."""
     product = Matmul(matrix.dtype)
     if _lies_transposed(matrix):
         return product(b.transpose(0, 2, 1), a.transpose(0, 2, 1)).transpose(0, 2, 1)

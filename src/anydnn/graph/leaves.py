@@ -111,7 +111,7 @@ def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
 
 
 def as_value(data: Any, floats: DType = dtypes.float32) -> Value:
-    """Converts an operand. Python numbers and float64 arrays are weak, and floats become `floats`."""
+    """Converts an operand. Python numbers and float64 arrays are weak; floats become `floats`."""
     if isinstance(data, Value):
         return data
     if isinstance(data, SymbolicSize):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -211,7 +211,7 @@ class Unwindow(View):
 
     def evaluate(self, x: Array) -> Array:
         result = np.zeros(with_axis(x.shape, self.axis, int(self.size)), x.dtype)
-        before = [slice(None)] * self.axis
+        before: list[Any] = [slice(None)] * self.axis
         for tap in range(x.shape[-1]):
             places = np.arange(x.shape[self.axis]) * int(self.stride) + tap * int(self.dilation)
             result[..., tap][(*before, places)] = x[..., tap]

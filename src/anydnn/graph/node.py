@@ -101,7 +101,9 @@ class Node:
         self.op, self.operands = op, tuple(operands)
         self.results = tuple(Value(self, shape, dtype) for shape, dtype in types)
         self.label = current_label.get()
-        self.loops = op.enclosing_loops(frozenset().union(*(x.node.loops for x in operands)))
+        self.loops: frozenset[object] = op.enclosing_loops(
+            frozenset().union(*(x.node.loops for x in operands))
+        )
         """The loops from whose steps its results differ."""
         self.topology: Topology | None = None
         self.expansion: tuple[Value, ...] = ()
@@ -193,7 +195,7 @@ class Value:
         return _operator("transpose")(self, _spread(axes) if axes else None)
 
     @property
-    def T(self) -> Value:  # noqa: N802
+    def T(self) -> Value:
         return self.transpose()
 
 

@@ -52,7 +52,7 @@ less_equal = binary("less_equal", "less_equal", "a <= b.")
 greater = binary("greater", "less", "a > b.", swapped=True)
 greater_equal = binary("greater_equal", "less_equal", "a >= b.", swapped=True)
 negative = unary("negative", "negative", "-x.")
-abs = unary("abs", "abs", "|x|.")  # noqa: A001
+abs = unary("abs", "abs", "|x|.")
 invert = unary("invert", "not", "~x: the logical or bitwise complement.")
 
 

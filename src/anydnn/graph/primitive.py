@@ -127,7 +127,7 @@ class Primitive(Generic[R]):
         convert = functools.partial(
             as_value, floats=dtypes.float64 if is_double else dtypes.float32
         )
-        converted = {}
+        converted: dict[str, Any] = {}
         for name, argument in arguments.items():
             match self._annotations[name], argument:
                 case "Value | None", None:

@@ -161,7 +161,7 @@ class Topology:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Around a primitive's body. It runs again on real sizes, so its guards need not be kept."""
+        """Around a primitive's body. It runs again on real sizes, so its guards can go."""
         with self._trace.active(), self._trace.scope.forgetting_guards():
             yield
 
@@ -189,6 +189,9 @@ class Topology:
         """Runs every node again on the sizes of these inputs."""
         known: dict[str, Size] = {}
         values: dict[Value, Value] = {}
+        for name, value in inputs.items():
+            _learn_sizes(self._nodes[name].results[0], value, known)
+        self._check_assumptions(known)
         for node, label in self._labels.items():
             with trace.node(label) as results:
                 if isinstance(node.op, Input):
@@ -208,7 +211,7 @@ class Topology:
 
     def _check_assumptions(self, known: Mapping[str, Size]) -> None:
         """The author's own Python code may have branched on a named dimension."""
-        for guard in self._trace.scope.guards:
+        for guard in (g for g in self._trace.scope.guards if g.symbols <= known.keys()):
             left, right = (sizes.evaluate(side, known) for side in (guard.left, guard.right))
             if not sizes.RELATIONS[guard.relation](left, right):  # type: ignore[arg-type]
                 now = ", ".join(f"{name} is {sizes.present(size)}" for name, size in known.items())

@@ -1,4 +1,4 @@
-"""A graph for one set of input sizes, as the compiler receives it, and the context that builds it."""
+"""A graph for one set of input sizes, as the compiler receives it, and what builds it."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class Trace:
         return [int(number) for number in self.measure(self.finish({"measured": vector}))]
 
     def read_sizes(self, value: Value) -> list[Size]:
-        """The elements of an integer value as sizes, which stay symbolic unless they are negative."""
+        """The elements of an integer value as sizes, which are symbolic unless negative."""
         vector = compute.cast(value, dtypes.int64).reshape(int(value.size))
         names = (f"read {len(self.readings)}.{position}" for position in range(int(value.size)))
         numbers = dict(zip(names, self._measure(vector), strict=True))

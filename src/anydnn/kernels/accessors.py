@@ -6,7 +6,7 @@ calls them with positions alone; a macro of the same name passes the kernel's ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,13 +113,12 @@ class KernelBuilder:
         fills: Sequence[float],
         given: Sequence[Scalar] | None = None,
     ) -> None:
-        """`name(positions..., [given,] out)` fills an array with vectors, `fills` beyond the edges."""
+        """`name(positions..., [given,] out)` gives vectors, or `fills` beyond the edges."""
         width = max(walk.width for walk in walks)
         targets = [f"out[{n}]" for n in range(len(values))]
-        extra = self._given(walks, given) + [(f"{c_type(values[0].dtype, width)} *", "out")]
-        self._function(
-            "void", name, walks, extra, self._reading(walks, values, fills, given or (), targets)
-        )
+        extra = [*self._given(walks, given), (f"{c_type(values[0].dtype, width)} *", "out")]
+        body = self._reading(walks, values, fills, given or (), targets)
+        self._function("void", name, walks, extra, body)
 
     def write(
         self,
@@ -139,7 +138,7 @@ class KernelBuilder:
         self._function("void", name, walks, self._given(walks, given), body)
 
     def address(self, name: str, walks: Sequence[Walk], value: Scalar) -> bool:
-        """If it can: `name(positions...)` is an offset from `name_base`, or -1 for a vector of zeros."""
+        """If it can: `name(positions...)` is an offset from `name_base`, or -1 for zeros."""
         found = raw_address(value, walks)
         if found is None:
             return False

@@ -73,7 +73,7 @@ class Reduction:
 
 @dataclass(frozen=True)
 class ReduceProblem(Problem):
-    """Reduces each row, in stages whose terms may use earlier results. `stores` are for each row."""
+    """Reduces each row, in stages whose terms may use earlier results. `stores` are per row."""
 
     family = "reduce"
     rows: tuple[Variable, ...]
@@ -96,7 +96,7 @@ class GemmOperand:
     """What the numbers are known to fit: a 16-bit type lets tensor cores take them."""
     value: Scalar | None = None
     weights: Buffer | None = None
-    """In place of a value: a tensor known before the run, in whatever layout the kernel asks for."""
+    """In place of a value: a tensor known before the run, in any layout that is asked for."""
 
 
 @dataclass(frozen=True)

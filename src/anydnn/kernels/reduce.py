@@ -32,7 +32,7 @@ def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
 
 
 def _walks(problem: ReduceProblem, context: Context) -> tuple[Walk, Walk, bool]:
-    """The rows, the columns, and whether neighbours in memory lie across rows. Vectors follow them."""
+    """The rows, the columns, and whether neighbours in memory, and so vectors, lie across rows."""
     memory = accesses((reduction.term for reduction in problem.reductions), problem.element_stores)
     streams = [a for a in memory if not index.leaves(a.offset).isdisjoint(problem.columns)]
     rows, columns = Walk("row", problem.rows), Walk("column", problem.columns)
@@ -213,7 +213,7 @@ def partial_totals(
     stores: tuple[Store, ...],
     context: Context,
 ) -> tuple[list[Store], ReduceProblem]:
-    """Stores that put each split's totals aside, and the problem that combines and finishes them."""
+    """Stores that put each split's totals aside, and the problem that finishes them."""
     axes = (split, *rows)
     extents = [axis.extent for axis in axes]
     offset = index.flatten([axis.index for axis in axes], extents)

@@ -69,7 +69,7 @@ class Pooling(Template[ReduceProblem]):
         return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7) if axis.extent % strip == 0]
 
     def estimate(self, problem: ReduceProblem, parameters: Parameters, context: Context) -> float:
-        """Loads for each output, which is below any plain reduction's 1, unless the device starves."""
+        """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""
         strip, taps = parameters["strip"], context.present(problem.columns[-1].extent)
         threads = context.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
         starved = not context.on_cpu and threads < context.target.compute_units * _THREADS_PER_UNIT

@@ -107,9 +107,8 @@ class Dump:
         for node in graph.nodes():
             names |= {value: f"%{len(names) + n}" for n, value in enumerate(node.results)}
             results = ", ".join(f"{names[x]}: {x.dtype}{list(x.shape)}" for x in node.results)
-            lines.append(
-                f"{results} = {node.op}({', '.join(names[x] for x in node.operands)})  # {node.label}\n"
-            )
+            operands = ", ".join(names[x] for x in node.operands)
+            lines.append(f"{results} = {node.op}({operands})  # {node.label}\n")
         (self._folder / f"{next(self._passes):02}_{pass_name}.txt").write_text(
             "".join(lines), "utf-8"
         )

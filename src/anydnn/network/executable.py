@@ -11,8 +11,7 @@ import numpy as np
 from anydnn.compiler.memory import arena_offsets
 from anydnn.compiler.program import Branch, Program, Read, Repeat, Stage, Step, kernels_in
 from anydnn.errors import InputError
-from anydnn.expr import index
-from anydnn.expr.index import compile_sizes
+from anydnn.expr.index import compile_sizes, symbols_in
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import RELATIONS, Scope, map_sizes
@@ -53,7 +52,7 @@ class _Batch:
             size for kernel in kernels for size in (kernel.groups, *(a.size for a in kernel.sizes))
         ]
         self._evaluate = compile_sizes(sizes)
-        self._symbols = sorted({repr(symbol) for size in sizes for symbol in index.leaves(size)})
+        self._symbols = list(symbols_in(sizes))
         self._sized_for: list[int] | None = None
         self.active: list[Launch] = []
 

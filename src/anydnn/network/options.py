@@ -25,7 +25,7 @@ class Options:
     optimize: bool = True
     """False turns off folding and fusion, so that each op has a kernel of its own."""
     tune: bool = False
-    """Times the candidate kernels of each fixed-size product and reduction, and keeps the fastest."""
+    """Times the candidates for each fixed-size product and reduction, and keeps the fastest."""
     profile: bool = False
     """Times each kernel, for `profile()`. Runs then wait for the device."""
     dump_dir: str | os.PathLike[str] | None = None

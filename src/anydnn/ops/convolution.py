@@ -28,7 +28,7 @@ def convolution(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Value:
-    """Cross-correlates x (batch, features, spatial...) with weights (out, features/groups, taps...).
+    """Cross-correlates (batch, features, spatial...) with (out, features / groups, taps...).
 
     `padding` is one size, or for each spatial axis a size or a (lower, upper) pair.
     """

@@ -94,7 +94,7 @@ def batch_norm(
     shift: Value | None = None,
     epsilon: float = 1e-5,
 ) -> Value:
-    """(x - mean) / sqrt(variance + epsilon) * scale + shift for each feature, from given statistics."""
+    """(x - mean) / sqrt(variance + epsilon) * scale + shift, from given per-feature statistics."""
     _check_epsilon(epsilon)
     factor = elementwise("rsqrt", widen(per_channel("variance", variance, x)) + epsilon)
     factor = _affine_per_channel(factor, scale, None)
@@ -145,7 +145,8 @@ def _(
     of_mean, of_variance, of_factor = (
         None if g is None else per_channel("", g, x) for g in grads[1:]
     )
-    normalized, terms, found = (widen(x) - mean) * factor, [], {}
+    normalized, terms = (widen(x) - mean) * factor, []
+    found: dict[str, Value] = {}
     if grads[0] is not None:
         g = widen(grads[0])
         total, weighted = (compute.reduce("add", term, axes) for term in (g, g * normalized))

@@ -41,8 +41,8 @@ def apply_adam(
 ) -> AdamState:
     """One step of Adam, computed in float32 whatever the tensors' types.
 
-    The powers are beta ** t, t starting at 1; the caller advances them. Epsilon is added to the root
-    of the uncorrected v, as in TensorFlow and ONNX. PyTorch's is this one over sqrt(1 - beta2_power).
+    The powers are beta ** t, t starting at 1; the caller advances them. Epsilon is added to the
+    root of the uncorrected v, as in TensorFlow and ONNX: PyTorch's times sqrt(1 - beta2_power).
     """
     for name, operand in (("grad", grad), ("m", m), ("v", v)):
         require_same_shape(name, operand, "var", var)

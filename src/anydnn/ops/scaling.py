@@ -25,7 +25,8 @@ def _fitted(name: str, operand: Value, x: Value) -> Value:
         raise ShapeError(f"{name} {operand.shape} must have the rank of the input {x.shape}")
     letters = _AXIS_NAMES.get(x.ndim)
     misfits = [
-        f"its {_WORDS[letters[axis]] if letters else axis} size (axis {axis}) is {size}, not 1 or {full}"
+        f"its {_WORDS[letters[axis]] if letters else axis} size (axis {axis}) "
+        f"is {size}, not 1 or {full}"
         for axis, (size, full) in enumerate(zip(operand.shape, x.shape, strict=True))
         if size != full and size != 1
     ]

@@ -1,4 +1,4 @@
-"""Folds batch normalisation, and any other per-feature scale and shift, into the weights before it."""
+"""Folds batch normalisation, and any per-feature scale and shift, into the weights before it."""
 
 from __future__ import annotations
 

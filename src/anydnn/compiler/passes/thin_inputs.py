@@ -73,8 +73,8 @@ def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
         given["padding"] = ((0, 0),) * (x.ndim - 2)
         if is_forward:
             zeros = [(0, 0), (0, extra_features), *[(0, 0)] * len(outer_taps), (0, extra_taps)]
-            return correlate(**given | {"weights": movement.pad(operands[1], zeros)})
-        widened = correlate_with_gradient(**given | {"taps": (*outer_taps, taps + extra_taps)})
+            return correlate.apply(given | {"weights": movement.pad(operands[1], zeros)})
+        widened = correlate_with_gradient.apply(given | {"taps": (*outer_taps, taps + extra_taps)})
         return movement.narrow(movement.narrow(widened, 1, 0, features), x.ndim - 1, 0, taps)
 
     return rewrite(graph, rule)

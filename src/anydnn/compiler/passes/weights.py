@@ -1,4 +1,4 @@
-"""Takes what is known before the run out of the graph, as recipes that the weight store prepares."""
+"""Takes what is known before the run out of the graph, as recipes for the weight store."""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from anydnn.kernels.walk import Walk, access_cost, accesses
 from anydnn.tensor.layout import Format, Layout
 
 Which = Literal["a", "b"]
+OPERANDS: tuple[Which, Which] = ("a", "b")
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def packed_side(
     which: Which,
     context: Context,
     *,
-    k_major: bool,
+    k_major: bool = False,
     outer_multiple: int = 1,
     k_multiple: int = 1,
     panels: bool = False,
@@ -92,6 +93,20 @@ def packed_side(
     )
 
 
+@dataclass(frozen=True)
+class Tile:
+    """One group's share of the product."""
+
+    rows: Index
+    columns: int
+    depth: int
+    splits: int
+    threads: int
+    store_width: int
+    merges_splits: bool = False
+    """Whether the kernel itself sums its splits."""
+
+
 class GemmMember(Template[GemmProblem]):
     family = "gemm"
 
@@ -109,16 +124,11 @@ class GemmMember(Template[GemmProblem]):
         builder: KernelBuilder,
         files: Sequence[str],
         problem: GemmProblem,
+        tile: Tile,
         context: Context,
-        *,
-        tile: tuple[Index, int, int],
-        threads: int,
-        store_width: int,
-        splits: int,
-        merges_splits: bool = False,
     ) -> list[Kernel]:
-        """Adds the grid and the store. Splits of k are summed in order, here or by a second launch."""
-        rows, columns, depth = tile
+        """Adds the grid and the store. Splits are summed in order, here or by a second launch."""
+        rows, columns, depth, splits = tile.rows, tile.columns, tile.depth, tile.splits
         row_tiles, column_tiles = (
             ceil_divide(problem.m.extent, rows),
             ceil_divide(problem.n.extent, columns),
@@ -135,7 +145,7 @@ class GemmMember(Template[GemmProblem]):
             SPLITS=splits,
             SPLIT_STEPS=ceil_divide(steps, splits),
         )
-        split = Variable("split", 1 if merges_splits else splits)
+        split = Variable("split", 1 if tile.merges_splits else splits)
         stores, later = list(problem.stores), []
         if split.extent != 1:
             total = Reduction(problem.total, "add", 0, problem.total)
@@ -146,11 +156,11 @@ class GemmMember(Template[GemmProblem]):
             Walk("split", (split,)),
             Walk("batch", (problem.batch,)),
             Walk("m", (problem.m,), tile=rows),
-            Walk("n", (problem.n,), store_width, tile=columns),
+            Walk("n", (problem.n,), tile.store_width, tile=columns),
         ]
         builder.write("store", walks, stores, [problem.total])
         groups = row_tiles * column_tiles * problem.batch.extent * splits
-        return [builder.kernel(self.name, ["gemm/tiles.cl", *files], groups, threads), *later]
+        return [builder.kernel(self.name, ["gemm/tiles.cl", *files], groups, tile.threads), *later]
 
 
 def split_counts(tiles: int, steps: int, slots: int, fewest_steps: int) -> list[int]:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
-from anydnn.expr import scalar
 from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm.common import (
     GemmMember,
     Side,
+    Tile,
     Which,
     computed_side,
     packed_side,
@@ -20,51 +21,47 @@ from anydnn.kernels.gemm.common import (
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Parameters
 
-# (rows, vectors) of totals that fit beside a row of B, in 32 registers and in 16.
-_BLOCKS_32 = (
-    (6, 4),
-    (5, 4),
-    (8, 3),
-    (7, 3),
-    (12, 2),
-    (14, 2),
-    (10, 2),
-    (16, 1),
-    (4, 4),
-    (2, 4),
-    (1, 4),
-)
-_BLOCKS_16 = ((6, 2), (5, 2), (4, 3), (8, 1), (2, 4), (1, 4))
+PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
+
+# (strip, vectors): blocks of totals that fit beside a row of B, in 32 registers and in 16.
+_BLOCKS_32 = ((6, 4), (5, 4), (8, 3), (7, 3), (12, 2), (14, 2), (10, 2), (16, 1))
+_BLOCKS_16 = ((6, 2), (5, 2), (4, 3), (8, 1))
+_FOR_FEW_ROWS = ((1, 4), (2, 4))
+_MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = (56, 112, 224), (64, 128, 256, 512), 256
 _PANEL_BYTES = 24 * 1024
 # A thread's stack holds the totals, and some drivers' threads have small ones.
 _TOTALS_BYTES = 192 * 1024
+_WIDEST_VECTOR = 16
+
+
+def _round_up(n: int, multiple: int) -> int:
+    return math.ceil(n / multiple) * multiple
+
+
+def _even_share(extent: Index, most: int, multiple: int) -> Index:
+    """The size of equal parts of at most `most`, which is a multiple of `multiple`."""
+    units = ceil_divide(extent, multiple)
+    parts = maximum(ceil_divide(units, max(most // multiple, 1)), 1)
+    return maximum(ceil_divide(units, parts), 1) * multiple
 
 
 def _width(problem: GemmProblem, context: Context) -> int:
     return max(context.vector_width(problem.total.dtype.itemsize), 2)
 
 
-def _side(problem: GemmProblem, which: Which, context: Context) -> tuple[Side, int] | None:
-    """A computed operand, and the width at which it is cheapest to copy."""
-    best: tuple[float, Side, int] | None = None
+def _side(problem: GemmProblem, which: Which, panel: int, context: Context) -> tuple[Side, int]:
+    """An operand, and the width at which it is cheapest to copy."""
+    options: list[tuple[float, Side, int]] = []
     width = _width(problem, context)
-    while width >= 2 and (best is None or best[0] > 1.2 / width):
+    while width >= 2 and not any(cost <= 1.2 / width for cost, _, _ in options):
         side = computed_side(problem, which, width, context)
+        if side is None and which == "a":
+            return packed_side(problem, which, context, k_major=True, k_multiple=width), width
         if side is None:
-            return None
-        if best is None or side.cost(width, context) < best[0]:
-            best = side.cost(width, context), side, width
+            return packed_side(problem, which, context, outer_multiple=panel, panels=True), width
+        options.append((side.cost(width, context), side, width))
         width //= 2
-    assert best is not None
-    return best[1:]
-
-
-def _even_share(extent: Index, most: int, multiple: int) -> Index:
-    """The size of equal parts of at most `most`, which is a multiple of `multiple`."""
-    units = ceil_divide(extent, multiple)
-    return (
-        maximum(ceil_divide(units, maximum(ceil_divide(units, most // multiple), 1)), 1) * multiple
-    )
+    return min(options, key=lambda option: option[0])[1:]
 
 
 class CpuGemm(GemmMember):
@@ -75,78 +72,53 @@ class CpuGemm(GemmMember):
 
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)
-        width, itemsize = _width(problem, context), problem.total.dtype.itemsize
-        for strip, vectors in _BLOCKS_32 if context.target.vector_width >= 16 else _BLOCKS_16:
-            panel = vectors * width
-            if strip < 5 and (m > strip or not isinstance(problem.m.extent, int)):
-                continue
-            depth = int(
-                _even_share(k, max(min(_PANEL_BYTES // (panel * itemsize), 256) // 16 * 16, 16), 16)
-            )  # type: ignore[arg-type]
-            for most_rows in (56, 112, 224):
-                rows = (
-                    _even_share(m, most_rows, strip)
-                    if isinstance(problem.m.extent, int)
-                    else most_rows // strip * strip
-                )
-                assert isinstance(rows, int)
-                for most_columns in (64, 128, 256, 512):
-                    columns = _even_share(n, max(most_columns, panel), panel)
-                    assert isinstance(columns, int)
-                    if rows * columns * itemsize <= _TOTALS_BYTES:
-                        tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
-                        p = {
-                            "strip": strip,
-                            "vectors": vectors,
-                            "rows": rows,
-                            "columns": columns,
-                            "depth": depth,
-                        }
-                        for splits in split_counts(
-                            tiles, k // 4096, context.target.compute_units, 1
-                        ):
-                            yield {**p, "splits": splits}
+        itemsize, cores = problem.total.dtype.itemsize, context.target.compute_units
+        blocks = _BLOCKS_32 if context.target.vector_width >= 16 else _BLOCKS_16
+        for strip, vectors in (*blocks, *(block for block in _FOR_FEW_ROWS if m <= block[0])):
+            panel = vectors * _width(problem, context)
+            most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
+            depth = context.present(_even_share(k, most_depth, _WIDEST_VECTOR))
+            # Rows are shared out evenly at run time, so a size that may change keeps the limit.
+            is_fixed = isinstance(problem.m.extent, int)
+            all_rows = {
+                context.present(_even_share(m if is_fixed else most // strip * strip, most, strip))
+                for most in _MOST_ROWS
+            }
+            all_columns = {context.present(_even_share(n, most, panel)) for most in _MOST_COLUMNS}
+            for rows, columns in product(sorted(all_rows), sorted(all_columns)):
+                if rows * columns * itemsize <= _TOTALS_BYTES:
+                    tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
+                    for splits in split_counts(tiles, k // 4096, 2 * cores, 1):
+                        values = strip, vectors, rows, columns, depth, splits
+                        yield dict(zip(PARAMETERS, values, strict=True))
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
         batch, m, n, k = self.sizes(problem, context)
-        strip, vectors, rows, columns, depth, splits = (
-            parameters[key] for key in ("strip", "vectors", "rows", "columns", "depth", "splits")
-        )
+        strip, vectors, rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
         width, cores = _width(problem, context), context.target.compute_units
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
-        # Two multiply-adds or two loads in a cycle, and four cycles before a total can be used again.
+        # Two multiply-adds in a cycle, and four cycles before a total can be used again.
         step = max(strip * vectors / 2, 4) + (strip + vectors) / 8
         blocks = math.ceil(m / strip) * math.ceil(n / (vectors * width))
         arithmetic = blocks * (k * step + math.ceil(k / depth) * (strip * vectors * 1.5 + 30))
-        copying_b = 0.25 if problem.b.weights else 0.5
-        traffic = k * (m * column_tiles * 0.3 + n * row_tiles * copying_b) + (splits - 1) * m * n
+        fetching = m * column_tiles * 0.3 + n * row_tiles * (0.25 if problem.b.weights else 0.5)
+        cycles = batch * (arithmetic + k * fetching + (splits - 1) * m * n)
         tiles = batch * row_tiles * column_tiles * splits
         # Cores finish unevenly, by about half a tile.
-        return (
-            batch * (arithmetic + traffic) / tiles * (math.ceil(tiles / cores) + 0.5 * (cores > 1))
-        )
+        return float(cycles / tiles * (math.ceil(tiles / cores) + 0.5 * (cores > 1)))
 
     def kernels(
         self, problem: GemmProblem, parameters: Parameters, context: Context
     ) -> list[Kernel]:
-        strip, vectors, columns, depth = (
-            parameters[key] for key in ("strip", "vectors", "columns", "depth")
-        )
+        strip, vectors, most_rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
         dtype, width, builder = problem.total.dtype, _width(problem, context), context.builder()
-        rows = _even_share(problem.m.extent, parameters["rows"], strip)
-        a, a_width = _side(problem, "a", context) or (
-            packed_side(problem, "a", context, k_major=True, k_multiple=width),
-            width,
-        )
-        b, b_width = _side(problem, "b", context) or (
-            packed_side(
-                problem, "b", context, k_major=False, outer_multiple=vectors * width, panels=True
-            ),
-            width,
-        )
+        a, a_width = _side(problem, "a", strip, context)
+        b, b_width = _side(problem, "b", vectors * width, context)
+        rows = _even_share(problem.m.extent, most_rows, strip)
         if not a.k_major:  # its vectors run along m, so tiles must start on whole ones
             rows = ceil_divide(rows, a_width) * a_width
-        most_rows = -(-(-(-parameters["rows"] // 16) * 16) // strip) * strip
+            most_rows = _round_up(_round_up(most_rows, a_width), strip)
+        is_packed = problem.b.weights is not None and problem.b.weights.dtype == dtype
         builder.define(
             number_t=c_type(dtype),
             vector_t=c_type(dtype, width),
@@ -155,7 +127,7 @@ class CpuGemm(GemmMember):
             M=problem.m.extent,
             N=problem.n.extent,
             K=problem.k.extent,
-            MOST_ROWS=-(-most_rows // 16) * 16,
+            MOST_ROWS=_round_up(most_rows, _WIDEST_VECTOR),
             STRIP=strip,
             VECTORS=vectors,
             WIDTH=width,
@@ -163,24 +135,13 @@ class CpuGemm(GemmMember):
             B_WIDTH=b_width,
             A_K_MAJOR=a.k_major,
             B_K_MAJOR=b.k_major,
+            B_PACKED=is_packed,
         )
-        overrun = ceil_divide(problem.m.extent + strip, 16) * 16
-        builder.read("load_a", a.walks(a_width, outer_tile=overrun), a.value)
-        is_packed = (
-            problem.b.weights is not None and scalar.loads([b.value])[0].detail.dtype == dtype
-        )
-        builder.define(B_PACKED=is_packed)
+        last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
+        builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
         if is_packed:
             builder.address("address_b", b.walks(width), b.value)
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
-        return self.finish(
-            builder,
-            ["gemm/cpu.cl"],
-            problem,
-            context,
-            tile=(rows, columns, depth),
-            threads=1,
-            store_width=width,
-            splits=parameters["splits"],
-        )
+        tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
+        return self.finish(builder, ["gemm/cpu.cl"], problem, tile, context)

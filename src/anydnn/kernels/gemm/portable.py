@@ -7,7 +7,14 @@ from collections.abc import Iterator
 
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm.common import GemmMember, computed_side, packed_side, split_counts
+from anydnn.kernels.gemm.common import (
+    OPERANDS,
+    GemmMember,
+    Tile,
+    computed_side,
+    packed_side,
+    split_counts,
+)
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Parameters
 
@@ -54,7 +61,7 @@ class PortableGemm(GemmMember):
                 and block_rows * block_columns * itemsize <= 16
             ):
                 tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
-                # A split costs a launch, so it is kept for sums far longer than the result is large.
+                # A split costs a launch, so it is kept for long sums with small results.
                 is_long = k >= 4096 and k >= 4 * max(m, n)
                 counts = (
                     split_counts(tiles, k // 256, 2 * target.compute_units, 1) if is_long else [1]
@@ -95,19 +102,11 @@ class PortableGemm(GemmMember):
             BLOCK_ROWS=parameters["block_rows"],
             BLOCK_COLUMNS=parameters["block_columns"],
         )
-        for which, extent in (("a", rows), ("b", columns)):
+        for which, extent in zip(OPERANDS, (rows, columns), strict=True):
             side = computed_side(problem, which, 4, context) or packed_side(
-                problem, which, context, k_major=False, outer_multiple=4
+                problem, which, context, outer_multiple=4
             )
             builder.define(**{f"{which.upper()}_K_MAJOR": side.k_major})
             builder.read(f"load_{which}", side.walks(4, extent, depth), side.value)
-        return self.finish(
-            builder,
-            ["gemm/portable.cl"],
-            problem,
-            context,
-            tile=(rows, columns, depth),
-            threads=_threads(parameters),
-            store_width=4,
-            splits=parameters["splits"],
-        )
+        tile = Tile(rows, columns, depth, parameters["splits"], _threads(parameters), store_width=4)
+        return self.finish(builder, ["gemm/portable.cl"], problem, tile, context)

@@ -9,7 +9,15 @@ from typing import ClassVar
 from anydnn.expr import index, scalar
 from anydnn.expr.index import ceil_divide
 from anydnn.kernels.accessors import Kernel, KernelBuilder
-from anydnn.kernels.gemm.common import GemmMember, Side, computed_side, packed_side, split_counts
+from anydnn.kernels.gemm.common import (
+    OPERANDS,
+    GemmMember,
+    Side,
+    Tile,
+    computed_side,
+    packed_side,
+    split_counts,
+)
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.source import HOPPER_MARK
 from anydnn.kernels.template import COUNTERS, Context, Parameters
@@ -91,7 +99,7 @@ class TensorCoreGemm(GemmMember):
         rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, dtype, builder = parameters["splits"], problem.a.dtype, context.builder()
         sides = []
-        for which, extent in (("a", rows), ("b", columns)):
+        for which, extent in zip(OPERANDS, (rows, columns), strict=True):
             side = computed_side(problem, which, 8, context) or packed_side(
                 problem, which, context, k_major=True, k_multiple=_DEPTH
             )
@@ -126,17 +134,9 @@ class TensorCoreGemm(GemmMember):
         self.define_instruction(
             builder, "f16" if dtype == dtypes.float16 else "bf16", columns, *sides
         )
-        return self.finish(
-            builder,
-            ["gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"],
-            problem,
-            context,
-            tile=(rows, columns, _DEPTH),
-            threads=threads,
-            store_width=8 if sides[1].k_major else 2,
-            splits=splits,
-            merges_splits=merges,
-        )
+        tile = Tile(rows, columns, _DEPTH, splits, threads, 8 if sides[1].k_major else 2, merges)
+        files = ["gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"]
+        return self.finish(builder, files, problem, tile, context)
 
 
 class MmaGemm(TensorCoreGemm):
@@ -209,7 +209,8 @@ class WgmmaGemm(TensorCoreGemm):
         registers = ", ".join(f"%{n}" for n in range(count))
         instruction = (
             f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
-            f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, {int(not a.k_major)}, {int(not b.k_major)};"
+            f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, "
+            f"{int(not a.k_major)}, {int(not b.k_major)};"
         )
         builder.macro("REGISTERS(totals)", ", ".join(f'"+f"(totals[{n}])' for n in range(count)))
         builder.macro(
