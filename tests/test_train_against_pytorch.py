@@ -23,12 +23,13 @@ def resnet18(path, *, folded):
     module = pretrained_resnet18().eval()
     layers = [m for m in module.modules() if isinstance(m, torch.nn.Conv2d | torch.nn.BatchNorm2d)]
     for convolution, norm in zip(layers[::2], layers[1::2], strict=True) if folded else ():
-        fused = torch.nn.utils.fuse_conv_bn_eval(convolution, norm)
+        fused = torch.nn.utils.fuse_conv_bn_eval(convolution, norm).requires_grad_()
         convolution.weight, convolution.bias = fused.weight, fused.bias
         norm.weight = norm.bias = None
         norm.__class__ = torch.nn.Identity
-    export(module, path, 64)
-    return module.train(), noise(8, 3, 64, 64), np.arange(8) * 111
+    export(module, path, 96)
+    # On a smaller batch, float32 PyTorch's own losses stray further than the tolerance.
+    return module.train(), noise(16, 3, 96, 96), np.arange(16) * 61
 
 
 def transformer(path, kind, repository, x, targets, **options):

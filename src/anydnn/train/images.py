@@ -65,8 +65,8 @@ class Preprocessing:
         pixels = np.empty((len(paths), self.height, self.width, len(self.mean)), np.float32)
         for place, path in enumerate(paths):
             pixels[place] = self._pixels(path).reshape(pixels.shape[1:])
-        pixels = (pixels / 255 - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return pixels if self.channels_last else np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))
+        x: Array = (pixels / 255 - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        return x if self.channels_last else np.ascontiguousarray(x.transpose(0, 3, 1, 2))
 
     def _pixels(self, path: Path) -> Array:
         try:

@@ -124,4 +124,4 @@ class AdamW(Adam):
     weight_decay: float = 0.01
 
     def _decayed(self, weight: Value, grad: Value, lr: Value) -> tuple[Value, Value]:
-        return weight * (1 - lr * self.weight_decay), grad
+        return weight - weight * (lr * self.weight_decay), grad
