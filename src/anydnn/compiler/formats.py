@@ -54,13 +54,11 @@ def _preference(node: Node, value: Value, given: Sequence[_Preference]) -> _Pref
     if isinstance(op, Stored | Weight):
         return _Preference(1, op.layout.format.order)
     if isinstance(op, Elementwise | Concat):
-
-        def spans(x: Value) -> bool:
-            return isinstance(op, Concat) or same(x.size, value.size)
-
-        full = [p for p, x in zip(given, node.operands, strict=True) if spans(x)]
-        best = max(full, key=lambda p: p.firmness, default=_Preference(0, plain))
-        return _Preference(best.firmness, _widened(best.order, value.ndim))
+        # The operand that spans the most axes has the most to say about their order.
+        spans = [sum(not same(size, 1) for size in x.shape) for x in node.operands]
+        best = max(zip(spans, given, strict=True), key=lambda pair: (pair[0], pair[1].firmness))[1]
+        firmness = best.firmness if len(best.order) == value.ndim else 0
+        return _Preference(firmness, _widened(best.order, value.ndim))
     if not isinstance(op, View | Reduce | Gather):
         return _Preference(2 if isinstance(op, Matmul) else 1 if node.operands else 0, plain)
     (firmness, order), x = given[0], node.operands[0]

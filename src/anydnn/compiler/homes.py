@@ -8,14 +8,16 @@ from dataclasses import dataclass, replace
 from anydnn.compiler.markers import Weight
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.size import Size, index_of
+from anydnn.expr.size import Shape, Size, ceil_divide, index_of, same
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.movement import Arrange, At
 from anydnn.graph.node import Label, Value, with_axis
 from anydnn.kernels.template import COUNTERS
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
-from anydnn.tensor.layout import Format, Layout
+from anydnn.tensor.layout import Format, Layout, Padding
+
+_LINE_MULTIPLE = 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,15 @@ class Home:
             self.buffer,
             replace(self.layout, shape=with_axis(self.layout.shape, axis, size), padding=padding),
         )
+
+
+def _aligning(shape: Shape, format: Format) -> Padding:
+    """Starts each line on a whole vector when the lines' length may change, as attention's does."""
+    axes = [axis for axis in format.order if not same(shape[axis], 1)]
+    if len(axes) < 2 or isinstance(length := shape[axes[-1]], int):
+        return ()
+    spare = ceil_divide(length, _LINE_MULTIPLE) * _LINE_MULTIPLE - length
+    return with_axis([(0, 0)] * len(shape), axes[-1], (0, spare))
 
 
 class Buffers:
@@ -76,7 +87,9 @@ class Buffers:
             return replace(op.layout, dtype=dtype)
         if isinstance(op, Arrange):
             return Layout(dtype, value.shape, op.format, op.padding)
-        return Layout(dtype, value.shape, self.formats[value])
+        return Layout(
+            dtype, value.shape, self.formats[value], _aligning(value.shape, self.formats[value])
+        )
 
     def allocate(self, layout: Layout) -> Home:
         return Home(

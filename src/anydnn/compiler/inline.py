@@ -38,7 +38,7 @@ class Inliner:
 
     @property
     def labels(self) -> list[Label]:
-        return [value.node.label for value in self.visited if value.node.label]
+        return [value.node.label for value in self.visited if value.node.label and value.operands]
 
     def element(self, value: Value, at: At, conditions: Conditions = ()) -> Scalar:
         key = id(value), at, conditions

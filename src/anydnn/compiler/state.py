@@ -12,10 +12,13 @@ from anydnn.compiler.groups import Group, Region, new_group
 from anydnn.compiler.homes import Home
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer
+from anydnn.expr.size import same_shape
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Label, Value, labelled
 
 Followers = Mapping[Group, set[Group]]
+
+_MOST_COPIES = 16
 
 
 def _reaches(start: Group, targets: set[Group], followers: Followers) -> bool:
@@ -52,12 +55,22 @@ def _in_dependency_order(groups: list[Group], followers: Followers) -> list[Grou
     return order
 
 
-def _copy(region: Region, value: Value, destination: Home) -> tuple[Group, Value]:
+def _copy(
+    region: Region, value: Value, destination: Home, copies: list[Group]
+) -> tuple[Group, Value]:
+    """Copies of one shape share a kernel, as far as its arguments go."""
     source = value.node.label.id if value.node.label else ""
     with labelled(Label(f"{source}:copy", "copy")):
         copy = Arrange(destination.layout.format)(value)
     region.buffers.formats[copy], region.homes[copy] = destination.layout.format, destination
-    return new_group(copy, region), copy
+    for group in copies:
+        other, member = next(iter(group.members.items()))
+        is_alike = same_shape(other.shape, copy.shape) and other.op == copy.op
+        if is_alike and len(group.members) < _MOST_COPIES:
+            group.add(copy, member.at)
+            return group, copy
+    copies.append(new_group(copy, region))
+    return copies[-1], copy
 
 
 def _unless_faulted(group: Group, value: Value, destination: Home) -> None:
@@ -83,7 +96,7 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
     }
     checkers = {group for group in groups if group.checks_indices and may_fault}
 
-    copies = []
+    copies: list[Group] = []
     for value, destination in fusion.updates.items():
         writer = writer_of.get(value)
         earlier = (readers[destination.buffer] | checkers) - {writer}
@@ -97,8 +110,7 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
             for reader in earlier:
                 followers[reader].add(writer)
         else:
-            writer, value = _copy(fusion.region, value, destination)
-            copies.append(writer)
+            writer, value = _copy(fusion.region, value, destination, copies)
         if may_fault:
             _unless_faulted(writer, value, destination)
     fusion.items[fusion.first_open :] = [*_in_dependency_order(groups, followers), *copies]

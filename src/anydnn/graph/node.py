@@ -231,9 +231,9 @@ def in_written_order(
     nodes = in_order(values, needs)
     rank: dict[Node, int] = {}
     for node in nodes:
-        rank[node] = max(
-            [node.label.serial if node.label else 0, *(rank[x.node] for x in needs(node))]
-        )
+        # Single numbers, such as an optimiser's rate, come as early as they can: they take no room.
+        own = node.label.serial if node.label and any(x.ndim for x in node.results) else 0
+        rank[node] = max([own, *(rank[x.node] for x in needs(node))])
     return sorted(nodes, key=rank.__getitem__)
 
 

@@ -49,19 +49,6 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return ["  " + line for line in lines]
 
 
-def raw_address(value: Scalar, walks: Sequence[Walk]) -> tuple[Buffer, Index, list[Index]] | None:
-    """The buffer, offset and conditions of a vector that is aligned bytes or wholly zero."""
-    lane, (load,) = _lane(walks), scalar.substitute([value], _coordinates(walks))
-    if load.kind != "load" or lane is None or access_pattern(load.indices[0], lane) != "aligned":
-        return None
-    edges = [edge for walk in walks for edge in walk.edges]
-    conditions = [without_lane(condition, lane) for condition in (*edges, *load.indices[1:])]
-    # Behind an edge, an index that comes from data would itself be read out of bounds.
-    if len(scalar.loads([load])) > 1 or any(lane in index.leaves(c) for c in conditions):
-        return None
-    return load.detail, load.indices[0] - lane.index, conditions
-
-
 class KernelBuilder:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -138,18 +125,34 @@ class KernelBuilder:
         self._function("void", name, walks, self._given(walks, given), body)
 
     def address(self, name: str, walks: Sequence[Walk], value: Scalar) -> bool:
-        """If it can: `name(positions...)` is an offset from `name_base`, or -1 for zeros."""
-        found = raw_address(value, walks)
-        if found is None:
+        """Defines these if the value's vectors are aligned bytes in memory, and says if they are.
+
+        `name(positions...)` points to a vector. `name_count(positions...)` is how many of its lanes
+        to read; the others are zeros.
+        """
+        lane, (load,) = _lane(walks), scalar.substitute([value], _coordinates(walks))
+        # Behind an edge, an index that comes from data would itself be read out of bounds.
+        if load.kind != "load" or lane is None or len(scalar.loads([load])) > 1:
             return False
-        buffer, offset, conditions = found
-        printer = Printer(self.signature, self._names(walks, ()), None)
-        text = printer.index(offset)
-        if conditions:
-            text = f"{printer.mask(conditions)[0]} ? {text} : -1"
-        self._function("index_t", name, walks, [], [*printer.lines, f"return {text};"])
-        self.macro(f"{name}_base", self.signature.pointer(buffer))
-        self.define(**{f"{name}_may_be_zero": bool(conditions)})
+        edges = [without_lane(edge, lane) for walk in walks for edge in walk.edges]
+        masks = [without_lane(condition, lane) for condition in load.indices[1:]]
+        if access_pattern(load.indices[0], lane) != "aligned" or any(
+            lane in index.leaves(c) for c in masks
+        ):
+            return False
+        conditions = [index.substitute(condition, {lane: 0}) for condition in (*edges, *masks)]
+        count = lane.extent
+        for ragged in (edge for edge in edges if lane in index.leaves(edge)):
+            count = index.minimum(count, index.substitute(ragged, {lane: 0}) + 1)
+
+        base = self.signature.pointer(load.detail)
+        for suffix, result in (("_offset", load.indices[0] - lane.index), ("_count", count)):
+            printer = Printer(self.signature, self._names(walks, ()), None)
+            text = printer.index(result)
+            text = f"{printer.mask(conditions)[0]} ? {text} : 0" if conditions else text
+            self._function("index_t", name + suffix, walks, [], [*printer.lines, f"return {text};"])
+        positions = ", ".join(walk.name for walk in walks)
+        self.macro(f"{name}({positions})", f"({base} + {name}_offset({positions}))")
         return True
 
     def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:

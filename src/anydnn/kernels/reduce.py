@@ -8,6 +8,7 @@ from itertools import accumulate
 
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index, Variable, ceil_divide
+from anydnn.expr.printer import access_pattern
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.map import vector_walk
@@ -41,7 +42,8 @@ def _walks(problem: ReduceProblem, context: Context) -> tuple[Walk, Walk, bool]:
     if problem.rows and (across > along or is_short):
         return vector_walk("row", problem.rows, memory, context), columns, True
     columns = vector_walk("column", problem.columns, memory, context)
-    if not context.on_cpu and index.divide_exactly(columns.line_length, columns.width) is None:
+    offsets = (index.substitute(access.offset, columns.coordinates) for access in streams)
+    if not context.on_cpu and any(access_pattern(x, columns.lane) == "contiguous" for x in offsets):
         # Unaligned vectors are loaded piecemeal; single elements at least coalesce across lanes.
         columns = Walk("column", problem.columns)
     return rows, columns, False

@@ -40,7 +40,7 @@ KERNEL(1) ENTRY(PARAMETERS) {
     for (int panel = 0; panel < panels; panel++) {
       const index_t n = n0 + panel * PANEL;
 #if B_PACKED
-      __global const vector_t *b = (__global const vector_t *)(address_b_base + address_b(batch, n, first));
+      __global const vector_t *b = (__global const vector_t *)address_b(batch, n, first);
       // What the strips fetch ahead, each a share: the panel that comes next.
       const bool wraps = panel + 1 == panels;
       __global const vector_t *ahead = b + (wraps ? DEPTH - (index_t)panel * K : K) * VECTORS;

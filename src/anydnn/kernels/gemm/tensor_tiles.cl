@@ -9,12 +9,8 @@
 #define CHUNK(line, chunk) ((line) * 128 + (((chunk) ^ ((line) & 7)) << 4))
 #define TOTALS (FRAGMENT_ROWS * FRAGMENT_COLUMNS * 4)
 
-INLINE void copy_chunk(uint to, __global const ushort *base, index_t offset, bool may_be_zero) {
-  if (may_be_zero)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(to), "l"(base + max(offset, (index_t)0)), "r"(offset < 0 ? 0 : 16) : "memory");
-  else
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(to), "l"(base + offset) : "memory");
+INLINE void copy_chunk(uint to, __global const ushort *from, uint count) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(2 * count) : "memory");
 }
 
 INLINE void put_chunk(uint to, float8 numbers) {
@@ -25,12 +21,12 @@ INLINE void put_chunk(uint to, float8 numbers) {
 
 // An operand that is plain bytes is copied in the background; any other passes through registers.
 #if A_HAS_ADDRESS
-#define FETCH_A(to, m, k) copy_chunk(to, address_a_base, address_a(batch, m, k), address_a_may_be_zero)
+#define FETCH_A(to, m, k) copy_chunk(to, address_a(batch, m, k), address_a_count(batch, m, k))
 #else
 #define FETCH_A(to, m, k) put_chunk(to, load_a(batch, m, k))
 #endif
 #if B_HAS_ADDRESS
-#define FETCH_B(to, n, k) copy_chunk(to, address_b_base, address_b(batch, n, k), address_b_may_be_zero)
+#define FETCH_B(to, n, k) copy_chunk(to, address_b(batch, n, k), address_b_count(batch, n, k))
 #else
 #define FETCH_B(to, n, k) put_chunk(to, load_b(batch, n, k))
 #endif
