@@ -12,6 +12,7 @@ from benchmarks import (
     against_onnxruntime,
     against_pytorch,
     against_tinygrad,
+    shapes,
     startup,
     symbolic,
     training,
@@ -27,6 +28,8 @@ BENCHMARKS = {
     "pytorch": against_pytorch.eager,
     "tinygrad": against_tinygrad.resnet50,
     "symbolic": symbolic.both_models,
+    "shapes": shapes.minilm,
+    "generate": shapes.generation,
     "startup": startup.resnet50,
     "training": training.step,
 }

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,13 +29,17 @@ def minilm(setting: Setting, report: Report) -> None:
         )
 
 
-def onnxruntime_on(path: Path, inputs: Inputs) -> Contender:
+def session_for(path: Path) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     if hasattr(os, "sched_getaffinity"):  # Its default can count cores that a container lacks.
         options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def onnxruntime_on(path: Path, inputs: Inputs) -> Contender:
+    session = session_for(path)
     return Contender(lambda: session.run(None, inputs)[0])
 
 
