@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest -n 2 $(ARGS)
 
 test-large: $(PEERS)/.installed-peers
 	$(PEERS)/bin/pytest -m large $(ARGS)

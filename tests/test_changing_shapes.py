@@ -2,7 +2,7 @@
 
 import gc
 import logging
-import tracemalloc
+import sys
 
 import numpy as np
 import pytest
@@ -93,17 +93,13 @@ def test_memory_stays_flat_over_5000_changing_shapes(device):
         for batch, tokens in random.integers(1, (9, 65), (calls, 2)):
             call(batch, tokens)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0], device.allocated_bytes
+        return sys.getallocatedblocks(), device.allocated_bytes
 
     for shape in [(2, 2), (3, 3), (8, 64)]:
         call(*shape)
-    tracemalloc.start()
-    try:
-        (host, held), (later_host, later_held) = after(1000), after(4000)
-    finally:
-        tracemalloc.stop()
+    (blocks, held), (later_blocks, later_held) = after(1000), after(4000)
     assert later_held == held
-    assert later_host - host < 200_000
+    assert later_blocks - blocks < 400  # one Python object in ten calls
 
 
 def test_a_growing_cache_stays_on_the_device(device, monkeypatch):

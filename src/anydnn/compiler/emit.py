@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from anydnn.compiler.fusion import BranchItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
 from anydnn.compiler.program import Branch, Implementation, Read, Repeat, Step, Task
+from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer
@@ -58,6 +60,7 @@ class Emitter:
         self.needed = {*outputs, *self.buffers.aliases, *_needed_buffers(fusion)}
         self.implementations: dict[Label, Implementation] = {}
         self.tasks: dict[str, Task] = {}
+        self._selections = Selections()
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
         steps: list[Step] = []
@@ -117,4 +120,5 @@ class Emitter:
             self.tasks.setdefault(key, Task(problem, context, override, self.buffers.nbytes))
             return settings.tuned(key)
 
-        return select(problem, context, override, tuned)
+        choose = partial(select, problem, override=override, tuned=tuned)
+        return self._selections.get(problem, context, repr(override), choose)

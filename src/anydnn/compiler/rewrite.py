@@ -25,8 +25,6 @@ _UNLABELLED = Label("", "data")
 def rebuilt(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
     if all(new is old for new, old in zip(operands, node.operands, strict=True)):
         return node.results
-    if node.expansion:
-        return node.op.apply(*operands)
     return Node(node.op, operands, ((x.shape, x.dtype) for x in node.results)).results
 
 

@@ -212,20 +212,21 @@ def operands_first(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             stack += [(x, True), *((operand, False) for operand in reversed(x.operands))]
 
 
-def _lookups(position: Index) -> Iterator[Lookup]:
+def lookups(position: Index) -> list[Lookup]:
+    found: list[Lookup] = []
     for atom in () if isinstance(position, int) else position.atoms:
         if isinstance(atom, Lookup):
-            yield atom
+            found.append(atom)
         elif isinstance(atom, index.Binary):
-            yield from _lookups(atom.left)
-            yield from _lookups(atom.right)
+            found += lookups(atom.left) + lookups(atom.right)
+    return found
 
 
 def loads(roots: Iterable[Scalar]) -> list[Scalar]:
     """Every distinct load, those that give indices included."""
     found: dict[Scalar, None] = {}
     for x in operands_first(roots):
-        sources = [atom.source for position in x.indices for atom in _lookups(position)]
+        sources = [atom.source for position in x.indices for atom in lookups(position)]
         if sources:
             found |= dict.fromkeys(loads(sources))
         if x.kind == "load":

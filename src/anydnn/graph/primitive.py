@@ -188,5 +188,5 @@ def primitive(body: Callable[..., R]) -> Primitive[R]:
 
 
 def whole_primitive(body: Callable[..., R]) -> Primitive[R]:
-    """A primitive that the compiler sees before it is expanded."""
+    """A primitive that the compiler sees before it is expanded. Its body makes core ops alone."""
     return Primitive(body, whole=True)

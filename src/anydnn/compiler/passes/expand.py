@@ -7,23 +7,28 @@ from collections.abc import Sequence
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call
+from anydnn.graph.primitive import Call, values_in
 from anydnn.graph.trace import Graph
 
 
-def _expand(graph: Graph, keep_whole: bool) -> Graph:
-    def opens(node: Node) -> bool:
-        return isinstance(node.op, Call) and not (keep_whole and node.op.primitive.whole)
-
-    def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
-        return operands if opens(node) else None
-
-    return rewrite(graph, rule, lambda node: node.expansion if opens(node) else node.operands)
+def _opens(node: Node) -> bool:
+    return isinstance(node.op, Call) and not node.op.primitive.whole
 
 
 def expand_primitives(graph: Graph, settings: Settings) -> Graph:
-    return _expand(graph, keep_whole=True)
+    return rewrite(
+        graph,
+        lambda node, expansion: expansion if _opens(node) else None,
+        lambda node: node.expansion if _opens(node) else node.operands,
+    )
 
 
 def expand_whole_primitives(graph: Graph, settings: Settings) -> Graph:
-    return _expand(graph, keep_whole=False)
+    """Their operands have been rewritten since they were called, so their bodies run again."""
+
+    def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
+        if not isinstance(node.op, Call):
+            return None
+        return list(values_in(node.op.primitive.body(**node.op.arguments(operands))))
+
+    return rewrite(graph, rule)

@@ -33,7 +33,7 @@ class _Affine:
         else:
             weights = weights * factor.reshape(-1, *[1] * (weights.ndim - 1))
         with labelled(self.product.label):
-            product = self.product.op.apply(x, weights)[0].node
+            product = rebuilt(self.product, [x, weights])[0].node
         return _Affine(product, self.axis, None if self.bias is None else self.bias * factor)
 
     def shifted(self, shift: Value) -> _Affine:
