@@ -38,7 +38,7 @@ BENCHMARKS = {
 def default_names(device: Device) -> list[str]:
     if device.target.nvidia_sm:
         return ["members", "pytorch", "tinygrad", "symbolic", "startup", "training"]
-    return ["resnet50", "minilm", "symbolic", "startup", "training"]
+    return ["resnet50", "minilm", "symbolic", "shapes", "generate", "startup", "training"]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,5 +1,6 @@
 """From starting Python to a model's first result."""
 
+import compileall
 import os
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def resnet50(setting: Setting, report: Report) -> None:
     """ResNet-50 from file to first result in a new process, imports included."""
     path, inputs = setting.resnet.path, setting.resnet.inputs(1)
     wanted = onnxruntime_on(path, inputs).run()
+    compileall.compile_dir(Path(anydnn.__file__).parent, quiet=1)  # as pip does when it installs
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         np.savez(folder / "inputs.npz", **inputs)

@@ -173,6 +173,7 @@ class Polynomial:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
 
     @cached_property
     def ordered(self) -> list[tuple[Monomial, int]]:
@@ -192,7 +193,7 @@ class Polynomial:
         return frozenset().union(*(atom.leaves for atom in self.atoms))
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
@@ -205,12 +206,13 @@ class Polynomial:
         return " + ".join(products).replace("+ -", "- ")
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else _collect([*self.terms.items(), *terms_of(other)])
+        return self if other == 0 else total((self, other))
 
     def __mul__(self, other: Index) -> Index:
         if isinstance(other, int):
-            scaled = ((atoms, c * other) for atoms, c in self.terms.items())
-            return self if other == 1 else _collect(scaled)
+            if other in (0, 1):
+                return other and self
+            return Polynomial({atoms: c * other for atoms, c in self.terms.items()})
         return _collect(
             (tuple(sorted(atoms + others)), c * d)
             for atoms, c in self.terms.items()
@@ -251,7 +253,10 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
 
 
 def total(parts: Iterable[Index]) -> Index:
-    return _collect(term for part in parts for term in terms_of(part))
+    terms: list[tuple[Monomial, int]] = []
+    for part in parts:
+        terms += part.terms.items() if isinstance(part, Polynomial) else [((), part)]
+    return _collect(terms)
 
 
 def product(factors: Iterable[Index]) -> Index:
@@ -331,7 +336,8 @@ def compile_sizes(sizes: Sequence[Index]) -> Callable[[Mapping[str, int]], list[
     return cast(Callable[[Mapping[str, int]], list[int]], namespace["evaluate"])
 
 
-def by_coordinate(x: Index) -> dict[Monomial, Index]:
+@_remember
+def by_coordinate(x: Index) -> Mapping[Monomial, Index]:
     """Groups the terms by their coordinates, so that each coefficient is a size."""
     groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
     for atoms, c in terms_of(x):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -173,7 +174,7 @@ def present(size: Size) -> int:
 
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are equal for every value of their symbols. It records no guard."""
-    return index_of(a) == index_of(b)
+    return a == b if type(a) is type(b) is int else index_of(a) == index_of(b)
 
 
 def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
@@ -181,7 +182,7 @@ def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
 
 
 def count(shape: Iterable[Size]) -> Size:
-    return reduce(operator.mul, shape, 1)
+    return math.prod(shape)  # type: ignore[type-var, return-value]
 
 
 def _provisional_scope(*sizes: Size) -> Scope | None:

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 from numpy.typing import DTypeLike
@@ -113,10 +115,15 @@ class Node:
         return f"Node({self.op!r})"
 
 
+@cache
+def _operators() -> ModuleType:
+    """The primitives behind the operators are written with values, so they load late."""
+    return import_module("anydnn.graph.operators")
+
+
 def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
     def method(*operands: Any) -> Value:
-        # The primitives behind the operators are written with values, so they load late.
-        primitive = getattr(import_module("anydnn.graph.operators"), name)
+        primitive = getattr(_operators(), name)
         return primitive(*(operands[::-1] if swapped else operands))  # type: ignore[no-any-return]
 
     return method
@@ -125,34 +132,21 @@ def _operator(name: str, swapped: bool = False) -> Callable[..., Value]:
 class Value:
     """A tensor in a graph. Its operators and indexing follow NumPy."""
 
-    __slots__ = ("dtype", "node", "shape")
+    __slots__ = ("dtype", "ndim", "node", "op", "operands", "shape", "size")
     __array_ufunc__: ClassVar[None] = None  # makes `array * value` come here
 
     def __init__(self, node: Node, shape: Shape, dtype: DType) -> None:
         self.node, self.shape, self.dtype = node, tuple(shape), dtype
-
-    @property
-    def op(self) -> Op:
-        return self.node.op
-
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return self.node.operands
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> Size:
-        return count(self.shape)
+        self.op: Op = node.op
+        self.operands: tuple[Value, ...] = node.operands
+        self.ndim: int = len(self.shape)
+        self.size: Size = count(self.shape)
 
     def __repr__(self) -> str:
         name = f"{self.node.label.id!r}, " if self.node.label else ""
         return f"Value({name}{self.dtype}, shape={self.shape})"
 
-    def __hash__(self) -> int:
-        return id(self)
+    __hash__ = object.__hash__
 
     def __bool__(self) -> NoReturn:
         raise ShapeError(

@@ -66,7 +66,7 @@ KERNEL(1) ENTRY(PARAMETERS) {
         vector_t sums[STRIP][VECTORS];
         UNROLL for (int i = 0; i < STRIP; i++)
           UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0;
-        _Pragma("unroll 2") for (long k = 0; k < depth; k++) {
+        _Pragma("unroll 4") for (long k = 0; k < depth; k++) {
 #if B_PACKED
           PREFETCH(ahead + min(strip, VECTORS - 1) * DEPTH + k);
 #endif
