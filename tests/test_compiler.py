@@ -158,6 +158,19 @@ def test_a_chain_needs_room_for_only_two_of_its_values(device):
     )  # with the input and the output
 
 
+def test_a_later_compilation_finds_its_kernels_written(device, monkeypatch):
+    case, x, weights = Case(), noise(3, 9000), noise(9000, 5)
+    case.expect(case.input(x) @ weights, x.astype(np.float64) @ weights)
+    options = {
+        "device": device,
+        "portable": True,
+        "kernels": {"gemm": ("gemm_portable", {"splits": 4})},
+    }
+    case.check(**options)
+    monkeypatch.setattr(emit, "select", lambda *_, **__: pytest.fail("it was written again"))
+    assert case.check(**options).stats.kernels == 2
+
+
 def test_a_long_graph_needs_no_deep_recursion(device):
     case, x = Case(), np.arange(8)
     y = case.input(x)

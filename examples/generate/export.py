@@ -12,7 +12,7 @@ REPOSITORY = "distilbert/distilgpt2"
 
 
 class Decoder(torch.nn.Module):
-    """From new tokens and each layer's past keys and values, to the next token's logits and theirs."""
+    """From new tokens and past keys and values, to the next logits and present keys and values."""
 
     def __init__(self):
         super().__init__()

@@ -51,9 +51,8 @@ def main():
     if not prompt:
         parser.error("the prompt is empty")
     print(tokenizer.decode([*prompt, *itertools.islice(generate(model, prompt), arguments.tokens)]))
-    print(
-        f"\n{time.perf_counter() - start:.1f} s on {model.device.name}, with {model.stats.compilations} compilations"
-    )
+    seconds, compilations = time.perf_counter() - start, model.stats.compilations
+    print(f"\n{seconds:.1f} s on {model.device.name}, with {compilations} compilations")
 
 
 if __name__ == "__main__":

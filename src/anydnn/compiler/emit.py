@@ -18,7 +18,7 @@ from anydnn.graph.node import Label, Value
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Store
 from anydnn.kernels.selector import Selection, select
-from anydnn.kernels.template import Context, Parameters
+from anydnn.kernels.template import Context
 from anydnn.tensor import dtype as dtypes
 
 # Half the range of an int, which leaves room for tiles that overrun an edge.
@@ -60,7 +60,7 @@ class Emitter:
         self.needed = {*outputs, *self.buffers.aliases, *_needed_buffers(fusion)}
         self.implementations: dict[Label, Implementation] = {}
         self.tasks: dict[str, Task] = {}
-        self._selections = Selections()
+        self._selections = Selections(self.settings.cache)
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
         steps: list[Step] = []
@@ -115,10 +115,9 @@ class Emitter:
         problem = group.problem(stores)
         keys = (*(label.id for label in group.labels), problem.family)
         override = next((settings.kernels[key] for key in keys if key in settings.kernels), None)
-
-        def tuned(key: str) -> tuple[str, Parameters] | None:
+        measured = None
+        if key := problem.tuning_key():
             self.tasks.setdefault(key, Task(problem, context, override, self.buffers.nbytes))
-            return settings.tuned(key)
-
-        choose = partial(select, problem, override=override, tuned=tuned)
-        return self._selections.get(problem, context, repr(override), choose)
+            measured = settings.tuned(key)
+        choose = partial(select, problem, override=override, measured=measured)
+        return self._selections.get(problem, context, repr((override, measured)), choose)

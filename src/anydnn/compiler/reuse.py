@@ -1,72 +1,125 @@
-"""A model repeats its layers. Problems that differ only in their buffers share one selection."""
+"""Problems that differ only in their buffers share one selection: within a model, whose layers
+repeat, and from one process to the next, where writing kernels would be a third of the start-up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
-from anydnn.expr.index import Index
+from anydnn.compiler.settings import Cache
+from anydnn.expr.index import Index, Polynomial
 from anydnn.expr.scalar import Buffer, Scalar, lookups, operands_first
+from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Selection
+from anydnn.kernels.source import Source
 from anydnn.kernels.template import Context, Memory
-from anydnn.tensor.dtype import DType
-from anydnn.tensor.layout import Layout
+from anydnn.tensor.dtype import DType, as_dtype
+from anydnn.tensor.layout import Format, Layout
+
+Pattern = dict[str, Any]
+"""A selection with numbers in place of buffers. If its sizes are fixed, it is JSON."""
 
 
-def _outline(problem: Problem, context: Context) -> tuple[Hashable, list[Buffer]]:
-    """The problem with each buffer replaced by its number in order of use, and those buffers."""
+def _outline(problem: Problem, context: Context) -> tuple[str | None, list[Buffer]]:
+    """The problem as text, with each buffer replaced by its number, and those buffers."""
     buffers: dict[Buffer, int] = {}
     numbers: dict[Scalar, int] = {}
-    steps: list[Hashable] = []
+    steps: list[object] = []
 
     def of(item: Any) -> Any:
         if isinstance(item, Buffer):
-            return buffers.setdefault(context.aliases.get(item, item), len(buffers)), item.dtype
+            number = buffers.setdefault(context.aliases.get(item, item), len(buffers))
+            return number, item.dtype
         if isinstance(item, Scalar):
             for x in () if item in numbers else operands_first([item]):
                 if numbers.setdefault(x, len(steps)) == len(steps):
-                    # As text, because 0.0 and -0.0 are equal numbers but different literals.
-                    detail = repr(of(x.detail))
-                    steps.append(
-                        (x.kind, x.dtype, detail, x.indices, *map(numbers.get, x.operands))
-                    )
+                    operands = [numbers[operand] for operand in x.operands]
+                    steps.append((x.kind, x.dtype, of(x.detail), of(x.indices), operands))
             return numbers[item]
+        if isinstance(item, Polynomial):
+            return item.key
         if is_dataclass(item):
-            return type(item), *(of(getattr(item, part.name)) for part in fields(item))
+            return type(item).__name__, *(of(getattr(item, part.name)) for part in fields(item))
         return tuple(map(of, item)) if isinstance(item, tuple) else item
 
-    # An index that comes from data hides a buffer in its offset, so such a problem stands alone.
-    outline = of(problem)
+    text = repr((of(problem), context.wide, steps))
+    # An index that comes from data hides a buffer in an offset, so such a problem stands alone.
     has_lookups = any(lookups(position) for x in numbers for position in x.indices)
-    return (outline, context.wide, has_lookups and object(), *steps), list(buffers)
+    return None if has_lookups else text, list(buffers)
 
 
 @dataclass
 class _Recording:
-    """What a selection asked of the memory."""
+    """A Memory that notes what a selection asks of it."""
 
     memory: Memory
-    scratches: dict[Buffer, Index] = field(default_factory=dict)
+    buffers: list[Buffer]
+    requests: list[tuple[str, Index] | None] = field(default_factory=list)
+    """A scratch buffer's type and size, or None for the counters."""
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
 
     def scratch(self, dtype: DType, count: Index) -> Buffer:
-        buffer = self.memory.scratch(dtype, count)
-        self.scratches[buffer] = count
-        return buffer
+        self.requests.append((dtype.name, count))
+        self.buffers.append(self.memory.scratch(dtype, count))
+        return self.buffers[-1]
 
     def counters(self) -> Buffer:
-        return self.memory.counters()
+        self.requests.append(None)
+        self.buffers.append(self.memory.counters())
+        return self.buffers[-1]
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
         self.layouts[weights] = layout
         self.memory.pack(weights, layout)
 
+    def pattern(self, selection: Selection) -> Pattern:
+        number = self.buffers.index
+        return {
+            "template": selection.template,
+            "verdicts": selection.verdicts,
+            "requests": self.requests,
+            "layouts": [
+                (number(buffer), x.shape, x.format.order, x.format.blocks, x.padding)
+                for buffer, x in self.layouts.items()
+            ],
+            "kernels": [
+                (
+                    k.source.text,
+                    k.source.template,
+                    [(number(buffer), buffer in k.written) for buffer in k.buffers],
+                    (k.sizes, k.size_bytes, k.groups, k.group_size),
+                )
+                for k in selection.kernels
+            ],
+        }
+
+
+def _instance(pattern: Pattern, own: Sequence[Buffer], memory: Memory) -> Selection:
+    buffers = list(own)
+    for request in pattern["requests"]:
+        buffers.append(
+            memory.scratch(as_dtype(request[0]), request[1]) if request else memory.counters()
+        )
+    for number, shape, order, blocks, padding in pattern["layouts"]:
+        format, weights = Format(tuple(order), tuple(map(tuple, blocks))), buffers[number]
+        memory.pack(
+            weights, Layout(weights.dtype, tuple(shape), format, tuple(map(tuple, padding)))
+        )
+    kernels = []
+    for text, template, arguments, (sizes, *dispatch) in pattern["kernels"]:
+        used = tuple(buffers[number] for number, _ in arguments)
+        written = frozenset(buffers[number] for number, is_written in arguments if is_written)
+        kernels.append(Kernel(Source(template, text), used, written, tuple(sizes), *dispatch))
+    return Selection(pattern["template"], kernels, pattern["verdicts"])
+
 
 class Selections:
-    def __init__(self) -> None:
-        self._made: dict[Hashable, tuple[Selection, list[Buffer], _Recording]] = {}
+    def __init__(self, cache: Cache | None) -> None:
+        self._cache = cache
+        self._patterns: dict[str, Pattern] = {}
 
     def get(
         self,
@@ -75,23 +128,18 @@ class Selections:
         variant: str,
         select: Callable[[Context], Selection],
     ) -> Selection:
+        """`variant` spells out whatever else the selection depends on."""
         outline, buffers = _outline(problem, context)
-        if (outline, variant) not in self._made:
-            recording = _Recording(context.memory)
-            selection = select(replace(context, memory=recording))
-            self._made[outline, variant] = selection, buffers, recording
-            return selection
-        selection, originals, recording = self._made[outline, variant]
-        renamed = dict(zip(originals, buffers, strict=True))
-        renamed |= {b: context.memory.scratch(b.dtype, n) for b, n in recording.scratches.items()}
-        for weights, layout in recording.layouts.items():
-            context.memory.pack(renamed[weights], layout)
-        kernels = [
-            replace(
-                kernel,
-                buffers=tuple(renamed.get(buffer, buffer) for buffer in kernel.buffers),
-                written=frozenset(renamed.get(buffer, buffer) for buffer in kernel.written),
-            )
-            for kernel in selection.kernels
-        ]
-        return replace(selection, kernels=kernels)
+        if outline is None:
+            return select(context)
+        key = f"{variant} {outline}"
+        if key not in self._patterns and self._cache and (saved := self._cache.get(key)):
+            self._patterns[key] = json.loads(saved)
+        if key in self._patterns:
+            return _instance(self._patterns[key], buffers, context.memory)
+        recording = _Recording(context.memory, buffers)
+        selection = select(replace(context, memory=recording))
+        self._patterns[key] = recording.pattern(selection)
+        if self._cache and not context.scope.values:
+            self._cache.put(key, json.dumps(self._patterns[key]).encode())
+        return selection

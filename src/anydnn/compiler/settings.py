@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from anydnn.kernels.selector import Override, Tuned
+from anydnn.kernels.selector import Choice, Override
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
+
+
+class Cache(Protocol):
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -18,4 +25,7 @@ class Settings:
     optimize: bool = True
     kernels: Mapping[str, Override] = field(default_factory=dict)
     """Templates to force, by a node's id or by family."""
-    tuned: Tuned = field(default=lambda key: None)
+    tuned: Callable[[str], Choice | None] = field(default=lambda key: None)
+    """From a problem's tuning key to the choice that was measured to be fastest."""
+    cache: Cache | None = None
+    """Keeps written kernels from one process to the next, for this target and these sources."""

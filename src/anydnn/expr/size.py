@@ -182,7 +182,7 @@ def same_shape(a: Iterable[Size], b: Iterable[Size]) -> bool:
 
 
 def count(shape: Iterable[Size]) -> Size:
-    return math.prod(shape)  # type: ignore[type-var, return-value]
+    return math.prod(shape)
 
 
 def _provisional_scope(*sizes: Size) -> Scope | None:

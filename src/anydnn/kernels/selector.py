@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -21,8 +21,7 @@ from anydnn.kernels.window import Depthwise, Pooling
 
 Override: TypeAlias = "str | tuple[str, Parameters]"
 """A template's name, alone or with values for some of its parameters."""
-Tuned: TypeAlias = "Callable[[str], tuple[str, Parameters] | None]"
-"""From a problem's tuning key to the template and parameters that were measured to be fastest."""
+Choice: TypeAlias = "tuple[str, Parameters]"
 
 TEMPLATES: tuple[Template[Any], ...] = (
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
@@ -95,11 +94,10 @@ def rank(
 
 
 def select(
-    problem: Problem, context: Context, override: Override | None, tuned: Tuned
+    problem: Problem, context: Context, override: Override | None, measured: Choice | None
 ) -> Selection:
     """Among what the user's override allows: what was tuned, or else the lowest estimated cost."""
     ranked, verdicts = rank(problem, context, override)
-    measured = tuned(key) if len(ranked) > 1 and (key := problem.tuning_key()) else None
     _, template, parameters = next(
         (c for c in ranked if (c.template.name, c.parameters) == measured), ranked[0]
     )

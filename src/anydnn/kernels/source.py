@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib import resources
+from pathlib import Path
 
 HOPPER_MARK = "//HOPPER "
 """Hides an instruction that needs target sm_90a in a PTX comment until the PTX is retargeted."""
@@ -19,6 +20,17 @@ _FUNCTION = re.compile(r"^INLINE\s+\w+\s+(\w+)\(", re.MULTILINE)
 @cache
 def template_text(file_name: str) -> str:
     return resources.files("anydnn.kernels").joinpath(file_name).read_text(encoding="utf-8")
+
+
+@cache
+def generator_version() -> str:
+    """A digest of all the code that has a say in a kernel's text."""
+    root = Path(__file__).parents[1]
+    files = (
+        f for name in ("compiler", "expr", "kernels", "tensor") for f in (root / name).rglob("*")
+    )
+    sources = sorted(file for file in files if file.suffix in (".py", ".cl"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
 
 
 @dataclass(frozen=True)

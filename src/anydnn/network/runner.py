@@ -21,6 +21,7 @@ from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.node import Label, Value, in_order
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
+from anydnn.kernels.source import generator_version
 from anydnn.network.arenas import Arenas
 from anydnn.network.description import Dump, describe
 from anydnn.network.executable import Executable, Run, UnservedError
@@ -29,6 +30,7 @@ from anydnn.network.options import Options
 from anydnn.network.store import WeightStore
 from anydnn.network.tuning import Tuner
 from anydnn.runtime import DeviceArray, Memory, select_device, to_device
+from anydnn.runtime.cache import DiskCache
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout, Padding
 
@@ -277,7 +279,8 @@ class Runner:
         dump = None if self._options.dump_dir is None else Dump(Path(self._options.dump_dir))
         settings = self._options.settings(self.device)
         tuner = Tuner(self.device, settings.target)
-        settings = replace(settings, tuned=tuner.lookup)
+        written = DiskCache("sources", f"{settings.target}|{generator_version()}")
+        settings = replace(settings, tuned=tuner.lookup, cache=written)
         program = compile_graph(graph, settings, dump.graph if dump else None)
         if self._options.tune and tuner.tune(program.tasks):
             program = compile_graph(graph, settings)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
-from importlib import resources
 
 import numpy as np
 
@@ -18,6 +16,7 @@ from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.selector import Candidate, rank
+from anydnn.kernels.source import generator_version
 from anydnn.kernels.template import COUNTERS, Parameters
 from anydnn.runtime import Device, Launch, Memory
 from anydnn.runtime.cache import DiskCache
@@ -39,15 +38,6 @@ _TOLERANCE = 1e-4
 _NOISE_PERIOD = 1_000_003
 
 _log = logging.getLogger("anydnn")
-
-
-@cache
-def _kernel_version() -> str:
-    folders = (resources.files("anydnn.kernels"), resources.files("anydnn.kernels.gemm"))
-    files = sorted(
-        (f for folder in folders for f in folder.iterdir() if f.name.endswith(".cl")), key=str
-    )
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @dataclass
@@ -100,7 +90,7 @@ class Tuner:
     def __init__(self, device: Device, target: Target) -> None:
         self._device = device
         self._found: dict[str, bytes] = {}
-        self._disk = DiskCache("tuning", f"{target}|{device.driver}|{_kernel_version()}")
+        self._disk = DiskCache("tuning", f"{target}|{device.driver}|{generator_version()}")
 
     def lookup(self, key: str) -> tuple[str, Parameters] | None:
         saved = self._found.get(key) or self._disk.get(key)
