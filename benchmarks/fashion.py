@@ -117,11 +117,9 @@ def fine_tuned(
 
     from benchmarks.resnet import export, pretrained_resnet18
 
-    module, source, output = (
-        pretrained_resnet18(arguments.weights),
-        folder / "resnet18.onnx",
-        folder / "tuned.onnx",
-    )
+    module = pretrained_resnet18(arguments.weights)
+    source = folder / "resnet18.onnx"
+    output = folder / "tuned.onnx"
     export(module, source, arguments.size)
     model = anydnn.load(source, device="reference")
     preprocessing = Preprocessing.for_input(model.inputs[0], None, (), ())
@@ -148,10 +146,8 @@ def fine_tuned(
         "onnxruntime": lambda feed: session.run(None, feed)[0],
         "PyTorch": tuned_by_pytorch(module, samples),
     }
-    held_out, scores = (
-        as_folder(test, folder / "test", preprocessing),
-        dict.fromkeys(classifiers, 0.0),
-    )
+    held_out = as_folder(test, folder / "test", preprocessing)
+    scores = dict.fromkeys(classifiers, 0.0)
     for feed, labels in Loader.of(held_out, np.arange(len(held_out)), 100, Ranks()):
         for name, classify in classifiers.items():
             scores[name] += (classify(feed).argmax(1) == labels).sum() / len(held_out)

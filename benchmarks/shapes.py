@@ -15,10 +15,8 @@ CALLS, WARM_CALLS, TOKENS = 200, 20, 100
 
 def minilm(setting: Setting, report: Report) -> None:
     """MiniLM over 200 calls with batch 1 to 16 and 3 to 256 tokens."""
-    model, oracle = (
-        setting.load(setting.minilm.path, exact_shapes=False),
-        session_for(setting.minilm.path),
-    )
+    model = setting.load(setting.minilm.path, exact_shapes=False)
+    oracle = session_for(setting.minilm.path)
     random = np.random.default_rng(0)
     shapes = [*random.integers((1, 3), (17, 257), (CALLS - 2, 2)).tolist(), [1, 3], [16, 256]]
     worst = 0.0

@@ -104,10 +104,8 @@ class RandomGraph:
         return ours(x), theirs
 
     def move_binary(self, x, axis):
-        other, function = (
-            self.alike(x),
-            self.pick([lambda a, b: a + b, lambda a, b: a * b, lambda a, b: a - b * 0.5]),
-        )
+        other = self.alike(x)
+        function = self.pick([lambda a, b: a + b, lambda a, b: a * b, lambda a, b: a - b * 0.5])
         return function(x, other.value), function, other
 
     def move_bias(self, x, axis):

@@ -86,10 +86,8 @@ def test_batch_norm_and_its_gradient(each_device, layout, dtype):
     x, dy = noise(*SHAPE, dtype=dtype), noise(*SHAPE, dtype=dtype, seed=1)
     scale, shift, mean = (noise(7, dtype=dtype, seed=seed) for seed in (2, 3, 4))
     variance = abs(noise(7, dtype=dtype, seed=5))
-    value, (x64, dy64, s, b, m, v) = (
-        case.input(x, **layout),
-        wide(x, dy, scale, shift, mean, variance),
-    )
+    value = case.input(x, **layout)
+    (x64, dy64, s, b, m, v) = wide(x, dy, scale, shift, mean, variance)
 
     given = ops.batch_norm(
         value, case.input(mean), channels(variance), scale, case.input(channels(shift)), 1e-3
@@ -183,10 +181,8 @@ def test_a_network_wired_by_hand_learns(each_device):
     true_scale, true_shift = noise(5, seed=1), noise(5, seed=2)
     features = normalize_formula(lrn_formula(*wide(x), 3, 1.0, 0.1, 0.75, "across_channel"))[0]
     feed = {"x": x, "target": features * channels(true_scale) + channels(true_shift)}
-    scale, shift = (
-        t.variable("scale", np.ones(5, np.float32)),
-        t.variable("shift", np.zeros(5, np.float32)),
-    )
+    scale = t.variable("scale", np.ones(5, np.float32))
+    shift = t.variable("shift", np.zeros(5, np.float32))
     powers = t.variable("power1", [0.9]), t.variable("power2", [0.999])
 
     normalized = ops.batch_norm_training(

@@ -134,18 +134,14 @@ def gather(draw):
 
 def scatter(draw):
     x, axis, indices = along_axis(draw)
-    inputs, reduction = (
-        [x, indices, draw.normal(*indices.shape)],
-        draw.choice("none", "add", "mul", "min"),
-    )
+    inputs = [x, indices, draw.normal(*indices.shape)]
+    reduction = draw.choice("none", "add", "mul", "min")
     return one_node("ScatterElements", inputs, axis=axis, reduction=reduction)
 
 
 def reduction(draw):
-    x, kind = (
-        draw.tensor(),
-        draw.choice("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp"),
-    )
+    x = draw.tensor()
+    kind = draw.choice("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp")
     axes = ints(*draw.choice(draw.axes(x.ndim), []))
     attributes = {"keepdims": draw.number(0, 1), "noop_with_empty_axes": draw.number(0, 1)}
     return one_node(f"Reduce{kind}", [x, axes], constant=[1], **attributes)

@@ -22,10 +22,8 @@ def check(graph, network, feed):
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + COUNT))
 def test_symbolic_and_specialised_programs_agree_with_numpy(device, seed):
-    graph, options = (
-        RandomGraph(seed),
-        {"device": device, "portable": seed % 3 == 1, "optimize": seed % 8 != 7},
-    )
+    graph = RandomGraph(seed)
+    options = {"device": device, "portable": seed % 3 == 1, "optimize": seed % 8 != 7}
     changing = anydnn.Network(graph.topology, **options)
     feeds = [graph.feed(n=n, m=m) for n, m in SIZES]
     for feed in feeds:

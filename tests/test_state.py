@@ -38,6 +38,16 @@ def test_every_reader_sees_the_old_value(device, name, optimize):
     assert not (optimize and kernels) or network.stats.kernels == kernels
 
 
+def test_a_scatter_into_the_variables_own_transpose(device):
+    t, start, rows = anydnn.Topology(), noise(70, 70), np.array([[3], [9]])
+    a = t.variable("a", start)
+    t.update(a, ops.scatter_nd(a.T, rows, np.zeros((2, 70), np.float32)))
+    network, wanted = anydnn.Network(t, device=device), start.T.copy()
+    network.run({})
+    wanted[[3, 9]] = 0
+    assert np.array_equal(network.read("a"), wanted)
+
+
 def test_master_weights_keep_float32_at_16_bit_precision(device):
     t, start = anydnn.Topology(), noise(16, 8)
     w, x = t.variable("w", start), t.input("x", (4, 16))

@@ -121,10 +121,8 @@ def test_an_encoder_gets_a_head(pooling, opset, tmp_path):
         h = Gather(table, ids)  states = Tanh(h)
     }"""
     table, ids = draws()(11, 6), np.array([[1, 2, 3, 4], [5, 6, 0, 0]])
-    model, feed = (
-        load(parse(graph, opset, table=table)),
-        {"ids": ids, "attention_mask": np.sign(ids)},
-    )
+    model = load(parse(graph, opset, table=table))
+    feed = {"ids": ids, "attention_mask": np.sign(ids)}
     with pytest.raises(anydnn.ModelError, match="add_head"):
         model.replace_head(3)
     model.add_head(3, pooling=pooling)

@@ -122,10 +122,8 @@ def _samples(
 
 
 def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
-    console, start = (
-        Console(stderr=True, quiet=is_quiet, markup=False, highlight=False),
-        job.trainer.progress,
-    )
+    console = Console(stderr=True, quiet=is_quiet, markup=False, highlight=False)
+    start = job.trainer.progress
     console.print(
         f"Training {len(job.trainer.weights)} weight tensors on {len(job.training):,} samples "
         f"({len(job.held_out):,} held out), on {job.model.device.name}"

@@ -52,11 +52,9 @@ def _needed_buffers(fusion: Fusion) -> Iterator[Buffer]:
 
 class Emitter:
     def __init__(self, fusion: Fusion, outputs: Iterable[Buffer]) -> None:
-        self.settings, self.scope, self.buffers = (
-            fusion.settings,
-            fusion.scope,
-            fusion.region.buffers,
-        )
+        self.settings = fusion.settings
+        self.scope = fusion.scope
+        self.buffers = fusion.region.buffers
         self.needed = {*outputs, *self.buffers.aliases, *_needed_buffers(fusion)}
         self.implementations: dict[Label, Implementation] = {}
         self.tasks: dict[str, Task] = {}

@@ -156,16 +156,13 @@ class Fusion:
         size = (value.operands[0] if isinstance(value.op, Reduce) else value).size
         streams = [x for x in sources if same(x.size, size) and not isinstance(x.op, Weight)]
         neighbour = max((self._last_reader.get(x, -1) for x in streams), default=-1)
-        room = min(
-            (self.settings.target.max_argument_bytes - _BYTES_FOR_SIZES) // _BYTES_FOR_A_BUFFER,
-            _MOST_BUFFERS,
-        )
+        spare_bytes = self.settings.target.max_argument_bytes - _BYTES_FOR_SIZES
+        room = min(spare_bytes // _BYTES_FOR_A_BUFFER, _MOST_BUFFERS)
         for place in dict.fromkeys([latest, max(neighbour, latest)]):
             group = self.items[place] if place >= self.first_open else None
-            if (
-                not isinstance(group, Group)
-                or len({*group.reads, *group.members, *sources}) >= room
-            ):
+            if not isinstance(group, Group):
+                continue
+            if len({*group.reads, *group.members, *sources}) >= room:
                 continue
             if any(self._ready_after.get(x) == place and x not in group.members for x in sources):
                 continue  # a concatenation, of which this kernel writes a part
@@ -182,11 +179,9 @@ class Fusion:
                     return False
                 group.add_reduction(value)
                 return True
-            at = (
-                group.locate(value)
-                if (is_dependent or type(group) is Group) and group.admits(value)
-                else None
-            )
+            # Work that does not need an anchor's result would only weigh its epilogue down.
+            is_welcome = (is_dependent or type(group) is Group) and group.admits(value)
+            at = group.locate(value) if is_welcome else None
             if at is not None:
                 group.add(value, at)
         except MisalignedError:

@@ -251,10 +251,8 @@ class GemmGroup(Group):
             for name, extent in zip("bmn", indices_of(value.shape), strict=True)
         )
         self.k = Variable("k", index_of(a.shape[2]))
-        self.a, self.b = (
-            self._operand(a, (batch, m, self.k), value),
-            self._operand(b, (batch, self.k, n), value),
-        )
+        self.a = self._operand(a, (batch, m, self.k), value)
+        self.b = self._operand(b, (batch, self.k, n), value)
         self.total = self._anchor(value, (batch, m, n))
 
     def _operand(self, x: Value, axes: Sequence[Variable], product: Value) -> GemmOperand:
@@ -284,10 +282,8 @@ class MatrixGroup(Group):
             Variable(name, extent)
             for name, extent in zip("rc", indices_of(value.shape), strict=True)
         )
-        self.op, self.inputs = (
-            value.op,
-            [self._read(value.operands[0], (_position(row), _position(column)))],
-        )
+        self.op = value.op
+        self.inputs = [self._read(value.operands[0], (_position(row), _position(column)))]
         if isinstance(value.op, Scatter):
             _, keys, updates = value.operands
             self.entry = Variable("e", index_of(keys.shape[0]))
@@ -299,16 +295,13 @@ class MatrixGroup(Group):
         self.result = self._anchor(value, (row, column))
 
     def shared_elements(self) -> list[Scalar]:
-        # A scatter reads its initial element just before it writes that same element.
-        return self.inputs[1:] if isinstance(self.op, Scatter) else self.inputs
+        return self.inputs
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
-        op, written, (row, column), first = (
-            self.op,
-            tuple(stores.values()),
-            self.axes,
-            self.inputs[0],
-        )
+        op = self.op
+        written = tuple(stores.values())
+        (row, column) = self.axes
+        first = self.inputs[0]
         if isinstance(op, Sort):
             return problems.SortProblem(written, row, column, first, op.descending, self.result)
         if isinstance(op, Scan):

@@ -66,6 +66,12 @@ class Buffers:
         self.faults: dict[str, int] = {}
         self.counter_words: Buffer | None = None
 
+    @property
+    def lasting(self) -> list[Buffer]:
+        """Those that exist before a run, and so have no place in an arena."""
+        words = filter(None, [self.fault_word, self.counter_words])
+        return [*self.inputs.values(), *self.variables.values(), *self.weights, *words]
+
     def scratch(self, dtype: DType, count: Index) -> Buffer:
         buffer = Buffer(len(self.nbytes), dtype)
         self.nbytes[buffer] = count * dtype.itemsize

@@ -109,10 +109,8 @@ class _Materializer:
             if not waiting:
                 break
             node = self.nodes[heapq.heappop(waiting)]
-            value, operands = (
-                node.results[0],
-                [x for x in dict.fromkeys(node.operands) if x in unused],
-            )
+            value = node.results[0]
+            operands = [x for x in dict.fromkeys(node.operands) if x in unused]
             if (
                 self.latest_anchor[node] != self.places[anchor.node]
                 or node.loops != anchor.node.loops

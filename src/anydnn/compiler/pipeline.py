@@ -70,16 +70,9 @@ def compile_graph(
     homes = {name: fusion.region.homes[value] for name, value in graph.outputs.items()}
     emitter = Emitter(fusion, (home.buffer for home in homes.values()))
     stages = _split_at_reads(emitter.steps(fusion))
-    outside = {
-        *buffers.inputs.values(),
-        *buffers.variables.values(),
-        *buffers.weights,
-        *(h.buffer for h in homes.values()),
-    }
-    outside |= {buffers.fault_word, *filter(None, [buffers.counter_words])}
-    arenas = plan_memory(
-        stages, buffers.nbytes, outside, graph.scope, settings.target.max_buffer_bytes
-    )
+    outside = {*buffers.lasting, *(home.buffer for home in homes.values())}
+    limit = settings.target.max_buffer_bytes
+    arenas = plan_memory(stages, buffers.nbytes, outside, graph.scope, limit)
     guards = _by_stage(list(graph.scope.guards), graph)
 
     program = Program(
@@ -113,12 +106,8 @@ def _skip_needless_deliveries(graph: Graph, stored: set[Value], buffers: Buffers
         if x not in stored or x in claimed or not x.operands or isinstance(x.op, Loop | Cond):
             return delivery
         given = buffers.layout_of(x)
-        if (
-            given.dtype != wanted.dtype
-            or given.padding
-            or wanted.padding
-            or not lie_alike(given.format, wanted.format, x.shape)
-        ):
+        is_alike = given.dtype == wanted.dtype and lie_alike(given.format, wanted.format, x.shape)
+        if not is_alike or given.padding or wanted.padding:
             return delivery
         claimed.add(x)
         if not isinstance(x.op, Arrange):

@@ -7,9 +7,9 @@ result is simplified, so that equal structure can stand for equal value.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias
 
 Index: TypeAlias = "int | Polynomial"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -300,40 +300,6 @@ def substitute(x: Index, values: Substitution) -> Index:
     }
     terms = (product(replaced[atom] for atom in atoms) * c for atoms, c in x.terms.items())
     return recombine(total(terms))
-
-
-def symbols_in(sizes: Iterable[Index]) -> set[str]:
-    return {leaf.name for size in sizes for leaf in leaves(size) if isinstance(leaf, Symbol)}
-
-
-def compile_sizes(sizes: Sequence[Index]) -> Callable[[Mapping[str, int]], list[int]]:
-    """A function from the symbols' values, by name, to these sizes.
-
-    Every new shape evaluates thousands of sizes, so they become straight-line Python in which each
-    part is computed once. It is made of numbers alone: a symbol's name is looked up, never written.
-    """
-    names = sorted(symbols_in(sizes))
-    lines: dict[str, str] = {}
-
-    def local(text: str) -> str:
-        return lines.setdefault(text, f"v{len(lines)}")
-
-    def of_atom(atom: Atom) -> str:
-        if isinstance(atom, Symbol):
-            return local(f"values[names[{names.index(atom.name)}]]")
-        assert isinstance(atom, Binary)
-        return local(atom.python.format(of_size(atom.left), of_size(atom.right)))
-
-    def of_size(size: Index) -> str:
-        terms = ("*".join([str(c), *map(of_atom, atoms)]) for atoms, c in terms_of(size))
-        return local(" + ".join(terms))
-
-    results = {size: of_size(size) for size in dict.fromkeys(sizes)}
-    body = [f"{name} = {text}" for text, name in lines.items()]
-    body.append(f"return [{', '.join(results[size] for size in sizes)}]")
-    namespace: dict[str, Any] = {"names": names}
-    exec("def evaluate(values):\n    " + "\n    ".join(body), namespace)
-    return cast(Callable[[Mapping[str, int]], list[int]], namespace["evaluate"])
 
 
 @_remember

@@ -51,6 +51,16 @@ def c_literal(number: float, dtype: np.dtype[Any]) -> str:
     return f"({float(number)!r}{'f' if name == 'float' else ''})"
 
 
+def spread(number: str, dtype: np.dtype[Any], width: int) -> str:
+    """One number in every lane."""
+    return f"({c_type(dtype, width)})({'-' if dtype.kind == 'b' and width > 1 else ''}{number})"
+
+
+def mask_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type of the mask that selects between vectors of `dtype`."""
+    return _INT32 if dtype.kind == "b" else np.dtype(f"i{dtype.itemsize}")
+
+
 def _half_name(dtype: np.dtype[Any], width: int) -> str:
     return ("half" if dtype.kind == "f" and dtype.char == "e" else "bfloat") + str(width)
 
@@ -169,14 +179,7 @@ class Printer:
 
     def vector(self, x: Scalar, width: int) -> str:
         """`x`, repeated across the lanes if it is the same in all of them."""
-        return (
-            self._spread(self.scalar(x), x.dtype, width)
-            if self._width(x) < width
-            else self.scalar(x)
-        )
-
-    def _spread(self, text: str, dtype: np.dtype[Any], width: int) -> str:
-        return f"({c_type(dtype, width)})({'-' if dtype.kind == 'b' else ''}{text})"
+        return spread(self.scalar(x), x.dtype, width) if self._width(x) < width else self.scalar(x)
 
     def scalar(self, x: Scalar) -> str:
         if x not in self._names:
@@ -197,7 +200,7 @@ class Printer:
                 return f"convert_{result}({self._index_as(x.indices[0], width)})"
             case "holds":
                 mask, mask_width = self.mask(x.indices)
-                return mask if mask_width == width else self._spread(mask, x.dtype, width)
+                return mask if mask_width == width else spread(mask, x.dtype, width)
             case "load":
                 return decode(
                     self._load(x.detail, x.indices[0], x.indices[1:], width), x.detail.dtype, width
@@ -235,8 +238,7 @@ class Printer:
         return self._blend(self.scalar(condition), chosen, other, dtype)
 
     def _blend(self, mask: str, chosen: str, other: str, dtype: np.dtype[Any]) -> str:
-        signed = _INT32 if dtype.kind == "b" else np.dtype(f"i{dtype.itemsize}")
-        return f"select({other}, {chosen}, convert_{c_type(signed, self.width)}({mask}))"
+        return f"select({other}, {chosen}, convert_{c_type(mask_dtype(dtype), self.width)}({mask}))"
 
     def _check(self, x: Scalar, width: int) -> str:
         (fault, code), result = x.detail, c_type(x.dtype, width)
@@ -292,10 +294,8 @@ class Printer:
             self._store(buffer, offset, bits)
 
     def _store(self, buffer: Buffer, offset: Index, bits: str) -> None:
-        pointer, pattern = (
-            self.signature.pointer(buffer, writes=True),
-            access_pattern(offset, self.lane),
-        )
+        pointer = self.signature.pointer(buffer, writes=True)
+        pattern = access_pattern(offset, self.lane)
         if self.lane is None:
             self.lines.append(f"{pointer}[{self.index(offset)}] = {bits};")
         elif pattern in ("uniform", "scattered"):

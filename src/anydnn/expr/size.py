@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import numpy as np
 
 from anydnn.expr import index
+from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import Index, Polynomial, Symbol
 
 Size: TypeAlias = "int | SymbolicSize"
@@ -37,7 +38,7 @@ class Guard:
 
     @property
     def symbols(self) -> set[str]:
-        return index.symbols_in([self.left, self.right])
+        return symbols_in([self.left, self.right])
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
@@ -45,7 +46,7 @@ class Guard:
 
 @lru_cache(maxsize=4096)
 def _compiled(expression: Polynomial) -> Callable[[Mapping[str, int]], list[int]]:
-    return index.compile_sizes([expression])
+    return compile_sizes([expression])
 
 
 @dataclass(eq=False)

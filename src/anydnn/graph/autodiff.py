@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from anydnn.errors import ShapeError
 from anydnn.graph import compute, movement
@@ -113,38 +115,30 @@ class _Backward:
 
     def _through_loop(self, node: Node, op: Loop, grads: Sequence[Value | None]) -> Pairs:
         """Records what each step was handed, then takes the steps again in reverse."""
-        initial, following, outputs = op.split(node.operands)
+        initial, following, _ = op.split(node.operands)
         handed = [Carried(op.loop, n, x.shape, x.dtype)() for n, x in enumerate(initial, 1)]
         recorded = op.apply(*initial, *following, *handed)
         floats = [n for n, x in enumerate(initial) if is_float(x.dtype)]
-        used = [*following, *outputs, *(x for inner in op.body(node) for x in inner.operands)]
-        outer = list(dict.fromkeys(x for x in used if x.node.loops <= node.loops))
+        outer = op.read_by_body(node)
         wanted = [x for x in outer if x in self.depends]
+        histories, of_outputs = recorded[op.carried :], grads[op.carried :]
+        row = compute.Gather(0)
 
         def step_back(reversed_step: Value, *carried: Value) -> tuple[list[Value], list[Value]]:
+            """Carries the gradient of each carried float, then the sums for the outer values."""
             step = op.count - 1 - reversed_step
-            state = [
-                step,
-                *(compute.Gather(0)(history, step) for history in recorded[op.carried :]),
-            ]
+            of_floats, sums = carried[: len(floats)], carried[len(floats) :]
+            state = [step, *(row(history, step) for history in histories)]
             again = _with_state(node, op, state)
-            seeds = [*((again[n], g) for n, g in zip(floats, carried, strict=False))]
-            seeds += [
-                (x, compute.Gather(0)(g, step))
-                for x, g in zip(again[op.carried :], grads[op.carried :], strict=True)
-                if g is not None
-            ]
+            seeds = [(again[n], g) for n, g in zip(floats, of_floats, strict=True)]
+            stacked = zip(again[op.carried :], of_outputs, strict=True)
+            seeds += [(x, row(g, step)) for x, g in stacked if g is not None]
             wrt = [*(state[n + 1] for n in floats), *wanted]
             found = _or_zeros(_Backward(seeds, wrt, [*state, *outer]).run(), wrt)
-            later = found[: len(floats)] + [
-                a + b for a, b in zip(carried[len(floats) :], found[len(floats) :], strict=True)
-            ]
+            later = [*found[: len(floats)], *map(operator.add, sums, found[len(floats) :])]
             if op.until is not None:  # the last carried value counts the steps that were taken
                 was_taken = step < recorded[op.carried - 1]
-                later = [
-                    compute.select(was_taken, new, old)
-                    for new, old in zip(later, carried, strict=True)
-                ]
+                later = list(map(partial(compute.select, was_taken), later, carried))
             return later, []
 
         starts = [initial[n] for n in floats]

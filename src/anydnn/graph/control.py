@@ -91,9 +91,13 @@ class Loop(Op):
         )
         return [n for n in inner if not n.loops <= outside]
 
+    def read_by_body(self, node: Node) -> list[Value]:
+        """The outer values that the steps use."""
+        used = [*node.operands[self.carried :], *(x for n in self.body(node) for x in n.operands)]
+        return list(dict.fromkeys(x for x in used if x.node.loops <= node.loops))
+
     def eager_operands(self, node: Node) -> Sequence[Value]:
-        used = [*node.operands, *(x for inner in self.body(node) for x in inner.operands)]
-        return [x for x in used if x.node.loops <= node.loops]
+        return [*node.operands[: self.carried], *self.read_by_body(node)]
 
 
 @dataclass(frozen=True)

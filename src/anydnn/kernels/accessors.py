@@ -13,7 +13,7 @@ from typing import Any
 from anydnn.expr import index, scalar
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.index import Atom, Index, Variable
-from anydnn.expr.printer import Printer, access_pattern, c_literal, without_lane
+from anydnn.expr.printer import Printer, access_pattern, c_literal, mask_dtype, spread, without_lane
 from anydnn.expr.scalar import Buffer, Scalar
 from anydnn.expr.signature import Signature, SizeArgument, c_type
 from anydnn.kernels.problems import Store
@@ -49,6 +49,10 @@ def _indented(lines: Sequence[str]) -> list[str]:
     return ["  " + line for line in lines]
 
 
+def _filled(number: float, dtype: DType, width: int) -> str:
+    return spread(c_literal(number, dtype), dtype, width)
+
+
 class KernelBuilder:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
@@ -76,19 +80,12 @@ class KernelBuilder:
 
     def identities(self, name: str, numbers: Sequence[float], dtype: DType, width: int) -> None:
         """`name(which)`, for a constant `which`."""
-        choices = (
-            f"(which) == {n} ? {self._fill(x, dtype, width)} : " for n, x in enumerate(numbers)
-        )
-        self.macro(f"{name}(which)", f"({''.join(choices)}{self._fill(0, dtype, width)})")
-
-    def _fill(self, number: float, dtype: DType, width: int) -> str:
-        sign = "-" if dtype.kind == "b" and width > 1 else ""
-        return f"({c_type(dtype, width)})({sign}{c_literal(number, dtype)})"
+        choices = (f"(which) == {n} ? {_filled(x, dtype, width)} : " for n, x in enumerate(numbers))
+        self.macro(f"{name}(which)", f"({''.join(choices)}{_filled(0, dtype, width)})")
 
     def read(self, name: str, walks: Sequence[Walk], value: Scalar) -> None:
         """`name(positions...)` gives a vector of the value, with zeros beyond the edges."""
-        lane = _lane(walks)
-        vector = c_type(value.dtype, lane.extent if lane else 1)  # type: ignore[arg-type]
+        vector = c_type(value.dtype, max(walk.width for walk in walks))
         body = self._reading(walks, [value], [0], (), ["result"])
         self._function(vector, name, walks, [], [f"{vector} result;", *body, "return result;"])
 
@@ -219,16 +216,15 @@ class KernelBuilder:
             for target, value in zip(targets, values, strict=True):
                 text = printer.vector(value, printer.width)
                 if one_lane:
-                    vector, lanes = c_type(dtype, width), ", ".join(map(str, range(width)))
-                    signed = "int" if dtype.kind == "b" else c_type(dtype).lstrip("u")
-                    signed = {"float": "int", "double": "long"}.get(signed, signed) + str(width)
-                    text = f"({vector})({'-' if dtype.kind == 'b' else ''}{text})"
-                    text = f"select({target}, {text}, ({signed})({lanes}) == ({signed})(lane))"
+                    numbers = c_type(mask_dtype(dtype), width)
+                    is_own = (
+                        f"({numbers})({', '.join(map(str, range(width)))}) == ({numbers})(lane)"
+                    )
+                    text = f"select({target}, {spread(text, dtype, width)}, {is_own})"
                 printer.lines.append(f"{target} = {text};")
 
         start = [
-            f"{t} = {self._fill(fill, dtype, width)};"
-            for t, fill in zip(targets, fills, strict=True)
+            f"{t} = {_filled(fill, dtype, width)};" for t, fill in zip(targets, fills, strict=True)
         ]
         return start + self._within_edges(walks, given, assign)
 
@@ -242,9 +238,9 @@ class KernelBuilder:
         emit(whole, False)
         if not edges:
             return whole.lines
-        last_lane = {lane: lane.extent - 1} if lane else {}
+        last_lane: dict[Atom, Index] = {lane: lane.extent - 1} if lane else {}
         test = Printer(self.signature, names, None)
-        inside, _ = test.mask([index.substitute(edge, last_lane) for edge in edges])  # type: ignore[arg-type]
+        inside, _ = test.mask([index.substitute(edge, last_lane) for edge in edges])
         lines = [*test.lines, f"if ({inside}) {{", *_indented(whole.lines), "}"]
         if lane is None or all(lane not in index.leaves(edge) for edge in edges):
             return lines

@@ -16,7 +16,7 @@ from anydnn.kernels.problems import ReduceProblem, Reduction, Store
 from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
 from anydnn.kernels.walk import Access, Walk, accesses
 
-_THREADS_PER_UNIT = 1024
+_THREADS_PER_UNIT, _WARP = 1024, 32
 _CPU_RUN_ELEMENTS = 8192
 _SYMBOLIC_ROW_LENGTH = 128
 
@@ -49,6 +49,15 @@ def _walks(problem: ReduceProblem, context: Context) -> tuple[Walk, Walk, bool]:
     return rows, columns, False
 
 
+def _rows_for_one_thread(rows: Walk, columns: Walk) -> int:
+    """On a CPU: enough to hide the cost of scheduling, and few enough to keep the cores busy."""
+    if isinstance(columns.elements, int):
+        run = power_of_two_below(_CPU_RUN_ELEMENTS / max(columns.elements * rows.width, 1))
+    else:
+        run = 16
+    return min(run, power_of_two_below(rows.vectors / 4)) if isinstance(rows.vectors, int) else run
+
+
 def is_single_pass(problem: ReduceProblem) -> bool:
     return len(problem.stages) == 1 and not problem.element_stores
 
@@ -69,15 +78,10 @@ class Reduce(Template[ReduceProblem]):
         usual = self.usual_parameters(problem, context)
         lanes, splits = usual["lanes"], usual["splits"]
         most_lanes = 1 if context.on_cpu else min(256, context.target.max_group_size)
-        others = [
-            *(
-                (n, splits)
-                for n in (lanes // 4, lanes // 2, lanes * 2, lanes * 4)
-                if 1 <= n <= most_lanes
-            ),
-            *((lanes, n) for n in (splits // 4, splits // 2, splits * 2) if splits > 1 and n >= 1),
-        ]
-        return [usual, *({"lanes": n, "splits": parts} for n, parts in others)]
+        others = [{**usual, "lanes": n} for n in (lanes // 4, lanes // 2, lanes * 2, lanes * 4)]
+        if splits > 1:
+            others += [{**usual, "splits": n} for n in (splits // 4, splits // 2, splits * 2)]
+        return [usual, *(p for p in others if 1 <= p["lanes"] <= most_lanes and p["splits"] >= 1)]
 
     def usual_parameters(self, problem: ReduceProblem, context: Context) -> Parameters:
         rows, columns, across_rows = _walks(problem, context)
@@ -94,9 +98,9 @@ class Reduce(Template[ReduceProblem]):
                 # Enough neighbouring rows stay together to fill a cache line.
                 lanes = power_of_two_below(min(spare, length / 2, threads / min(row_count, 8)))
             else:
-                lanes = power_of_two_below(
-                    min(max(spare, 32, length / 32), threads, max(length / 4, min(length, 32)))
-                )
+                # A warp at least reads a row together, and each lane has a few vectors if it can.
+                useful = max(length / 4, min(length, _WARP))
+                lanes = power_of_two_below(min(max(spare, _WARP, length / 32), useful, threads))
             splits = int(min(spare / lanes, length / lanes / 16, 1024))
         return {"lanes": lanes, "splits": splits if splits > 1 and is_single_pass(problem) else 1}
 
@@ -127,31 +131,15 @@ class Reduce(Template[ReduceProblem]):
         reductions = problem.reductions
         dtype, results = reductions[0].result.dtype, [reduction.result for reduction in reductions]
         if context.on_cpu:
-            row_length = context.present(columns.elements) * rows.width
-            is_fixed = isinstance(columns.elements, int)
-            threads, run = (
-                1,
-                power_of_two_below(_CPU_RUN_ELEMENTS / max(row_length, 1)) if is_fixed else 16,
-            )
-            run = (
-                min(run, power_of_two_below(rows.vectors / 4))
-                if isinstance(rows.vectors, int)
-                else run
-            )
+            threads, run = 1, _rows_for_one_thread(rows, columns)
         else:
-            threads, run = (
-                max(min(256 if across_rows else 128, context.target.max_group_size), lanes),
-                1,
-            )
+            usual = min(256 if across_rows else 128, context.target.max_group_size)
+            threads, run = max(usual, lanes), 1
         per_group = threads // lanes * run
         rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
         lane_stride = threads // lanes if across_rows else 1
-        shuffles = (
-            context.target.nvidia_sm >= 70
-            and not across_rows
-            and lanes <= 32
-            and c_type(dtype) in ("float", "int")
-        )
+        is_one_warp = context.target.nvidia_sm >= 70 and not across_rows and lanes <= _WARP
+        shuffles = is_one_warp and c_type(dtype) in ("float", "int")
         width = max(rows.width, columns.width)
 
         builder = context.builder()
@@ -177,14 +165,10 @@ class Reduce(Template[ReduceProblem]):
             AS_RESULT=f"as_{c_type(dtype)}",
         )
         builder.macro("FROM_LANE(x)", "((x) & 1)" if dtype.kind == "b" else "(x)")
-        builder.macro(
-            "STAGE_START(s)",
-            "(" + "".join(f"(s) == {s} ? {n} : " for s, n in enumerate(starts)) + "0)",
-        )
+        choices = "".join(f"(s) == {stage} ? {start} : " for stage, start in enumerate(starts))
+        builder.macro("STAGE_START(s)", f"({choices}0)")
         combines = [reduction.combine for reduction in reductions]
-        builder.identities(
-            "identity", [reduction.identity for reduction in reductions], dtype, width
-        )
+        builder.identities("identity", [r.identity for r in reductions], dtype, width)
         builder.combiner("combine_terms", combines, dtype, width)
         builder.combiner("combine_results", combines, dtype, rows.width)
         for n, stage in enumerate(problem.stages):

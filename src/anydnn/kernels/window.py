@@ -15,6 +15,7 @@ from anydnn.kernels.walk import Walk, accesses
 
 _MOST_TAPS, _MOST_LINES = 11, 49
 _THREADS_PER_UNIT = 512
+_BEST_STRIP = 4
 
 
 def _sliding_axis(problem: ReduceProblem) -> Variable | None:
@@ -37,22 +38,11 @@ class Pooling(Template[ReduceProblem]):
     weighted = False
 
     def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
-        if (
-            len(problem.reductions) > 1
-            or problem.element_stores
-            or not problem.rows
-            or not problem.columns
-        ):
+        if len(problem.reductions) > 1 or problem.element_stores or not problem.rows:
             return "it computes one reduction for each output"
-        taps, lines = (
-            problem.columns[-1].extent,
-            index.product(a.extent for a in problem.columns[:-1]),
-        )
-        if not (
-            isinstance(taps, int)
-            and isinstance(lines, int)
-            and 0 < taps <= _MOST_TAPS
-            and lines <= _MOST_LINES
+        *lines, taps = (axis.extent for axis in problem.columns)
+        if taps not in range(1, _MOST_TAPS + 1) or index.product(lines) not in range(
+            _MOST_LINES + 1
         ):
             return f"its windows are fixed, of at most {_MOST_LINES} lines of {_MOST_TAPS} taps"
         if _sliding_axis(problem) is None:
@@ -73,11 +63,9 @@ class Pooling(Template[ReduceProblem]):
         strip, taps = parameters["strip"], context.present(problem.columns[-1].extent)
         threads = context.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
         starved = not context.on_cpu and threads < context.target.compute_units * _THREADS_PER_UNIT
-        return (
-            0.99
-            if strip > 1 and (starved or strip > 4)
-            else (strip + taps - 1) / (strip * taps) * 0.98
-        )
+        if strip > 1 and (starved or strip > _BEST_STRIP):
+            return 0.99
+        return float(0.98 * (strip + taps - 1) / (strip * taps))
 
     def kernels(
         self, problem: ReduceProblem, parameters: Parameters, context: Context
@@ -109,7 +97,7 @@ class Pooling(Template[ReduceProblem]):
         threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
         run = max(run // 4 // strip, 1)
 
-        builder = context.builder()
+        builder, has_few_lines = context.builder(), context.present(lines.vectors) <= 3
         builder.define(
             term_t=c_type(dtype, walk.width),
             VECTORS=walk.vectors,
@@ -118,19 +106,14 @@ class Pooling(Template[ReduceProblem]):
             STRIP=strip,
             TAPS=taps.extent,
             LINES=lines.vectors,
-            UNROLL_LINES="UNROLL"
-            if context.present(lines.vectors) <= 3 and not context.on_cpu
-            else "",
+            UNROLL_LINES="UNROLL" if has_few_lines and not context.on_cpu else "",
         )
         builder.identities("identity", [reduction.identity], dtype, walk.width)
         builder.combiner("combine", [reduction.combine], dtype, walk.width)
         builder.read_many("load_line", [walk, lines], terms, [reduction.identity] * len(terms))
         builder.write("store", [walk, Walk("step", (within,))], stores, [result])
-        return [
-            builder.kernel(
-                self.name, ["window.cl"], ceil_divide(walk.vectors, threads * run), threads
-            )
-        ]
+        groups = ceil_divide(walk.vectors, threads * run)
+        return [builder.kernel(self.name, ["window.cl"], groups, threads)]
 
 
 class Depthwise(Pooling):

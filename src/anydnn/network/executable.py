@@ -11,7 +11,7 @@ import numpy as np
 from anydnn.compiler.memory import arena_offsets
 from anydnn.compiler.program import Branch, Program, Read, Repeat, Stage, Step, kernels_in
 from anydnn.errors import InputError
-from anydnn.expr.index import compile_sizes, symbols_in
+from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import RELATIONS, Scope, map_sizes

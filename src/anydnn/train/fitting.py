@@ -84,10 +84,8 @@ class Fit:
                 batch = next(waiting, None)  # It loads while the device works.
             finally:
                 total, terms = loss.totals()
-                progress.loss_sum, progress.terms = (
-                    progress.loss_sum + total,
-                    progress.terms + terms,
-                )
+                progress.loss_sum = progress.loss_sum + total
+                progress.terms = progress.terms + terms
                 progress.batch += 1
             self._pause(must_save=False)
 

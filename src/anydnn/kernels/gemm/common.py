@@ -129,10 +129,8 @@ class GemmMember(Template[GemmProblem]):
     ) -> list[Kernel]:
         """Adds the grid and the store. Splits are summed in order, here or by a second launch."""
         rows, columns, depth, splits = tile.rows, tile.columns, tile.depth, tile.splits
-        row_tiles, column_tiles = (
-            ceil_divide(problem.m.extent, rows),
-            ceil_divide(problem.n.extent, columns),
-        )
+        row_tiles = ceil_divide(problem.m.extent, rows)
+        column_tiles = ceil_divide(problem.n.extent, columns)
         steps = ceil_divide(problem.k.extent, depth)
         builder.define(
             ROWS=rows,

@@ -74,14 +74,10 @@ class PortableGemm(GemmMember):
             parameters[key] for key in ("rows", "columns", "depth", "splits")
         )
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
-        each_unit, steps = (
-            math.ceil(groups / context.target.compute_units),
-            math.ceil(k / depth / splits),
-        )
-        blocks, threads = (
-            parameters["block_rows"] * parameters["block_columns"],
-            _threads(parameters),
-        )
+        each_unit = math.ceil(groups / context.target.compute_units)
+        steps = math.ceil(k / depth / splits)
+        blocks = parameters["block_rows"] * parameters["block_columns"]
+        threads = _threads(parameters)
         arithmetic = rows * columns * depth / _RATES[blocks] + (rows + columns) * depth / 16
         throughput = each_unit * (steps * arithmetic + rows * columns / 8)
         resident = min(each_unit, max((512 if blocks == 4 else 768) // threads, 1), 8)

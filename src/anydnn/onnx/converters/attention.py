@@ -184,21 +184,17 @@ def group_query_attention(
     if key is None or value is None:
         packed = _by_head(query, num_heads + 2 * kv_num_heads)
         query, key, value = ops.split(packed, [num_heads, num_heads + kv_num_heads], 1)
-    query, key, value = (
-        _by_head(query, num_heads),
-        _by_head(key, kv_num_heads),
-        _by_head(value, kv_num_heads),
-    )
+    query = _by_head(query, num_heads)
+    key = _by_head(key, kv_num_heads)
+    value = _by_head(value, kv_num_heads)
     length, ends = query.shape[2], ops.flatten(last_places).astype("int64") + 1
     starts = ops.maximum(ends - length, 0)  # a first prompt may be padded on its right
     places = starts[:, None] + ops.arange(length)
     if do_rotary and cos is not None and sin is not None:
         query, key = (_rotated(x, places, cos, sin, rotary_interleaved) for x in (query, key))
     capacity = total_length if past_key is None else maximum(total_length, past_key.shape[2])
-    key, value = (
-        _written_into(past_key, key, starts, capacity),
-        _written_into(past_value, value, starts, capacity),
-    )
+    key = _written_into(past_key, key, starts, capacity)
+    value = _written_into(past_value, value, starts, capacity)
     age = places[:, None, :, None] - ops.arange(capacity)
     is_visible = (age >= 0) & (ops.arange(capacity) < along(ends, 0, 4))
     if local_window_size >= 0:

@@ -54,10 +54,8 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Value:
-    a, b = (
-        ops.moveaxis(a, 0, -2) if transBatchA else a,
-        ops.moveaxis(b, 0, -2) if transBatchB else b,
-    )
+    a = ops.moveaxis(a, 0, -2) if transBatchA else a
+    b = ops.moveaxis(b, 0, -2) if transBatchB else b
     return ops.gemm(a, b, None, alpha, 0, bool(transA) and a.ndim > 1, bool(transB) and b.ndim > 1)
 
 

@@ -104,10 +104,8 @@ def resize(
     opset: int,
 ) -> Value:
     check_mode(mode := _MODES.get(mode, mode))
-    transformation, rounding = (
-        coordinate_transformation_mode,
-        choose("nearest_mode", nearest_mode, _ROUNDINGS),
-    )
+    transformation = coordinate_transformation_mode
+    rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     if opset < 11 and roi is not None:  # the second input was the scales then
         transformation, scales = "asymmetric", as_array(roi).tolist()
     elif opset < 11:

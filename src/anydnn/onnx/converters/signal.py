@@ -91,11 +91,9 @@ def mel_weight_matrix(
     low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lowest, highest))
     mels = low + np.arange(bands + 2) * (high - low) / (bands + 2)
     edges = constant((length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate, "float32")
-    start, peak, end, bins = (
-        edges[:-2],
-        edges[1:-1],
-        edges[2:],
-        ops.arange(length // 2 + 1)[:, None],
-    )
+    start = edges[:-2]
+    peak = edges[1:-1]
+    end = edges[2:]
+    bins = ops.arange(length // 2 + 1)[:, None]
     slope = ops.where(bins < peak, (bins - start) / (peak - start), (end - bins) / (end - peak))
     return ops.where(bins == peak, 1, ops.maximum(slope, 0)).astype(dtype_of(output_datatype))
