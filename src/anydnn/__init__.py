@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from anydnn.graph.topology import Topology
     from anydnn.network.network import Network, compile
     from anydnn.onnx.model import Model, load
-    from anydnn.runtime import Device, DeviceArray, devices, to_device
+    from anydnn.runtime import Device, DeviceArray, adopt, devices, to_device
     from anydnn.train import SGD, Adam, AdamW, Trainer
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "Trainer",
     "UnsupportedError",
     "Value",
+    "adopt",
     "compile",
     "devices",
     "grad",
@@ -60,7 +61,7 @@ _MODULES = {
     "graph.topology": ("Topology",),
     "network.network": ("Network", "compile"),
     "onnx.model": ("Model", "load"),
-    "runtime": ("Device", "DeviceArray", "devices", "to_device"),
+    "runtime": ("Device", "DeviceArray", "adopt", "devices", "to_device"),
     "train": ("SGD", "Adam", "AdamW", "Trainer"),
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
-from anydnn.compiler.fusion import BranchItem, Fusion, LoopItem
+from anydnn.compiler.fusion import BranchItem, CustomItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
 from anydnn.compiler.program import Branch, Implementation, Read, Repeat, Step, Task
 from anydnn.compiler.reuse import Selections
@@ -14,9 +14,11 @@ from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import count, same
+from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.problems import Store
+from anydnn.kernels.custom import user_kernel
+from anydnn.kernels.problems import Problem, Store
 from anydnn.kernels.selector import Selection, select
 from anydnn.kernels.template import Context
 from anydnn.tensor import dtype as dtypes
@@ -46,6 +48,8 @@ def _needed_buffers(fusion: Fusion) -> Iterator[Buffer]:
         for item in sequence.items:
             if isinstance(item, Group):
                 yield from (sequence.region.homes[value].buffer for value in item.reads)
+            elif isinstance(item, CustomItem):
+                yield from item.buffers
             elif not isinstance(item, LoopItem):
                 yield item.buffer if isinstance(item, Read) else item.predicate
 
@@ -58,6 +62,7 @@ class Emitter:
         self.needed = {*outputs, *self.buffers.aliases, *_needed_buffers(fusion)}
         self.implementations: dict[Label, Implementation] = {}
         self.tasks: dict[str, Task] = {}
+        self.contents: dict[Buffer, str] = {}
         self._selections = Selections(self.settings.cache)
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
@@ -69,9 +74,22 @@ class Emitter:
                 steps.append(Repeat(item.count, item.counter, self.steps(item.body), item.until))
             elif isinstance(item, BranchItem):
                 steps.append(Branch(item.predicate, *map(self.steps, item.branches)))
+            elif isinstance(item, CustomItem):
+                steps.append(self._custom(item))
             else:
                 steps.append(item)
+        self.contents |= {
+            home.buffer: value.node.label.id
+            for value, home in fusion.region.homes.items()
+            if value.node.label
+        }
         return tuple(steps)
+
+    def _custom(self, item: CustomItem) -> Kernel:
+        op, label = item.node.op, item.node.label
+        assert isinstance(op, Custom) and label
+        self.implementations[label.written] = Implementation("custom", op.outputs)
+        return replace(user_kernel(op, item.buffers), nodes=(label.id,))
 
     def _kernels(self, group: Group) -> list[Kernel]:
         homes = group.region.homes
@@ -84,7 +102,8 @@ class Emitter:
             return []
         labels = sorted(group.labels, key=lambda label: label.serial)
         try:
-            selection = self._select(group, stores)
+            problem = group.problem(stores)
+            selection = self._select(group, problem, stores)
         except UnsupportedError as error:
             raise UnsupportedError(f"{', '.join(map(str, labels[:3]))}: {error}") from None
         layouts = tuple(homes[value].layout for value in stores)
@@ -94,12 +113,13 @@ class Emitter:
                 self.implementations[label] = Implementation(
                     selection.template, layouts, selection.verdicts
                 )
+        ids = tuple(label.id for label in labels)
         return [
-            replace(kernel, nodes=tuple(label.id for label in labels))
+            replace(kernel, nodes=ids, problem=problem, verdicts=selection.verdicts)
             for kernel in selection.kernels
         ]
 
-    def _select(self, group: Group, stores: Mapping[Value, Store]) -> Selection:
+    def _select(self, group: Group, problem: Problem, stores: Mapping[Value, Store]) -> Selection:
         settings, homes = self.settings, group.region.homes
         elements = [*group.shared_elements(), *(store.value for store in stores.values())]
         types = {x.dtype for x in scalar.operands_first(elements)}
@@ -110,7 +130,6 @@ class Emitter:
             size >= _NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
         )
         context = Context(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
-        problem = group.problem(stores)
         keys = (*(label.id for label in group.labels), problem.family)
         override = next((settings.kernels[key] for key in keys if key in settings.kernels), None)
         measured = None

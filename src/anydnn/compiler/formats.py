@@ -13,6 +13,7 @@ from anydnn.compiler.markers import Part, Weight
 from anydnn.expr.index import product
 from anydnn.expr.size import Shape, indices_of, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce
+from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Permute, Reshape, View, Window
 from anydnn.graph.node import Node, Value
@@ -53,6 +54,8 @@ def _preference(node: Node, value: Value, given: Sequence[_Preference]) -> _Pref
     op, plain = node.op, range(value.ndim)
     if isinstance(op, Stored | Weight):
         return _Preference(1, op.layout.format.order)
+    if isinstance(op, Custom):
+        return _Preference(2, op.outputs[value.position].format.order)
     if isinstance(op, Elementwise | Concat):
         # The operand that spans the most axes has the most to say about their order.
         spans = [sum(not same(size, 1) for size in x.shape) for x in node.operands]

@@ -21,6 +21,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope, Size, index_of, present, same
 from anydnn.graph.compute import Reduce
 from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.custom import Custom
 from anydnn.graph.movement import Concat
 from anydnn.graph.node import Node, Value, in_order, in_written_order
 
@@ -45,13 +46,20 @@ class BranchItem:
 
 
 @dataclass
+class CustomItem:
+    node: Node
+    buffers: list[Buffer]
+    """Those of its operands, then those of its results."""
+
+
+@dataclass
 class Fusion:
     """One sequence of kernels: the whole program, a loop's body or a branch."""
 
     region: Region
     settings: Settings
     scope: Scope
-    items: list[Group | Read | LoopItem | BranchItem] = field(default_factory=list)
+    items: list[Group | Read | LoopItem | BranchItem | CustomItem] = field(default_factory=list)
     updates: dict[Value, Home] = field(default_factory=dict)
     """Values that become the contents of these homes when the sequence ends."""
     assigned: dict[Value, Home] = field(default_factory=dict)
@@ -84,7 +92,7 @@ class Fusion:
         self.place([value])
         self._close(Read(self.region.homes[value].buffer, meanings))
 
-    def _close(self, item: Read | LoopItem | BranchItem) -> None:
+    def _close(self, item: Read | LoopItem | BranchItem | CustomItem) -> None:
         self.items.append(item)
         self.first_open = len(self.items)
 
@@ -104,6 +112,12 @@ class Fusion:
             self._place_loop(node, node.op)
         elif isinstance(node.op, Cond):
             self._place_branches(node, node.op)
+        elif isinstance(node.op, Custom):
+            homes = self.region.homes
+            homes.update((x, self._home(x)) for x in node.results)
+            self._close(
+                CustomItem(node, [homes[x].buffer for x in (*node.operands, *node.results)])
+            )
         elif not node.operands or (
             isinstance(node.op, Concat) and isinstance(node.operands[0].op, Part)
         ):

@@ -9,6 +9,7 @@ from anydnn.compiler.homes import Buffers, Home
 from anydnn.compiler.inline import Inliner
 from anydnn.compiler.markers import Weight
 from anydnn.compiler.rewrite import keeps_elements
+from anydnn.compiler.settings import Settings
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Symbol, Variable
 from anydnn.expr.scalar import Buffer, Scalar
@@ -26,7 +27,7 @@ from anydnn.graph.movement import (
 from anydnn.graph.node import Label, Value
 from anydnn.kernels import problems
 from anydnn.kernels.problems import GemmOperand, Problem, Reduction, Store
-from anydnn.tensor.dtype import DType, float32
+from anydnn.tensor.dtype import float32
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Region:
     stored: Container[Value]
     homes: dict[Value, Home]
     buffers: Buffers
-    precision: DType | None
+    settings: Settings
     loops: dict[object, Symbol] = field(default_factory=dict)
 
 
@@ -258,7 +259,8 @@ class GemmGroup(Group):
     def _operand(self, x: Value, axes: Sequence[Variable], product: Value) -> GemmOperand:
         buffers = self.region.buffers
         self.sizes.add(x.size)
-        dtype = self.region.precision if self.region.precision and x.dtype == float32 else x.dtype
+        precision = self.region.settings.precision_of(product.node.label)
+        dtype = precision if precision and x.dtype == float32 else x.dtype
         if isinstance(x.op, Weight):
             return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
         element = self._read(x, tuple(map(_position, axes)))

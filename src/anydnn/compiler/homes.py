@@ -9,6 +9,7 @@ from anydnn.compiler.markers import Weight
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Shape, Size, ceil_divide, index_of, same
+from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.movement import Arrange, At
 from anydnn.graph.node import Label, Value, with_axis
@@ -91,6 +92,8 @@ class Buffers:
         op, dtype = value.op, self.types[value]
         if isinstance(op, Stored | Weight):
             return replace(op.layout, dtype=dtype)
+        if isinstance(op, Custom):
+            return op.outputs[value.position]
         if isinstance(op, Arrange):
             return Layout(dtype, value.shape, op.format, op.padding)
         return Layout(

@@ -10,17 +10,17 @@ from dataclasses import dataclass
 
 from anydnn.compiler.formats import lie_alike
 from anydnn.compiler.markers import Part, Weight
-from anydnn.compiler.rewrite import ANCHORS, keeps_elements, users_of
+from anydnn.compiler.rewrite import ANCHORS, SEALED, decoded_weights, keeps_elements, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import present, same
 from anydnn.graph.compute import Elementwise, Gather, Map, Matmul, Scatter
-from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
 from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
-from anydnn.tensor.dtype import HALVES, DType
+from anydnn.tensor.dtype import BYTES, HALVES, DType
 from anydnn.tensor.layout import Format
 
 _MOST_COST, _MOST_SOURCES, _MOST_DEPTH = 200, 12, 40
@@ -68,6 +68,7 @@ class _Materializer:
         self.stored: set[Value] = set()
         self.inlined: dict[Value, _Inlined] = {}
         self.latest_anchor: dict[Node, int] = {}
+        self.decoded = decoded_weights(self.nodes)
 
     def run(self) -> set[Value]:
         for node in self.nodes:
@@ -78,7 +79,7 @@ class _Materializer:
             if self._must_store(node):
                 self.stored.update(node.results)
         for node in self.nodes:
-            if isinstance(node.op, ANCHORS) and not isinstance(node.op, Loop | Cond):
+            if isinstance(node.op, ANCHORS) and not isinstance(node.op, SEALED):
                 self.stored.add(self._end_of_epilogue(node.results[0]))
             for position, operand in enumerate(node.operands):
                 self._consider_operand(node, position, operand)
@@ -151,7 +152,7 @@ class _Materializer:
         op, summary = node.op, self._summary(operand)
         is_trivial = summary.cost <= _CHEAP and summary.streams(operand) <= 1
         if isinstance(op, Matmul):
-            self._consider_factor(operand, is_trivial)
+            self._consider_factor(node, operand, is_trivial)
         elif same(operand.size, 1) and not node.loops:
             if summary.cost > _CHEAP_FOR_ONE_NUMBER:
                 self._store_base(operand)
@@ -171,13 +172,15 @@ class _Materializer:
             ):
                 self._store_base(operand)
 
-    def _consider_factor(self, operand: Value, is_trivial: bool) -> None:
+    def _consider_factor(self, node: Node, operand: Value, is_trivial: bool) -> None:
         """A product reads each element many times, and tensor cores want plain 16-bit bytes."""
+        if operand in self.decoded:
+            return
         views = [operand]
         while views[-1] is not self._base(operand):
             views.append(views[-1].operands[0])
-        base, wanted = views[-1], self.settings.precision or self.types[operand]
-        wants_bytes = self.settings.target.nvidia_sm >= 80 and wanted in HALVES
+        base, wanted = views[-1], self.settings.precision_of(node.label) or self.types[operand]
+        wants_bytes = self.settings.target.nvidia_sm >= 80 and wanted in (*HALVES, *BYTES)
         if (
             wants_bytes
             or not is_trivial
@@ -201,7 +204,7 @@ class _Materializer:
             1 + max((part.depth for part in parts), default=0),
         )
         self.inlined[value] = summary
-        if value in self.stored:
+        if value in self.stored or value in self.decoded:
             return
         is_too_large = summary.cost > _MOST_COST or len(summary.sources) > _MOST_SOURCES
         is_shared = len(self.users[value]) > 1 and not same(value.size, 1)

@@ -9,7 +9,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from anydnn.compiler.program import Arena, Branch, Read, Repeat, Step, Tenant
+from anydnn.compiler.program import Arena, Branch, Read, Repeat, Step, Tenant, kernels_in
 from anydnn.errors import OutOfMemoryError
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
@@ -28,7 +28,7 @@ class _Life:
         return self.first <= other.last and other.first <= self.last
 
 
-def _lives(stages: Sequence[Sequence[Step]]) -> dict[Buffer, _Life]:
+def lifetimes(stages: Sequence[Sequence[Step]]) -> dict[Buffer, _Life]:
     lives: dict[Buffer, _Life] = {}
     clock, loops = count(), []
 
@@ -121,12 +121,21 @@ def plan_memory(
     limit: int,
 ) -> list[tuple[Arena, ...]]:
     """Each stage's arenas, for the buffers that it is the first to touch."""
-    lives = {buffer: life for buffer, life in _lives(stages).items() if buffer not in outside}
+    lives = {buffer: life for buffer, life in lifetimes(stages).items() if buffer not in outside}
     by_stage = (
         {b: life for b, life in lives.items() if life.stage == stage}
         for stage in range(len(stages))
     )
-    return [_pack(born, nbytes, scope, limit) for born in by_stage]
+    # A kernel that takes no offsets needs each buffer at the start of an arena.
+    kernels = (kernel for steps in stages for kernel in kernels_in(steps))
+    alone = {buffer for k in kernels if not k.takes_offsets for buffer in k.buffers}
+    return [
+        (
+            *_pack({b: life for b, life in born.items() if b not in alone}, nbytes, scope, limit),
+            *((Tenant(buffer, nbytes[buffer], ()),) for buffer in born if buffer in alone),
+        )
+        for born in by_stage
+    ]
 
 
 def arena_offsets(arena: Arena, nbytes: Sequence[int]) -> tuple[list[int], int]:

@@ -21,10 +21,10 @@ from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.weights import extract_weights
 from anydnn.compiler.precision import storage_types
 from anydnn.compiler.program import Implementation, Program, Read, Stage, Step
+from anydnn.compiler.rewrite import SEALED
 from anydnn.compiler.settings import Settings
 from anydnn.compiler.state import update_in_place
 from anydnn.expr.size import Guard
-from anydnn.graph.control import Cond, Loop
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph
@@ -48,17 +48,19 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
 def compile_graph(
     graph: Graph, settings: Settings, after_pass: Callable[[str, Graph], None] | None = None
 ) -> Program:
+    if after_pass:
+        after_pass("as_written", graph)
     for run_pass, is_required in PASSES:
         if is_required or settings.optimize:
             graph = run_pass(graph, settings)
             if after_pass:
                 after_pass(run_pass.__name__, graph)
 
-    buffers = Buffers(choose_formats(graph.nodes()), storage_types(graph, settings.precision))
+    buffers = Buffers(choose_formats(graph.nodes()), storage_types(graph, settings))
     stored = choose_stored(graph, buffers.formats, buffers.types, settings)
     graph = _skip_needless_deliveries(graph, stored, buffers)
 
-    fusion = Fusion(Region(stored, {}, buffers, settings.precision), settings, graph.scope)
+    fusion = Fusion(Region(stored, {}, buffers, settings), settings, graph.scope)
     for name, value in graph.updates.items():
         fusion.updates[value] = buffers.variable(name, graph.variables[name])
     for reading in graph.readings:
@@ -86,6 +88,8 @@ def compile_graph(
         faults=tuple(buffers.faults),
         implementations=emitter.implementations,
         tasks=emitter.tasks,
+        nbytes=buffers.nbytes,
+        contents=emitter.contents,
     )
     used = {buffer for kernel in program.kernels for buffer in kernel.buffers}
     weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}
@@ -103,7 +107,7 @@ def _skip_needless_deliveries(graph: Graph, stored: set[Value], buffers: Buffers
 
     def source(delivery: Value) -> Value:
         (x,), wanted = delivery.operands, buffers.layout_of(delivery)
-        if x not in stored or x in claimed or not x.operands or isinstance(x.op, Loop | Cond):
+        if x not in stored or x in claimed or not x.operands or isinstance(x.op, SEALED):
             return delivery
         given = buffers.layout_of(x)
         is_alike = given.dtype == wanted.dtype and lie_alike(given.format, wanted.format, x.shape)

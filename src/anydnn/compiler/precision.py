@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from anydnn.compiler.markers import Delivery, Part, Weight
-from anydnn.compiler.rewrite import keeps_elements
+from anydnn.compiler.rewrite import SEALED, keeps_elements
+from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Map, Matmul, Reduce
-from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Concat, View, Window
 from anydnn.graph.node import Node, Value, in_order
@@ -106,13 +107,23 @@ def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
     return chosen | downstream
 
 
-def storage_types(graph: Graph, precision: DType | None) -> dict[Value, DType]:
-    nodes = graph.nodes()
+def _kept(nodes: Sequence[Node], settings: Settings) -> set[Value]:
+    """What the nodes that the user keeps in float32 read and write, through any views."""
+    own = [node for node in nodes if node.label and not settings.precision_of(node.label)]
+    kept = {value for node in own for value in (*node.operands, *node.results)}
+    for node in reversed(nodes):
+        if isinstance(node.op, View) and node.results[0] in kept:
+            kept.update(node.operands)
+    return kept
+
+
+def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
+    nodes, precision = graph.nodes(), settings.precision
     wide = (_needing_float32(nodes) | _leading_to(graph.updates.values())) - _factors(nodes)
-    narrowed = _worth_narrowing(nodes) - wide if precision else set()
+    narrowed = _worth_narrowing(nodes) - wide - _kept(nodes, settings) if precision else set()
     types: dict[Value, DType] = {}
     for node in nodes:
-        is_declared = isinstance(node.op, Stored | Delivery | Carried | Loop | Cond | Bitcast)
+        is_declared = isinstance(node.op, (Stored, Delivery, Carried, Bitcast, *SEALED))
         for value in node.results:
             types[value] = value.dtype
             if is_declared:

@@ -108,6 +108,9 @@ class Program:
     """The message for each value of the fault word, from 1."""
     implementations: Mapping[Label, Implementation]
     tasks: Mapping[str, Task]
+    nbytes: Mapping[Buffer, Index]
+    contents: Mapping[Buffer, str]
+    """The id of the node whose result each buffer holds."""
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from anydnn.compiler.markers import Weight
 from anydnn.expr.size import Size, map_sizes, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
+from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Constant, Iota, Variable
-from anydnn.graph.movement import Arrange, Concat, Permute, Reshape, View
+from anydnn.graph.movement import Arrange, Concat, Packed, Permute, Reshape, View
 from anydnn.graph.node import Label, Node, Value, in_order, labelled
 from anydnn.graph.trace import Graph
 
 Rule = Callable[[Node, Sequence[Value]], "Value | Sequence[Value] | None"]
 """From a node and its operands' replacements to its results' replacements; None keeps the op."""
 
-ANCHORS = (Matmul, Reduce, Scan, Sort, Scatter, Loop, Cond)
+SEALED = (Loop, Cond, Custom)
+"""Ops that take stored operands and give stored results: nothing fuses into them."""
+ANCHORS = (Matmul, Reduce, Scan, Sort, Scatter, *SEALED)
 """Ops that have a kernel's shape of their own. All others fuse into one of these, or into a map."""
 
 _UNLABELLED = Label("", "data")
@@ -70,7 +74,11 @@ def known_before_the_run(graph: Graph) -> set[Value]:
             isinstance(op, Variable) and op.name not in graph.updates
         ):
             is_known = isinstance(value.size, int)
-        elif isinstance(op, Loop | Cond) or not node.operands or not isinstance(value.size, int):
+        elif (
+            isinstance(op, (*SEALED, Packed))
+            or not node.operands
+            or not isinstance(value.size, int)
+        ):
             is_known = False
         else:
             # The host computes nothing heavy from a variable: that might be the user's real work.
@@ -103,4 +111,17 @@ def keeps_elements(node: Node, operand: Value) -> bool:
     """Whether each element of the result stands for exactly one element of this operand."""
     if isinstance(node.op, Elementwise):
         return same(operand.size, node.results[0].size)
-    return isinstance(node.op, Reshape | Permute | Arrange)
+    return isinstance(node.op, Reshape | Permute | Arrange | Packed)
+
+
+def decoded_weights(nodes: Sequence[Node]) -> set[Value]:
+    """What is computed, element by element, from packed weights and other fixed numbers alone."""
+    fixed: set[Value] = set()
+    decoded: set[Value] = set()
+    for node in nodes:
+        is_pointwise = isinstance(node.op, View | Elementwise) and fixed.issuperset(node.operands)
+        if is_pointwise or isinstance(node.op, Weight | Constant | Iota):
+            fixed.update(node.results)
+            if isinstance(node.op, Packed) or not decoded.isdisjoint(node.operands):
+                decoded.update(node.results)
+    return decoded

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Protocol
 
+from anydnn.graph.node import Label
 from anydnn.kernels.selector import Choice, Override
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
@@ -25,7 +27,14 @@ class Settings:
     optimize: bool = True
     kernels: Mapping[str, Override] = field(default_factory=dict)
     """Templates to force, by a node's id or by family."""
+    keep_float32: Sequence[str] = ()
+    """Patterns for the ids of nodes that `precision` leaves alone."""
     tuned: Callable[[str], Choice | None] = field(default=lambda key: None)
     """From a problem's tuning key to the choice that was measured to be fastest."""
     cache: Cache | None = None
     """Keeps written kernels from one process to the next, for this target and these sources."""
+
+    def precision_of(self, label: Label | None) -> DType | None:
+        name = label.id.removesuffix(":grad") if label else ""
+        is_kept = any(name == p or fnmatchcase(name, p) for p in self.keep_float32)
+        return None if is_kept else self.precision

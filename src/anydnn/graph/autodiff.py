@@ -10,6 +10,7 @@ from functools import partial
 from anydnn.errors import ShapeError
 from anydnn.graph import compute, movement
 from anydnn.graph.control import Carried, Cond, Loop, loop
+from anydnn.graph.custom import Custom
 from anydnn.graph.gradients import core_gradients, unbroadcast, zeros_like
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Label, Node, Value, current_label, in_written_order, labelled
@@ -85,6 +86,9 @@ class _Backward:
             ]
         if isinstance(op, Call):
             return zip(node.expansion, grads, strict=True)
+        if isinstance(op, Custom):
+            found = op.gradients(node, _or_zeros(grads, node.results))
+            return zip(node.operands, found, strict=True)
         if isinstance(op, Cond):
             return self._through_cond(node, op, grads)
         if isinstance(op, Loop):

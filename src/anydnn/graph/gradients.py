@@ -25,6 +25,7 @@ from anydnn.graph.movement import (
     Arrange,
     Broadcast,
     Concat,
+    Packed,
     Pad,
     Permute,
     Reshape,
@@ -215,7 +216,7 @@ def core_gradients(node: Node, g: Value) -> Gradients:
             return _FUNCTION_RULES[op.function](g, y, *operands)
         case Select():
             return None, _where(x, g), _where(x, 0, g)
-        case Cast() | Broadcast() | Arrange():
+        case Cast() | Broadcast() | Arrange() | Packed():
             return [g]
         case Reshape():
             return [movement.reshape(g, x.shape)]

@@ -249,6 +249,20 @@ class Arrange(View):
 
 
 @dataclass(frozen=True)
+class Packed(View):
+    """The operand itself. What follows from it is not folded, so it stays small on the device."""
+
+    def result_type(self, x: Value) -> TensorType:
+        return x.shape, x.dtype
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def source(self, at: At, shape: Shape) -> At:
+        return at
+
+
+@dataclass(frozen=True)
 class Concat(CoreOp):
     axis: int
 

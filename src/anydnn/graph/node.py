@@ -148,6 +148,11 @@ class Value:
 
     __hash__ = object.__hash__
 
+    @property
+    def position(self) -> int:
+        """Which of its node's results it is."""
+        return [id(result) for result in self.node.results].index(id(self))
+
     def __bool__(self) -> NoReturn:
         raise ShapeError(
             f"{self} has no truth value until the graph runs; use ops.where or ops.cond"

@@ -136,11 +136,18 @@ def reorder(x: Value, format: str | Format | None = None, padding: PaddingLike =
 @primitive
 def matmul(a: Value, b: Value) -> Value:
     """a @ b, with NumPy's rules for vectors and batches. Sums of 16-bit floats are float32."""
+    dtype = compute.common_dtype(a, b)
+    sums = dtypes.int32 if dtype == dtypes.bool_ else dtype
+    return compute.cast(
+        multiply_matrices(compute.cast(a, dtype), compute.cast(b, dtype), sums), dtype
+    )
+
+
+def multiply_matrices(a: Value, b: Value, sums: dtypes.DType) -> Value:
+    """`matmul`, with the operands' types as they are."""
     if a.ndim == 0 or b.ndim == 0 or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"{a.shape} times {b.shape}: the inner sizes must be equal")
-    dtype = compute.common_dtype(a, b)
-    product = compute.Matmul(dtypes.int32 if dtype == dtypes.bool_ else dtype)
-    a, b = compute.cast(a, dtype), compute.cast(b, dtype)
+    product = compute.Matmul(sums)
     rows, inner, columns = a.shape[-2:-1], a.shape[-1], b.shape[-1:] if b.ndim > 1 else ()
     batch = movement.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     m, n = count(rows), count(columns)
@@ -150,7 +157,7 @@ def matmul(a: Value, b: Value) -> Value:
         a = movement.broadcast(a, (*batch, m, inner)).reshape(count(batch), m, inner)
         b = movement.broadcast(b, (*batch, inner, n)).reshape(count(batch), inner, n)
         result = product(a, b)
-    return compute.cast(movement.reshape(result, (*batch, *rows, *columns)), dtype)
+    return movement.reshape(result, (*batch, *rows, *columns))
 
 
 def slice_axis(x: Value, axis: int, start: Size | None, stop: Size | None, step: int) -> Value:

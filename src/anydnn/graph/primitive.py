@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from anydnn.errors import InputError, ShapeError, UnsupportedError
 from anydnn.expr.size import SymbolicSize
+from anydnn.graph.compute import Cast
 from anydnn.graph.leaves import as_value
+from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Label, Node, Op, Value, current_label, labelled
 from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.layout import Format, PaddingLike, parse_padding
 
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,6 +32,16 @@ class _Slot:
 
 
 _SLOT = _Slot()
+_FORCED = ("output_dtype", "output_format", "output_padding")
+
+
+def _stored_as(
+    x: Value, dtype: DTypeLike | None, format: str | Format | None, padding: PaddingLike
+) -> Value:
+    x = x if dtype is None else Cast(dtypes.as_dtype(dtype))(x)
+    if format is None and padding is None:
+        return x
+    return Arrange(Format.parse(format, x.ndim), parse_padding(padding, x.ndim), required=True)(x)
 
 
 def values_in(tree: Any) -> Iterator[Value]:
@@ -90,9 +104,8 @@ class Primitive(Generic[R]):
         name_parameter = inspect.Parameter(
             "name", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="str | None"
         )
-        self.__signature__ = self._signature.replace(
-            parameters=[*parameters.values(), name_parameter]
-        )
+        in_order = sorted([*parameters.values(), name_parameter], key=lambda p: p.kind)
+        self.__signature__ = self._signature.replace(parameters=in_order)
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"
@@ -107,16 +120,38 @@ class Primitive(Generic[R]):
         self.info = rule
         return rule
 
+    @functools.cached_property
+    def _forcing(self) -> Primitive[R]:
+        """The same operation, with its first result stored as the further arguments say."""
+
+        def body(forced: Sequence[Any], **arguments: Any) -> R:
+            result = self.apply(arguments)
+            first, *others = values_in(result)
+            return like_result(result, [_stored_as(first, *forced), *others])
+
+        forcing = Primitive(body, name=self.name)
+        forcing._annotations = self._annotations | {"forced": ""}
+        if info := self.info:
+            forcing.info = lambda forced, **arguments: info(**arguments)
+        return forcing
+
     def __call__(self, *args: Any, name: str | None = None, **kwargs: Any) -> R:
+        """Every op also takes `output_dtype`, `output_format` and `output_padding`."""
+        forced = [None if key in self._annotations else kwargs.pop(key, None) for key in _FORCED]
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.name}: {error}") from None
         bound.apply_defaults()
+        if any(item is not None for item in forced):
+            return self._forcing._call({**bound.arguments, "forced": forced}, name)
+        return self._call(bound.arguments, name)
+
+    def _call(self, arguments: Mapping[str, Any], name: str | None) -> R:
         if current_label.get() is not None:
-            return self.apply(self._convert(bound.arguments))
+            return self.apply(self._convert(arguments))
         try:
-            return self._write(self._convert(bound.arguments), name)
+            return self._write(self._convert(arguments), name)
         except (ShapeError, InputError, UnsupportedError) as error:
             where = self.name if name is None else f"{self.name} {name!r}"
             raise type(error)(f"{where}: {error}") from None

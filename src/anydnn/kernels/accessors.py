@@ -6,8 +6,8 @@ calls them with positions alone; a macro of the same name passes the kernel's ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from anydnn.expr import index, scalar
@@ -16,8 +16,8 @@ from anydnn.expr.index import Atom, Index, Variable
 from anydnn.expr.printer import Printer, access_pattern, c_literal, mask_dtype, spread, without_lane
 from anydnn.expr.scalar import Buffer, Scalar
 from anydnn.expr.signature import Signature, SizeArgument, c_type
-from anydnn.kernels.problems import Store
-from anydnn.kernels.source import Source, template_text
+from anydnn.kernels.problems import Problem, Store
+from anydnn.kernels.source import Source, UserSource, template_text
 from anydnn.kernels.walk import Walk
 from anydnn.tensor.dtype import DType
 
@@ -35,6 +35,12 @@ class Kernel:
     group_size: int
     nodes: tuple[str, ...] = ()
     """The ids of the user's nodes that it computes."""
+    problem: Problem | None = field(default=None, compare=False)
+    verdicts: Mapping[str, str] | None = field(default=None, compare=False)
+
+    @property
+    def takes_offsets(self) -> bool:
+        return not isinstance(self.source, UserSource)
 
 
 def _lane(walks: Sequence[Walk]) -> Variable | None:

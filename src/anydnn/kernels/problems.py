@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from anydnn.expr import index
 from anydnn.expr.index import Index, Variable
-from anydnn.expr.scalar import Buffer, Scalar, loads
+from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first
 from anydnn.tensor.dtype import DType
+
+
+def _functions(roots: Iterable[Scalar]) -> int:
+    return sum(x.kind == "call" for x in operands_first(roots))
 
 
 class Store(NamedTuple):
@@ -26,6 +30,19 @@ class Problem:
     def tuning_key(self) -> str | None:
         """What problems that tune alike have in common; None if there is nothing fixed to tune."""
         return None
+
+    @property
+    def points(self) -> Index:
+        """The most elements of any one tensor that it touches."""
+        roots = [store.value for store in self.stores]
+        leaves = {leaf for x in roots for leaf in x.leaves}
+        leaves |= {leaf for store in self.stores for leaf in index.leaves(store.offset)}
+        return index.product(leaf.extent for leaf in leaves if isinstance(leaf, Variable))
+
+    @property
+    def operations(self) -> Index:
+        """Roughly its arithmetic, with each function counted as one."""
+        return self.points * _functions(store.value for store in self.stores)
 
     def _key(
         self,
@@ -85,6 +102,15 @@ class ReduceProblem(Problem):
     def reductions(self) -> list[Reduction]:
         return [reduction for stage in self.stages for reduction in stage]
 
+    @property
+    def points(self) -> Index:
+        return index.product(axis.extent for axis in (*self.rows, *self.columns))
+
+    @property
+    def operations(self) -> Index:
+        roots = [*(r.term for r in self.reductions), *(s.value for s in self.element_stores)]
+        return self.points * (len(self.reductions) + _functions(roots))
+
     def tuning_key(self) -> str | None:
         terms = [reduction.term for reduction in self.reductions]
         return self._key([self.rows, self.columns], terms, self.stores + self.element_stores)
@@ -111,6 +137,15 @@ class GemmProblem(Problem):
     a: GemmOperand
     b: GemmOperand
     total: Scalar
+
+    @property
+    def points(self) -> Index:
+        m, n, k = self.m.extent, self.n.extent, self.k.extent
+        return self.batch.extent * index.maximum(index.maximum(m * k, k * n), m * n)
+
+    @property
+    def operations(self) -> Index:
+        return 2 * index.product(axis.extent for axis in (self.batch, self.m, self.n, self.k))
 
     def tuning_key(self) -> str | None:
         factors = [operand.value for operand in (self.a, self.b) if operand.value]

@@ -29,6 +29,9 @@ TEMPLATES: tuple[Template[Any], ...] = (
 )
 
 
+FAMILIES = frozenset(template.family for template in TEMPLATES)
+
+
 class Candidate(NamedTuple):
     cost: float
     template: Template[Any]

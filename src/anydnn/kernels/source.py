@@ -54,8 +54,29 @@ class Source:
         return HOPPER_MARK in self.text
 
 
+@dataclass(frozen=True)
+class UserSource(Source):
+    """A whole program by the user. Its kernel takes bare pointers, and has a grid of its own."""
+
+    name: str
+    options: str
+    pointers: int
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] | None
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(f"{self.name} {self.options}\n{self.text}".encode()).hexdigest()
+
+    @property
+    def entry(self) -> str:
+        return self.name
+
+
 def translation_unit(sources: Sequence[Source]) -> str:
     """Joins kernels for one build, keeping each one's macros and functions to itself."""
+    if len(sources) == 1 and isinstance(sources[0], UserSource):
+        return sources[0].text
     lines = [template_text("prelude.cl")]
     for source in sources:
         renamed = {name: f"{name}_{source.digest[:12]}" for name in _FUNCTION.findall(source.text)}

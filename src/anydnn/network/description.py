@@ -1,20 +1,17 @@
-"""`describe()` and `dump_dir`: what the compiler made of a graph, in forms that people can read."""
+"""`describe()`: what the compiler made of each node that the user wrote."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from itertools import count
-from pathlib import Path
 from typing import Any
 
-from anydnn.compiler.program import Implementation, Program
+from anydnn.compiler.program import Implementation
 from anydnn.expr.size import Scope, index_of, same_shape
 from anydnn.graph.leaves import Constant, Input, Stored
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Label, Value, in_order
 from anydnn.graph.trace import Graph
-from anydnn.kernels.source import translation_unit
 from anydnn.tensor.layout import Layout
 
 
@@ -89,31 +86,3 @@ def describe(
             node["kernels considered"] = dict(found.verdicts)
         nodes.append(node | copy.deepcopy(label.info))
     return nodes
-
-
-class Dump:
-    """One compilation's files, in a folder of their own. No name from a model becomes a path."""
-
-    def __init__(self, root: Path) -> None:
-        self._folder = next(
-            root / f"program_{n}" for n in count() if not (root / f"program_{n}").exists()
-        )
-        self._folder.mkdir(parents=True)
-        self._passes = count()
-
-    def graph(self, pass_name: str, graph: Graph) -> None:
-        names: dict[Value, str] = {}
-        lines = []
-        for node in graph.nodes():
-            names |= {value: f"%{len(names) + n}" for n, value in enumerate(node.results)}
-            results = ", ".join(f"{names[x]}: {x.dtype}{list(x.shape)}" for x in node.results)
-            operands = ", ".join(names[x] for x in node.operands)
-            lines.append(f"{results} = {node.op}({operands})  # {node.label}\n")
-        (self._folder / f"{next(self._passes):02}_{pass_name}.txt").write_text(
-            "".join(lines), "utf-8"
-        )
-
-    def kernels(self, program: Program) -> None:
-        for number, kernel in enumerate(program.kernels):
-            path = self._folder / f"kernel_{number:03}_{kernel.source.template}.cl"
-            path.write_text(translation_unit([kernel.source]), "utf-8")

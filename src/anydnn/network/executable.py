@@ -16,6 +16,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import RELATIONS, Scope, map_sizes
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.source import UserSource
 from anydnn.kernels.template import COUNTERS
 from anydnn.network.arenas import Arenas
 from anydnn.network.store import WeightStore
@@ -64,7 +65,10 @@ class _Batch:
         start = 0
         for kernel, launch in zip(self.kernels, self.launches, strict=True):
             if numbers[start] > 0:
-                launch.set_work(numbers[start], kernel.group_size)
+                if isinstance(kernel.source, UserSource):
+                    launch.set_grid(kernel.source.global_size, kernel.source.local_size)
+                else:
+                    launch.set_work(numbers[start], kernel.group_size)
                 for n, argument in enumerate(kernel.sizes):
                     number = argument.number(numbers[start + 1 + n])
                     launch.set_integer(2 * len(kernel.buffers) + n, number, kernel.size_bytes)
@@ -117,7 +121,7 @@ class Executable:
         self, program: Program, device: Device, store: WeightStore, arenas: Arenas
     ) -> None:
         self.program, self.device, self.store, self.arenas = program, device, store, arenas
-        self._arguments: dict[Buffer, list[tuple[Launch, int]]] = {}
+        self._arguments: dict[Buffer, list[tuple[Launch, int, bool]]] = {}
         self._kernel_of: dict[Launch, Kernel] = {}
         self._tenants: dict[Buffer, tuple[int, int, int]] = {}
         """The stage, arena and offset of each."""
@@ -170,13 +174,16 @@ class Executable:
         for kernel, launch in zip(kernels, batch.launches, strict=True):
             self._kernel_of[launch] = kernel
             for position, buffer in enumerate(kernel.buffers):
-                self._arguments.setdefault(buffer, []).append((launch, 2 * position))
+                self._arguments.setdefault(buffer, []).append(
+                    (launch, position, kernel.takes_offsets)
+                )
         return batch
 
     def _bind(self, buffer: Buffer, memory: Memory, offset: int = 0) -> None:
-        for launch, position in self._arguments.get(buffer, ()):
-            launch.set_memory(position, memory)
-            launch.set_integer(position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
+        for launch, position, takes_offset in self._arguments.get(buffer, ()):
+            launch.set_memory(position << takes_offset, memory)
+            if takes_offset:
+                launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
 
     def check_guards(self, values: Mapping[str, int]) -> None:
         """Raises UnservedError if the inputs' sizes alone rule this program out."""

@@ -31,7 +31,7 @@ class Network(Runner):
         elif options:
             source = Compiled(source.topology, Options.parse(**vars(source.options) | options))
         topology, store = source.topology, WeightStore()
-        if not topology.outputs and not topology.updates:
+        if not (topology.outputs or topology.updates or source.options.outputs):
             raise InputError("the topology has no output and no update; call its `output` method")
         self.topology = topology
         for name, (layout, array) in topology.variables.items():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -29,11 +29,17 @@ class Options:
     profile: bool = False
     """Times each kernel, for `profile()`. Runs then wait for the device."""
     dump_dir: str | os.PathLike[str] | None = None
-    """Where to write the graph after each pass, and each kernel's source."""
+    """Where to write the graph after each pass, each kernel's source and the memory plan."""
     portable: bool = False
     """Uses only the plain OpenCL C 1.2 GPU kernels, whatever the device."""
     kernels: Mapping[str, Override] = field(default_factory=dict)
     """Templates to force, by a node's id or by family: {"gemm": "gemm_mma"}."""
+    outputs: Sequence[str] | None = None
+    """The ids of the nodes to return, in place of the declared outputs."""
+    debug: bool = False
+    """Keeps every node's value, for `values()`."""
+    keep_float32: Sequence[str] = ()
+    """Ids of nodes, or patterns for them, that `precision` leaves alone."""
     exact_shapes: bool = False
     """Compiles for each shape anew, so that no size is ever symbolic."""
 
@@ -47,9 +53,13 @@ class Options:
             raise InputError(
                 f"precision must be 'float32', 'float16' or 'bfloat16', not {parsed.precision!r}"
             )
+        for name in ("outputs", "keep_float32"):
+            if isinstance(getattr(parsed, name), str):
+                raise InputError(f"{name} must be a list of names, not one name")
         check_overrides(parsed.kernels)
         return parsed
 
     def settings(self, device: Device) -> Settings:
         target = device.target.portable() if self.portable else device.target
-        return Settings(target, _PRECISIONS[self.precision], self.optimize, dict(self.kernels))
+        precision = _PRECISIONS[self.precision]
+        return Settings(target, precision, self.optimize, dict(self.kernels), self.keep_float32)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from anydnn.compiler.pipeline import compile_graph
 from anydnn.compiler.program import Implementation
 from anydnn.errors import DeviceError, InputError
 from anydnn.expr.size import Scope, present
+from anydnn.graph.custom import Custom
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.node import Label, Value, in_order
@@ -23,10 +24,14 @@ from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.kernels.source import generator_version
 from anydnn.network.arenas import Arenas
-from anydnn.network.description import Dump, describe
+from anydnn.network.description import describe
+from anydnn.network.dump import Dump
 from anydnn.network.executable import Executable, Run, UnservedError
 from anydnn.network.feed import Tensor, check_names, checked_feed, dimension_names, dimensions
+from anydnn.network.inspection import KEPT, check_node_names, with_chosen_outputs
 from anydnn.network.options import Options
+from anydnn.network.pending import Pending, as_event
+from anydnn.network.plan import plan
 from anydnn.network.store import WeightStore
 from anydnn.network.tuning import Tuner
 from anydnn.runtime import DeviceArray, Memory, select_device, to_device
@@ -56,6 +61,8 @@ class Stats:
     """Nodes whose data the last run computed on the host."""
     peak_bytes: int = 0
     """All the device memory that the last run held, weights included."""
+    current_bytes: int = 0
+    """What it holds between runs: weights, variables and working memory."""
 
 
 @dataclass(eq=False)
@@ -95,6 +102,8 @@ class Runner:
         self._first_sizes: dict[str, int] = {}
         self._changing: set[str] = set()
         self._last: tuple[_Compiled, Run] | None = None
+        self._kept: Mapping[str, Tensor] | None = None
+        self._fixed_bytes = 0
         self._last_call: tuple[object, dict[str, int], _Arrangements] | None = None
 
     @property
@@ -120,6 +129,17 @@ class Runner:
             return {
                 name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in outputs.items()
             }
+
+    def submit(self, feed: Mapping[str, Any] = {}, after: Iterable[Any] = ()) -> Pending:
+        """Queues a run and returns at once. It starts `after` these runs and pyopencl Events."""
+        tensors = checked_feed(self.inputs, feed, self.device)
+        events = [as_event(dependency) for dependency in after]
+        with self._store.lock:
+            if events:  # Compiling may use the queue, so it comes before the queue is held up.
+                next(self._candidates(tensors))
+                self.device.wait_for(events)
+            outputs = {name: self._on_device(x) for name, x in self._run(tensors).items()}
+            return Pending(outputs, self.device, self.device.mark())
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Compiles for inputs of these shapes now. Inputs of a fixed shape may be left out."""
@@ -150,13 +170,7 @@ class Runner:
 
     def describe(self) -> list[dict[str, Any]]:
         """A JSON-serialisable object for each node as written, for the last run's shapes."""
-        if not self._programs:
-            free = {
-                p.name: [1 if n is None or isinstance(n, str) else n for n in p.shape or ()]
-                for p in self.inputs
-            }
-            self.prepare(free)
-        compiled, run = self._last or (self._programs[0], Run({}))
+        compiled, run = self._latest()
         if compiled.executable:
             implementations = compiled.executable.program.implementations
         else:
@@ -164,6 +178,30 @@ class Runner:
                 n.label: Implementation("reference") for n in compiled.graph.nodes() if n.label
             }
         return describe(compiled.results, compiled.graph, implementations, run.values)
+
+    def plan(self) -> dict[str, Any]:
+        """The `kernels`, `buffers` and `arenas` behind the last run, as JSON-serialisable data."""
+        compiled, run = self._latest()
+        if compiled.executable is None:
+            raise InputError("the reference device has no kernels and no memory plan")
+        return plan(
+            compiled.executable.program, Scope({**compiled.graph.scope.values, **run.values})
+        )
+
+    def values(self) -> dict[str, Array]:
+        """Every node's value in the last run, by id, in the order in which they were written."""
+        if self._kept is None:
+            raise InputError("no values were kept: pass debug=True, then run")
+        return {name.removeprefix(KEPT): np.asarray(x) for name, x in self._kept.items()}
+
+    def _latest(self) -> tuple[_Compiled, Run]:
+        if not self._programs:
+            free = {
+                p.name: [1 if n is None or isinstance(n, str) else n for n in p.shape or ()]
+                for p in self.inputs
+            }
+            self.prepare(free)
+        return self._last or (self._programs[0], Run({}))
 
     def profile(self) -> list[dict[str, Any]]:
         """Each launch of the last run: its kernel, the nodes in it, and its seconds."""
@@ -178,6 +216,19 @@ class Runner:
         return x if isinstance(x, DeviceArray) else to_device(x, self.device)
 
     def _run(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        outputs = self._compute(tensors)
+        if not self._options.debug:
+            return outputs
+        self._kept = {name: x for name, x in outputs.items() if name.startswith(KEPT)}
+        return {name: x for name, x in outputs.items() if name not in self._kept}
+
+    def _count_memory(self) -> None:
+        executables = (compiled.executable for compiled in self._programs)
+        held = {memory for x in executables if x for memory in x.fixed.values()}
+        self._fixed_bytes = sum(memory.nbytes for memory in held)
+        self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
+
+    def _compute(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         candidates = self._candidates(tensors)
         compiled, sizes = next(candidates)
         memories = self._upload(tensors) if compiled.executable else {}
@@ -188,8 +239,9 @@ class Runner:
             except UnservedError as error:
                 compiled, sizes = candidates.send(str(error))
                 continue
-            held = {*run.memories.values(), *executable.fixed.values()}
-            self.stats.peak_bytes = self._arenas.nbytes + sum(memory.nbytes for memory in held)
+            passing = sum(memory.nbytes for memory in set(run.memories.values()))
+            self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
+            self.stats.peak_bytes = self.stats.current_bytes + passing
             self.stats.kernels = run.launches
             self._last = compiled, Run(run.values, timings=run.timings)
             return {name: run.outputs[name] for name in compiled.graph.outputs}
@@ -243,6 +295,7 @@ class Runner:
             "; ".join(dict.fromkeys(reasons)) or "the first call",
         )
         self._programs.appendleft(self._compile(tensors, sizes, arrangements))
+        self._count_memory()
         reason = yield self._programs[0], sizes
         raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
 
@@ -269,6 +322,8 @@ class Runner:
             )
             inputs[port.name] = Input(port.name, Layout(port.dtype, shape, format, padding))()
         graph = self._build(trace, inputs)
+        check_node_names(self._options, trace.results)
+        graph = with_chosen_outputs(graph, trace.results, self._options)
         graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
         self.stats.compilations += 1
         executable = None if self.device.kind == "reference" else self._executable(graph)
@@ -285,7 +340,7 @@ class Runner:
         if self._options.tune and tuner.tune(program.tasks):
             program = compile_graph(graph, settings)
         if dump:
-            dump.kernels(program)
+            dump.plan(plan(program, graph.scope))
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
         with ThreadPoolExecutor(1) as pool:
             building = pool.submit(self.device.build, [kernel.source for kernel in program.kernels])
@@ -308,6 +363,7 @@ class Runner:
         (value,) = graph.outputs.values()
         nodes = in_order([value], lambda node: node.expansion or node.operands)
         is_small = all(present(x.size) <= _SHAPE_ARITHMETIC for node in nodes for x in node.results)
+        is_small &= not any(isinstance(node.op, Custom) for node in nodes)
         with graph.scope.forgetting_guards():
             if is_small or self.device.kind == "reference":
                 return evaluate([value], self._contents(tensors))[0]

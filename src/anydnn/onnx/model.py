@@ -77,6 +77,8 @@ class Model(Runner):
             if entry.name in feed or entry.is_optional:
                 encoded |= entry.encode(feed.get(entry.name))
         results = self._runner_with(overridden).run(encoded) if overridden else super().run(encoded)
+        if self._options.outputs is not None:
+            return results
         return {exit.name: exit.decode(results) for exit in self._exits}
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
@@ -87,8 +89,7 @@ class Model(Runner):
         feed = dict(zip(names, positional, strict=False))
         if twice := [name for name in feed if name in named]:
             raise InputError(f"the input {twice[0]!r} is given both by position and by name")
-        results = self.run(feed | named)
-        outputs = tuple(results[port.name] for port in self.outputs)
+        outputs = tuple(self.run(feed | named).values())
         return outputs[0] if len(outputs) == 1 else outputs
 
     def save(self, path: str | os.PathLike[str]) -> None:

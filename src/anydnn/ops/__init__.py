@@ -49,6 +49,7 @@ from anydnn.ops.activations import (
 from anydnn.ops.attention import rotary_embedding, scaled_dot_product_attention
 from anydnn.ops.contraction import einsum
 from anydnn.ops.convolution import convolution
+from anydnn.ops.custom import custom_gpu_primitive
 from anydnn.ops.deconvolution import deconvolution
 from anydnn.ops.detection import non_max_suppression
 from anydnn.ops.elementwise import (
@@ -118,6 +119,13 @@ from anydnn.ops.normalization import (
 )
 from anydnn.ops.optimizers import apply_adam
 from anydnn.ops.pooling import pooling
+from anydnn.ops.quantized import (
+    convolution_int8,
+    fully_connected_int8,
+    integer_convolution,
+    integer_matmul,
+    keep_packed,
+)
 from anydnn.ops.random import dropout, uniform
 from anydnn.ops.reductions import (
     all,
@@ -197,11 +205,13 @@ __all__ = [
     "concatenation",
     "cond",
     "convolution",
+    "convolution_int8",
     "cos",
     "cosh",
     "cross_entropy",
     "cumprod",
     "cumsum",
+    "custom_gpu_primitive",
     "deconvolution",
     "divide",
     "dropout",
@@ -221,6 +231,7 @@ __all__ = [
     "fmod",
     "full",
     "fully_connected",
+    "fully_connected_int8",
     "gather_nd",
     "gelu",
     "gemm",
@@ -229,11 +240,14 @@ __all__ = [
     "grid_sample",
     "hard_sigmoid",
     "hard_swish",
+    "integer_convolution",
+    "integer_matmul",
     "interpolate",
     "invert",
     "isfinite",
     "isinf",
     "isnan",
+    "keep_packed",
     "layer_norm",
     "leaky_relu",
     "left_shift",

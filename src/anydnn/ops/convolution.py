@@ -15,6 +15,7 @@ from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import per_channel
 from anydnn.ops.spatial import PerAxis, SpatialPadding
+from anydnn.tensor.dtype import BYTES, int32
 from anydnn.tensor.layout import Format, Padding
 
 
@@ -32,6 +33,21 @@ def convolution(
 
     `padding` is one size, or for each spatial axis a size or a (lower, upper) pair.
     """
+    geometry = checked_geometry(x, weights, stride, padding, dilation, groups)
+    dtype = compute.common_dtype(x, weights)
+    y = correlate(compute.cast(x, dtype), compute.cast(weights, dtype), *geometry)
+    y = compute.cast(y, dtype)
+    return y if bias is None else y + per_channel("bias", bias, y)
+
+
+def checked_geometry(
+    x: Value,
+    weights: Value,
+    stride: PerAxis,
+    padding: SpatialPadding,
+    dilation: PerAxis,
+    groups: int,
+) -> tuple[Shape, Padding, Shape, int]:
     rank = spatial.spatial_rank(x)
     if weights.ndim != x.ndim:
         raise ShapeError(f"the weights {weights.shape} must have the rank of the input {x.shape}")
@@ -40,29 +56,27 @@ def convolution(
             f"with {groups} group(s), an input {x.shape} needs weights (a multiple of {groups}, "
             f"{x.shape[1]}/{groups}, ...), got {weights.shape}"
         )
-    dtype = compute.common_dtype(x, weights)
-    y = correlate(
-        compute.cast(x, dtype),
-        compute.cast(weights, dtype),
+    return (
         spatial.per_axis("stride", stride, rank),
         spatial.padding_per_axis(padding, rank),
         spatial.per_axis("dilation", dilation, rank),
         groups,
     )
-    return y if bias is None else y + per_channel("bias", bias, y)
 
 
 @whole_primitive
 def correlate(
     x: Value, weights: Value, stride: Shape, padding: Padding, dilation: Shape, groups: int
 ) -> Value:
-    """Convolution without a bias, on checked parameters."""
+    """Convolution without a bias, on checked parameters. Sums of 8-bit integers are int32."""
+    dtype = int32 if x.dtype in BYTES else x.dtype
     rank, (features, depth, *taps) = x.ndim - 2, weights.shape
     patches = spatial.windows(spatial.channels_last(x), taps, stride, dilation, padding)
     batch, positions = x.shape[0], patches.shape[2 : 2 + rank]
     if groups > 1 and depth == 1:
-        return spatial.channels_last(_depthwise(patches, weights, rank))
-    y = compute.Matmul(x.dtype)(patch_matrix(patches, groups), _weight_matrix(weights, groups))
+        factors = compute.cast(patches, dtype), compute.cast(weights, dtype)
+        return spatial.channels_last(_depthwise(*factors, rank))
+    y = compute.Matmul(dtype)(patch_matrix(patches, groups), _weight_matrix(weights, groups))
     return from_pixel_matrix(y, (batch, features, *positions))
 
 

@@ -3,11 +3,13 @@
 from anydnn.runtime.array import DeviceArray, to_device
 from anydnn.runtime.cache import cache_directory
 from anydnn.runtime.device import Device
+from anydnn.runtime.event import Event
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Memory
 from anydnn.runtime.selection import (
     INSTALL_ADVICE,
     SkippedDevice,
+    adopt,
     devices,
     select_device,
     skipped_devices,
@@ -17,9 +19,11 @@ __all__ = [
     "INSTALL_ADVICE",
     "Device",
     "DeviceArray",
+    "Event",
     "Launch",
     "Memory",
     "SkippedDevice",
+    "adopt",
     "cache_directory",
     "devices",
     "select_device",

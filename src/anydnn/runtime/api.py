@@ -31,6 +31,7 @@ _SIGNATURES = {  # The result, then the parameters, in the letters above.
     "clEnqueueWriteBuffer": "i ppuzzpupp",
     "clFinish": "i p",
     "clFlush": "i p",
+    "clGetKernelInfo": "i puzpp",
     "clGetKernelWorkGroupInfo": "i ppuzpp",
     "clGetProgramBuildInfo": "i ppuzpp",
     "clGetProgramInfo": "i puzpp",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -10,8 +11,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from anydnn.runtime.device import Device
 from anydnn.runtime.memory import Memory
 from anydnn.runtime.selection import select_device
-from anydnn.tensor.dtype import Array, DType, as_dtype
-from anydnn.tensor.layout import Format, Layout, PaddingLike, parse_padding
+from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.layout import Format, Layout, PaddingLike
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,6 +30,11 @@ class DeviceArray:
     @property
     def dtype(self) -> DType:
         return self.layout.dtype
+
+    @property
+    def buffer(self) -> Any:
+        """Its memory as a pyopencl Buffer, with no copy."""
+        return self.memory.lend()
 
     def numpy(self) -> Array:
         """Waits for the contents, and returns a copy of them in logical order."""
@@ -55,12 +61,7 @@ def to_device(
 ) -> DeviceArray:
     """Copies an array to a device. `format` and `padding` describe the buffer there."""
     device, contents = select_device(device), np.asarray(array)
-    layout = Layout(
-        as_dtype(contents.dtype.newbyteorder("=")),
-        contents.shape,
-        Format.parse(format, contents.ndim),
-        parse_padding(padding, contents.ndim),
-    )
+    layout = Layout.parse(contents.dtype.newbyteorder("="), contents.shape, format, padding)
     memory = device.allocate(int(layout.nbytes))
     device.write(memory, layout.pack(contents))
     return DeviceArray(device, layout, memory)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import re
-from ctypes import byref, c_char_p, c_size_t, c_void_p
-from typing import TYPE_CHECKING
+from ctypes import byref, c_char_p, c_size_t, c_uint32, c_void_p
+from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import DeviceError
 from anydnn.kernels.source import HOPPER_MARK
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 OPTIONS = "-cl-std=CL1.2 -w"
 
+_PROGRAM_NUM_DEVICES = 0x1162
 _PROGRAM_BINARY_SIZES = 0x1165
 _PROGRAM_BINARIES = 0x1166
 _PROGRAM_BUILD_LOG = 0x1183
@@ -28,39 +29,44 @@ class BuildError(DeviceError):
 class Executable:
     """Kernels made from an executable keep it alive in the driver."""
 
-    def __init__(self, context: cl.Context, handle: int, options: str) -> None:
+    def __init__(self, device: cl.Device, handle: int, options: str) -> None:
         self._api = api.library()
         self.handle = handle
-        self.device_handle = context.devices[0].int_ptr
-        if status := self._api.clBuildProgram(handle, 0, None, options.encode(), None, None):
+        self.device_handle = device.int_ptr
+        devices = 1, byref(c_void_p(self.device_handle))
+        if status := self._api.clBuildProgram(handle, *devices, options.encode(), None, None):
             raise BuildError(self._log() or str(api.failure(status, "building")))
 
     @staticmethod
-    def from_source(context: cl.Context, text: str) -> Executable:
+    def from_source(
+        context: cl.Context, device: cl.Device, text: str, options: str = OPTIONS
+    ) -> Executable:
         arguments = context.int_ptr, 1, byref(c_char_p(text.encode())), None
         create = api.library().clCreateProgramWithSource
-        executable = Executable(
-            context, api.create(create, *arguments, action="reading source"), OPTIONS
-        )
+        handle = api.create(create, *arguments, action="reading source")
+        executable = Executable(device, handle, options)
         if HOPPER_MARK in text:
-            return Executable.from_binary(context, retarget_to_sm90a(executable.binary()))
+            return Executable.from_binary(context, device, retarget_to_sm90a(executable.binary()))
         return executable
 
     @staticmethod
-    def from_binary(context: cl.Context, binary: bytes) -> Executable:
-        device, size = c_void_p(context.devices[0].int_ptr), c_size_t(len(binary))
-        arguments = context.int_ptr, 1, byref(device), byref(size), byref(c_char_p(binary)), None
+    def from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> Executable:
+        handle, size = c_void_p(device.int_ptr), c_size_t(len(binary))
+        arguments = context.int_ptr, 1, byref(handle), byref(size), byref(c_char_p(binary)), None
         create = api.library().clCreateProgramWithBinary
-        return Executable(context, api.create(create, *arguments, action="reading a binary"), "")
+        return Executable(device, api.create(create, *arguments, action="reading a binary"), "")
 
     def binary(self) -> bytes:
-        size = c_size_t()
-        self._query(_PROGRAM_BINARY_SIZES, size)
-        contents = ctypes.create_string_buffer(size.value)
-        self._query(_PROGRAM_BINARIES, c_void_p(ctypes.addressof(contents)))
-        return contents.raw
+        """A program has a place for each device of its context, and only ours is filled."""
+        count = c_uint32()
+        self._query(_PROGRAM_NUM_DEVICES, count)
+        sizes = (c_size_t * count.value)()
+        self._query(_PROGRAM_BINARY_SIZES, sizes)
+        contents = [ctypes.create_string_buffer(size) for size in sizes]
+        self._query(_PROGRAM_BINARIES, (c_void_p * count.value)(*map(ctypes.addressof, contents)))
+        return max((buffer.raw for buffer in contents), key=len)
 
-    def _query(self, name: int, value: c_size_t | c_void_p) -> None:
+    def _query(self, name: int, value: c_uint32 | ctypes.Array[Any]) -> None:
         size = ctypes.sizeof(value)
         status = self._api.clGetProgramInfo(self.handle, name, size, byref(value), None)
         api.check(status, "fetching a binary")

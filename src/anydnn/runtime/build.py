@@ -8,14 +8,15 @@ import os
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from anydnn.errors import DeviceError
-from anydnn.kernels.source import Source, translation_unit
+from anydnn.errors import DeviceError, InputError
+from anydnn.kernels.source import Source, UserSource, translation_unit
+from anydnn.progress import progress
 from anydnn.runtime.binary import OPTIONS, BuildError, Executable
 from anydnn.runtime.cache import DiskCache, cache_directory
 from anydnn.runtime.drivers import Listing, Tier
@@ -47,7 +48,7 @@ class Builder:
 
     def __init__(self, listing: Listing, context: cl.Context) -> None:
         self._listing = listing
-        self._context = context
+        self._where = context, listing.device
         self._disk = DiskCache("kernels", f"{listing.identity}|{OPTIONS}")
         self._built: OrderedDict[str, tuple[Executable, str]] = OrderedDict()
         self._lock = threading.RLock()
@@ -57,8 +58,12 @@ class Builder:
         with self._lock:
             loaded: dict[str, Executable | None] = {}
             missing = [source for source in distinct.values() if not self._find(source, loaded)]
-            if missing:
-                self._compile_all(missing)
+            for source in missing:
+                if isinstance(source, UserSource):
+                    self._compile_users(source)
+            if generated := [source for source in missing if not isinstance(source, UserSource)]:
+                with progress(f"building {len(generated)} kernels", len(generated)) as advance:
+                    self._compile_all(generated, advance)
             return len(missing)
 
     def kernel(self, source: Source) -> Launch:
@@ -84,13 +89,26 @@ class Builder:
             return None
         try:
             if self._listing.is_pocl:
-                return Executable.from_source(self._context, saved.decode())
-            return Executable.from_binary(self._context, saved)
+                return Executable.from_source(*self._where, saved.decode())
+            return Executable.from_binary(*self._where, saved)
         except DeviceError as error:
             _log.debug("the driver refused a saved binary: %s", error)
             return None
 
-    def _compile_all(self, sources: list[Source]) -> None:
+    def _compile_users(self, source: UserSource) -> None:
+        """It is not kept on disk, since it may include files that change."""
+        try:
+            executable = Executable.from_source(*self._where, source.text, source.options)
+            count = Launch(executable, source.entry).argument_count
+        except DeviceError as error:
+            raise InputError(f"the kernel {source.entry} failed to build:\n{error}") from None
+        if count != source.pointers:
+            raise InputError(
+                f"the kernel {source.entry} takes {count} arguments, but is given {source.pointers}"
+            )
+        self._remember(source, executable, source.entry)
+
+    def _compile_all(self, sources: list[Source], advance: Callable[[int], None]) -> None:
         """Drivers compile one program at a time in a process, so more cores need more processes."""
         own, *others = map(_batches, share_out(sources, self._max_processes()))
         _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
@@ -102,12 +120,14 @@ class Builder:
             ]
             for batch in own:
                 self._compile(batch)
+                advance(len(batch))
             for batches, worker in zip(others, workers, strict=True):
                 for batch, binary in zip(batches, worker.result(), strict=True):
                     if executable := self._load(binary):
                         self._keep(batch, executable, binary)
                     else:
                         self._compile(batch)
+                    advance(len(batch))
 
     def _max_processes(self) -> int:
         # PoCL does most of its compiling at a kernel's first launch, where no worker can help.
@@ -119,7 +139,7 @@ class Builder:
     def _compile(self, batch: Batch) -> None:
         unit = translation_unit(batch)
         try:
-            executable = Executable.from_source(self._context, unit)
+            executable = Executable.from_source(*self._where, unit)
         except BuildError as log:
             if len(batch) == 1:
                 raise DeviceError(

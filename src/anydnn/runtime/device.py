@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from anydnn.errors import InputError
 from anydnn.kernels.source import Source
+from anydnn.runtime.event import Event
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array
+from anydnn.tensor.layout import Format, Layout, PaddingLike
+
+if TYPE_CHECKING:
+    from anydnn.runtime.array import DeviceArray
 
 
 class Device(ABC):
@@ -35,6 +43,24 @@ class Device(ABC):
 
     def allocate(self, nbytes: int) -> Memory:
         return self._pool.allocate(int(nbytes))
+
+    def wrap(
+        self,
+        buffer: Any,
+        shape: Sequence[int],
+        dtype: DTypeLike = "float32",
+        *,
+        format: str | Format | None = None,
+        padding: PaddingLike = None,
+    ) -> DeviceArray:
+        """A pyopencl Buffer of this device's context as a device array, with no copy."""
+        from anydnn.runtime.array import DeviceArray
+
+        layout = Layout.parse(dtype, tuple(map(int, shape)), format, padding)
+        return DeviceArray(self, layout, self._borrow(buffer, int(layout.nbytes)))
+
+    def _borrow(self, buffer: Any, nbytes: int) -> Memory:
+        raise InputError(f"{self!r} has no OpenCL context, so it can use no buffer")
 
     def write(self, memory: Memory, array: Array, offset: int = 0) -> None:
         """The caller may change `array` as soon as this returns."""
@@ -84,6 +110,15 @@ class Device(ABC):
         for key in list(self._checks):
             if check := self._checks.pop(key, None):
                 check()
+
+    def mark(self) -> Event:
+        """An event for the end of all the work asked for so far."""
+        return Event(None)
+
+    def wait_for(self, events: Iterable[Event]) -> None:
+        """Later work starts only after these."""
+        for event in events:
+            event.wait()
 
     @abstractmethod
     def flush(self) -> None:

@@ -102,12 +102,12 @@ def _listings_of(platform: cl.Platform) -> list[Listing]:
     import pyopencl as cl
 
     try:
-        return [_describe(platform, device) for device in platform.get_devices()]
+        return [listing_of(platform, device) for device in platform.get_devices()]
     except cl.Error:  # A driver whose hardware is absent.
         return []
 
 
-def _describe(platform: cl.Platform, device: cl.Device) -> Listing:
+def listing_of(platform: cl.Platform, device: cl.Device) -> Listing:
     name = device.name.strip()
     title = f"{_POCL} (PoCL)" if platform.name == _POCL else platform.name
     driver = f"{title} {device.driver_version.strip()}"

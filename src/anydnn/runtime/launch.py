@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable
-from ctypes import byref, c_size_t, c_void_p
+from collections.abc import Iterable, Sequence
+from ctypes import byref, c_size_t, c_uint32, c_void_p
 from typing import TYPE_CHECKING
 
 from anydnn.errors import DeviceError
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from anydnn.runtime.memory import Memory
 
 _KERNEL_WORK_GROUP_SIZE = 0x11B0
+_KERNEL_NUM_ARGS = 0x1191
 _POINTER_BYTES = ctypes.sizeof(c_void_p)
 
 
@@ -32,7 +33,7 @@ class Launch:
             self._api.clCreateKernel, executable.handle, name.encode(), action=f"creating {name}"
         )
         self._bound: dict[int, int] = {}
-        self._work = (0, 0)
+        self._work: tuple[object, object] = (0, 0)
         self._arguments: tuple[object, ...] = ()
 
         limit = c_size_t()
@@ -65,13 +66,27 @@ class Launch:
             sizes = byref(c_size_t(groups * group_size)), byref(c_size_t(group_size))
             self._arguments = (self._kernel, 1, None, *sizes, 0, None) if groups else ()
 
+    def set_grid(self, global_size: Sequence[int], local_size: Sequence[int] | None) -> None:
+        """Up to three dimensions. With no `local_size` the driver chooses one."""
+        sizes = c_size_t * len(global_size)
+        grid = len(global_size), None, sizes(*global_size), local_size and sizes(*local_size)
+        self._work = (global_size, local_size)
+        self._arguments = (self._kernel, *grid, 0, None)
+
+    @property
+    def argument_count(self) -> int:
+        count = c_uint32()
+        status = self._api.clGetKernelInfo(self._kernel, _KERNEL_NUM_ARGS, 4, byref(count), None)
+        api.check(status, f"querying {self.name}")
+        return count.value
+
     def _set(self, position: int, contents: bytes) -> None:
         api.refuse_if_forked()
         if status := self._api.clSetKernelArg(self._kernel, position, len(contents), contents):
             raise api.failure(status, f"setting argument {position} of {self.name}")
 
     def __repr__(self) -> str:
-        return f"{self.name} as {self._work[0]} groups of {self._work[1]}"
+        return f"{self.name} with the work sizes {self._work}"
 
     def __del__(self) -> None:
         if self._kernel and not api.forked:

@@ -21,6 +21,7 @@ class Block(NamedTuple):
     handle: int
     nbytes: int
     serial: int
+    is_lent: bool = False
 
 
 class Memory:
@@ -34,6 +35,11 @@ class Memory:
         self.nbytes = nbytes
         self.handle = block.handle
         self.serial = block.serial
+
+    def lend(self) -> object:
+        """The driver's buffer. Its holder may outlive this object, so the pool never gets it."""
+        self._block = self._block._replace(is_lent=True)
+        return self._block.owner
 
     def check_range(self, offset: int, nbytes: int) -> None:
         if not 0 <= offset <= offset + nbytes <= self.nbytes:
@@ -83,10 +89,16 @@ class Pool:
             self.allocated_bytes += nbytes
         return Memory(self, block, nbytes)
 
+    def borrow(self, owner: object, handle: int, nbytes: int) -> Memory:
+        """Memory that someone else allocated."""
+        with self._lock:
+            self.allocated_bytes += nbytes
+        return Memory(self, Block(owner, handle, nbytes, next(_serials), is_lent=True), nbytes)
+
     def recycle(self, block: Block, nbytes: int) -> None:
         with self._lock:
             self.allocated_bytes -= nbytes
-            if block.nbytes <= self._max_spare_bytes:
+            if block.nbytes <= self._max_spare_bytes and not block.is_lent:
                 blocks = self._spare[block.nbytes] = self._spare.pop(block.nbytes, [])
                 blocks.append(block)
                 self.spare_bytes += block.nbytes

@@ -8,30 +8,35 @@ import threading
 from collections.abc import Iterable, Sequence
 from ctypes import byref, c_void_p
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
-from anydnn.errors import DeviceError, OutOfMemoryError
+from anydnn.errors import DeviceError, InputError, OutOfMemoryError
 from anydnn.kernels.source import Source
 from anydnn.runtime import api
 from anydnn.runtime.build import Builder
 from anydnn.runtime.device import Device
-from anydnn.runtime.drivers import Listing
+from anydnn.runtime.drivers import Listing, listing_of
+from anydnn.runtime.event import Event
 from anydnn.runtime.launch import Launch, enqueue
 from anydnn.runtime.memory import Memory, Pool
+from anydnn.runtime.probe import probe
 from anydnn.runtime.staging import StagingRing
 from anydnn.target import Target
 
 _NO_EVENTS = (0, None, None)
+_VECTOR_ALIGNMENT = 128
 
 
 class _Session:
     """What opening a device creates."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: Listing, queue: cl.CommandQueue | None = None) -> None:
         with api.translated(f"opening {listing.name}"):
-            self.context = cl.Context([listing.device])
-            self.queue = cl.CommandQueue(self.context)
+            self.context = queue.context if queue else cl.Context([listing.device])
+            self.queue = queue or cl.CommandQueue(self.context)
         self.queue_handle = c_void_p(self.queue.int_ptr)
         self.builder = Builder(listing, self.context)
         atexit.register(self._drain)
@@ -43,7 +48,7 @@ class _Session:
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
         properties = cl.command_queue_properties.PROFILING_ENABLE
-        return cl.CommandQueue(self.context, properties=properties)
+        return cl.CommandQueue(self.context, self.queue.device, properties)
 
     def _drain(self) -> None:
         """Drivers can crash if the process unloads them while kernels are running."""
@@ -52,7 +57,9 @@ class _Session:
 
 
 class OpenCLDevice(Device):
-    def __init__(self, listing: Listing, target: Target) -> None:
+    def __init__(
+        self, listing: Listing, target: Target, queue: cl.CommandQueue | None = None
+    ) -> None:
         total = listing.device.global_mem_size
         pool = Pool(
             self._new_buffer,
@@ -63,7 +70,8 @@ class OpenCLDevice(Device):
         super().__init__(target, listing.driver, pool)
         self._listing = listing
         self._api = api.library()
-        self._opened: _Session | None = None
+        self._opened = _Session(listing, queue) if queue else None
+        self._latest_mark = Event(None)
         self._opening = threading.Lock()
 
     @property
@@ -73,6 +81,26 @@ class OpenCLDevice(Device):
             with self._opening:
                 self._opened = self._opened or _Session(self._listing)
         return self._opened
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """pyopencl's own object. Work that is added to it runs in order with anydnn's."""
+        return self._session.queue
+
+    def mark(self) -> Event:
+        with api.translated("queueing an event"):
+            self._latest_mark = Event(cl.enqueue_marker(self.queue))
+        self.flush()
+        return self._latest_mark
+
+    def wait_for(self, events: Iterable[Event]) -> None:
+        context = self._session.context
+        waiting: list[Any] = [event.opencl for event in events if event.opencl and not event.done]
+        super().wait_for(Event(event) for event in waiting if event.context != context)
+        if own := [event for event in waiting if event.context == context]:
+            _ = self._session.staging  # Setting it up waits for the queue, which is about to stop.
+            with api.translated("queueing a dependency"):
+                self._latest_mark = Event(cl.enqueue_barrier(self.queue, own))
 
     def allocate(self, nbytes: int) -> Memory:
         api.refuse_if_forked()
@@ -100,6 +128,24 @@ class OpenCLDevice(Device):
                 queue.finish()
             return [(e.profile.end - e.profile.start) * 1e-9 if e else 0.0 for e in events]
 
+    def _borrow(self, buffer: Any, nbytes: int) -> Memory:
+        if not isinstance(buffer, cl.MemoryObjectHolder) or buffer.context != self.queue.context:
+            raise InputError(
+                f"expected a pyopencl Buffer of this device's context, got {buffer!r}; "
+                "`anydnn.adopt(queue)` gives a device on your own"
+            )
+        if buffer.size < nbytes:
+            raise InputError(
+                f"the array needs {nbytes:,} bytes, but the buffer has {buffer.size:,}"
+            )
+        if buffer.flags & cl.mem_flags.USE_HOST_PTR:
+            address = buffer.get_host_array((1,), np.dtype(np.uint8)).ctypes.data
+            if address % _VECTOR_ALIGNMENT:
+                raise InputError(
+                    f"host memory must start on a multiple of {_VECTOR_ALIGNMENT} bytes"
+                )
+        return self._pool.borrow(buffer, buffer.int_ptr, nbytes)
+
     def _new_buffer(self, nbytes: int) -> tuple[object, int]:
         session = self._session
         try:
@@ -116,7 +162,8 @@ class OpenCLDevice(Device):
 
     def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         session = self._session
-        if self.kind == "gpu":
+        # A direct write waits for the queue, which is what marking it is meant to avoid.
+        if self.kind == "gpu" or not self._latest_mark.done:
             session.staging.upload(handle, offset, address, nbytes)
         else:
             transfer = session.queue_handle, handle, True, offset, nbytes, address
@@ -143,3 +190,13 @@ def _enqueue_with_event(queue: cl.CommandQueue, launch: Launch) -> cl.Event | No
     event = c_void_p()
     enqueue(c_void_p(queue.int_ptr), [launch], byref(event))
     return cl.Event.from_int_ptr(event.value, retain=False) if event.value else None
+
+
+def on_queue(queue: Any) -> OpenCLDevice:
+    if not isinstance(queue, cl.CommandQueue):
+        raise InputError(f"expected a pyopencl CommandQueue, got a {type(queue).__name__}")
+    if queue.properties & cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE:
+        raise InputError("the queue must be in order; make another on the same context")
+    api.library()
+    listing = listing_of(queue.device.platform, queue.device)
+    return OpenCLDevice(listing, probe(listing), queue)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
@@ -59,6 +59,13 @@ def select_device(spec: str | int | Device | None = None) -> Device:
     lines += [f"  {i}: {d.name} ({d.kind}, {d.driver})" for i, d in enumerate(devices())]
     lines += [f"  skipped: {name}: {reason}" for name, reason in skipped_devices()]
     raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, INSTALL_ADVICE]))
+
+
+def adopt(queue: Any) -> Device:
+    """A device that works in your own pyopencl context, on your own in-order queue."""
+    from anydnn.runtime.opencl import on_queue
+
+    return on_queue(queue)
 
 
 def _matching(wanted: str) -> Iterator[Device]:

@@ -22,6 +22,7 @@ float32: DType = np.dtype(np.float32)
 float64: DType = np.dtype(np.float64)
 
 HALVES = (float16, bfloat16)
+BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 FLOATS = (*HALVES, float32, float64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 ALL = (bool_, *INTEGERS, *FLOATS)

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from anydnn.errors import ShapeError
 from anydnn.expr import index
 from anydnn.expr.index import Index
 from anydnn.expr.size import Shape, Size, ceil_divide, count, index_of, indices_of
-from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.dtype import Array, DType, as_dtype
 
 Padding: TypeAlias = "tuple[tuple[Size, Size], ...]"
 PaddingLike: TypeAlias = "int | Sequence[int | Sequence[int]] | None"
@@ -101,6 +102,18 @@ class Layout:
     @staticmethod
     def plain(dtype: DType, shape: Shape) -> Layout:
         return Layout(dtype, shape, Format.row_major(len(shape)))
+
+    @staticmethod
+    def parse(
+        dtype: DTypeLike,
+        shape: Shape,
+        format: str | Format | None = None,
+        padding: PaddingLike = None,
+    ) -> Layout:
+        rank = len(shape)
+        return Layout(
+            as_dtype(dtype), shape, Format.parse(format, rank), parse_padding(padding, rank)
+        )
 
     @property
     def is_plain(self) -> bool:

@@ -9,6 +9,8 @@ from anydnn.compiler.markers import Delivery, Part
 from anydnn.compiler.rewrite import ANCHORS, keeps_elements, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.control import Cond, Loop
+from anydnn.graph.custom import Custom
+from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Concat
 from anydnn.graph.node import Node, Value, labelled
 from anydnn.graph.trace import Graph
@@ -60,6 +62,12 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
             return rebuilt(node, initial + each_step)
         if isinstance(node.op, Cond):
             return rebuilt(node, [_delivery(x, loops=node.loops) for x in operands])
+        if isinstance(node.op, Custom):
+            placed = [
+                x if isinstance(x.op, Stored) and x.op.layout == layout else _delivery(x, layout)
+                for x, layout in zip(operands, node.op.inputs, strict=True)
+            ]
+            return rebuilt(node, placed)
         if isinstance(node.op, Concat):
             parts = parts_of(node, operands)
             if len(parts) > _MOST_SELECTED_PARTS or all(map(_ends_a_kernel, parts)):

@@ -9,7 +9,9 @@ from anydnn.compiler.formats import choose_formats
 from anydnn.compiler.markers import Weight
 from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite
 from anydnn.compiler.settings import Settings
+from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Constant, Stored, Variable
+from anydnn.graph.movement import Packed
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.tensor.layout import Layout
@@ -55,7 +57,8 @@ def extract_weights(graph: Graph, settings: Settings) -> Graph:
         value = node.results[0]
         if value in known and not node.operands:
             return as_weight(value, value)
-        if isinstance(node.op, Stored) or node.loops or any(x.node in live for x in node.operands):
+        is_live = isinstance(node.op, Stored | Packed | Custom) or node.loops
+        if is_live or any(x.node in live for x in node.operands):
             live.add(node)
         if node not in live or not settings.optimize:
             return None

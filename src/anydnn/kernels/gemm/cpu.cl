@@ -23,7 +23,7 @@ KERNEL(1) ENTRY(PARAMETERS) {
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));
-  vector_t totals[COLUMNS / PANEL][MOST_ROWS][VECTORS];
+  total_t totals[COLUMNS / PANEL][MOST_ROWS][VECTORS];
 
   for (int slice = 0; slice < max(steps, 1); slice++) {
     const index_t first = k0 + (index_t)slice * DEPTH;
@@ -61,7 +61,7 @@ KERNEL(1) ENTRY(PARAMETERS) {
 #endif
 
       for (int strip = 0; strip < strips; strip++) {
-        vector_t(*kept)[VECTORS] = totals[panel] + strip * STRIP;
+        total_t(*kept)[VECTORS] = totals[panel] + strip * STRIP;
         const number_t *a_strip = a + A_AT(strip * STRIP, 0);
         vector_t sums[STRIP][VECTORS];
         UNROLL for (int i = 0; i < STRIP; i++)
@@ -77,9 +77,10 @@ KERNEL(1) ENTRY(PARAMETERS) {
         }
         if (slice > 0)
           UNROLL for (int i = 0; i < STRIP; i++)
-            UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] += kept[i][j];
-        UNROLL for (int i = 0; i < STRIP; i++)
-          UNROLL for (int j = 0; j < VECTORS; j++) kept[i][j] = sums[i][j];
+            UNROLL for (int j = 0; j < VECTORS; j++) kept[i][j] += AS_TOTAL(sums[i][j]);
+        else
+          UNROLL for (int i = 0; i < STRIP; i++)
+            UNROLL for (int j = 0; j < VECTORS; j++) kept[i][j] = AS_TOTAL(sums[i][j]);
       }
     }
   }

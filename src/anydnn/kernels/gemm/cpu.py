@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
+from anydnn.expr import scalar
 from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
@@ -20,6 +22,7 @@ from anydnn.kernels.gemm.common import (
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Parameters
+from anydnn.tensor.dtype import BYTES, float32, int32
 
 PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
 
@@ -114,6 +117,11 @@ class CpuGemm(GemmMember):
         dtype, width, builder = problem.total.dtype, _width(problem, context), context.builder()
         a, a_width = _side(problem, "a", strip, context)
         b, b_width = _side(problem, "b", vectors * width, context)
+        total_type = c_type(dtype, width)
+        # A slice's sum of 8-bit products stays below 2^24, so floats, which are faster, are exact.
+        if problem.a.dtype in BYTES and problem.b.dtype in BYTES and dtype == int32:
+            dtype = float32
+            a, b = (replace(side, value=scalar.convert(side.value, dtype)) for side in (a, b))
         rows = _even_share(problem.m.extent, most_rows, strip)
         if not a.k_major:  # its vectors run along m, so tiles must start on whole ones
             rows = ceil_divide(rows, a_width) * a_width
@@ -121,6 +129,8 @@ class CpuGemm(GemmMember):
         is_packed = problem.b.weights is not None and problem.b.weights.dtype == dtype
         builder.define(
             number_t=c_type(dtype),
+            total_t=total_type,
+            AS_TOTAL=f"convert_{total_type}",
             vector_t=c_type(dtype, width),
             a_vector_t=c_type(dtype, a_width),
             b_vector_t=c_type(dtype, b_width),

@@ -1,0 +1,73 @@
+"""The options that name nodes: other outputs, every value, forced kernels and types."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+from anydnn.errors import InputError
+from anydnn.graph.control import Cond, Loop
+from anydnn.graph.leaves import Constant, Variable
+from anydnn.graph.node import Label, Node, Value, in_order
+from anydnn.graph.trace import Graph
+from anydnn.kernels.selector import FAMILIES
+from anydnn.network.options import Options
+
+Results = Mapping[Label, Sequence[Value]]
+
+KEPT = "\0value of "
+"""Starts the names of the outputs that `debug` adds."""
+
+
+def _by_id(results: Results) -> Iterator[tuple[str, Value]]:
+    """A node's first result goes by its id, and the others by `id[1]`, `id[2]` and so on."""
+    for label, values in results.items():
+        for position, value in enumerate(values):
+            yield f"{label.id}[{position}]" if position else label.id, value
+
+
+def _unknown(option: str, name: str, known: Collection[str]) -> InputError:
+    near = difflib.get_close_matches(name, known, 3)
+    hint = f"the nearest are {near}" if near else "`describe()` lists them"
+    return InputError(f"{option}: there is no node {name!r}; {hint}")
+
+
+def _always_computed(node: Node) -> Sequence[Value]:
+    if isinstance(node.op, Loop | Cond):
+        return node.op.eager_operands(node)
+    return (*node.operands, *node.expansion)
+
+
+def check_node_names(options: Options, results: Results) -> None:
+    ids = {label.id for label in results}
+    for name in options.kernels:
+        if name not in FAMILIES and name.removesuffix(":grad") not in ids:
+            raise _unknown("kernels", name, [*ids, *FAMILIES])
+    for pattern in options.keep_float32:
+        if pattern not in ids and not any(fnmatchcase(name, pattern) for name in ids):
+            raise _unknown("keep_float32", pattern, ids)
+
+
+def with_chosen_outputs(graph: Graph, results: Results, options: Options) -> Graph:
+    if options.outputs is None and not options.debug:
+        return graph
+    values = dict(_by_id(results))
+    if options.outputs is not None:
+        known = {**values, **graph.outputs}
+        for name in options.outputs:
+            if name not in known:
+                raise _unknown("outputs", name, known)
+            if known[name].node.loops:
+                raise InputError(f"outputs: {name!r} lies in a loop, which must return it")
+        graph = replace(graph, outputs={name: known[name] for name in options.outputs})
+    if options.debug:
+        computed = set(in_order(graph.roots, _always_computed))
+        kept = {
+            KEPT + name: x
+            for name, x in values.items()
+            if x.node in computed and not x.node.loops and not isinstance(x.op, Constant | Variable)
+        }
+        graph = replace(graph, outputs={**graph.outputs, **kept})
+    return graph
