@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
 from anydnn.errors import ShapeError
@@ -176,6 +176,15 @@ def gradients(loss: Value, wrt: Sequence[Value]) -> list[Value | None]:
     with labelled(current_label.get() or Label("grad", "grad")):
         seed = movement.broadcast(constant(1, loss.dtype), loss.shape)
         return _Backward([(loss, seed)], wrt).run()
+
+
+def pull_back(
+    function: Callable[..., Value], operands: Sequence[Value], gradient: Value
+) -> list[Value]:
+    """The gradients of `function`'s operands, given that of its result."""
+    # Each operand gets a node of its own, since one may be the same as another or depend on it.
+    own = [movement.Reshape(x.shape)(x) for x in operands]
+    return _or_zeros(_Backward([(function(*own), gradient)], own, own).run(), own)
 
 
 @primitive

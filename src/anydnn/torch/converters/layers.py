@@ -1,0 +1,276 @@
+"""Products, convolution, pooling, normalisation and attention, with their backward operators."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from anydnn import ops
+from anydnn.errors import UnsupportedError
+from anydnn.expr.size import Shape, Size, count
+from anydnn.graph import compute
+from anydnn.graph.autodiff import pull_back
+from anydnn.graph.compute import typed_like, widen
+from anydnn.graph.node import Value
+from anydnn.ops import spatial
+from anydnn.ops.channels import other_axes
+from anydnn.ops.pooling import with_overhang
+from anydnn.ops.shapes import positions
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.layout import Padding
+from anydnn.torch.converters.registry import converts
+
+Ints = Sequence[int]
+
+converts("mm", "bmm")(lambda a, b: a @ b)
+
+
+@converts("addmm")
+def _addmm(c: Value, a: Value, b: Value, *, beta: float, alpha: float) -> Value:
+    return ops.gemm(a, b, c, alpha, beta)
+
+
+def _each(numbers: Ints, rank: int) -> Shape:
+    """One number stands for every axis."""
+    return tuple(numbers) * (rank if len(numbers) == 1 else 1)
+
+
+@converts("convolution")
+def _convolution(
+    x: Value,
+    weights: Value,
+    bias: Value | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Value:
+    steps, margins, gaps, extra = (
+        _each(numbers, x.ndim - 2) for numbers in (stride, padding, dilation, output_padding)
+    )
+    if transposed:
+        return ops.deconvolution(x, weights, bias, steps, margins, gaps, groups, extra)
+    return ops.convolution(x, weights, bias, steps, margins, gaps, groups)
+
+
+@converts("convolution_backward")
+def _convolution_backward(grad: Value, x: Value, weights: Value, _: Any, *rest: Any) -> Any:
+    *geometry, _ = rest
+    found = pull_back(lambda x, w: _convolution(x, w, None, *geometry), [x, weights], grad)
+    return *found, ops.sum(grad, other_axes(grad))
+
+
+def _batched(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    """PyTorch's pooling also takes one sample with no batch axis."""
+
+    def convert(*arguments: Any) -> Any:
+        if arguments[0].ndim == rank + 2:
+            return function(*arguments)
+        result = function(*(x[None] if isinstance(x, Value) else x for x in arguments))
+        return result[0] if isinstance(result, Value) else [x[0] for x in result]
+
+    return convert
+
+
+def _window(
+    x: Value, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> tuple[Shape, Shape, Shape, Padding]:
+    rank = x.ndim - 2
+    taps, steps, gaps = (_each(numbers, rank) for numbers in (size, stride or size, dilation))
+    margins = spatial.padding_per_axis(_each(padding, rank), rank)
+    return taps, steps, gaps, with_overhang(x, taps, steps, gaps, margins) if ceil_mode else margins
+
+
+def _places(x: Value, taps: Shape, steps: Shape, gaps: Shape, margins: Padding) -> Value:
+    """Where in its feature map each tap of each window lies. Padding lies beyond the end."""
+    pixels = count(x.shape[2:])
+    places = ops.arange(pixels, dtype=dtypes.int32).reshape(1, 1, *x.shape[2:])
+    return spatial.windows(places, taps, steps, gaps, margins, dtypes.highest(dtypes.int32))
+
+
+def _max_pool(x: Value, *geometry: Any) -> tuple[Value, Value]:
+    window = _window(x, *geometry)
+    patches = spatial.windows(x, *window, dtypes.lowest(x.dtype))
+    axes = list(range(x.ndim, patches.ndim))
+    is_maximum = (patches == ops.max(patches, axes, keepdims=True)) | ops.isnan(patches)
+    candidates = ops.where(is_maximum, _places(x, *window), dtypes.highest(dtypes.int32))
+    return ops.max(patches, axes), ops.min(candidates, axes)
+
+
+def _max_pool_backward(grad: Value, x: Value, *rest: Any) -> Value:
+    *geometry, indices = rest
+    window = _window(x, *geometry)
+    each_tap = (*grad.shape, *[1] * (x.ndim - 2))
+    is_chosen = _places(x, *window) == indices.reshape(each_tap)
+    routed = ops.where(is_chosen, grad.reshape(each_tap), 0)
+    spread = spatial.unwindows(routed, x.shape[2:], *window[1:])
+    return ops.sum(spread, list(range(x.ndim, spread.ndim)))
+
+
+def _average_pool(
+    x: Value,
+    size: Ints,
+    stride: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+) -> Value:
+    if divisor is not None:
+        patches = spatial.windows(x, *_window(x, size, stride, padding, [1], ceil_mode))
+        return ops.sum(patches, list(range(x.ndim, patches.ndim))) / divisor
+    taps, steps, margins = (_each(n, x.ndim - 2) for n in (size, stride or size, padding))
+    mode = "average" if counts_padding else "average_no_padding"
+    return ops.pooling(x, mode, taps, steps, margins, ceil_mode=ceil_mode)
+
+
+def _average_pool_backward(grad: Value, x: Value, *geometry: Any) -> Value:
+    return pull_back(lambda x: _average_pool(x, *geometry), [x], grad)[0]
+
+
+def _adaptive_pool(x: Value, shape: Sequence[Size]) -> Value:
+    """Axis by axis, the mean of each stretch. Stretches overlap unless the sizes divide."""
+    y = widen(x)
+    for axis, new in enumerate(shape, x.ndim - len(shape)):
+        old = x.shape[axis]
+        if old % new == 0:
+            y = ops.mean(
+                y.reshape(*y.shape[:axis], new, old // new, *y.shape[axis + 1 :]), axis + 1
+            )
+            continue
+        start, stop = ops.arange(new) * old // new, (ops.arange(1, new + 1) * old + new - 1) // new
+        place = ops.arange(old)[:, None]
+        is_inside = (place >= start) & (place < stop)
+        terms = ops.where(is_inside, ops.moveaxis(y, axis, -1)[..., None], 0)
+        y = ops.moveaxis(ops.sum(terms, -2) / (stop - start), -1, axis)
+    return y
+
+
+def _adaptive_pool_backward(rank: int, grad: Value, x: Value) -> Value:
+    return pull_back(lambda x: _adaptive_pool(x, grad.shape[-rank:]), [x], grad)[0]
+
+
+def _even_window(x: Value, shape: Sequence[Size]) -> tuple[Any, ...]:
+    if any(old % new for old, new in zip(x.shape[2:], shape, strict=True)):
+        raise UnsupportedError("the result's sizes do not divide the input's")
+    return [old // new for old, new in zip(x.shape[2:], shape, strict=True)], [], [0], [1], False
+
+
+def _adaptive_max_pool(x: Value, shape: Sequence[Size]) -> tuple[Value, Value]:
+    return _max_pool(x, *_even_window(x, shape))
+
+
+def _adaptive_max_pool_backward(grad: Value, x: Value, indices: Value) -> Value:
+    return _max_pool_backward(grad, x, *_even_window(x, grad.shape[2:]), indices)
+
+
+for _rank in (2, 3):
+    converts(f"adaptive_max_pool{_rank}d")(_batched(_adaptive_max_pool, _rank))
+    converts(f"adaptive_max_pool{_rank}d_backward")(_batched(_adaptive_max_pool_backward, _rank))
+    converts(f"max_pool{_rank}d_with_indices")(_batched(_max_pool, _rank))
+    converts(f"max_pool{_rank}d_with_indices_backward")(_batched(_max_pool_backward, _rank))
+    converts(f"avg_pool{_rank}d")(_batched(_average_pool, _rank))
+    converts(f"avg_pool{_rank}d_backward")(_batched(_average_pool_backward, _rank))
+    converts(f"_adaptive_avg_pool{_rank}d")(_adaptive_pool)
+    converts(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_pool_backward, _rank))
+
+
+@converts("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    x: Value, scale: Any, shift: Any, mean: Value, variance: Value, _: float, epsilon: float
+) -> tuple[Value, Value, Value]:
+    return ops.batch_norm(x, mean, variance, scale, shift, epsilon), ops.zeros([0]), ops.zeros([0])
+
+
+@converts("_native_batch_norm_legit_functional")
+def _batch_norm_training(
+    x: Value,
+    scale: Any,
+    shift: Any,
+    mean: Value,
+    variance: Value,
+    training: bool,
+    momentum: float,
+    epsilon: float,
+) -> tuple[Value, ...]:
+    if not training:
+        return *_batch_norm(x, scale, shift, mean, variance, momentum, epsilon), mean, variance
+    batch = ops.batch_norm_training(x, scale, shift, epsilon)
+    samples = count(x.shape[axis] for axis in other_axes(x))
+    unbiased = batch.variance * samples / (samples - 1)
+    pairs = (mean, batch.mean), (variance, unbiased)
+    running = (old * (1 - momentum) + new * momentum for old, new in pairs)
+    return batch.output, batch.mean, batch.inv_variance, *running
+
+
+@converts("native_layer_norm")
+def _layer_norm(
+    x: Value, shape: Sequence[Size], scale: Any, shift: Any, epsilon: float
+) -> tuple[Value, Value, Value]:
+    axes, wide = range(x.ndim - len(shape), x.ndim), widen(x)
+    mean = compute.mean(wide, axes)
+    factor = ops.rsqrt(compute.mean(ops.square(wide - mean), axes) + epsilon)
+    return ops.layer_norm(x, scale, shift, list(axes), epsilon), mean, factor
+
+
+def _for_each_head(x: Value, query: Value) -> Value:
+    return ops.repeat(x, query.shape[1] // x.shape[1], 1) if x.shape[1] != query.shape[1] else x
+
+
+def _scale(query: Value, scale: float | None) -> Value | float:
+    return ops.rsqrt(ops.cast(query.shape[3], widen(query).dtype)) if scale is None else scale
+
+
+def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: Any) -> Value:
+    scores = widen(query @ ops.swapaxes(_for_each_head(key, query), 2, 3)) * _scale(query, scale)
+    if is_causal:
+        scores = ops.where(positions(scores, 3) <= positions(scores, 2), scores, -math.inf)
+    return scores if mask is None else scores + mask
+
+
+def _probabilities(scores: Value) -> Value:
+    """A query that may see no key gives zeros."""
+    is_blind = ops.max(scores, 3, keepdims=True) == -math.inf
+    return ops.where(is_blind, 0, ops.softmax(ops.where(is_blind, 0, scores)))
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu")
+def _attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: float | None,
+) -> tuple[Value, Value]:
+    if dropout:
+        raise UnsupportedError("its dropout is not supported")
+    scores = _scores(query, key, is_causal, attn_mask, scale)
+    weights = typed_like(_probabilities(scores), query)
+    return weights @ _for_each_head(value, query), ops.logsumexp(scores, 3)
+
+
+@converts("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _attention_backward(
+    grad: Value,
+    query: Value,
+    key: Value,
+    value: Value,
+    result: Value,
+    _: Value,
+    dropout: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None,
+    scale: float | None,
+) -> list[Value]:
+    def attend(q: Value, k: Value, v: Value) -> Value:
+        return _attention(q, k, v, dropout, is_causal, attn_mask=attn_mask, scale=scale)[0]
+
+    return pull_back(attend, [query, key, value], grad)
