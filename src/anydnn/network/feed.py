@@ -12,6 +12,7 @@ from anydnn.graph.topology import Port
 from anydnn.runtime import Device, DeviceArray
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.foreign import host_array
 
 Tensor: TypeAlias = "Array | DeviceArray"
 Shapes: TypeAlias = "Mapping[str, tuple[int, ...]]"
@@ -21,18 +22,17 @@ def converted(what: str, data: Any, dtype: DType) -> Array:
     """`data` as `dtype`, where the meaning is plain: floats round, but nothing else may change."""
     if type(data) is np.ndarray and data.dtype == dtype:
         return data
-    try:
-        array = np.asarray(data)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{what} must be an array of {dtype}: {error}") from None
+    array = host_array(data, what)
     given = array.dtype.newbyteorder("=")
     # An array of integers where floats belong is more often raw pixels or ids than meant.
-    is_literal = not hasattr(data, "dtype")
+    is_literal = isinstance(data, list | tuple | range | int)
     is_plain = dtypes.is_float(given) == dtypes.is_float(dtype) or (
         is_literal and (dtypes.is_float(dtype) or not array.size)
     )
     if given not in dtypes.ALL or not is_plain:
-        raise InputError(f"{what} must be {dtype}, but it is {array.dtype}")
+        is_array = array.ndim or hasattr(data, "dtype") or given in dtypes.ALL
+        found = array.dtype if is_array else "None" if data is None else f"a {type(data).__name__}"
+        raise InputError(f"{what} must be {dtype}, but it is {found}")
     with np.errstate(over="ignore"):
         result = array.astype(dtype, copy=False)
     lost = np.isinf(result) & ~np.isinf(array) if dtypes.is_float(dtype) else result != array
@@ -83,6 +83,26 @@ def dimension_names(port: Port, rank: int) -> list[int | str]:
     return [f"{port.name}[{axis}]" if size is None else size for axis, size in enumerate(declared)]
 
 
+def _fits(declared: Sequence[int | str], shape: Sequence[int]) -> bool:
+    return len(declared) == len(shape) and all(
+        isinstance(wanted, str) or wanted == size
+        for wanted, size in zip(declared, shape, strict=True)
+    )
+
+
+def _advice(declared: Sequence[int | str], shape: Sequence[int]) -> str:
+    """For the two usual slips: a sample that is no batch, and channels at the other end."""
+    is_sample = len(shape) == len(declared) - 1
+    batch = (1, *shape) if is_sample else tuple(shape)
+    fixes = {"": batch}
+    if len(batch) == 4:
+        b, first, second, third = batch
+        fixes[".transpose(0, 3, 1, 2)"] = b, third, first, second
+        fixes[".transpose(0, 2, 3, 1)"] = b, second, third, first
+    fitting = [fix for fix, fixed in fixes.items() if _fits(declared, fixed)]
+    return f"; x{'[None]' * is_sample}{fitting[0]} would fit" if fitting else ""
+
+
 def dimensions(ports: Sequence[Port], shapes: Shapes) -> dict[str, int]:
     """The size of each named dimension."""
     sizes: dict[str, int] = {}
@@ -90,12 +110,10 @@ def dimensions(ports: Sequence[Port], shapes: Shapes) -> dict[str, int]:
     for port in ports:
         shape = shapes[port.name]
         declared = dimension_names(port, len(shape))
-        if len(declared) != len(shape) or any(
-            isinstance(wanted, int) and wanted != size
-            for wanted, size in zip(declared, shape, strict=True)
-        ):
+        if not _fits(declared, shape):
             raise InputError(
                 f"the input {port.name!r} must have the shape {port.shape}, but it has {shape}"
+                + _advice(declared, shape)
             )
         for axis, (name, size) in enumerate(zip(declared, shape, strict=True)):
             if isinstance(name, str):

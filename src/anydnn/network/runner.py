@@ -270,8 +270,8 @@ class Runner:
         """
         call = [x.layout if isinstance(x, DeviceArray) else x.shape for x in tensors.values()]
         if self._last_call is None or self._last_call[0] != call:
-            layouts = [self._layout(port, tensors[port.name]) for port in self.inputs]
             sizes = dimensions(self.inputs, {name: x.shape for name, x in tensors.items()})
+            layouts = [self._layout(port, tensors[port.name]) for port in self.inputs]
             self._last_call = (
                 call,
                 sizes,

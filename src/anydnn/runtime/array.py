@@ -12,6 +12,7 @@ from anydnn.runtime.device import Device
 from anydnn.runtime.memory import Memory
 from anydnn.runtime.selection import select_device
 from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.foreign import host_array
 from anydnn.tensor.layout import Format, Layout, PaddingLike
 
 
@@ -60,7 +61,7 @@ def to_device(
     padding: PaddingLike = None,
 ) -> DeviceArray:
     """Copies an array to a device. `format` and `padding` describe the buffer there."""
-    device, contents = select_device(device), np.asarray(array)
+    device, contents = select_device(device), host_array(array)
     layout = Layout.parse(contents.dtype.newbyteorder("="), contents.shape, format, padding)
     memory = device.allocate(int(layout.nbytes))
     device.write(memory, layout.pack(contents))
