@@ -1,4 +1,5 @@
 import os
+import shlex
 import shutil
 import tempfile
 
@@ -40,3 +41,17 @@ def device():
 def each_device(request):
     """Every working OpenCL device in turn."""
     return _require_opencl(request.param)
+
+
+@pytest.fixture
+def command(device, tmp_path, monkeypatch, capsys):
+    """Calls `anydnn` in a folder of its own, and gives the status, stdout and stderr."""
+    from anydnn.cli import main
+
+    def call(line):
+        with pytest.raises(SystemExit) as caught:
+            main(shlex.split(line))
+        return caught.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return call

@@ -9,7 +9,6 @@ import onnx.parser
 import pytest
 
 import anydnn
-from anydnn.cli import main
 
 MODEL = """
 <ir_version: 9, opset_import: ["": 18]>
@@ -22,21 +21,12 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3) + 1
 SHIFT = X[::-1] - 1
 
 
-@pytest.fixture
-def command(device, tmp_path, monkeypatch, capsys):
-    """Calls the command in a folder with a model and inputs; gives status, stdout, stderr."""
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(autouse=True)
+def files(command):
     onnx.save(onnx.parser.parse_model(MODEL), "model.onnx")
     np.save("x.npy", X)
     np.save("shift.npy", SHIFT)
     np.savez("both.npz", shift=SHIFT, x=X)
-
-    def call(line):
-        with pytest.raises(SystemExit) as caught:
-            main(line.split())
-        return caught.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_devices_lists_them_in_order(command):
@@ -80,6 +70,24 @@ def test_bench_makes_up_the_missing_inputs(command):
     status, table, _ = command("bench model.onnx x.npy -n 1")
     assert status == 0
     assert "shift [2, 3]" in table
+
+
+def test_tuning_is_kept_until_it_is_cleared_by_name(command, monkeypatch):
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", ".")
+    Path("kernels/mine").mkdir(parents=True)
+    Path("kernels/mine/notes.txt").write_text("not anydnn's")
+    product = MODEL.replace("Sub(x, shift)", "Gemm <transA = 1> (x, shift)")
+    onnx.save(onnx.parser.parse_model(product), "model.onnx")
+
+    def files_after(options):
+        sections = json.loads(command(f"cache --json {options}")[1])["sections"]
+        return {name for name, section in sections.items() if section["files"]}
+
+    assert json.loads(command("tune model.onnx --dim batch=3 -n 1 --json")[1])["after_ms"] > 0
+    assert files_after("") >= {"kernels", "sources", "tuning"}
+    assert files_after("--clear") == files_after("") == {"tuning"}
+    assert files_after("--clear-tuning") == files_after("") == set()
+    assert Path("kernels/mine/notes.txt").exists()
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,11 @@ def as_git_url(project):
 
 def package_files(folder):
     package = folder / "anydnn"
-    files = (path for path in package.rglob("*") if path.suffix in (".py", ".cl", ".typed"))
+    files = (
+        path
+        for path in package.rglob("*")
+        if path.suffix in (".py", ".cl", ".typed", ".html", ".css", ".js")
+    )
     return {path.relative_to(package) for path in files}
 
 

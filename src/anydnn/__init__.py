@@ -16,12 +16,22 @@ from anydnn.errors import (
 )
 
 if TYPE_CHECKING:
-    from anydnn import onnx, ops, train
+    from anydnn import images, onnx, ops, report, train
     from anydnn.graph.autodiff import grad
     from anydnn.graph.node import Value
     from anydnn.graph.topology import Topology
     from anydnn.network.network import Network, compile
     from anydnn.onnx.model import Model, load
+    from anydnn.onnx.session import (
+        ExecutionMode,
+        GraphOptimizationLevel,
+        InferenceSession,
+        RunOptions,
+        SessionOptions,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+    )
     from anydnn.runtime import Device, DeviceArray, adopt, devices, to_device
     from anydnn.train import SGD, Adam, AdamW, Trainer
 
@@ -33,11 +43,16 @@ __all__ = [
     "DeviceArray",
     "DeviceError",
     "Error",
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
     "Network",
     "OutOfMemoryError",
+    "RunOptions",
+    "SessionOptions",
     "ShapeError",
     "Topology",
     "Trainer",
@@ -46,10 +61,15 @@ __all__ = [
     "adopt",
     "compile",
     "devices",
+    "get_available_providers",
+    "get_device",
     "grad",
+    "images",
     "load",
     "onnx",
     "ops",
+    "report",
+    "set_default_logger_severity",
     "to_device",
     "train",
 ]
@@ -61,14 +81,26 @@ _MODULES = {
     "graph.topology": ("Topology",),
     "network.network": ("Network", "compile"),
     "onnx.model": ("Model", "load"),
+    "onnx.session": (
+        "ExecutionMode",
+        "GraphOptimizationLevel",
+        "InferenceSession",
+        "RunOptions",
+        "SessionOptions",
+        "get_available_providers",
+        "get_device",
+        "set_default_logger_severity",
+    ),
     "runtime": ("Device", "DeviceArray", "adopt", "devices", "to_device"),
     "train": ("SGD", "Adam", "AdamW", "Trainer"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("onnx", "ops", "train"):
+    if name in ("images", "onnx", "ops", "report", "train"):
         return import_module(f"anydnn.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("anydnn")
     for module, names in _MODULES.items():
         if name in names:
             globals()[name] = getattr(import_module(f"anydnn.{module}"), name)

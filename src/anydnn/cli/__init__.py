@@ -9,9 +9,14 @@ from collections.abc import Sequence
 import typer
 
 from anydnn.cli.bench import bench
+from anydnn.cli.cache import cache
 from anydnn.cli.devices import devices
+from anydnn.cli.inspect import inspect
+from anydnn.cli.printing import printable
 from anydnn.cli.run import run
 from anydnn.cli.train import train
+from anydnn.cli.tune import tune
+from anydnn.cli.verify import verify
 from anydnn.errors import Error
 
 app = typer.Typer(
@@ -21,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, run, bench, train):
+for command in (devices, run, train, inspect, verify, bench, tune, cache):
     app.command()(command)
 
 
@@ -32,5 +37,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             app(arguments, prog_name="anydnn")
         except Error as error:
-            print(error, file=sys.stderr)
+            print(*map(printable, str(error).split("\n")), sep="\n", file=sys.stderr)
             sys.exit(1)

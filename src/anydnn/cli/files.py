@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.onnx.saving import replacing
 from anydnn.tensor.dtype import Array, bfloat16
 
 _NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK")
@@ -48,7 +50,7 @@ def _read(path: Path) -> Array | dict[str, Array]:
     try:
         with path.open("rb") as file:
             if not file.peek(6).startswith(_NUMPY_SIGNATURES):
-                raise ValueError("it is not a .npy or .npz file")
+                raise ValueError("it is not a .npy or .npz file, nor named as an image")
             contents = np.load(file, allow_pickle=False)
             return contents if isinstance(contents, np.ndarray) else dict(contents)
     except OSError as error:
@@ -57,23 +59,26 @@ def _read(path: Path) -> Array | dict[str, Array]:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
-    """The file appears whole or not at all. NumPy's files lack bfloat16, so it becomes float32."""
-    arrays = {n: a.astype(np.float32) if a.dtype == bfloat16 else a for n, a in outputs.items()}
-    draft = path.with_name(f".{path.name}.{os.getpid()}.partial")
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all."""
     try:
-        with draft.open("wb") as file:
-            if path.suffix == ".npy":
-                (only,) = arrays.values()
-                np.save(file, only, allow_pickle=False)
-            else:
-                # np.savez takes the names as keywords, and so fails on an output called "file".
-                with zipfile.ZipFile(file, "w") as archive:
-                    for name, array in arrays.items():
-                        with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                            np.save(member, array, allow_pickle=False)
-        draft.replace(path)
+        with replacing(path) as file:
+            yield file
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise InputError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
+    """NumPy's files lack bfloat16, so it becomes float32."""
+    arrays = {n: a.astype(np.float32) if a.dtype == bfloat16 else a for n, a in outputs.items()}
+    with writing(path) as file:
+        if path.suffix == ".npy":
+            (only,) = arrays.values()
+            np.save(file, only, allow_pickle=False)
+            return
+        # np.savez takes the names as keywords, and so fails on an output called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)

@@ -25,7 +25,17 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # Whoever reads a pipe wants a row on each line.
-    console.print(table)
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def print_facts(facts: Iterable[tuple[str, object]]) -> None:
+    """A name and its value on each line."""
+    facts = list(facts)
+    width = max(len(name) for name, _ in facts)
+    for name, value in facts:
+        print(printable(f"{name:{width}}  {value}"))
 
 
 def printable(text: str) -> str:
@@ -43,3 +53,7 @@ def format_bytes(nbytes: float) -> str:
 
 def device_record(device: Device) -> dict[str, object]:
     return {"name": device.name, "kind": device.kind, "driver": device.driver}
+
+
+def device_title(device: Device) -> str:
+    return f"{device.name} ({device.driver})"

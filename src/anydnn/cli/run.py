@@ -3,16 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
 
 from anydnn.cli import options
+from anydnn.cli.classes import Classes
+from anydnn.cli.feeds import image_paths
 from anydnn.cli.files import read_inputs, write_outputs
-from anydnn.cli.printing import device_record, print_json, print_table
+from anydnn.cli.printing import (
+    device_record,
+    device_title,
+    print_facts,
+    print_json,
+    print_table,
+    printable,
+)
 from anydnn.errors import InputError
+from anydnn.images import Preprocessing, preprocessing_of
+from anydnn.onnx import Model, load
+from anydnn.progress import progress
 from anydnn.tensor.dtype import Array, is_float
 
 _STATISTICS = ("min", "mean", "max")
@@ -25,36 +40,134 @@ def run(
         Path | None,
         typer.Option("--output", "-o", help="Save the outputs as .npz, or the only one as .npy."),
     ] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many classes to show for an image.")] = 5,
+    labels: Annotated[
+        Path | None, typer.Option(help="The classes' names: one on each line, or JSON.")
+    ] = None,
+    batch_size: Annotated[int, typer.Option(min=1, help="Images in each run.")] = 8,
+    image_size: options.SizeOption = None,
+    resize: options.ResizeOption = None,
+    stretch: options.StretchOption = None,
+    mean: options.MeanOption = "",
+    std: options.StdOption = "",
+    bgr: options.BgrOption = None,
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = None,
+    keep_float32: options.KeepOption = None,
     portable: options.PortableOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Run a model once, and summarise its outputs."""
+    """Classify images, or run a model on arrays and summarise its outputs.
+
+    Preprocessing and labels come from the options, else from the model's metadata, else from a
+    preprocessor_config.json and a config.json beside it.
+    """
     if output and output.suffix not in (".npy", ".npz"):
         raise typer.BadParameter("it must end in .npy or .npz", param_hint="--output")
-    model = options.load_model(source, device, precision, portable)
+    settings = options.image_settings(image_size, resize, mean, std, bgr, stretch)
+    paths = image_paths(inputs or [])
+    model = load(source, **options.for_load(device, precision, portable, keep_float32))
     if output and output.suffix == ".npy" and len(model.outputs) > 1:
         raise InputError(f"the model has {len(model.outputs)} outputs, so they need a .npz file")
-    results = model.run(read_inputs(inputs or [], [port.name for port in model.inputs]))
+    facts = {"device": device_title(model.device)}
+    record: dict[str, Any] = {"device": device_record(model.device)}
+    unreadable: list[str] = []
+    if paths:
+        preprocessing, classes = preprocessing_of(model, **settings), Classes(model, labels)
+        read, results = _run_on_images(model, preprocessing, paths, batch_size, unreadable)
+        ranked = classes.rank(next(iter(results.values())), top)
+        facts["preprocessing"] = f"{preprocessing} ({preprocessing.origin})"
+        facts |= {"labels": classes.origin} if ranked else {}
+        record |= {
+            "preprocessing": asdict(preprocessing),
+            "images": [
+                {"file": str(path), "classes": best} for path, best in zip_longest(read, ranked)
+            ],
+            "unreadable": unreadable,
+        }
+    else:
+        ranked = []
+        results = model.run(read_inputs(inputs or [], [port.name for port in model.inputs]))
+    arrays = dict(_arrays_in(results))
     if output:
-        write_outputs(output, results)
+        write_outputs(output, arrays)
 
-    summaries = [_summary(name, array) for name, array in results.items()]
+    record["outputs"] = [_summary(name, array) for name, array in arrays.items()]
     if as_json:
-        print_json({"device": device_record(model.device), "outputs": summaries})
-        return
-    print(f"{model.device.name} ({model.device.driver})\n")
-    headers = ("output", "type", "shape", *_STATISTICS, "not finite")
-    print_table(headers, ([_cell(value) for value in item.values()] for item in summaries))
-    if output:
-        print(f"\nSaved to {output}")
+        print_json(record)
+    else:
+        print_facts(facts.items())
+        print()
+        if ranked:
+            print_table(("image", "probability", "class"), _class_rows(record["images"]))
+        else:
+            headers = ("output", "type", "shape", *_STATISTICS, "not finite")
+            print_table(headers, (list(map(_cell, item.values())) for item in record["outputs"]))
+        if output:
+            print(f"\nSaved to {printable(str(output))}")
+    if unreadable:
+        raise InputError("\n".join(unreadable))
+
+
+def _run_on_images(
+    model: Model,
+    preprocessing: Preprocessing,
+    paths: Sequence[Path],
+    batch_size: int,
+    unreadable: list[str],
+) -> tuple[list[Path], dict[str, Any]]:
+    """The files that could be read, and each output with a row for each of them."""
+    read: list[Path] = []
+
+    def samples(advance: Callable[[int], None]) -> Iterator[Array]:
+        for path in paths:
+            try:
+                yield preprocessing.read([path])
+                read.append(path)
+            except InputError as error:
+                unreadable.append(str(error))
+            advance(1)
+
+    port = model.inputs[0]
+    fixed = (port.shape or (None,))[0]
+    size = fixed if isinstance(fixed, int) else min(batch_size, len(paths))
+    parts: dict[str, list[Array]] = {}
+    with progress("running", len(paths)) as advance:
+        supply = samples(advance)
+        while batch := list(islice(supply, size)):
+            # The last batch is filled up, so that one program serves them all.
+            filled = np.concatenate(batch + batch[-1:] * (size - len(batch)))
+            for name, result in _arrays_in(model.run({port.name: filled})):
+                is_by_image = result.shape[:1] == (size,)
+                parts.setdefault(name, []).append(result[: len(batch)] if is_by_image else result)
+    if not read:
+        raise InputError("\n".join(unreadable))
+    try:
+        return read, {n: x[0] if len(x) == 1 else np.concatenate(x) for n, x in parts.items()}
+    except ValueError:
+        raise InputError("the outputs of different batches do not stack; give one image") from None
+
+
+def _arrays_in(results: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    """A sequence gives an array for each element, and an empty optional gives none."""
+    for name, result in results.items():
+        if isinstance(result, list):
+            yield from ((f"{name}[{n}]", np.asarray(x)) for n, x in enumerate(result))
+        elif result is not None:
+            yield name, result.astype(str) if result.dtype == object else result
+
+
+def _class_rows(images: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
+    for image in images:
+        for place, item in enumerate(image["classes"]):
+            yield "" if place else image["file"], f"{item['probability']:6.1%}", item["label"]
 
 
 def _summary(name: str, array: Array) -> dict[str, object]:
     """The statistics are of the finite elements, and None if there are none."""
     finite = array[np.isfinite(array)].astype(np.float64) if is_float(array.dtype) else array
-    values = {key: getattr(finite, key)().item() if finite.size else None for key in _STATISTICS}
+    has_numbers = finite.size and finite.dtype.kind in "biuf"
+    values = {key: getattr(finite, key)().item() if has_numbers else None for key in _STATISTICS}
     return {
         "name": name,
         "dtype": str(array.dtype),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich import progress as bars
@@ -15,11 +15,12 @@ from anydnn.cli import options
 from anydnn.cli.files import read_inputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
 from anydnn.errors import InputError
+from anydnn.images import preprocessing_of
 from anydnn.onnx import Model, load
 from anydnn.train import Ranks
 from anydnn.train.checkpoint import Progress
 from anydnn.train.data import ArraySamples, Samples
-from anydnn.train.images import ImageSamples, Preprocessing
+from anydnn.train.images import ImageSamples
 from anydnn.train.job import Job, Recipe
 
 OptimizerName = StrEnum("OptimizerName", ["adamw", "adam", "sgd"])
@@ -56,9 +57,12 @@ def train(
     ] = None,
     clip_norm: Annotated[float | None, Option(min=0)] = None,
     accumulate: Annotated[int, Option(min=1, help="Batches for each update.")] = 1,
-    image_size: Annotated[int | None, Option(min=1, help="Default: the model's, or 224.")] = None,
-    mean: Annotated[str, Option(help="Of pixels from 0 to 1, as R,G,B. Default: ImageNet's.")] = "",
-    std: Annotated[str, Option(help="Likewise.")] = "",
+    image_size: options.SizeOption = None,
+    resize: options.ResizeOption = None,
+    stretch: options.StretchOption = None,
+    mean: options.MeanOption = "",
+    std: options.StdOption = "",
+    bgr: options.BgrOption = None,
     seed: Annotated[int, Option(min=0)] = 0,
     resume: Annotated[bool, Option("--resume", help="Go on from the checkpoint, if any.")] = False,
     checkpoint_seconds: Annotated[float, Option(min=0, help="Between checkpoints.")] = 60,
@@ -68,7 +72,7 @@ def train(
     as_json: options.JsonOption = False,
 ) -> None:
     """Fine-tune a model, and save it as plain ONNX."""
-    statistics = _numbers(mean, "--mean"), _numbers(std, "--std")
+    settings = options.image_settings(image_size, resize, mean, std, bgr, stretch)
     recipe = Recipe(
         epochs=epochs,
         batch_size=batch_size,
@@ -90,9 +94,7 @@ def train(
     try:
         narrowed = precision.value if precision else None
         model = load(source, device=ranks.device(device), precision=narrowed, portable=portable)
-        job = Job(
-            model, _samples(data, model, image_size, *statistics), recipe, output, resume=resume
-        )
+        job = Job(model, _samples(data, model, settings), recipe, output, resume=resume)
         history = _run(job, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
     except Exception:
         ranks.fail()
@@ -101,24 +103,13 @@ def train(
         _report(job, history, as_json)
 
 
-def _numbers(text: str, option: str) -> list[float]:
-    try:
-        return [float(number) for number in text.split(",")] if text else []
-    except ValueError:
-        raise typer.BadParameter("it must be numbers between commas", param_hint=option) from None
-
-
-def _samples(
-    data: Path, model: Model, size: int | None, mean: list[float], std: list[float]
-) -> Samples:
+def _samples(data: Path, model: Model, image_settings: dict[str, Any]) -> Samples:
     names = [port.name for port in model.inputs]
     if not data.exists() or not (data.is_dir() or data.suffix.lower() == ".npz"):
         raise InputError(f"{data} is neither a folder nor an .npz file")
     if not data.is_dir():
         return ArraySamples(read_inputs([str(data)], names), names)
-    if len(names) != 1:
-        raise InputError(f"images need a model with one input, but this has {names}")
-    return ImageSamples(data, names[0], Preprocessing.for_input(model.inputs[0], size, mean, std))
+    return ImageSamples(data, names[0], preprocessing_of(model, **image_settings))
 
 
 def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
@@ -128,6 +119,9 @@ def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[st
         f"Training {len(job.trainer.weights)} weight tensors on {len(job.training):,} samples "
         f"({len(job.held_out):,} held out), on {job.model.device.name}"
     )
+    if isinstance(job.samples, ImageSamples):
+        how = job.samples.preprocessing
+        console.print(printable(f"Preprocessing: {how} ({how.origin})"), soft_wrap=True)
     if job.new_classes:
         console.print(f"The model has a new head, for {job.new_classes} classes")
     if start.epoch or start.batch:

@@ -33,6 +33,7 @@ class Model(Runner):
     def __init__(self, source: Source, options: Options) -> None:
         proto, origin = read(source)
         tensors = TensorReader(origin)
+        self.origin = origin
         self._body = Parser(tensors, proto.functions).model(
             proto.graph, opsets_of(proto.opset_import)
         )
@@ -102,6 +103,15 @@ class Model(Runner):
         return self._body
 
     @property
+    def skeleton(self) -> bytes:
+        """The serialised ModelProto, without the main graph's initializers."""
+        return self._skeleton
+
+    def __repr__(self) -> str:
+        names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
+        return "Model({} -> {}, device={!r})".format(*names, self.device.name)
+
+    @property
     def weights(self) -> dict[str, Array]:
         """The float initializers as they are now. The arrays must not be changed."""
         with self._weights.lock:
@@ -126,6 +136,7 @@ class Model(Runner):
         change(draft := editing.Draft(proto, initializers, set(self.fresh_weights)))
         edited = Model(draft.finished(), self._options)
         edited.fresh_weights, edited.metadata = draft.fresh, self.metadata
+        edited.origin = self.origin
         vars(self).update(vars(edited))
 
 

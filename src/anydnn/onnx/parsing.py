@@ -120,6 +120,10 @@ class Parser:
             raise UnsupportedError(f"unsupported operators: {', '.join(sorted(self._missing))}")
         return body
 
+    @property
+    def missing(self) -> list[str]:
+        return sorted(self._missing)
+
     def function(
         self, function: FunctionProto, call: Iterable[AttributeProto], outer: Context
     ) -> Body:

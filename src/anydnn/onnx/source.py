@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
@@ -25,6 +26,10 @@ _IMPOSTORS = {
     (b"gguf",): "a GGUF file",
     (b"\x1f\x8b",): "a gzip archive; unpack it first",
 }
+
+
+class _AbsentError(ModelError):
+    """The hub has no such file."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,19 @@ class Origin:
         if not found.is_file():
             raise ModelError(f"its external data file {self.path.parent / relative} is missing")
         return found
+
+    def beside(self, name: str) -> Path | None:
+        """A file in the model's folder or, if that is called onnx, in the one above; or None."""
+        if self.path is None:
+            return None
+        is_nested = Path(self.address or self.path.absolute()).parent.name == "onnx"
+        for above in range(1 + is_nested):
+            if self.address:
+                with suppress(_AbsentError, InputError):
+                    return _download(f"{self.address.rsplit('/', 1 + above)[0]}/{name}")
+            elif (path := self.path.parent / (".." * above) / name).is_file():
+                return path
+        return None
 
 
 def read(source: Source) -> tuple[ModelProto, Origin]:
@@ -86,12 +104,14 @@ def _download(address: str) -> Path:
     if len(parts) < 3 or not all(parts):
         raise InputError(f"{address!r} must have the form {_HUB}owner/repo/path.onnx")
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
     repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
     try:
         return Path(hf_hub_download(repository, parts[2], revision=revision or None))
-    except (OSError, ValueError) as error:
-        raise ModelError(f"{address} cannot be downloaded: {error}") from None
+    except (EntryNotFoundError, OSError, ValueError) as error:
+        kind = _AbsentError if isinstance(error, EntryNotFoundError) else ModelError
+        raise kind(f"{address} cannot be downloaded: {error}") from None
 
 
 def _parse(contents: memoryview, name: str) -> ModelProto:

@@ -1,0 +1,64 @@
+"""From a classifier's scores to its best classes."""
+
+from __future__ import annotations
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anydnn.errors import InputError
+from anydnn.images import labels_of, read_labels
+from anydnn.images.configs import config_beside
+from anydnn.onnx import Model
+from anydnn.tensor.dtype import Array, is_float
+
+_UNNAMED = "none found; --labels names the classes"
+
+
+class Classes:
+    def __init__(self, model: Model, file: Path | None) -> None:
+        self._names, self.origin = (read_labels(file), str(file)) if file else labels_of(model)
+        self._were_given = file is not None
+        config = {} if "labels" in model.metadata else config_beside(model, "config.json")[0]
+        self._are_independent = config.get("problem_type") == "multi_label_classification"
+
+    def rank(self, scores: Array, top: int) -> list[list[dict[str, Any]]]:
+        """The best classes of each sample; none if the output is not one vector for each."""
+        if (
+            not is_float(scores.dtype)
+            or scores.ndim < 2
+            or scores.size != np.prod(scores.shape[:2])
+        ):
+            return []
+        if not (scores < np.inf).all():
+            raise InputError("the model's scores are not finite; `anydnn verify` finds where")
+        names = self._names_for(scores.shape[1])
+        rows = self._probabilities(scores.reshape(scores.shape[:2]).astype(np.float64))
+        return [
+            [
+                {"index": index, "label": names[index], "probability": float(row[index])}
+                for index in np.argsort(-row, kind="stable")[:top].tolist()
+            ]
+            for row in rows
+        ]
+
+    def _names_for(self, classes: int) -> list[str]:
+        if len(self._names) == classes:
+            return self._names
+        problem = f"{self.origin} names {len(self._names)} classes, but the model has {classes}"
+        if self._were_given:
+            raise InputError(problem)
+        if self._names:
+            warnings.warn(problem, stacklevel=1)
+        self.origin = _UNNAMED
+        return [f"class {index}" for index in range(classes)]
+
+    def _probabilities(self, scores: Array) -> Array:
+        is_single = self._are_independent or scores.shape[1] == 1
+        is_in_range = ((scores >= 0) & (scores <= 1)).all()
+        if is_in_range and (is_single or np.allclose(scores.sum(1), 1, atol=0.01)):
+            return scores
+        total = np.logaddexp(0, scores) if is_single else np.logaddexp.reduce(scores, 1)[:, None]
+        return np.exp(scores - total)  # type: ignore[no-any-return]

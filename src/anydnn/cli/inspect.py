@@ -1,0 +1,116 @@
+"""`anydnn inspect`"""
+
+from __future__ import annotations
+
+import json
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from anydnn import report
+from anydnn.cli import options
+from anydnn.cli.feeds import example_feed
+from anydnn.cli.files import writing
+from anydnn.cli.printing import format_bytes, print_facts, print_json, print_table, printable
+from anydnn.errors import Error, UnsupportedError
+from anydnn.onnx import load
+from anydnn.onnx.survey import survey
+
+_PROFILED_RUNS = 7
+
+
+def inspect(
+    source: options.ModelArgument,
+    inputs: options.InputsArgument = None,
+    html: Annotated[
+        Path | None, typer.Option(help="Run the model, and write a page about its kernels.")
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="Run the model, and write a Chrome trace for Perfetto.")
+    ] = None,
+    dimensions: options.DimensionsOption = None,
+    device: options.DeviceOption = None,
+    precision: options.PrecisionOption = None,
+    keep_float32: options.KeepOption = None,
+    portable: options.PortableOption = False,
+    as_json: options.JsonOption = False,
+) -> None:
+    """Show a model's inputs, outputs, weights and operators, and all that is unsupported.
+
+    Only --html and --trace use a device. Inputs not given are made up.
+    """
+    sizes = options.dimensions(dimensions)
+    facts = survey(source) | {"unchecked": None}
+    if not facts["unsupported"]:
+        facts |= _trace_graph(source, inputs or [], sizes)
+    if not as_json:
+        _print(facts)
+    if html or trace:
+        chosen = options.for_load(device, precision, portable, keep_float32)
+        model = load(source, **chosen, profile=True)
+        feed, profiles = example_feed(model, inputs or [], sizes), []
+        model.run(feed)
+        for _ in range(_PROFILED_RUNS if model.device.kind != "reference" else 0):
+            model.run(feed)
+            profiles.append(model.profile())
+        if html:
+            _write(html, report.html(model, title=source, profiles=profiles), as_json)
+        if trace:
+            _write(trace, json.dumps(report.chrome_trace(model)), as_json)
+    if as_json:
+        print_json(facts)
+
+
+def _trace_graph(source: str, inputs: Sequence[str], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """Some refusals depend on types and shapes, and so show only once those are worked out."""
+    model = load(source, device="reference")
+    try:
+        model.prepare({name: x.shape for name, x in example_feed(model, inputs, sizes).items()})
+    except Error as error:
+        if isinstance(error, UnsupportedError) and "compiled by running" not in str(error):
+            return {"unsupported": [str(error)]}
+        return {"unchecked": str(error)}
+    return {}
+
+
+def _write(path: Path, text: str, is_quiet: bool) -> None:
+    with writing(path) as file:
+        file.write(text.encode(errors="replace"))
+    if not is_quiet:
+        print(f"Wrote {printable(str(path))}")
+
+
+def _print(facts: Mapping[str, Any]) -> None:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in facts["opsets"].items())
+    notes = [(f"metadata {k}", textwrap.shorten(v, 70)) for k, v in facts["metadata"].items()]
+    print_facts([("producer", facts["producer"] or "unknown"), ("opsets", opsets), *notes])
+    for title in ("input", "output"):
+        print()
+        print_table(
+            (title, "type", "shape"),
+            ((x["name"], x["type"], _shape(x["shape"])) for x in facts[f"{title}s"]),
+        )
+    print()
+    print_table(
+        ("weights", "tensors", "elements", "size"),
+        (
+            (name, f"{x['tensors']:,}", f"{x['elements']:,}", format_bytes(x["bytes"]))
+            for name, x in facts["weights"].items()
+        ),
+    )
+    counts = ", ".join(f"{count:,} {printable(name)}" for name, count in facts["operators"].items())
+    print(f"\n{sum(facts['operators'].values()):,} nodes: {counts}\n")
+    for problem in facts["unsupported"]:
+        print(f"Unsupported: {printable(problem)}")
+    if facts["unchecked"]:
+        print("Every operator is supported, but the graph was not checked to its end:")
+        print(f"{printable(facts['unchecked'])}\nGive real inputs, or their sizes with --dim.")
+    elif not facts["unsupported"]:
+        print("Everything in it is supported.")
+
+
+def _shape(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"

@@ -1,0 +1,42 @@
+"""The JSON files that lie beside a model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from anydnn.errors import InputError
+from anydnn.onnx import Model
+
+
+def config_beside(model: Model, name: str) -> tuple[dict[str, Any], str]:
+    """Its contents and its path, or nothing twice."""
+    if (path := model.origin.beside(name)) is None:
+        return {}, ""
+    config = read_json(path)
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return config, name if model.origin.address else str(path)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+
+
+@contextmanager
+def interpreting(origin: str) -> Iterator[None]:
+    """Names the file whose settings do not make sense."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"{origin} lacks {error}") from None
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        raise InputError(f"{origin} cannot be used: {error}") from None

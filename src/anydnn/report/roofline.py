@@ -1,0 +1,49 @@
+"""Measures the two limits of a device: how fast it streams memory, and how fast it multiplies."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anydnn.graph.topology import Topology
+from anydnn.network.network import Network
+from anydnn.network.runner import Runner
+from anydnn.runtime import to_device
+
+_RUNS = 5
+_STREAMED_BYTES = 256 * 2**20
+_LARGEST_SIDE = 4096
+# A product that takes this long hides its launch and its ragged last wave of tiles.
+_LONG_ENOUGH = 5e-3
+
+
+def measure_roofline(model: Runner) -> dict[str, float]:
+    """Bytes and operations a second, with the model's device, precision and family of kernels."""
+    nbytes = min(_STREAMED_BYTES, model.device.target.max_buffer_bytes)
+    stream = Topology()
+    stream.output("y", stream.input("x", [nbytes // 4]) + 1)
+    bandwidth = 2 * nbytes / _seconds(model, stream)
+
+    side, flops, seconds = 512, 0.0, 0.0
+    while side < _LARGEST_SIDE and seconds < _LONG_ENOUGH:
+        side *= 2
+        product, dtype = Topology(), model.options.precision or "float32"
+        weights = product.variable("w", _noise((side, side), dtype))
+        product.output("y", product.input("x", (side, side), dtype) @ weights)
+        seconds = _seconds(model, product)
+        flops = max(flops, 2 * side**3 / seconds)
+    return {"bandwidth": bandwidth, "flops": flops}
+
+
+def _noise(shape: tuple[int, ...], dtype: object) -> np.ndarray:
+    return np.resize(np.linspace(-1, 1, 1021).astype(str(dtype)), shape)
+
+
+def _seconds(model: Runner, topology: Topology) -> float:
+    network = Network(topology, device=model.device, portable=model.options.portable, profile=True)
+    x = topology.inputs["x"]
+    shape = tuple(int(size or 0) for size in x.shape or ())
+    feed, times = {"x": to_device(_noise(shape, x.dtype), model.device)}, []
+    for _ in range(_RUNS):
+        network.run(feed)
+        times.append(sum(launch["seconds"] for launch in network.profile()))
+    return max(min(times), 1e-9)
