@@ -106,9 +106,13 @@ def power(a: Value, b: Value) -> Value:
 
 
 @primitive
-def reshape(x: Value, shape: Sequence[Size]) -> Value:
-    """The same elements in row-major order. One size may be -1."""
+def reshape(x: Value, shape: Sequence[Size], zero_keeps: bool = False) -> Value:
+    """The same elements in row-major order. One size may be -1; with `zero_keeps`, 0 keeps x's."""
     shape = list(shape) if isinstance(shape, Sequence) else [shape]
+    if zero_keeps:
+        shape = [
+            x.shape[normalize_axis(a, x.ndim)] if same(n, 0) else n for a, n in enumerate(shape)
+        ]
     unknown = [axis for axis, size in enumerate(shape) if same(size, -1)]
     known = [size for size in shape if not same(size, -1)]
     if len(unknown) > 1 or any(size < 0 for size in known) or (unknown and count(known) == 0):

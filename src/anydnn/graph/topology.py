@@ -16,6 +16,7 @@ from anydnn.expr import index
 from anydnn.expr import size as sizes
 from anydnn.expr.size import Scope, Size, SymbolicSize
 from anydnn.graph import compute
+from anydnn.graph.fillers import Filler, filled
 from anydnn.graph.leaves import Constant, Input, Variable, as_array, as_value
 from anydnn.graph.node import Label, Node, Value, in_order, labelled
 from anydnn.graph.operators import reorder
@@ -66,6 +67,11 @@ class Topology:
         """Whether it has a named dimension, or a size that comes from data."""
         return bool(self._trace.scope.values)
 
+    @property
+    def stand_ins(self) -> Mapping[str, int]:
+        """The size that each named dimension stood for while the topology was written."""
+        return self._trace.scope.values
+
     def input(
         self,
         name: str,
@@ -91,11 +97,28 @@ class Topology:
         return value
 
     def variable(
-        self, name: str, array: Any, format: str | Format | None = None, padding: PaddingLike = None
+        self,
+        name: str,
+        array: Any = None,
+        format: str | Format | None = None,
+        padding: PaddingLike = None,
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        filler: Filler | None = None,
+        seed: int = 0,
     ) -> Value:
-        """State that lives on the device from run to run, starting as a copy of `array`."""
+        """State that lives on the device from run to run, starting as a copy of `array`.
+
+        Or give a `shape`, and a `filler`: "zero" (the default), "one" or "xavier". Xavier's numbers
+        depend on `seed` and on the name, so no two variables start alike.
+        """
         with self._declaring("mutable_data", name):
-            array = as_array(array).copy()
+            if array is None and shape is not None:
+                array = filled(filler or "zero", shape, as_dtype(dtype or "float32"), seed, name)
+            elif array is None or shape is not None or filler is not None:
+                raise ShapeError("give either an array, or a shape and a filler")
+            array = as_array(array, dtype).copy()
             rank = array.ndim
             layout = Layout(
                 array.dtype, array.shape, Format.parse(format, rank), parse_padding(padding, rank)

@@ -23,7 +23,6 @@ from anydnn.graph.operators import (
     not_equal,
     power,
     remainder,
-    reorder,
     reshape,
     right_shift,
     subtract,
@@ -47,6 +46,15 @@ from anydnn.ops.activations import (
     softsign,
 )
 from anydnn.ops.attention import rotary_embedding, scaled_dot_product_attention
+from anydnn.ops.backward import (
+    convolution_grad_input,
+    convolution_grad_weights,
+    fully_connected_grad_input,
+    fully_connected_grad_weights,
+    softmax_loss_grad,
+)
+from anydnn.ops.borders import border, crop, pad
+from anydnn.ops.branching import condition
 from anydnn.ops.contraction import einsum
 from anydnn.ops.convolution import convolution
 from anydnn.ops.custom import custom_gpu_primitive
@@ -95,10 +103,14 @@ from anydnn.ops.elementwise import (
     trunc,
     where,
 )
+from anydnn.ops.eltwise import eltwise, select
 from anydnn.ops.filtering import compress, nonzero, unique
 from anydnn.ops.indexing import (
+    embed,
     embedding,
     gather_nd,
+    index_select,
+    lookup_table,
     one_hot,
     scatter,
     scatter_nd,
@@ -107,6 +119,7 @@ from anydnn.ops.indexing import (
 )
 from anydnn.ops.linear import fully_connected, gemm, linear
 from anydnn.ops.losses import binary_cross_entropy, cross_entropy, mse
+from anydnn.ops.named_activations import activation, activation_grad
 from anydnn.ops.normalization import (
     batch_norm,
     batch_norm_grad,
@@ -119,6 +132,7 @@ from anydnn.ops.normalization import (
 )
 from anydnn.ops.optimizers import apply_adam
 from anydnn.ops.pooling import pooling
+from anydnn.ops.proposals import proposal
 from anydnn.ops.quantized import (
     convolution_int8,
     fully_connected_int8,
@@ -127,11 +141,13 @@ from anydnn.ops.quantized import (
     keep_packed,
 )
 from anydnn.ops.random import dropout, uniform
+from anydnn.ops.recurrent import lstm, lstm_elt, lstm_gemm
 from anydnn.ops.reductions import (
     all,
     any,
     argmax,
     argmin,
+    contract,
     cumprod,
     cumsum,
     logsumexp,
@@ -143,7 +159,10 @@ from anydnn.ops.reductions import (
     sum,
     var,
 )
-from anydnn.ops.resampling import grid_sample, interpolate
+from anydnn.ops.regions import pyramid_roi_align, roi_pooling
+from anydnn.ops.reordering import reorder
+from anydnn.ops.resampling import grid_sample, interpolate, upsampling
+from anydnn.ops.sample_norms import mvn, normalize
 from anydnn.ops.scaling import scale, scale_grad_input, scale_grad_weights
 from anydnn.ops.shapes import (
     arange,
@@ -157,7 +176,7 @@ from anydnn.ops.shapes import (
     full,
     moveaxis,
     ones,
-    pad,
+    permute,
     repeat,
     split,
     squeeze,
@@ -168,17 +187,23 @@ from anydnn.ops.shapes import (
     triu,
     zeros,
 )
-from anydnn.ops.sorting import argsort, sort, top_k
+from anydnn.ops.sorting import arg_max_min, argsort, sort, top_k
+from anydnn.ops.ssd import detection_output, prior_box
+from anydnn.ops.unpooling import average_unpooling, max_unpooling
+from anydnn.ops.yolo import region_yolo, reorg_yolo
 
 __all__ = [
     "abs",
     "acos",
     "acosh",
+    "activation",
+    "activation_grad",
     "add",
     "all",
     "any",
     "apply_adam",
     "arange",
+    "arg_max_min",
     "argmax",
     "argmin",
     "argsort",
@@ -187,6 +212,7 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "average_unpooling",
     "batch_norm",
     "batch_norm_grad",
     "batch_norm_training",
@@ -195,6 +221,7 @@ __all__ = [
     "bitwise_and",
     "bitwise_or",
     "bitwise_xor",
+    "border",
     "broadcast",
     "cast",
     "ceil",
@@ -204,19 +231,27 @@ __all__ = [
     "concatenate",
     "concatenation",
     "cond",
+    "condition",
+    "contract",
     "convolution",
+    "convolution_grad_input",
+    "convolution_grad_weights",
     "convolution_int8",
     "cos",
     "cosh",
+    "crop",
     "cross_entropy",
     "cumprod",
     "cumsum",
     "custom_gpu_primitive",
     "deconvolution",
+    "detection_output",
     "divide",
     "dropout",
     "einsum",
+    "eltwise",
     "elu",
+    "embed",
     "embedding",
     "equal",
     "erf",
@@ -231,6 +266,8 @@ __all__ = [
     "fmod",
     "full",
     "fully_connected",
+    "fully_connected_grad_input",
+    "fully_connected_grad_weights",
     "fully_connected_int8",
     "gather_nd",
     "gelu",
@@ -240,6 +277,7 @@ __all__ = [
     "grid_sample",
     "hard_sigmoid",
     "hard_swish",
+    "index_select",
     "integer_convolution",
     "integer_matmul",
     "interpolate",
@@ -264,10 +302,15 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "lookup_table",
     "loop",
     "lrn",
+    "lstm",
+    "lstm_elt",
+    "lstm_gemm",
     "matmul",
     "max",
+    "max_unpooling",
     "maximum",
     "mean",
     "min",
@@ -276,25 +319,34 @@ __all__ = [
     "moveaxis",
     "mse",
     "multiply",
+    "mvn",
     "negative",
     "non_max_suppression",
     "nonzero",
+    "normalize",
     "not_equal",
     "one_hot",
     "ones",
     "pad",
+    "permute",
     "pooling",
     "power",
     "prelu",
+    "prior_box",
     "prod",
+    "proposal",
+    "pyramid_roi_align",
     "reciprocal",
+    "region_yolo",
     "relu",
     "remainder",
     "reorder",
+    "reorg_yolo",
     "repeat",
     "reshape",
     "right_shift",
     "rms_norm",
+    "roi_pooling",
     "rotary_embedding",
     "round",
     "rsqrt",
@@ -304,6 +356,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "scatter",
     "scatter_nd",
+    "select",
     "selu",
     "sigmoid",
     "sign",
@@ -311,6 +364,7 @@ __all__ = [
     "sin",
     "sinh",
     "softmax",
+    "softmax_loss_grad",
     "softplus",
     "softsign",
     "sort",
@@ -335,6 +389,7 @@ __all__ = [
     "trunc",
     "uniform",
     "unique",
+    "upsampling",
     "var",
     "where",
     "zeros",

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from anydnn.errors import ShapeError
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
+from anydnn.ops.choices import check_choice
 from anydnn.ops.elementwise import clip, erf, exp, expm1, log1p, maximum, minimum, tanh, where
 
 
@@ -26,7 +26,7 @@ def _(grad: Value, result: Value, x: Value) -> dict[str, Value]:
 @primitive
 def leaky_relu(x: Value, negative_slope: float = 0.01) -> Value:
     """x, times `negative_slope` where it is negative."""
-    return where(x < 0, x * negative_slope, x)
+    return where(x > 0, x, x * negative_slope)
 
 
 @primitive
@@ -34,7 +34,7 @@ def prelu(x: Value, slope: Value) -> Value:
     """x, times `slope` where it is negative. A vector holds one slope for each feature (axis 1)."""
     if slope.ndim == 1 and x.ndim > 2:
         slope = slope.reshape(slope.shape[0], *[1] * (x.ndim - 2))
-    return where(x < 0, x * slope, x)
+    return where(x > 0, x, x * slope)
 
 
 @primitive
@@ -63,11 +63,10 @@ def silu(x: Value) -> Value:
 @primitive
 def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
     """x times the normal distribution function of x, or the tanh approximation of that."""
+    check_choice("approximate", approximate, ("none", "tanh"))
     wide = widen(x)
     if approximate == "none":
         return typed_like(0.5 * wide * (1 + erf(wide * math.sqrt(0.5))), x)
-    if approximate != "tanh":
-        raise ShapeError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel in the lower tail.
     doubled = math.sqrt(8 / math.pi) * wide * (1 + 0.044715 * wide * wide)
     return typed_like(wide * sigmoid(doubled), x)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape
+from anydnn.expr.size import Shape, same
+from anydnn.graph import movement
 from anydnn.graph.node import Value
 
 
@@ -34,3 +35,10 @@ def require_same_shape(name: str, operand: Value, other_name: str, other: Value)
         raise ShapeError(
             f"{name} {operand.shape} must have the shape of {other_name} {other.shape}"
         )
+
+
+def one_or_per_channel(name: str, operand: Value, x: Value) -> Value:
+    """As `per_channel`, or one number for all features."""
+    if same(operand.size, 1):
+        return movement.reshape(operand, ())
+    return per_channel(name, operand, x)

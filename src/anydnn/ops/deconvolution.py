@@ -22,10 +22,12 @@ def deconvolution(
     dilation: PerAxis = 1,
     groups: int = 1,
     output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
 ) -> Value:
     """The transpose of `convolution`, with weights (features, out/groups, taps...).
 
     `padding` is cut from each side of the result, and `output_padding` added to its upper side.
+    Or `output_size` sets the spatial sizes, by cutting or extending the upper side.
     """
     rank = spatial.spatial_rank(x)
     if weights.ndim != x.ndim or weights.shape[0] != x.shape[1]:
@@ -34,19 +36,15 @@ def deconvolution(
         )
     if groups < 1 or x.shape[1] % groups != 0:
         raise ShapeError(f"the features of {x.shape} do not divide into {groups} group(s)")
-    strides = spatial.per_axis("stride", stride, rank)
-    dilations = spatial.per_axis("dilation", dilation, rank)
-    margins = spatial.padding_per_axis(padding, rank)
+    (batch, features), (_, width) = x.shape[:2], weights.shape[:2]
+    places, taps = x.shape[2:], weights.shape[2:]
+    windows = spatial.geometry(rank, stride, padding, dilation)
     extras = [extra for extra, _ in spatial.padding_per_axis(output_padding, rank)]
-    (batch, features, *places), (_, width, *taps) = x.shape, weights.shape
-    shape = [
-        (size - 1) * s + spatial.span(k, d) + extra - sum(sides)
-        for size, k, s, d, extra, sides in zip(
-            places, taps, strides, dilations, extras, margins, strict=True
-        )
-    ]
-    if any(size < 0 for size in shape):
-        raise ShapeError(f"the padding {padding} cuts away more than the whole result")
+    if output_size is not None and any(extras):
+        raise ShapeError("give output_padding or output_size, not both")
+    sides = tuple((a, b - extra) for (a, b), extra in zip(windows.padding, extras, strict=True))
+    shape = windows._replace(padding=sides).covered(places, taps, output_size)
+    margins = windows.holding(places, taps, shape)
 
     depth = features // groups
     pixels = x.reshape(batch, groups, depth, count(places)).transpose(1, 0, 3, 2)
@@ -58,6 +56,6 @@ def deconvolution(
         products.reshape(groups, batch, *places, *taps, width), 2 + 2 * rank, 2
     )
     patches = movement.move_axis(patches, 0, 1).reshape(batch, groups * width, *places, *taps)
-    spread = spatial.unwindows(patches, shape, strides, dilations, margins)
+    spread = spatial.unwindows(patches, shape, windows.stride, windows.dilation, margins)
     y = compute.reduce("add", spread, range(x.ndim, spread.ndim)).reshape(spread.shape[: x.ndim])
     return y if bias is None else y + per_channel("bias", bias, y)

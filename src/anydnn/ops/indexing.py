@@ -12,7 +12,8 @@ from anydnn.expr.size import Size, count
 from anydnn.graph import compute, movement
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.graph.primitive import primitive
-from anydnn.ops.shapes import along, arange, expand_dims, flatten, positions
+from anydnn.ops.choices import check_choice, is_size
+from anydnn.ops.shapes import Axes, along, arange, expand_dims, flatten, flip, positions
 from anydnn.tensor import dtype as dtypes
 
 Reduction: TypeAlias = Literal["replace", "add", "multiply", "maximum", "minimum"]
@@ -51,11 +52,7 @@ def _flat_from_tuples(x: Value, indices: Value, batch_axes: int) -> tuple[Value,
 
 def _scatter(x: Value, rows: Value, depth: int, updates: Value, reduction: Reduction) -> Value:
     """Combines the updates into x, whose first `depth` axes count as its rows."""
-    if reduction not in ("replace", "add", "multiply", "maximum", "minimum"):
-        raise ShapeError(
-            "reduction must be 'replace', 'add', 'multiply', 'maximum' or 'minimum', "
-            f"got {reduction!r}"
-        )
+    check_choice("reduction", reduction, ("replace", "add", "multiply", "maximum", "minimum"))
     width = count(x.shape[depth:])
     updates = movement.broadcast(compute.cast(updates, x.dtype), (*rows.shape, *x.shape[depth:]))
     matrix = x.reshape(count(x.shape[:depth]), width)
@@ -114,8 +111,57 @@ def scatter_nd(x: Value, indices: Value, updates: Value, reduction: Reduction = 
 
 
 @primitive
-def one_hot(indices: Value, classes: Size, axis: int = -1, dtype: DTypeLike = "float32") -> Value:
-    """A new axis of `classes` zeros, with a one at each index."""
-    axis = normalize_axis(axis, indices.ndim + 1)
-    chosen = expand_dims(compute.check_index(indices, classes), axis)
+def one_hot(
+    indices: Value,
+    classes: Size,
+    axis: int = -1,
+    dtype: DTypeLike = "float32",
+    out_of_range: Literal["error", "zeros"] = "error",
+) -> Value:
+    """A new axis of `classes` zeros, with a one at each index.
+
+    With `out_of_range="zeros"`, an index that is too large or negative gives no one.
+    """
+    check_choice("out_of_range", out_of_range, ("error", "zeros"))
+    if not is_size(classes):
+        raise ShapeError(f"classes must be a whole number from 0, got {classes!r}")
+    axis, checked = normalize_axis(axis, indices.ndim + 1), compute.check_index(indices, classes)
+    chosen = expand_dims(checked if out_of_range == "error" else indices.astype("int64"), axis)
     return (chosen == along(arange(classes), axis, chosen.ndim)).astype(dtype)
+
+
+@primitive
+def embed(indices: Value, weights: Value, bias: Value | None = None) -> Value:
+    """The row of `weights` (entries, depth) for each index, plus `bias` (depth,)."""
+    if weights.ndim != 2:
+        raise ShapeError(f"the weights must be (entries, depth), got {weights.shape}")
+    if bias is not None and (bias.size != weights.shape[1] or bias.shape[-1:] != (bias.size,)):
+        raise ShapeError(f"the bias must have the shape {weights.shape[1:]}, got {bias.shape}")
+    rows = take(weights, indices, 0)
+    return rows if bias is None else rows + flatten(bias)
+
+
+@primitive
+def index_select(x: Value, indices: Value | None = None, axis: Axes = 0) -> Value:
+    """The slices that a vector of indices picks along an axis. With none it flips the axes."""
+    if indices is None:
+        return flip(x, axis)
+    if indices.ndim == 0 or indices.shape[-1] != indices.size or not isinstance(axis, int):
+        raise ShapeError(f"it needs a vector of indices and one axis, got {indices.shape}, {axis}")
+    return take(x, flatten(indices), axis)
+
+
+def along_samples(x: Value, axis: int | None) -> tuple[Value, int]:
+    """x and the axis; for no axis, each sample as one row."""
+    if axis is not None:
+        return x, normalize_axis(axis, x.ndim)
+    if x.ndim < 2:
+        raise ShapeError(f"without an axis the input must be (batch, ...), got {x.shape}")
+    return flatten(x, 1), 1
+
+
+@primitive
+def lookup_table(x: Value, indices: Value, axis: int | None = None) -> Value:
+    """The values at the indices that `arg_max_min` gave for the same axis."""
+    x, axis = along_samples(x, axis)
+    return take_along_axis(x, indices, axis)

@@ -18,26 +18,31 @@ IGNORED = -100
 """The label that counts for nothing."""
 
 
-@primitive
-def cross_entropy(logits: Value, labels: Value, label_smoothing: float = 0.0) -> Value:
-    """The mean of -log softmax(logits)[label], the classes being on the last axis.
-
-    A label of -100 is left out, and the mean of none is 0. Any other must name a class.
-    """
+def checked_labels(logits: Value, labels: Value) -> Value:
+    """The labels as int64. One that is neither ignored nor a class is a fault."""
     if not dtypes.is_integer(labels.dtype):
         raise ShapeError(f"the labels must be integers, not {labels.dtype}")
     if logits.ndim == 0 or labels.shape != logits.shape[:-1]:
         raise ShapeError(
             f"logits {logits.shape} need labels {logits.shape[:-1]}, got {labels.shape}"
         )
-    if not 0 <= label_smoothing <= 1:
-        raise ShapeError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
     classes, labels = logits.shape[-1], compute.cast(labels, dtypes.int64)
-    is_counted = labels != IGNORED
-    labels = labels + compute.require(
-        ~is_counted | ((labels >= 0) & (labels < classes)),
+    return labels + compute.require(
+        (labels == IGNORED) | ((labels >= 0) & (labels < classes)),
         f"a label is neither {IGNORED} nor one of the {classes} classes, which count from 0",
     )
+
+
+@primitive
+def cross_entropy(logits: Value, labels: Value, label_smoothing: float = 0.0) -> Value:
+    """The mean of -log softmax(logits)[label], the classes being on the last axis.
+
+    A label of -100 is left out, and the mean of none is 0. Any other must name a class.
+    """
+    if not 0 <= label_smoothing <= 1:
+        raise ShapeError(f"label_smoothing must be from 0 to 1, got {label_smoothing}")
+    is_counted = compute.cast(labels, dtypes.int64) != IGNORED
+    labels, classes = checked_labels(logits, labels), logits.shape[-1]
     surprise, zero = -log_softmax(widen(logits)), as_value(0.0)
     terms = compute.select(labels[..., None] == arange(classes), surprise, zero)
     if label_smoothing:

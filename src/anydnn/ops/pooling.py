@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from anydnn.graph.leaves import Iota, as_value
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import spatial
-from anydnn.ops.spatial import PerAxis, SpatialPadding
+from anydnn.ops.choices import check_choice
+from anydnn.ops.spatial import Geometry, PerAxis, SpatialPadding
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Padding
 
-Mode = Literal["max", "average", "average_no_padding"]
+Mode = Literal["max", "average", "average_no_padding", "max_with_argmax"]
 
 
 def with_overhang(
@@ -35,8 +36,7 @@ def with_overhang(
         x.shape[2:], taps, stride, dilation, padding, strict=True
     ):
         last = sizes.ceil_divide(size + lower + upper - spatial.span(k, d), s)
-        if last * s >= size + lower:
-            last -= 1
+        last = sizes.minimum(last, sizes.maximum((size + lower - 1) // s, last - 1))
         extended.append((lower, sizes.maximum(last * s + spatial.span(k, d) - size - lower, 0)))
     return tuple(extended)
 
@@ -83,6 +83,54 @@ def _(grad: Value, result: Value, x: Value, taps: Shape, **geometry: Any) -> dic
     }
 
 
+def window_areas(
+    mode: str, extents: Shape, positions: Shape, taps: Shape, windows: Geometry, extended: Padding
+) -> Value | Size:
+    """What each window's sum is divided by. `extended` is the padding with its overhang."""
+    divisor: Value | Size = 1
+    for axis, (extent, stride, (lower, upper), dilation) in enumerate(
+        zip(extents, *windows, strict=True)
+    ):
+        low, high = (0, extent + lower + upper) if mode == "average" else (lower, lower + extent)
+        if sizes.same(low, 0) and sizes.same(high, extent + sum(extended[axis])):
+            divisor = divisor * taps[axis]
+        else:
+            counted = _taps_within(positions[axis], taps[axis], stride, dilation, low, high)
+            divisor = counted.reshape(positions[axis], *[1] * (len(taps) - 1 - axis)) * divisor
+    return divisor
+
+
+def check_starts(positions: Shape, extents: Shape, windows: Geometry) -> None:
+    axes = zip(positions, extents, windows.stride, windows.padding, strict=True)
+    if any((n - 1) * stride >= extent + lower for n, extent, stride, (lower, _) in axes):
+        raise ShapeError(
+            f"of {positions} windows with the stride {windows.stride}, the last would start "
+            f"beyond the sizes {extents}"
+        )
+
+
+def _summable(x: Value) -> Value:
+    """Integers as floats, since their sum might not fit their own type."""
+    return x if dtypes.is_float(x.dtype) else compute.widen(x)
+
+
+class Maxima(NamedTuple):
+    values: Value
+    indices: Value
+
+
+def _where_maxima_are(x: Value, maxima: Value, taps: Shape, windows: Geometry) -> Value:
+    stride, padding, dilation = windows
+    nowhere = np.iinfo(np.int64).max
+    patches = spatial.windows(x, taps, stride, dilation, padding, dtypes.lowest(x.dtype))
+    places = spatial.windows(
+        Iota(x.size)().reshape(x.shape), taps, stride, dilation, padding, nowhere
+    )
+    is_maximum = (patches == maxima.reshape(*maxima.shape, *[1] * len(taps))) | (patches != patches)
+    candidates = compute.select(is_maximum, places, as_value(nowhere))
+    return compute.reduce("minimum", candidates, range(x.ndim, patches.ndim)).reshape(maxima.shape)
+
+
 @primitive
 def pooling(
     x: Value,
@@ -92,37 +140,45 @@ def pooling(
     padding: SpatialPadding = 0,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-) -> Value:
+    output_size: PerAxis | None = None,
+) -> Value | Any:
     """The maximum or average of each window; with no `size`, of each whole feature map.
 
-    `stride` defaults to `size`. "average" counts the padding in its divisor, but never the overhang
-    that `ceil_mode` adds; "average_no_padding" counts real elements alone.
+    `stride` defaults to `size`. `ceil_mode` rounds the count of windows up, and `output_size` sets
+    it. "average" counts the padding in its divisor, but never the overhang that those two add;
+    "average_no_padding" counts real elements alone. "max_with_argmax" returns `values, indices`:
+    the row-major position in the whole of x of each window's first maximum.
     """
-    rank = spatial.spatial_rank(x)
-    if mode not in ("max", "average", "average_no_padding"):
-        raise ShapeError(f"mode must be 'max', 'average' or 'average_no_padding', got {mode!r}")
+    rank, extents = spatial.spatial_rank(x), x.shape[2:]
+    check_choice("mode", mode, get_args(Mode))
     if size is None:
-        axes = range(2, x.ndim)
-        return compute.reduce("maximum", x, axes) if mode == "max" else compute.mean(x, axes)
+        if (stride, padding, dilation, output_size) != (None, 0, 1, None):
+            raise ShapeError("a stride, padding, dilation or output_size needs a window's size")
+        if mode == "max":
+            return compute.reduce("maximum", x, range(2, x.ndim))
+        if mode != "max_with_argmax":
+            return compute.mean(_summable(x), range(2, x.ndim))
+        size = extents
     taps = spatial.per_axis("size", size, rank)
-    strides = spatial.per_axis("stride", size if stride is None else stride, rank)
-    dilations = spatial.per_axis("dilation", dilation, rank)
-    margins = spatial.padding_per_axis(padding, rank)
-    extended = with_overhang(x, taps, strides, dilations, margins) if ceil_mode else margins
-    if mode == "max":
-        return _first_maximum(x, taps, strides, dilations, extended)
+    windows = spatial.geometry(rank, size if stride is None else stride, padding, dilation)
+    strides, extended, dilations = windows
+    if output_size is not None:
+        positions = spatial.per_axis("output_size", output_size, rank)
+        check_starts(positions, extents, windows)
+        extended = windows.holding(positions, taps, extents)
+    elif ceil_mode:
+        extended = with_overhang(x, taps, strides, dilations, extended)
 
-    patches = spatial.windows(x, taps, strides, dilations, extended)
-    shape, tap_axes = patches.shape[: x.ndim], range(x.ndim, patches.ndim)
-    divisor: Value | Size = 1
-    for axis, (lower, upper) in enumerate(margins):
-        extent = x.shape[2 + axis]
-        low, high = (0, extent + lower + upper) if mode == "average" else (lower, lower + extent)
-        if sizes.same(low, 0) and sizes.same(high, extent + sum(extended[axis])):
-            divisor = divisor * taps[axis]
-        else:
-            counted = _taps_within(
-                shape[2 + axis], taps[axis], strides[axis], dilations[axis], low, high
-            )
-            divisor = counted.reshape(shape[2 + axis], *[1] * (rank - 1 - axis)) * divisor
-    return compute.reduce("add", patches, tap_axes).reshape(shape) / divisor
+    def counted(y: Value) -> Value:
+        return y if output_size is None else y[(..., *map(slice, positions))]
+
+    if mode in ("max", "max_with_argmax"):
+        maxima = _first_maximum(x, taps, strides, dilations, extended)
+        if mode == "max":
+            return counted(maxima)
+        indices = _where_maxima_are(x, maxima, taps, windows._replace(padding=extended))
+        return Maxima(counted(maxima), counted(indices))
+    patches = spatial.windows(_summable(x), taps, strides, dilations, extended)
+    shape = patches.shape[: x.ndim]
+    sums = compute.reduce("add", patches, range(x.ndim, patches.ndim)).reshape(shape)
+    return counted(sums / window_areas(mode, extents, shape[2:], taps, windows, extended))

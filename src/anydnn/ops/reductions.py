@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from anydnn.errors import ShapeError
 from anydnn.expr.size import count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import Combine, typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.primitive import primitive
+from anydnn.ops.choices import check_choice
 from anydnn.ops.elementwise import exp, isfinite, isnan, log, sqrt, where
 from anydnn.ops.shapes import Axes, flatten, normalize_axes, positions
 from anydnn.tensor import dtype as dtypes
@@ -58,6 +61,16 @@ def any(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 def all(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
     """Whether no element is zero."""
     return min(compute.cast(x, dtypes.bool_), axis, keepdims)
+
+
+@primitive
+def contract(
+    x: Value, mode: Literal["sum", "prod", "all", "any", "max"], axes: Axes, keepdims: bool = False
+) -> Value:
+    """The reduction that `mode` names. "all" and "any" give bools."""
+    modes = {"sum": sum, "prod": prod, "all": all, "any": any, "max": max}
+    check_choice("mode", mode, modes)
+    return modes[mode](x, axes, keepdims)
 
 
 @primitive

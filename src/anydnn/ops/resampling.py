@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
 from operator import add
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from anydnn.errors import ShapeError
 from anydnn.expr import size as sizes
@@ -14,12 +14,13 @@ from anydnn.expr.size import Size, ceil_divide, count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.leaves import as_value
-from anydnn.graph.node import Value
+from anydnn.graph.node import Value, with_axis
 from anydnn.graph.primitive import primitive
 from anydnn.ops import elementwise, reductions, spatial
+from anydnn.ops.choices import check_choice
 from anydnn.ops.elementwise import clip, floor, maximum, minimum, where
 from anydnn.ops.indexing import flat_index
-from anydnn.ops.shapes import along, arange, repeat
+from anydnn.ops.shapes import along, arange, expand_dims, repeat
 from anydnn.ops.spatial import PerAxis
 from anydnn.tensor import dtype as dtypes
 
@@ -47,8 +48,7 @@ class Sources(NamedTuple):
 
 
 def check_mode(mode: str) -> None:
-    if mode not in ("nearest", "linear", "cubic"):
-        raise ShapeError(f"mode must be 'nearest', 'linear' or 'cubic', got {mode!r}")
+    check_choice("mode", mode, get_args(Mode))
 
 
 def _weight(distance: Value, mode: str, a: float) -> Value:
@@ -116,6 +116,33 @@ def interpolate(
     return typed_like(y, x)
 
 
+def _blended_along(x: Value, axis: int, scale: Size) -> Value:
+    """Each element becomes `scale` of them, each leaning toward its nearer neighbour."""
+    size, padded = x.shape[axis], movement.pad_axis(x, axis, 1, 1)
+    before, own, after = (
+        expand_dims(movement.narrow(padded, axis, start, size), axis + 1) for start in range(3)
+    )
+    numerators = along(arange(scale) * 2 + (1 - scale), axis + 1, x.ndim + 1)
+    lean = abs(numerators).astype(x.dtype) / (2 * scale)
+    y = own * (1 - lean) + where(numerators < 0, before, after) * lean
+    return y.reshape(with_axis(x.shape, axis, size * scale))
+
+
+@primitive
+def upsampling(x: Value, scale: PerAxis, mode: Literal["nearest", "bilinear"] = "nearest") -> Value:
+    """Enlarges the spatial axes by whole factors.
+
+    "bilinear" equals a deconvolution with a triangular filter, so the outermost pixels fade toward
+    the zeros beyond the image. Those of `interpolate` do not.
+    """
+    check_choice("mode", mode, ("nearest", "bilinear"))
+    y = x if mode == "nearest" else widen(x)
+    for axis, factor in enumerate(spatial.per_axis("scale", scale, spatial.spatial_rank(x)), 2):
+        if not same(factor, 1):
+            y = repeat(y, factor, axis) if mode == "nearest" else _blended_along(y, axis, factor)
+    return typed_like(y, x)
+
+
 def _reflected(place: Value, size: Size, align_corners: bool) -> Value:
     """Mirrored at the outer pixels' centres, or at their outer edges."""
     margin, period = (0.0, 2 * size - 2) if align_corners else (0.5, 2 * size)
@@ -167,10 +194,7 @@ def grid_sample(
 ) -> Value:
     """Samples x at grid (batch, places..., rank), whose coordinates run from -1 to 1, x first."""
     check_mode(mode)
-    if padding_mode not in ("zeros", "border", "reflection"):
-        raise ShapeError(
-            f"padding_mode must be 'zeros', 'border' or 'reflection', got {padding_mode!r}"
-        )
+    check_choice("padding_mode", padding_mode, get_args(Outside))
     rank = spatial.spatial_rank(x)
     if grid.ndim != x.ndim or grid.shape[0] != x.shape[0] or grid.shape[-1] != rank:
         raise ShapeError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from anydnn.errors import ShapeError
+from anydnn.expr.size import same
 from anydnn.graph import compute
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
@@ -28,7 +29,7 @@ def _fitted(name: str, operand: Value, x: Value) -> Value:
         f"its {_WORDS[letters[axis]] if letters else axis} size (axis {axis}) "
         f"is {size}, not 1 or {full}"
         for axis, (size, full) in enumerate(zip(operand.shape, x.shape, strict=True))
-        if size != full and size != 1
+        if not same(size, 1) and size != full and size != 1
     ]
     if misfits:
         raise ShapeError(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from functools import partial
+from typing import TypeAlias
 
 from numpy.typing import DTypeLike
 
@@ -11,16 +12,15 @@ from anydnn.errors import ShapeError
 from anydnn.expr import size as sizes
 from anydnn.expr.size import Shape, Size, count, same
 from anydnn.graph import compute, movement
-from anydnn.graph.leaves import Iota, as_value, constant, single_number
+from anydnn.graph.leaves import Iota, as_value, constant
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.graph.primitive import Primitive, primitive
-from anydnn.ops.elementwise import clip, minimum, where
-from anydnn.ops.spatial import SpatialPadding, padding_per_axis
+from anydnn.ops.choices import is_size
+from anydnn.ops.elementwise import where
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
 Axes: TypeAlias = "int | Sequence[int] | None"
-PadMode = Literal["constant", "edge", "reflect", "wrap"]
 
 
 def normalize_axes(axes: Axes, rank: int) -> list[int]:
@@ -45,15 +45,32 @@ def positions(x: Value, axis: int, dtype: DType = dtypes.int64) -> Value:
 
 def _as_shape(shape: Size | Sequence[Size]) -> Shape:
     given = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-    if any(isinstance(size, float) or size < 0 for size in given):
+    if not all(map(is_size, given)):
         raise ShapeError(f"sizes must be whole numbers from 0, got {given}")
     return given
 
 
 @primitive
-def broadcast(x: Value, shape: Sequence[Size]) -> Value:
-    """x repeated to fill `shape`: NumPy's `broadcast_to`."""
-    return movement.broadcast(x, _as_shape(shape))
+def broadcast(
+    x: Value, shape: Sequence[Size], new_axes: Axes = None, cyclic: bool = False
+) -> Value:
+    """x repeated to fill `shape`: NumPy's `broadcast_to`.
+
+    `new_axes` says which axes of the result x lacks; by default they are the first. With `cyclic`,
+    an axis may repeat whose size is not 1, if that size divides the result's.
+    """
+    target = _as_shape(shape)
+    if new_axes is not None:
+        added = normalize_axes(new_axes, len(target))
+        if x.ndim + len(added) != len(target):
+            raise ShapeError(f"{x.shape} with the new axes {new_axes} lacks the rank of {target}")
+        x = expand_dims(x, added)
+    if cyclic and x.ndim <= len(target):
+        pairs = list(zip(x.shape, target[len(target) - x.ndim :], strict=True))
+        if any(own != size and (own == 0 or size % own != 0) for own, size in pairs):
+            raise ShapeError(f"each size of {x.shape} must divide its counterpart in {target}")
+        x = tile(x, [1 if own == size else size // own for own, size in pairs])
+    return movement.broadcast(x, target)
 
 
 @primitive
@@ -143,15 +160,38 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
 
+def _between(x: Value, corner: Sequence[Size], following: Sequence[Size]) -> Value:
+    corner, following = _as_shape(corner), _as_shape(following)
+    if not len(corner) == len(following) == x.ndim or not all(
+        start <= stop < size for start, stop, size in zip(corner, following, x.shape, strict=True)
+    ):
+        raise ShapeError(f"the offsets {corner} and {following} must ascend within {x.shape}")
+    sides = zip(corner, following, strict=True)
+    return x[tuple(slice(start, None if stop == start else stop) for start, stop in sides)]
+
+
 @primitive
-def split(x: Value, sections: int | Sequence[Size], axis: int = 0) -> tuple[Value, ...]:
-    """Cuts an axis into so many equal parts, or before each of the given positions."""
+def split(
+    x: Value,
+    sections: int | Sequence[Size] | None = None,
+    axis: int = 0,
+    offsets: Sequence[Sequence[Size]] | None = None,
+) -> tuple[Value, ...]:
+    """Cuts an axis into so many equal parts, or before each of the given positions.
+
+    Or `offsets` gives the first corner of each part. A part ends at the next one's corner on the
+    axes where the two differ, and at the tensor's end on the others.
+    """
+    if sections is None and offsets:
+        return tuple(map(partial(_between, x), offsets, [*offsets[1:], offsets[-1]]))
+    if sections is None or offsets is not None:
+        raise ShapeError("give either sections or offsets")
     axis = normalize_axis(axis, x.ndim)
     size = x.shape[axis]
     if isinstance(sections, Sequence):
         cuts = zip([None, *sections], [*sections, None], strict=True)
         return tuple(x[(*[slice(None)] * axis, slice(start, stop))] for start, stop in cuts)
-    if sections < 1 or size % sections != 0:
+    if not is_size(sections, 1) or size % sections != 0:
         raise ShapeError(f"axis {axis} of {x.shape} does not divide into {sections} equal parts")
     length = size // sections
     return tuple(movement.narrow(x, axis, part * length, length) for part in range(sections))
@@ -186,6 +226,12 @@ def flatten(x: Value, start_axis: int = 0, end_axis: int = -1) -> Value:
 
 
 @primitive
+def permute(x: Value, order: Sequence[int]) -> Value:
+    """Axis i of the result is axis `order[i]` of x."""
+    return x.transpose(order)
+
+
+@primitive
 def moveaxis(x: Value, source: int, destination: int) -> Value:
     """Moves one axis, keeping the order of the others."""
     return movement.move_axis(x, *(normalize_axis(a, x.ndim) for a in (source, destination)))
@@ -207,9 +253,13 @@ def flip(x: Value, axis: Axes = None) -> Value:
 
 
 @primitive
-def tile(x: Value, repeats: Sequence[Size]) -> Value:
-    """Lays copies of x side by side, so many along each axis."""
+def tile(x: Value, repeats: Size | Sequence[Size], axis: int | None = None) -> Value:
+    """Lays copies of x side by side: so many along each axis, or along `axis` alone."""
     copies = _as_shape(repeats)
+    if axis is not None:
+        if len(copies) != 1:
+            raise ShapeError(f"one axis takes one count, got {repeats}")
+        copies = with_axis([1] * x.ndim, normalize_axis(axis, x.ndim), *copies)
     rank = max(x.ndim, len(copies))
     pairs = list(zip(*((1,) * (rank - len(s)) + s for s in (copies, x.shape)), strict=True))
     spaced = movement.reshape(x, [size for _, own in pairs for size in (1, own)])
@@ -224,35 +274,3 @@ def repeat(x: Value, repeats: Size, axis: int) -> Value:
     size = x.shape[axis]
     spread = broadcast(expand_dims(x, axis + 1), with_axis(x.shape, axis, size, repeats))
     return movement.reshape(spread, with_axis(x.shape, axis, size * repeats))
-
-
-def _fold_back(places: Value, size: Size, mode: PadMode) -> Value:
-    """The element that each place, inside the axis or beyond it, copies."""
-    if mode == "edge":
-        return clip(places, 0, size - 1)
-    if mode == "wrap":
-        return places % size
-    period = 2 * size - 2
-    phase = compute.elementwise("fmod", abs(places), as_value(period))
-    return minimum(phase, period - phase)
-
-
-@primitive
-def pad(
-    x: Value, padding: SpatialPadding, mode: PadMode = "constant", value: Value | float = 0
-) -> Value:
-    """Extends each axis by a size or a (lower, upper) pair, as NumPy's mode of that name does."""
-    if mode not in ("constant", "edge", "reflect", "wrap"):
-        raise ShapeError(f"mode must be 'constant', 'edge', 'reflect' or 'wrap', got {mode!r}")
-    margins = padding_per_axis(padding, x.ndim)
-    if mode == "constant":
-        fill = value if isinstance(value, int | float) else single_number(as_value(value))
-        if fill is not None:
-            return movement.pad(x, margins, fill)
-        is_data = movement.pad(full(x.shape, True), margins)
-        return where(is_data, movement.pad(x, margins), as_value(value).astype(x.dtype))
-    for axis, (lower, upper) in enumerate(margins):
-        if not (same(lower, 0) and same(upper, 0)):
-            places = Iota(x.shape[axis] + lower + upper)() - lower
-            x = compute.Gather(axis)(x, _fold_back(places, x.shape[axis], mode))
-    return x

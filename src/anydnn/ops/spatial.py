@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Size
+from anydnn.expr.size import Shape, Size, maximum
 from anydnn.graph import movement
 from anydnn.graph.node import Value
+from anydnn.ops.choices import is_size
 from anydnn.tensor.layout import Format, Padding
 
 PerAxis: TypeAlias = "Size | Sequence[Size]"
@@ -23,7 +24,7 @@ def spatial_rank(x: Value) -> int:
 
 def per_axis(name: str, given: PerAxis, rank: int) -> tuple[Size, ...]:
     sizes = tuple(given) if isinstance(given, Sequence) else (given,) * rank
-    if len(sizes) != rank or any(isinstance(size, float) or size < 1 for size in sizes):
+    if len(sizes) != rank or not all(is_size(size, 1) for size in sizes):
         raise ShapeError(f"{name} must be a positive integer or {rank} of them, got {given}")
     return sizes
 
@@ -31,7 +32,7 @@ def per_axis(name: str, given: PerAxis, rank: int) -> tuple[Size, ...]:
 def padding_per_axis(given: SpatialPadding, rank: int) -> Padding:
     items = given if isinstance(given, Sequence) else [given] * rank
     pairs = [tuple(item) if isinstance(item, Sequence) else (item, item) for item in items]
-    if len(pairs) != rank or any(len(pair) != 2 or pair[0] < 0 or pair[1] < 0 for pair in pairs):
+    if len(pairs) != rank or not all(len(p) == 2 and all(map(is_size, p)) for p in pairs):
         raise ShapeError(
             f"padding must be a size from 0, or {rank} sizes or (lower, upper) pairs; got {given}"
         )
@@ -40,6 +41,42 @@ def padding_per_axis(given: SpatialPadding, rank: int) -> Padding:
 
 def span(taps: Size, dilation: Size) -> Size:
     return (taps - 1) * dilation + 1
+
+
+class Geometry(NamedTuple):
+    """How windows lie on each spatial axis."""
+
+    stride: Shape
+    padding: Padding
+    dilation: Shape
+
+    def _ends(self, positions: Shape, taps: Shape) -> list[Size]:
+        """Where the last window ends, counted from the first element of the data."""
+        axes = zip(positions, taps, *self, strict=True)
+        return [(n - 1) * s + span(k, d) - lower for n, k, s, (lower, _), d in axes]
+
+    def covered(self, positions: Shape, taps: Shape, given: PerAxis | None = None) -> Shape:
+        """The sizes that so many windows cover, less the padding, unless they are given."""
+        if given is not None:
+            return per_axis("output_size", given, len(taps))
+        ends = zip(self._ends(positions, taps), self.padding, strict=True)
+        extents = tuple(end - upper for end, (_, upper) in ends)
+        if any(extent < 0 for extent in extents):
+            raise ShapeError(f"the padding {self.padding} cuts away more than the whole result")
+        return extents
+
+    def holding(self, positions: Shape, taps: Shape, extents: Shape) -> Padding:
+        """The least padding, with the same lower sides, in which so many windows fit."""
+        axes = zip(self.padding, self._ends(positions, taps), extents, strict=True)
+        return tuple((lower, maximum(end - extent, 0)) for (lower, _), end, extent in axes)
+
+
+def geometry(rank: int, stride: PerAxis, padding: SpatialPadding, dilation: PerAxis) -> Geometry:
+    return Geometry(
+        per_axis("stride", stride, rank),
+        padding_per_axis(padding, rank),
+        per_axis("dilation", dilation, rank),
+    )
 
 
 def windows(

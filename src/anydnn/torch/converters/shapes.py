@@ -15,7 +15,8 @@ from anydnn.graph import compute, movement
 from anydnn.graph.autodiff import pull_back
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.operators import slice_axis
-from anydnn.ops.shapes import PadMode, normalize_axes, positions
+from anydnn.ops.borders import PadMode
+from anydnn.ops.shapes import normalize_axes, positions
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 from anydnn.torch.converters.registry import converts, number
