@@ -119,7 +119,9 @@ def decoded_weights(nodes: Sequence[Node]) -> set[Value]:
     fixed: set[Value] = set()
     decoded: set[Value] = set()
     for node in nodes:
-        is_pointwise = isinstance(node.op, View | Elementwise) and fixed.issuperset(node.operands)
+        is_pointwise = isinstance(node.op, View | Elementwise | Gather) and fixed.issuperset(
+            node.operands
+        )
         if is_pointwise or isinstance(node.op, Weight | Constant | Iota):
             fixed.update(node.results)
             if isinstance(node.op, Packed) or not decoded.isdisjoint(node.operands):

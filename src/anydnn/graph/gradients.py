@@ -207,6 +207,19 @@ def _of_concat(op: Concat, g: Value, parts: Sequence[Value]) -> Gradients:
     return slices
 
 
+def _sums_from_the_end(rows: Value) -> Value:
+    return _flip(Scan("add")(_flip(rows, 1)), 1)
+
+
+def _of_running_product(g: Value, y: Value, x: Value) -> Value:
+    """A row's first zero counts as a one for its own gradient. What follows it has none."""
+    is_first_zero = (x == 0) & (Scan("add")(compute.cast(x == 0, dtypes.int32)) == 1)
+    one = constant(1, x.dtype)
+    past_it = Scan("multiply")(compute.select(is_first_zero, one, x))
+    elsewhere = _sums_from_the_end(g * y) / compute.select(x == 0, one, x)
+    return compute.select(is_first_zero, _sums_from_the_end(g * past_it), elsewhere)
+
+
 def core_gradients(node: Node, g: Value) -> Gradients:
     """Each operand's gradient, which may still have the broadcast shape of the result."""
     op, y, operands = node.op, node.results[0], node.operands
@@ -247,5 +260,7 @@ def core_gradients(node: Node, g: Value) -> Gradients:
         case Scatter():
             return _of_scatter(op, g, y, *operands)
         case Scan(combine="add"):
-            return [_flip(op(_flip(g, 1)), 1)]
+            return [_sums_from_the_end(g)]
+        case Scan(combine="multiply"):
+            return [_of_running_product(g, y, *operands)]
     raise UnsupportedError(f"{node.label} has no gradient, because {op} has none")

@@ -14,7 +14,7 @@ import numpy as np
 
 from anydnn.compiler.pipeline import compile_graph
 from anydnn.compiler.program import Implementation
-from anydnn.errors import DeviceError, InputError
+from anydnn.errors import DeviceError, InputError, OutOfMemoryError
 from anydnn.expr.size import Scope, present
 from anydnn.graph.custom import Custom
 from anydnn.graph.evaluate import evaluate
@@ -245,7 +245,10 @@ class Runner:
             self.stats.kernels = run.launches
             self._last = compiled, Run(run.values, timings=run.timings)
             return {name: run.outputs[name] for name in compiled.graph.outputs}
-        return self._evaluate(compiled, tensors)
+        try:
+            return self._evaluate(compiled, tensors)
+        except MemoryError as error:
+            raise OutOfMemoryError(f"the host is out of memory: {error}") from None
 
     def _layout(self, port: Port, tensor: Tensor) -> Layout:
         return tensor.layout if isinstance(tensor, DeviceArray) else port.layout(tensor.shape)

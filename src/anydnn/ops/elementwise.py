@@ -72,7 +72,7 @@ def reciprocal(x: Value) -> Value:
 def sign(x: Value) -> Value:
     """-1, 0 or 1. A NaN stays."""
     one = compute.cast(as_value(1), x.dtype)
-    return where(x > 0, one, where(x < 0, -one, x))
+    return where(x > 0, one, where(x < 0, -one, x * 0))
 
 
 @primitive

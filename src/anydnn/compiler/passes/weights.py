@@ -11,7 +11,7 @@ from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Constant, Stored, Variable
-from anydnn.graph.movement import Packed
+from anydnn.graph.movement import Broadcast, Packed
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.tensor.layout import Layout
@@ -57,7 +57,8 @@ def extract_weights(graph: Graph, settings: Settings) -> Graph:
         value = node.results[0]
         if value in known and not node.operands:
             return as_weight(value, value)
-        is_live = isinstance(node.op, Stored | Packed | Custom) or node.loops
+        is_live = isinstance(node.op, Stored | Packed | Custom) or bool(node.loops)
+        is_live = is_live or (isinstance(node.op, Broadcast) and value not in known)
         if is_live or any(x.node in live for x in node.operands):
             live.add(node)
         if node not in live or not settings.optimize:
