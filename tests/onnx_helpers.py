@@ -26,7 +26,7 @@ def ints(*numbers):
 
 def parse(graph, opset=21, **initializers):
     """A model from a graph, and any functions after it, in ONNX's text form."""
-    opsets = f'["" : {opset}, "com.microsoft" : 1, "local" : 1]'
+    opsets = f'["" : {opset}, "com.microsoft" : 1, "local" : 1, "ai.onnx.preview.training" : 1]'
     model = onnx.parser.parse_model(f"<ir_version: {IR_VERSION}, opset_import: {opsets}>\n{graph}")
     model.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in initializers.items())
     return model
@@ -56,6 +56,17 @@ def one_node(operator, inputs, outputs=1, opset=21, constant=(), **attributes):
     return helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION), arrays
 
 
+def side_by_side(cases):
+    """One model and feed from several, since one program builds far faster than many."""
+    whole, feed = onnx.ModelProto(), {}
+    for number, (model, arrays) in enumerate(cases):
+        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, f"{number}."))
+        feed |= {f"{number}.{name}": array for name, array in arrays.items()}
+    whole.ir_version = model.ir_version
+    whole.opset_import.extend(model.opset_import)
+    return whole, feed
+
+
 def by_anydnn(model, feed, device="reference", **options):
     return list(anydnn.load(model, device=device, **options).run(feed).values())
 
@@ -83,5 +94,7 @@ def relative_error(actual, expected):
 def assert_same(actual, expected, tolerance=1e-5):
     assert len(actual) == len(expected)
     for mine, theirs in zip(actual, expected, strict=True):
-        allowed = tolerance if theirs.dtype.kind == "f" else 0
-        np.testing.assert_allclose(mine, theirs, rtol=allowed, atol=allowed, strict=True)
+        if theirs.dtype.kind == "f":
+            np.testing.assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance, strict=True)
+        else:
+            np.testing.assert_array_equal(mine, theirs, strict=True)

@@ -78,13 +78,6 @@ def test_against_onnxruntime(case, on_opencl, device):
         assert model.stats.compilations == 1
 
 
-def test_a_loop_without_end_is_refused(monkeypatch):
-    monkeypatch.setattr("anydnn.onnx.converters.control.MAX_TRIPS", 50)
-    proto = parse(f"g (float[3] x) => {GRAPHS['a loop that stops, unbounded']}", **CONSTANTS)
-    with pytest.raises(anydnn.ModelError, match="does not end within 50 steps"):
-        anydnn.load(proto, device="reference")([0, 0, 0])
-
-
 def test_random_numbers_have_the_right_distribution(device):
     graph = """g (float[2, 3] logits) => (float[] even, float[] bell, int32[] picks) {
         even = RandomUniform <shape = [40000], low = 1.0, high = 3.0, seed = 1.0> ()

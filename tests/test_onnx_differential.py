@@ -10,6 +10,7 @@ from tests.onnx_helpers import (
     by_onnxruntime,
     ints,
     one_node,
+    side_by_side,
 )
 
 DRAWS = 80
@@ -170,25 +171,27 @@ FAMILIES = [
 ]
 
 
-def compare(family, device, seeds):
-    compared = 0
-    for seed in seeds:
-        model, feed = family(Draw(seed))
-        if (expected := agreed_result(model, feed)) is not None:
-            try:
-                assert_same(by_anydnn(model, feed, device), expected, tolerance=2e-5)
-            except Exception as error:
-                error.add_note(f"seed {seed}: {model.graph.node[0]}")
-                raise
-            compared += 1
-    assert compared >= len(seeds) // 3
+def draws(family, seeds):
+    """By seed, each model and feed on which the oracles agree, and their result."""
+    cases = {seed: family(Draw(seed)) for seed in seeds}
+    results = {seed: agreed_result(*case) for seed, case in cases.items()}
+    agreed = {seed: (cases[seed], x) for seed, x in results.items() if x is not None}
+    assert len(agreed) >= len(seeds) // 3
+    return agreed
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_on_the_reference_device(family):
-    compare(family, "reference", range(DRAWS))
+    for seed, ((model, feed), expected) in draws(family, range(DRAWS)).items():
+        print(f"seed {seed}: {model.graph.node[0]}")
+        assert_same(by_anydnn(model, feed), expected, tolerance=2e-5)
 
 
+@pytest.mark.parametrize("count", [6, pytest.param(DRAWS, marks=pytest.mark.large)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_on_opencl(family, device):
-    compare(family, device, range(DRAWS, DRAWS + 6))
+def test_on_opencl(family, count, device):
+    agreed = draws(family, range(DRAWS, DRAWS + count))
+    actual = iter(by_anydnn(*side_by_side(case for case, _ in agreed.values()), device))
+    for seed, ((model, _), expected) in agreed.items():
+        print(f"seed {seed}: {model.graph.node[0]}")
+        assert_same([next(actual) for _ in expected], expected, tolerance=2e-5)

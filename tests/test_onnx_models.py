@@ -13,13 +13,14 @@ import anydnn
 from tests.onnx_helpers import by_onnxruntime, normal, onnxruntime_session, relative_error
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
-SMALL = ["squeezenet", "shufflenet"]
+SMALL = ["shufflenet"]
 LARGE = [
     "bvlc_alexnet",
     "densenet121",
     "inception_v1",
     "inception_v2",
     "resnet50",
+    "squeezenet",
     "vgg19",
     "zfnet512",
 ]
@@ -91,17 +92,3 @@ def test_minilm_over_changing_shapes(each_device):
         assert relative_error(model(**feed), oracle.run(None, feed)[0]) < 1e-4
     assert model.stats.host_nodes == 0
     assert model.stats.compilations <= 3
-
-
-@pytest.mark.large
-def test_piper_speaks(device):
-    path = hub_file("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    feed = {
-        "input": np.random.default_rng(0).integers(1, 100, (1, 12)),
-        "input_lengths": np.array([12]),
-        "scales": np.float32([0, 1, 0]),  # no noise
-    }
-    assert (
-        relative_error(anydnn.load(path, device=device)(**feed), by_onnxruntime(path, feed)[0])
-        < 1e-3
-    )

@@ -16,13 +16,17 @@ from typing import Any
 import numpy as np
 from onnx import ValueInfoProto
 
-from anydnn.errors import InputError, UnsupportedError
+from anydnn.errors import InputError, ModelError, UnsupportedError
 from anydnn.graph import movement
 from anydnn.graph.leaves import constant
-from anydnn.graph.node import Value
+from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import Port
-from anydnn.graph.trace import Trace
-from anydnn.onnx.items import Item, carrier_of, numbers_of, typed_as
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.runner import Build
+from anydnn.network.store import WeightStore
+from anydnn.onnx.importer import import_graph
+from anydnn.onnx.items import STRING, Item, as_strings, carrier_of, digests_of, numbers_of, typed_as
+from anydnn.onnx.parsing import Body
 from anydnn.onnx.tensors import NOT_A_TENSOR, tensor_port
 from anydnn.tensor import dtype as dtypes
 
@@ -34,8 +38,8 @@ class Crossing:
     """One input or output of a model."""
 
     element: Port
-    is_sequence: bool
-    is_optional: bool
+    is_sequence: bool = False
+    is_optional: bool = False
 
     @staticmethod
     def of(declaration: ValueInfoProto) -> Crossing:
@@ -44,7 +48,10 @@ class Crossing:
             declared = declared.optional_type.elem_type
         if is_sequence := declared.HasField("sequence_type"):
             declared = declared.sequence_type.elem_type
-        return Crossing(tensor_port(declaration.name, declared), is_sequence, is_optional)
+        element = tensor_port(declaration.name, declared)
+        if element.dtype == STRING and (is_sequence or is_optional):
+            raise UnsupportedError(f"{element.name!r}: strings can only be in plain tensors")
+        return Crossing(element, is_sequence, is_optional)
 
     @property
     def name(self) -> str:
@@ -63,6 +70,10 @@ class Crossing:
     def _layout(self) -> str:
         return f"{self.name} (layout)"
 
+    @property
+    def _digests(self) -> str:
+        return f"{self.name} (digests)"
+
     def carriers(self) -> list[Port]:
         """The inputs that a program has for this one."""
         if self.element.dtype == NOT_A_TENSOR:
@@ -72,8 +83,12 @@ class Crossing:
             return [replace(self.element, dtype=carrier)]
         return [Port(self.name, carrier, (None,)), Port(self._layout, dtypes.int64, (None,))]
 
-    def encode(self, given: Any) -> dict[str, Any]:
-        dtype = self.element.dtype
+    def encode(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if self.name not in feed and not self.is_optional:
+            return {}
+        given, dtype = feed.get(self.name), self.element.dtype
+        if dtype == STRING:
+            return {self.name: digests_of(as_strings(self.name, given))}
         if self.is_tensor:
             is_ordinary = dtype in dtypes.ALL
             return {
@@ -114,12 +129,18 @@ class Crossing:
         if item is None:
             return {self._layout: constant(_ABSENT)}
         if not isinstance(item, list):
-            return {self.name: numbers_of(item)}
+            return {self._digests if item.dtype == STRING else self.name: numbers_of(item)}
         return {self._layout: constant(len(item))} | {
             f"{self.name} ({n})": x for n, x in enumerate(item)
         }
 
-    def decode(self, results: Mapping[str, Any]) -> Any:
+    def decode(self, results: Mapping[str, Any], texts: Mapping[int, str] = {}) -> Any:
+        """`texts` has the string for each digest."""
+        if self._digests in results:
+            if not texts:
+                raise ModelError(f"the output {self.name!r} holds strings, but is not so declared")
+            digests = np.asarray(results[self._digests])
+            return np.array([texts[x] for x in digests.flat], object).reshape(digests.shape)
         if self.name not in results:
             length = int(np.asarray(results[self._layout]))
             return (
@@ -127,9 +148,26 @@ class Crossing:
                 if length == _ABSENT
                 else [results[f"{self.name} ({n})"] for n in range(length)]
             )
-        is_narrow = self.element.dtype not in (*dtypes.ALL, NOT_A_TENSOR)
+        is_narrow = self.element.dtype not in (*dtypes.ALL, NOT_A_TENSOR, STRING)
         return (
             np.asarray(results[self.name]).astype(self.element.dtype)
             if is_narrow
             else results[self.name]
         )
+
+
+def interface(
+    body: Body, weights: WeightStore, entries: Sequence[Crossing], exits: Sequence[Crossing]
+) -> tuple[list[Port], Build]:
+    """What a Runner needs: the inputs of the programs, and what builds the graph from them."""
+
+    def build(trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        items = {}
+        for entry in entries:
+            with labelled(Label(entry.name, "input_layout")):
+                items[entry.name] = entry.unpack(inputs, trace)
+        results, updates = import_graph(body, weights, trace, items)
+        outputs = {name: x for exit in exits for name, x in exit.pack(results[exit.name]).items()}
+        return trace.finish(outputs, updates)
+
+    return [port for entry in entries for port in entry.carriers()], build

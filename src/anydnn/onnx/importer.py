@@ -14,19 +14,24 @@ import numpy as np
 from onnx import FunctionProto, TypeProto, defs, helper
 from onnx.shape_inference import InferenceError
 
-from anydnn.errors import Error, ModelError, UnsupportedError
+from anydnn.errors import Error, ModelError, ShapeError, UnsupportedError
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
-from anydnn.onnx import folding, randomness
+from anydnn.onnx import folding, limits, randomness
 from anydnn.onnx.items import Item, tensor_of, values_of
 from anydnn.onnx.parameters import weight_readers
 from anydnn.onnx.parsing import Body, Context, Parser, StandardFunction, Step
-from anydnn.onnx.registry import Converter
+from anydnn.onnx.registry import CONVERTERS, Converter
+from anydnn.onnx.schemas import check_types, typed_by
 from anydnn.onnx.source import Origin
 from anydnn.onnx.tensors import TensorReader, code_of
 
 Names = MutableMapping[str, Item]
+
+
+class MisfitError(ModelError, ShapeError):
+    """A node's operands and attributes do not fit together, by the model's fault or an input's."""
 
 
 def import_graph(
@@ -47,12 +52,17 @@ def import_graph(
             results += values_of(names[name])
         ids[name] = name
     taken = set(ids)
+    searched: dict[Value, Item] = {}
     stream = randomness.Stream(store)
-    with _setting(weight_readers, weights), _setting(randomness.current, stream):
+    with (
+        _setting(weight_readers, weights),
+        _setting(randomness.current, stream),
+        _setting(limits.budget, limits.Budget()),
+    ):
         for step in body.steps:
             label = _label(step, ids, taken)
             with trace.node(label) as results:
-                _run(step, names)
+                _run_once(step, names, searched)
                 results += [v for name in step.outputs if name for v in values_of(names[name])]
             ids.update(dict.fromkeys(step.outputs, label.id))
     with labelled(Label("", "update")):
@@ -104,16 +114,39 @@ def _call(body: Body, outer: Names, *inputs: Item) -> list[Item]:
     return [names[name] if name else None for name in body.outputs]
 
 
+def _run_once(step: Step, names: Names, searched: dict[Value, Item]) -> None:
+    """Exporters repeat NonZero for each use of one mask, and each would cost every run a wait."""
+    mask = names.get(step.inputs[0]) if step.definition is CONVERTERS["", "NonZero"] else None
+    if not isinstance(mask, Value):
+        _run(step, names)
+    elif mask in searched:
+        names[step.outputs[0]] = searched[mask]
+    else:
+        _run(step, names)
+        searched[mask] = names[step.outputs[0]]
+
+
+def _call_subgraph(body: Body, outer: Names, *inputs: Item) -> list[Item]:
+    limits.budget.get().add_expansion()
+    return _call(body, outer, *inputs)
+
+
 def _run(step: Step, names: Names) -> None:
     inputs = [names[name] if name else None for name in step.inputs]
     try:
         outputs = _convert(step, inputs, names)
         if any(step.outputs[len(outputs) :]):
             raise UnsupportedError(f"it gives {len(outputs)} outputs, not {len(step.outputs)}")
-        if all(folding.is_known(value) for item in inputs for value in values_of(item)):
+        operands = [value for item in inputs for value in values_of(item)]
+        if all(map(folding.is_known, operands)):
             outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
+        results = [value for item in outputs for value in values_of(item)]
+        limits.budget.get().add_node(
+            [v for name in step.needs for v in values_of(names[name])], results
+        )
     except Error as error:
-        raise type(error)(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
+        kind = MisfitError if isinstance(error, ShapeError) else type(error)
+        raise kind(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
     except (
         ArithmeticError,
         AttributeError,
@@ -125,22 +158,29 @@ def _run(step: Step, names: Names) -> None:
         raise ModelError(
             f"{step}: its inputs and attributes do not fit together ({error})"
         ) from error
-    names.update(zip(step.outputs, outputs, strict=False))
+    names.update((name, x) for name, x in zip(step.outputs, outputs, strict=False) if name)
 
 
 def _convert(step: Step, inputs: Sequence[Item], names: Names) -> list[Item]:
     definition = step.definition
     if isinstance(definition, Converter):
         attributes = {
-            key: partial(_call, attribute, names) if isinstance(attribute, Body) else attribute
+            key: partial(_call_subgraph, attribute, names)
+            if isinstance(attribute, Body)
+            else attribute
             for key, attribute in step.attributes.items()
         }
         return definition(inputs, attributes, step.opset, len(step.outputs))
     if isinstance(definition, StandardFunction):
-        definition = _expanded(definition, step.opset, inputs)
+        check_types(definition.schema.domain, definition.schema.name, inputs)
+        body = _expanded(definition, step.opset, inputs)
+        return typed_by(definition.schema, inputs, _call_function(body, names, inputs))
     assert definition is not None
-    omitted = [None] * (len(definition.inputs) - len(inputs))
-    return _call(definition, names, *inputs, *omitted)
+    return _call_function(definition, names, inputs)
+
+
+def _call_function(body: Body, names: Names, inputs: Sequence[Item]) -> list[Item]:
+    return _call(body, names, *inputs, *[None] * (len(body.inputs) - len(inputs)))
 
 
 def _type_of(item: Item, specialised: bool) -> TypeProto:
@@ -171,7 +211,7 @@ def _standard_body(
             raise ModelError(str(error)) from None
         if found:
             return FunctionProto.FromString(found), version
-    raise UnsupportedError("the standard gives no definition for these inputs and attributes")
+    raise ModelError("the standard gives no definition for these inputs and attributes")
 
 
 def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) -> Body:
@@ -181,7 +221,7 @@ def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) ->
     function.output[:] = [name if name in computed else "" for name in function.output]
     declared = standard.schema.attributes.values()
     defaults = [attribute.default_value for attribute in declared if attribute.default_value.name]
-    parser = Parser(TensorReader(Origin()))
+    parser = Parser(TensorReader(Origin()), checks_types=False)  # Attention's body mixes types
     context = Context({"": defs.onnx_opset_version(), standard.schema.domain: version})
     body = parser.function(function, [*defaults, *standard.node.attribute], context)
     if body.captures:

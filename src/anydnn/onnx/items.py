@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -9,18 +10,27 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from anydnn.errors import InputError
+from anydnn.graph.compute import Gather
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
+STRING: DType = np.dtypes.StringDType()
+
 
 @dataclass(frozen=True)
 class Narrow:
-    """A tensor of a type that devices lack, as int4 or float8: its numbers in a type they have."""
+    """A tensor of a type that devices lack, as int4 or float8: its numbers in a type they have.
+
+    A string's number is its digest, which serves to move it and to compare it.
+    """
 
     numbers: Value
     dtype: DType
+    codes: Value | None = None
+    """The bytes that a constant of floats is stored as."""
 
 
 Tensor: TypeAlias = "Value | Narrow"
@@ -33,6 +43,8 @@ def carrier_of(dtype: DType) -> DType:
     """The type that holds this one's numbers on a device."""
     if dtype in dtypes.ALL:
         return dtype
+    if dtype == STRING:
+        return dtypes.int64
     if dtype.name.startswith("float"):
         return dtypes.float32
     return np.dtype(np.uint8 if dtype.name.startswith("u") else np.int8)
@@ -52,7 +64,41 @@ def typed_as(numbers: Value, dtype: DType) -> Tensor:
     return numbers if dtype in dtypes.ALL else Narrow(numbers, dtype)
 
 
+def digest_of(text: str) -> int:
+    """0 for the empty string, so that padding with zeros is padding with that."""
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True) if text else 0
+
+
+def as_strings(name: str, given: Any) -> Array:
+    """An input as an array of Python strings. Bytes are read as UTF-8."""
+    items = np.asarray(given, object)
+    try:
+        texts = [x if isinstance(x, str) else x.decode() for x in items.flat]
+    except (AttributeError, UnicodeDecodeError):
+        raise InputError(f"the input {name!r} must be an array of strings") from None
+    return np.array(texts, object).reshape(items.shape)
+
+
+def digests_of(texts: Array) -> Array:
+    return np.array([digest_of(text) for text in texts.flat], np.int64).reshape(texts.shape)
+
+
+def looked_up(table: Array, codes: Value) -> Value:
+    return Gather(0)(constant(table, dtypes.float32), codes.astype(dtypes.int32))
+
+
+def from_codes(codes: Value, dtype: DType) -> Value:
+    """The narrow floats that bytes stand for."""
+    return looked_up(np.arange(1 << limits_of(dtype).bits, dtype=np.uint8).view(dtype), codes)
+
+
 def tensor_of(array: Array) -> Tensor:
+    if array.dtype == object:
+        return Narrow(constant(digests_of(array)), STRING)
+    if array.dtype not in dtypes.ALL and carrier_of(array.dtype) == dtypes.float32:
+        codes = constant(array.view(np.uint8))
+        return Narrow(from_codes(codes, array.dtype), array.dtype, codes)
     return typed_as(constant(array.astype(carrier_of(array.dtype), copy=False)), array.dtype)
 
 

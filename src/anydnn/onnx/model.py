@@ -10,16 +10,13 @@ from typing import Any
 
 from onnx import ModelProto
 
-from anydnn.errors import InputError
-from anydnn.graph.node import Label, Value, labelled
-from anydnn.graph.topology import Port
-from anydnn.graph.trace import Graph, Trace
+from anydnn.errors import InputError, UnsupportedError
 from anydnn.network.options import Options
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx import editing, saving
-from anydnn.onnx.boundary import Crossing
-from anydnn.onnx.importer import import_graph
+from anydnn.onnx.boundary import Crossing, interface
+from anydnn.onnx.host import HostRunner, needs_host
 from anydnn.onnx.parsing import Body, Parser, opsets_of
 from anydnn.onnx.source import Source, read
 from anydnn.onnx.tensors import TensorReader
@@ -52,18 +49,20 @@ class Model(Runner):
         self._exits = [Crossing.of(declaration) for declaration in proto.graph.output]
         self._skeleton = saving.skeleton_of(proto, tensors)
         self._overriding: dict[tuple[Crossing, ...], Runner] = {}
-        super().__init__(*self._interface(self._entries), self._weights, options)
+        ports, build = interface(self._body, self._weights, self._entries, self._exits)
+        super().__init__(ports, build, self._weights, options)
         self.outputs = [exit.port for exit in self._exits]
+        self._host: HostRunner | None = None
+        if needs_host(self._body, [*declared, *self._exits]):
+            self._host = HostRunner(self._body, self._weights, options, self.stats)
+            self.inputs = [entry.port for entry in self._entries]
 
-    def _interface(self, entries: Sequence[Crossing]) -> tuple[list[Port], Callable[..., Graph]]:
-        ports = [port for entry in entries for port in entry.carriers()]
-        return ports, partial(_build, self._body, self._weights, entries, self._exits)
-
-    def _runner_with(self, overridden: tuple[Crossing, ...]) -> Runner:
-        if overridden not in self._overriding:
-            interface = self._interface([*self._entries, *overridden])
-            self._overriding[overridden] = Runner(*interface, self._weights, self._options)
-        return self._overriding[overridden]
+    def _runner_with(self, entries: tuple[Crossing, ...]) -> Runner:
+        if entries not in self._overriding:
+            ports, build = interface(self._body, self._weights, entries, self._exits)
+            self._overriding[entries] = Runner(ports, build, self._weights, self._options)
+            self._overriding[entries].stats = self.stats
+        return self._overriding[entries]
 
     def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
         """The outputs by name. A sequence is a list of arrays, and an empty optional is None.
@@ -73,14 +72,36 @@ class Model(Runner):
         if not isinstance(feed, Mapping):
             raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
         overridden = tuple(entry for entry in self._defaulted if entry.name in feed)
+        entries = (*self._entries, *overridden)
+        if self._host:
+            with self._weights.lock:
+                results = self._host.run(entries, tuple(self._exits), feed)
+                self._report_on(self._host.latest)
+            return results
         encoded = dict(feed)
-        for entry in (*self._entries, *overridden):
-            if entry.name in feed or entry.is_optional:
-                encoded |= entry.encode(feed.get(entry.name))
-        results = self._runner_with(overridden).run(encoded) if overridden else super().run(encoded)
+        for entry in entries:
+            encoded |= entry.encode(feed)
+        if overridden:
+            results = self._runner_with(entries).run(encoded)
+            self._report_on(self._runner_with(entries))
+        else:
+            results = super().run(encoded)
         if self._options.outputs is not None:
             return results
         return {exit.name: exit.decode(results) for exit in self._exits}
+
+    def _report_on(self, runner: Runner | None) -> None:
+        """`describe`, `profile` and their like then tell of that runner's last run."""
+        if runner:
+            self._last, self._kept = runner._last, runner._kept
+
+    def _latest(self) -> Any:
+        return self._last or super()._latest()
+
+    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        if self._host:
+            raise UnsupportedError("a model with strings or encoded images is compiled by a run")
+        super().prepare(shapes)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs on inputs given in order or by name. One output comes alone, several as a tuple."""
@@ -138,23 +159,6 @@ class Model(Runner):
         edited.fresh_weights, edited.metadata = draft.fresh, self.metadata
         edited.origin = self.origin
         vars(self).update(vars(edited))
-
-
-def _build(
-    body: Body,
-    weights: WeightStore,
-    entries: Sequence[Crossing],
-    exits: Sequence[Crossing],
-    trace: Trace,
-    inputs: Mapping[str, Value],
-) -> Graph:
-    items = {}
-    for entry in entries:
-        with labelled(Label(entry.name, "input_layout")):
-            items[entry.name] = entry.unpack(inputs, trace)
-    results, updates = import_graph(body, weights, trace, items)
-    outputs = {name: x for exit in exits for name, x in exit.pack(results[exit.name]).items()}
-    return trace.finish(outputs, updates)
 
 
 def load(

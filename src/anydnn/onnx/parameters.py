@@ -11,7 +11,7 @@ import numpy as np
 from anydnn.expr.size import Size, SymbolicSize
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Trace
-from anydnn.onnx import folding
+from anydnn.onnx import folding, limits
 from anydnn.tensor.dtype import Array
 
 Sizes: TypeAlias = "list[Size]"
@@ -24,6 +24,7 @@ weight_readers: ContextVar[Mapping[str, Callable[[], Array]]] = ContextVar("weig
 
 def as_sizes(value: Value) -> Sizes:
     """The elements as sizes. They stay symbolic, also where they come from data."""
+    limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
     array = folding.contents(value, weight_readers.get())
     if array is None:
         return Trace.current().read_sizes(value)
@@ -32,6 +33,7 @@ def as_sizes(value: Value) -> Sizes:
 
 def as_array(value: Value) -> Array:
     """The contents. The program then serves these contents alone."""
+    limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
     array = folding.contents(value, weight_readers.get())
     if array is None:
         return Trace.current().read_array(value)

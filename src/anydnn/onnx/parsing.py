@@ -5,21 +5,19 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
 from anydnn.errors import ModelError, UnsupportedError
-from anydnn.onnx import converters  # noqa: F401  (fills the table)
-from anydnn.onnx.registry import CONVERTERS, Converter
+from anydnn.onnx import converters, limits  # noqa: F401  (converters fills the table)
+from anydnn.onnx.registry import CONVERTERS, ON_HOST, TRAINING, Converter
+from anydnn.onnx.schemas import check_node, check_ranges, schema_of
 from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor.dtype import Array
 
 OLDEST_OPSET = 7
-MAX_NODES = 1_000_000
-MAX_NESTING = 32
 
 
 @dataclass(frozen=True)
@@ -75,31 +73,40 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
+def _key_of(node: NodeProto) -> tuple[str, str, str]:
+    return _domain(node.domain), node.op_type, node.overload
+
+
+def _check_nesting(depth: int) -> None:
+    if depth > limits.NESTING:
+        raise ModelError(
+            f"subgraphs and functions nest more than {limits.NESTING} deep, or recurse"
+        )
+
+
 def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-@cache
-def _schema(domain: str, operator: str, opset: int) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(operator, opset, domain)
-    except (defs.SchemaError, TypeError):
-        return None
-
-
 def _has_changed(operator: str, opset: int) -> bool:
-    supported = _schema("", operator, OLDEST_OPSET)
+    supported = schema_of("", operator, OLDEST_OPSET)
     return supported is not None and supported.since_version > opset
 
 
 class Parser:
     """Parses one model. What it lacks is collected, so that one error can list it all."""
 
-    def __init__(self, tensors: TensorReader, functions: Iterable[FunctionProto] = ()) -> None:
+    def __init__(
+        self,
+        tensors: TensorReader,
+        functions: Iterable[FunctionProto] = (),
+        checks_types: bool = True,
+    ) -> None:
+        self._checks_types = checks_types
         self._tensors = tensors
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._missing: dict[str, None] = {}
-        self._nodes = 0
+        self._extents: dict[tuple[str, str, str], tuple[int, int]] = {}
 
     def model(self, graph: GraphProto, opsets: Mapping[str, int]) -> Body:
         newest = defs.onnx_opset_version()
@@ -109,10 +116,27 @@ class Parser:
             )
         if not graph.output or not all(port.name for port in graph.output):
             raise ModelError("the model must have outputs, each with a name")
+        nodes, nbytes = self._extent(graph.node, 0)
+        limits.check(nodes, limits.NODES, "the number of nodes, counting each call's,")
+        limits.check(nbytes, limits.GRAPH_BYTES, "the size in bytes of all function calls")
         try:
             return self.finished(self._graph(graph, Context(opsets)))
         except UnicodeDecodeError:
             raise ModelError("the model is corrupt: one of its names is not UTF-8") from None
+
+    def _extent(self, nodes: Sequence[NodeProto], depth: int) -> tuple[int, int]:
+        """How many nodes there are with every call written out, and how many bytes calls add."""
+        _check_nesting(depth)
+        parts = [(len(nodes), 0)]
+        for node in nodes:
+            graphs = (a.g for a in node.attribute if a.type == AttributeProto.GRAPH)
+            parts += [self._extent(graph.node, depth + 1) for graph in graphs]
+            if function := self._functions.get(key := _key_of(node)):
+                if key not in self._extents:
+                    count, nbytes = self._extent(function.node, depth + 1)
+                    self._extents[key] = count, nbytes + function.ByteSize()
+                parts.append(self._extents[key])
+        return sum(count for count, _ in parts), sum(nbytes for _, nbytes in parts)
 
     def finished(self, body: Body) -> Body:
         _closed(body)
@@ -133,6 +157,10 @@ class Parser:
         return self._body(function.input, function.output, function.node, {}, context)
 
     def _graph(self, graph: GraphProto, context: Context) -> Body:
+        names = [
+            t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
+        ]
+        _check_distinct(names)
         initializers = {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
         initializers |= {t.values.name: self._tensors.sparse(t) for t in graph.sparse_initializer}
         inputs = [port.name for port in graph.input if port.name not in initializers]
@@ -148,19 +176,11 @@ class Parser:
         initializers: Mapping[str, Array],
         context: Context,
     ) -> Body:
-        self._nodes += len(nodes)
-        if self._nodes > MAX_NODES:
-            raise ModelError(f"the model has more than {MAX_NODES} nodes, counting each call's")
-        if context.depth > MAX_NESTING:
-            raise ModelError(
-                f"subgraphs and functions nest more than {MAX_NESTING} deep, or recurse"
-            )
+        _check_nesting(context.depth)
         steps = [self._step(node, position, context) for position, node in enumerate(nodes)]
-        defined: set[str] = set()
-        for name in (*inputs, *initializers, *(name for s in steps for name in s.outputs if name)):
-            if name in defined:
-                raise ModelError(f"the name {name!r} is defined twice")
-            defined.add(name)
+        steps = [_with_target(step, steps) if _is_gradient(step) else step for step in steps]
+        computed = (name for step in steps for name in step.outputs if name)
+        defined = _check_distinct([*inputs, *initializers, *computed])
         captures: dict[str, str] = {}
         for user, names in (*((step, step.needs) for step in steps), ("an output", outputs)):
             captures |= {name: str(user) for name in names if name and name not in defined}
@@ -180,7 +200,7 @@ class Parser:
                 raise
             raise type(error)(f"{node.op_type} {name!r}: {error}") from None
         inputs, outputs = list(node.input), list(node.output)
-        while outputs and not outputs[-1]:
+        while len(outputs) > 1 and not outputs[-1]:
             outputs.pop()
         return Step(name, node.op_type, opset, inputs, outputs, attributes, definition)
 
@@ -192,20 +212,27 @@ class Parser:
         opset: int,
         context: Context,
     ) -> Converter | Body | StandardFunction | None:
-        if function := self._functions.get((domain, node.op_type, node.overload)):
+        if function := self._functions.get(_key_of(node)):
             return _closed(self.function(function, given, context))
-        schema, title = _schema(domain, node.op_type, opset), f"{domain}.{node.op_type}".lstrip(".")
+        schema, title = (
+            schema_of(domain, node.op_type, opset),
+            f"{domain}.{node.op_type}".lstrip("."),
+        )
         if opset < OLDEST_OPSET and not domain and _has_changed(node.op_type, opset):
             self._missing[
                 f"{title} before opset {OLDEST_OPSET} (onnx.version_converter updates it)"
             ] = None
             return None
         if schema:
-            _check_against(schema, node, given)
+            check_node(schema, node, given)
+        if schema or (domain, node.op_type) in CONVERTERS:
+            check_ranges(node.op_type, given)
+        if context.depth and title in ON_HOST:
+            self._missing[f"{title} in a subgraph or function"] = None
         if converter := CONVERTERS.get((domain, node.op_type)):
             lacking = (a.name for a in given if not converter.takes(a.name))
             self._missing.update({f"{title} with the attribute {name}": None for name in lacking})
-            return converter
+            return converter if self._checks_types else converter.unchecked
         if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
             call = NodeProto(
                 op_type=node.op_type, input=node.input, output=node.output, attribute=given
@@ -232,6 +259,53 @@ class Parser:
         return helper.get_attribute_value(attribute)
 
 
+def _check_distinct(names: Iterable[str]) -> set[str]:
+    defined: set[str] = set()
+    for name in names:
+        if not isinstance(name, str):
+            raise ModelError(f"the model is corrupt: the name {name!r} is not UTF-8")
+        if name in defined:
+            raise ModelError(f"the name {name!r} is defined twice")
+        defined.add(name)
+    return defined
+
+
+def between(steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Body:
+    """The steps that lead from some names to others. Whatever else they need is captured."""
+    producers = {name: step for step in steps for name in step.outputs}
+    seen, waiting, chosen = set(inputs), list(outputs), set()
+    captures: dict[str, str] = {}
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            if step := producers.get(name):
+                chosen.add(id(step))
+                waiting += step.needs
+            else:
+                captures[name] = ""
+    kept = [
+        replace(step, outputs=["" if name in inputs else name for name in step.outputs])
+        for step in steps
+        if id(step) in chosen
+    ]
+    return Body(inputs, outputs, _in_running_order(kept), {}, captures)
+
+
+def _is_gradient(step: Step) -> bool:
+    return step.definition is CONVERTERS[TRAINING, "Gradient"]
+
+
+def _with_target(step: Step, steps: Sequence[Step]) -> Step:
+    """A Gradient names a part of its own graph, which it gets as a subgraph in place of `y`."""
+    given = step.attributes
+    if not {"xs", "y"} <= given.keys():
+        raise ModelError(f"{step} needs the attributes xs and y")
+    target = between(steps, [*given["xs"], *given.get("zs", [])], [given["y"]])
+    if any(map(_is_gradient, target.steps)):
+        raise UnsupportedError(f"{step}: a Gradient of a Gradient is not implemented")
+    return replace(step, attributes={**given, "y": target})
+
+
 def _closed(body: Body) -> Body:
     for name, user in body.captures.items():
         raise ModelError(f"{user} needs {name!r}, which no node, input or initializer gives")
@@ -251,30 +325,6 @@ def _resolved(
             resolved[-1].CopyFrom(arguments[attribute.ref_attr_name])
             resolved[-1].name = attribute.name
     return resolved
-
-
-@cache
-def _declared_attributes(schema: Any) -> dict[str, tuple[int, bool]]:
-    return {name: (int(a.type), a.required) for name, a in schema.attributes.items()}
-
-
-def _check_against(schema: defs.OpSchema, node: NodeProto, given: Sequence[AttributeProto]) -> None:
-    if not schema.min_input <= len(node.input) <= schema.max_input:
-        raise ModelError(f"the operator cannot have {len(node.input)} inputs")
-    if not schema.min_output <= len(node.output) <= schema.max_output:
-        raise ModelError(f"the operator cannot have {len(node.output)} outputs")
-    declared, types = _declared_attributes(schema), {a.name: a.type for a in given}
-    for name, kind in types.items():
-        if name not in declared:
-            raise ModelError(
-                f"version {schema.since_version} of the operator has no attribute {name}"
-            )
-        if kind != declared[name][0]:
-            wanted, found = map(AttributeProto.AttributeType.Name, (declared[name][0], kind))
-            raise ModelError(f"the attribute {name} must be {wanted}, not {found}")
-    for name, (_, is_required) in declared.items():
-        if is_required and name not in types:
-            raise ModelError(f"the attribute {name} is missing")
 
 
 def _in_running_order(steps: Sequence[Step]) -> list[Step]:

@@ -14,11 +14,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-from anydnn.errors import ModelError, UnsupportedError
+import numpy as np
+
+from anydnn.errors import Error, ModelError, UnsupportedError
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
-from anydnn.onnx.items import Item, Narrow
+from anydnn.onnx.items import STRING, Item, Narrow, numbers_of
 from anydnn.onnx.parameters import as_array, as_sizes
+from anydnn.onnx.schemas import check_types
+from anydnn.tensor.dtype import DType, bool_, int64
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,20 +50,30 @@ def _in_form(given: Any, parameter: inspect.Parameter) -> Any:
     form = str(parameter.annotation).removesuffix(" | None")
     if form == "Value" and isinstance(given, int | float):
         return as_value(given)
-    if isinstance(given, Narrow) and form not in ("Tensor", "Item"):
+    if isinstance(given, Narrow) and form != "Item" and (form != "Tensor" or given.dtype == STRING):
         raise UnsupportedError(f"its input {parameter.name} cannot have the type {given.dtype}")
     return _FORMS[form](given) if isinstance(given, Value) and form in _FORMS else given
 
 
 class Converter:
     def __init__(
-        self, function: Callable[..., Any], moves: bool, forwards_to: Callable[..., Any] | None
+        self,
+        function: Callable[..., Any],
+        moves: bool,
+        forwards_to: Callable[..., Any] | None,
+        operator: tuple[str, str] | None = None,
     ) -> None:
+        self.operator = operator
+        """The domain and name whose schema, if the standard has one, gives the inputs' types."""
         self.function = function
         self.forwards_to = forwards_to
         """The function that its `**attributes` go to, whose keywords it so takes too."""
         self.moves = moves
-        """It only rearranges its first input, and so serves every element type."""
+        """It only rearranges elements, and so serves every element type."""
+
+    @cached_property
+    def unchecked(self) -> Converter:
+        return Converter(self.function, self.moves, self.forwards_to)
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
@@ -88,9 +102,17 @@ class Converter:
         self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int
     ) -> list[Item]:
         """The outputs. A converter gives one, or a tuple; a list is one output, a sequence."""
-        if self.moves and isinstance(narrow := inputs[0], Narrow):
-            moved: Any = self([narrow.numbers, *inputs[1:]], attributes, opset, outputs)
+        if self.operator:
+            check_types(*self.operator, inputs)
+        if self.moves and (narrow := next((x for x in inputs if isinstance(x, Narrow)), None)):
+            numbers = [numbers_of(x) if isinstance(x, Narrow) else x for x in inputs]
+            moved: Any = self._converted(numbers, attributes, opset, outputs)
             return [Narrow(numbers, narrow.dtype) for numbers in moved]
+        return self._converted(inputs, attributes, opset, outputs)
+
+    def _converted(
+        self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int
+    ) -> list[Item]:
         surplus = inputs[len(self._inputs) :]
         if self._rest is None and any(item is not None for item in surplus):
             raise UnsupportedError(f"only its first {len(self._inputs)} inputs are implemented")
@@ -108,6 +130,15 @@ class Converter:
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 """By domain and operator."""
 
+ON_HOST: dict[str, tuple[DType, list[DType]]] = {
+    "ImageDecoder": (np.dtype(np.uint8), [np.dtype(np.uint8)]),
+    "RegexFullMatch": (STRING, [bool_]),
+    "StringConcat": (STRING, [STRING]),
+    "StringNormalizer": (STRING, [STRING]),
+    "StringSplit": (STRING, [STRING, int64]),
+}
+"""The operators whose converters compute on arrays, with their input type and output types."""
+
 
 def converts(
     *operators: str,
@@ -117,16 +148,20 @@ def converts(
 ) -> Callable[[F], F]:
     def register(function: F) -> F:
         for operator in operators:
-            CONVERTERS[domain, operator] = Converter(function, moves, forwards_to)
+            CONVERTERS[domain, operator] = Converter(
+                function, moves, forwards_to, (domain, operator)
+            )
         return function
 
     return register
 
 
-def choose(name: str, given: Any, choices: Mapping[Any, Any]) -> Any:
-    """What an attribute's value stands for."""
+def choose(
+    name: str, given: Any, choices: Mapping[Any, Any], error: type[Error] = ModelError
+) -> Any:
+    """What an attribute's value stands for. Pass UnsupportedError if others are valid too."""
     if given not in choices:
-        raise UnsupportedError(f"{name} must be one of {list(choices)}, got {given!r}")
+        raise error(f"{name} must be one of {list(choices)}, got {given!r}")
     return choices[given]
 
 

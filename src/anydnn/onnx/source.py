@@ -20,7 +20,7 @@ _HUB = "hf://"
 _IMPOSTORS = {
     (b"version https://git-lfs",): "a Git LFS pointer; `git lfs pull` fetches the model itself",
     (b"<!doctype", b"<html", b"<?xml"): "an HTML page; download the file, not the page about it",
-    (b"pk\x03\x04", b"\x80\x02", b"\x80\x04"): (
+    (b"pk\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
         "a PyTorch file, or another zip archive or pickle; export it with torch.onnx.export"
     ),
     (b"gguf",): "a GGUF file",
@@ -48,12 +48,12 @@ class Origin:
             raise outside
         if self.address:
             return _download(f"{self.address.rpartition('/')[0]}/{relative}")
-        found = (self.path.parent / relative).resolve()
+        found = Path(os.path.realpath(self.path.parent / relative))
         # A download cache links a model and its data alike into one other folder.
         folders = (self.path.parent.resolve(), self.path.resolve().parent)
         if not any(found.is_relative_to(folder) for folder in folders):
             raise outside
-        if not found.is_file():
+        if not os.path.isfile(found):  # noqa: PTH113  (Path.is_file raises if the name is too long)
             raise ModelError(f"its external data file {self.path.parent / relative} is missing")
         return found
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from functools import cache
 from pathlib import Path
 
@@ -11,12 +12,11 @@ from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
 
 from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.topology import Port
+from anydnn.onnx import limits
+from anydnn.onnx.items import STRING
 from anydnn.onnx.source import Origin
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
-
-MAX_RANK = 32
-MAX_SPARSE_ELEMENTS = 1 << 30
 
 NOT_A_TENSOR: DType = np.dtype(object)
 """The type of a port that holds a sequence or an optional, or that declares no type."""
@@ -27,8 +27,10 @@ def dtype_of(code: int) -> DType:
     """The type that a TensorProto.DataType names."""
     if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
         raise ModelError(f"{code} is not an element type")
+    if code == TensorProto.STRING:
+        return STRING
     dtype: DType = np.dtype(helper.tensor_dtype_to_np_dtype(code))
-    if dtype.kind in "OcSU":
+    if dtype.kind == "c":
         raise UnsupportedError(
             f"{TensorProto.DataType.Name(code).lower()} tensors are not supported"
         )
@@ -36,6 +38,8 @@ def dtype_of(code: int) -> DType:
 
 
 def code_of(dtype: DType) -> int:
+    if dtype.kind in "OSTU":
+        return TensorProto.STRING
     return int(helper.np_dtype_to_tensor_dtype(dtype))
 
 
@@ -45,6 +49,7 @@ class TensorReader:
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
         self._files: dict[str, Array] = {}
+        self._sparse_elements = 0
 
     def dense(self, tensor: TensorProto) -> Array:
         try:
@@ -55,12 +60,17 @@ class TensorReader:
     def sparse(self, tensor: SparseTensorProto) -> Array:
         values, indices = self.dense(tensor.values), self.dense(tensor.indices)
         name, shape = tensor.values.name, _shape(tuple(tensor.dims))
-        if math.prod(shape) > MAX_SPARSE_ELEMENTS:
-            raise ModelError(f"the sparse tensor {name!r} has over {MAX_SPARSE_ELEMENTS} elements")
-        array = np.zeros(shape, values.dtype)
+        self._sparse_elements += math.prod(shape)
+        what = f"the number of elements in sparse tensors, {name!r} among them,"
+        limits.check(self._sparse_elements, limits.SPARSE_ELEMENTS, what)
         try:
-            flat = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
-            array.reshape(-1)[flat] = values
+            array = (
+                np.full(shape, "", object)
+                if values.dtype == object
+                else np.zeros(shape, values.dtype)
+            )
+            places = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
+            array.reshape(-1)[np.ravel_multi_index(places, shape)] = values.reshape(len(indices))
         except (IndexError, TypeError, ValueError):
             raise ModelError(f"the indices of the sparse tensor {name!r} do not fit it") from None
         return array
@@ -88,7 +98,9 @@ class TensorReader:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
         length = entries.get("length", str(size or 0))
-        if not (offset.isdecimal() and length.isdecimal()):
+        if not isinstance(location, str):
+            raise ModelError(f"the name of its external data file, {location!r}, is not UTF-8")
+        if not all(re.fullmatch("[0-9]{1,19}", str(number)) for number in (offset, length)):
             raise ModelError(f"its external data has the offset {offset!r} and length {length!r}")
         if location not in self._files:
             self._files[location] = _mapped(self._origin.locate(location))
@@ -106,8 +118,9 @@ def _mapped(path: Path) -> Array:
 
 
 def _shape(dims: tuple[int, ...]) -> tuple[int, ...]:
-    if len(dims) > MAX_RANK or any(size < 0 for size in dims):
-        raise ModelError(f"the shape {dims} must have at most {MAX_RANK} sizes, none negative")
+    limits.check(len(dims), limits.RANK, "the rank of a tensor")
+    if any(size < 0 for size in dims) or math.prod(filter(None, dims)) > limits.ELEMENTS:
+        raise ModelError(f"the shape {dims} has a negative size, or is impossibly large")
     return dims
 
 
@@ -119,10 +132,11 @@ def tensor_port(name: str, declared: TypeProto) -> Port:
         dtype = dtype_of(tensor.elem_type)
     except (ModelError, UnsupportedError) as error:
         raise type(error)(f"{name!r}: {error}") from None
+    limits.check(len(tensor.shape.dim), limits.RANK, f"the rank of {name!r}")
     shape: list[int | str | None] = []
     for dim in tensor.shape.dim:
         if dim.HasField("dim_value") and dim.dim_value >= 0:
             shape.append(dim.dim_value)
         else:  # Exporters write "?" for sizes that have nothing to do with each other.
-            shape.append(None if dim.dim_param in ("", "?", "-1") else dim.dim_param)
+            shape.append(None if dim.dim_param in ("", "?", "-1") else str(dim.dim_param))
     return Port(name, dtype, tuple(shape) if tensor.HasField("shape") else None)

@@ -6,8 +6,11 @@ from anydnn.onnx.converters import (  # noqa: F401
     attention,
     casts,
     control,
+    gguf,
+    images,
     indexing,
     microsoft,
+    microsoft_quantization,
     normalization,
     quantization,
     random,
@@ -18,5 +21,6 @@ from anydnn.onnx.converters import (  # noqa: F401
     shapes,
     signal,
     spatial,
+    strings,
     training,
 )

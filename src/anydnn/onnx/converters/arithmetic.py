@@ -10,6 +10,8 @@ from anydnn.errors import ShapeError
 from anydnn.graph import compute
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
+from anydnn.onnx import limits
+from anydnn.onnx.items import Item, Narrow
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops.shapes import positions
 from anydnn.tensor import dtype as dtypes
@@ -55,7 +57,6 @@ _FOLDING = {
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
-    "Equal": ops.equal,
     "Greater": ops.greater,
     "GreaterOrEqual": ops.greater_equal,
     "Less": ops.less,
@@ -88,6 +89,11 @@ def _folding(op: Callable[[Value, Value], Value]) -> Callable[..., Value]:
 for _table, _converter in ((_UNARY, _unary), (_FOLDING, _folding)):
     for _name, _op in _table.items():
         converts(_name)(_converter(_op))
+
+
+@converts("Equal")
+def equal(a: Item, b: Item) -> Value:
+    return ops.equal(*(x.numbers if isinstance(x, Narrow) else x for x in (a, b)))
 
 
 @converts("Div")
@@ -144,7 +150,7 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
     return ops.isinf(x) & ops.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@converts("Where")
+@converts("Where", moves=True)
 def where(condition: Value, chosen: Value, other: Value) -> Value:
     return ops.where(condition, chosen, other)
 
@@ -176,6 +182,7 @@ def det(x: Value) -> Value:
     """Gaussian elimination, which takes the greatest element of each column as its pivot."""
     if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
         raise ShapeError(f"the input must be square matrices, got {x.shape}")
+    limits.check(x.shape[-1], limits.ELIMINATIONS, "the side of a matrix")
     rest = compute.widen(x)
     product = ops.ones((*x.shape[:-2], 1, 1), rest.dtype)
     for _ in range(x.shape[-1]):

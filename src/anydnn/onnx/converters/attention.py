@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from anydnn import ops
 from anydnn.errors import ShapeError, UnsupportedError
 from anydnn.expr.size import Size, maximum, same
+from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.parameters import Ints
 from anydnn.onnx.registry import MICROSOFT, converts, require_defaults
@@ -78,14 +80,11 @@ def multi_head_attention(
     )
 
 
-@converts("Attention", domain=MICROSOFT)
-def attention(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    attention_bias: Value | None = None,
+def attend_to_projections(
+    projected: Value,
+    mask: Value | None,
+    past: Value | None,
+    attention_bias: Value | None,
     *,
     num_heads: int,
     do_rotary: int = 0,
@@ -100,9 +99,7 @@ def attention(
         do_rotary=(do_rotary, 0), past_present_share_buffer=(past_present_share_buffer, 0)
     )
     widths = qkv_hidden_sizes
-    query, key, value = ops.split(
-        ops.linear(x, weights.T, bias), [widths[0], sum(widths[:2])] if widths else 3, 2
-    )
+    query, key, value = ops.split(projected, [widths[0], sum(widths[:2])] if widths else 3, 2)
     y, *present = multi_head_attention(
         query,
         key,
@@ -117,6 +114,20 @@ def attention(
         unidirectional=unidirectional,
     )
     return (y,) if outputs == 1 else (y, ops.stack(present))
+
+
+@converts("Attention", domain=MICROSOFT, forwards_to=attend_to_projections)
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    projected = ops.linear(x, weights.T, bias)
+    return attend_to_projections(projected, mask, past, attention_bias, **attributes)
 
 
 def _rotated(x: Value, places: Value, cos: Value, sin: Value, interleaved: int) -> Value:
@@ -168,6 +179,8 @@ def group_query_attention(
     total_length: Size | None = None,
     cos: Value | None = None,
     sin: Value | None = None,
+    positions: Value | None = None,
+    attention_bias: Value | None = None,
     *,
     num_heads: int,
     kv_num_heads: int,
@@ -191,7 +204,11 @@ def group_query_attention(
     starts = ops.maximum(ends - length, 0)  # a first prompt may be padded on its right
     places = starts[:, None] + ops.arange(length)
     if do_rotary and cos is not None and sin is not None:
-        query, key = (_rotated(x, places, cos, sin, rotary_interleaved) for x in (query, key))
+        turns = places
+        if positions is not None:  # of a first prompt's positions only the first counts
+            is_first = as_value(total_length) == length
+            turns = ops.where(is_first, positions[:1, :1] + ops.arange(length), positions)
+        query, key = (_rotated(x, turns, cos, sin, rotary_interleaved) for x in (query, key))
     capacity = total_length if past_key is None else maximum(total_length, past_key.shape[2])
     key = _written_into(past_key, key, starts, capacity)
     value = _written_into(past_value, value, starts, capacity)
@@ -199,7 +216,9 @@ def group_query_attention(
     is_visible = (age >= 0) & (ops.arange(capacity) < along(ends, 0, 4))
     if local_window_size >= 0:
         is_visible &= (age < local_window_size) | (places >= ends[:, None])[:, None, :, None]
-    y = ops.scaled_dot_product_attention(
-        query, key, value, is_visible, False, scale or None, softcap
-    )
+    mask = is_visible
+    if attention_bias is not None:
+        spare = (0, capacity - attention_bias.shape[3])
+        mask = ops.where(is_visible, ops.pad(attention_bias, [0, 0, 0, spare]), -math.inf)
+    y = ops.scaled_dot_product_attention(query, key, value, mask, False, scale or None, softcap)
     return _joined(y), key, value

@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from anydnn import ops
+from anydnn.errors import UnsupportedError
 from anydnn.graph.node import Value
-from anydnn.onnx.items import Narrow, Tensor, carrier_of, limits_of, numbers_of
+from anydnn.onnx.items import STRING, Narrow, Tensor, carrier_of, limits_of, numbers_of
 from anydnn.onnx.registry import choose, converts
 from anydnn.onnx.tensors import dtype_of
 from anydnn.tensor import dtype as dtypes
@@ -65,6 +66,8 @@ def _to_small_integer(x: Value, dtype: DType) -> Value:
 
 
 def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
+    if dtype == STRING:
+        raise UnsupportedError("a cast to strings is not implemented")
     if dtype in dtypes.ALL:
         if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtype.itemsize < 4:
             x = x.astype(dtypes.int32)  # so that it wraps, as in other runtimes

@@ -17,16 +17,13 @@ from anydnn.graph import compute
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph, Trace
-from anydnn.onnx import folding, randomness
+from anydnn.onnx import folding, limits, randomness
 from anydnn.onnx.items import Item, Subgraph
 from anydnn.onnx.parameters import Ints, as_sizes
 from anydnn.onnx.registry import converts, require_defaults
 from anydnn.tensor import dtype as dtypes
 
 T = TypeVar("T")
-
-MAX_TRIPS = 1 << 20
-MAX_WRITTEN_OUT = 1 << 12
 
 
 class _NeedsHostError(Exception):
@@ -55,6 +52,8 @@ def _attempt(build: Callable[[], T]) -> T | None:
     guards = dict(scope.guards)
     try:
         return build()
+    except limits.LimitError:
+        raise
     except (_NeedsHostError, InputError, ModelError, ShapeError):
         # Code that would not have run may well be invalid for these inputs.
         scope.guards = guards
@@ -95,7 +94,8 @@ def _counted_loop(
             raise _NeedsHostError
         return _same_types(initial, results[: len(initial)]), results[len(initial) :]
 
-    finals, stacked = ops.loop(trips, step, initial)
+    with limits.budget.get().repeating(trips):
+        finals, stacked = ops.loop(trips, step, initial)
     return *finals, *stacked
 
 
@@ -125,26 +125,30 @@ def _loop_on_device(
     outputs: int,
 ) -> tuple[Value, ...] | None:
     going = constant(True) if condition is None else ops.full(condition.shape, True)
-    if trips is not None and trips <= MAX_TRIPS:
+    if trips is not None and trips <= limits.TRIPS:
         counted = _attempt(lambda: _counted_loop(body, trips, going, initial, condition is None))
         if counted or condition is None:
             return counted
         stopped = _attempt(lambda: _stopping_loop(body, trips, going, initial, True))
         return stopped and stopped[1:]
-    if condition is not None:
-        # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
-        stream = randomness.current.get()
-        draws = stream.draws
-        first = _attempt(lambda: _stopping_loop(body, MAX_TRIPS + 1, going, initial, False))
-        if first is None:
-            return None
-        (taken,) = as_sizes(first[0])
-        if taken <= MAX_TRIPS and outputs == len(initial):
-            return first[1:]
-        if taken <= MAX_TRIPS:
-            stream.draws = draws
-            return _counted_loop(body, taken, going, initial, may_ignore=True)
-    raise ModelError(f"it does not end within {MAX_TRIPS} steps")
+    stream = randomness.current.get()
+    draws = stream.draws
+    never_stops = _attempt(lambda: _counted_loop(body, 1, going, initial, condition is None))
+    if condition is None or never_stops:
+        raise limits.LimitError(f"it does not end within {limits.TRIPS:,} steps")
+    # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
+    stream.draws = draws
+    most = limits.OPEN_TRIPS + 1 if trips is None else sizes.minimum(trips, limits.OPEN_TRIPS + 1)
+    first = _attempt(lambda: _stopping_loop(body, most, going, initial, False))
+    if first is None:
+        return None
+    (taken,) = as_sizes(first[0])
+    if taken > limits.OPEN_TRIPS:
+        raise limits.LimitError(f"its condition still holds after {limits.OPEN_TRIPS:,} steps")
+    if outputs == len(initial):
+        return first[1:]
+    stream.draws = draws
+    return _counted_loop(body, taken, going, initial, may_ignore=True)
 
 
 def _loop_written_out(
@@ -155,10 +159,11 @@ def _loop_written_out(
     outputs: int,
 ) -> tuple[Item, ...]:
     rows: list[list[Any]] = []
-    going: Item = constant(True) if condition is None else condition
+    decided = 0
+    going: Any = constant(True) if condition is None else condition
     while (trips is None or len(rows) < trips) and (condition is None or _is_true(going)):
-        if len(rows) == MAX_WRITTEN_OUT:
-            raise ModelError(f"it has not ended after {MAX_WRITTEN_OUT} steps decided on the host")
+        decided += condition is not None and folding.contents(going) is None
+        limits.check(decided, limits.DECIDED_TRIPS, "the number of steps that the host waits for")
         going, *results = body(constant(len(rows), dtypes.int64), going, *carried)
         carried = results[: len(carried)]
         rows.append(results[len(carried) :])

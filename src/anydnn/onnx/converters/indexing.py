@@ -72,7 +72,7 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "no
     return _scattered(partial(ops.scatter_nd, indices=indices), x, updates, reduction)
 
 
-@converts("TensorScatter")
+@converts("TensorScatter", moves=True)
 def tensor_scatter(
     cache: Value,
     update: Value,
@@ -89,13 +89,13 @@ def tensor_scatter(
     return ops.where(is_written, ops.take_along_axis(update, source * is_written, axis), cache)
 
 
-@converts("ReverseSequence")
+@converts("ReverseSequence", moves=True)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     time, lengths = positions(x, time_axis), along(lengths, batch_axis, x.ndim)
     return ops.take_along_axis(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis)
 
 
-@converts("OneHot")
+@converts("OneHot", moves=True)
 def one_hot(indices: Value, depth: Size, values: Value, *, axis: int = -1, opset: int) -> Value:
     axis = normalize_axis(axis, indices.ndim + 1)
     chosen = ops.expand_dims(compute.cast(indices, dtypes.int64), axis)
@@ -117,7 +117,7 @@ def non_zero(x: Value) -> Value:
     return ops.nonzero(x)
 
 
-@converts("Compress")
+@converts("Compress", moves=True)
 def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
     return ops.compress(condition, x, axis)
 

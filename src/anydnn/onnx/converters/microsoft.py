@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from anydnn import ops
-from anydnn.errors import ModelError
+from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
-from anydnn.onnx.converters.spatial import conv
+from anydnn.onnx.converters.spatial import conv, conv_geometry
 from anydnn.onnx.parameters import Floats
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.tensor import dtype as dtypes
@@ -18,8 +18,8 @@ _ACTIVATIONS = {
     "Relu": ops.relu,
     "Tanh": ops.tanh,
     "Sigmoid": ops.sigmoid,
-    "LeakyRelu": ops.leaky_relu,
-    "HardSigmoid": ops.hard_sigmoid,
+    "LeakyRelu": lambda x, alpha=0.01: ops.leaky_relu(x, alpha),
+    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: ops.hard_sigmoid(x, alpha, beta),
     "Clip": ops.clip,
 }
 
@@ -59,7 +59,28 @@ def fused_matmul(
     return ops.gemm(a, b, None, alpha, 0, bool(transA) and a.ndim > 1, bool(transB) and b.ndim > 1)
 
 
-@converts("FusedConv", domain=MICROSOFT, forwards_to=conv)
+@converts("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    activate = choose("activation", activation, _ACTIVATIONS, UnsupportedError)
+    given = {"alpha": activation_alpha, "beta": activation_beta}
+    y = ops.gemm(a, b, c, alpha, beta, bool(transA), bool(transB))
+    activated: Value = activate(y, **{name: x for name, x in given.items() if x is not None})
+    return activated
+
+
+@converts("FusedConv", domain=MICROSOFT, forwards_to=conv_geometry)
 def fused_conv(
     x: Value,
     weights: Value,
@@ -71,7 +92,7 @@ def fused_conv(
     **attributes: Any,
 ) -> Value:
     y = conv(x, weights, bias, **attributes)
-    activated: Value = choose("activation", activation, _ACTIVATIONS)(
+    activated: Value = choose("activation", activation, _ACTIVATIONS, UnsupportedError)(
         _plus(y, residual), *activation_params or []
     )
     return activated

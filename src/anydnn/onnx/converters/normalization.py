@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from anydnn import ops
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
@@ -108,7 +110,9 @@ def mean_variance_normalization(
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     wide = widen(x)
     total = ops.sum(choose("p", p, {1: abs, 2: ops.square})(wide), axis, True)
-    return typed_like(ops.where(total == 0, 0, wide / total ** (1 / p)), x)
+    return typed_like(
+        wide / ops.where(total == 0, math.inf, ops.where(total == 0, 1, total) ** (1 / p)), x
+    )
 
 
 @converts("LRN")

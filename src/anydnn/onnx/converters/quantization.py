@@ -7,20 +7,28 @@ from typing import Any
 import numpy as np
 
 from anydnn import ops
-from anydnn.expr.size import same
+from anydnn.errors import ShapeError
+from anydnn.expr.size import ceil_divide, same
 from anydnn.graph import movement
 from anydnn.graph.compute import widen
-from anydnn.graph.node import Value, normalize_axis
+from anydnn.graph.leaves import Constant
+from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.onnx.converters.casts import convert
-from anydnn.onnx.converters.recurrent import layer, lstm
-from anydnn.onnx.converters.spatial import conv
-from anydnn.onnx.items import Tensor, carrier_of, limits_of, numbers_of, typed_as
-from anydnn.onnx.registry import MICROSOFT, choose, converts
+from anydnn.onnx.converters.spatial import conv_geometry
+from anydnn.onnx.items import (
+    Narrow,
+    Tensor,
+    carrier_of,
+    from_codes,
+    limits_of,
+    numbers_of,
+    typed_as,
+)
+from anydnn.onnx.registry import MICROSOFT, converts
 from anydnn.onnx.tensors import dtype_of
+from anydnn.ops.channels import per_channel
 from anydnn.ops.shapes import along
 from anydnn.tensor import dtype as dtypes
-
-_FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 
 
 def _spread(parameter: Tensor, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -30,6 +38,11 @@ def _spread(parameter: Tensor, x: Value, axis: int, block_size: int = 0) -> Valu
         return numbers.reshape(())
     axis = normalize_axis(axis, x.ndim)
     if block_size:
+        blocks = with_axis(x.shape, axis, ceil_divide(x.shape[axis], block_size))
+        if numbers.shape != blocks:
+            raise ShapeError(
+                f"blocks of {block_size} need parameters {blocks}, got {numbers.shape}"
+            )
         return movement.narrow(ops.repeat(numbers, block_size, axis), axis, 0, x.shape[axis])
     return along(numbers, axis, x.ndim) if numbers.ndim == 1 else numbers
 
@@ -39,6 +52,24 @@ def _centered(x: Value, zero_point: Tensor | None, axis: int, block_size: int = 
     if zero_point is None:
         return x.astype(wide)
     return x.astype(wide) - _spread(zero_point, x, axis, block_size).astype(wide)
+
+
+def decoded(
+    codes: Value, scale: Tensor, zero_point: Tensor | None, axis: int = 1, block_size: int = 0
+) -> Value:
+    centered = widen(_centered(codes, zero_point, axis, block_size))
+    return centered * _spread(scale, codes, axis, block_size)
+
+
+def kept_packed(x: Tensor, outputs_axis: int) -> Value:
+    """The numbers of x. If they are weights, the device holds them as narrow as the file does."""
+    codes = x.codes if isinstance(x, Narrow) and x.codes is not None else numbers_of(x)
+    if not isinstance(codes.op, Constant) or codes.ndim < 2 or codes.dtype not in dtypes.BYTES:
+        return numbers_of(x)
+    bits = next(width for width in (2, 4, 8) if width >= limits_of(x.dtype).bits)
+    order = [*range(codes.ndim)] if outputs_axis else [*range(2, codes.ndim), 1, 0]
+    packed = ops.keep_packed(codes.transpose(order), bits).transpose(np.argsort(order).tolist())
+    return packed if codes is numbers_of(x) else from_codes(packed, x.dtype)
 
 
 def _rounded(x: Value, zero_point: Value | int, dtype: dtypes.DType) -> Value:
@@ -91,9 +122,12 @@ def dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     numbers = numbers_of(x)
-    factor = _spread(scale, numbers, axis, block_size)
-    y = widen(_centered(numbers, zero_point, axis, block_size)) * factor
-    return y.astype(dtype_of(output_dtype) if output_dtype else factor.dtype)
+    # Convolutions have their outputs first, and so has a matrix with a scale for each row.
+    is_by_row = numbers_of(scale).ndim > 0 and axis in (0, -2) and not block_size
+    is_along_rows = block_size > 0 and axis in (1, -1)
+    codes = kept_packed(x, 0 if numbers.ndim > 2 or is_by_row or is_along_rows else -1)
+    y = decoded(codes, scale, zero_point, axis, block_size)
+    return y.astype(dtype_of(output_dtype) if output_dtype else numbers_of(scale).dtype)
 
 
 @converts("DynamicQuantizeLinear")
@@ -108,7 +142,23 @@ def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
 def matmul_integer(
     a: Value, b: Value, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Value:
-    return _centered(a, a_zero_point, -2) @ _centered(b, b_zero_point, -1)
+    if dtypes.is_float(a.dtype) or dtypes.is_float(b.dtype):
+        return _centered(a, a_zero_point, -2) @ _centered(b, b_zero_point, -1)
+    a_zero = None if a_zero_point is None else _spread(a_zero_point, a, -2)
+    b_zero = None if b_zero_point is None else _spread(b_zero_point, b, -1)
+    return ops.integer_matmul(a, b, a_zero, b_zero)
+
+
+def scaled_product(
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Tensor | None,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Tensor | None,
+) -> Value:
+    y = widen(matmul_integer(a, b, a_zero_point, b_zero_point))
+    return y * (widen(_spread(a_scale, y, -2)) * widen(_spread(b_scale, y, -1)))
 
 
 @converts("QLinearMatMul")
@@ -122,35 +172,11 @@ def qlinear_matmul(
     y_scale: Value,
     y_zero_point: Tensor,
 ) -> Tensor:
-    y = widen(matmul_integer(numbers_of(a), numbers_of(b), a_zero_point, b_zero_point))
-    y = y * (widen(_spread(a_scale, y, -2)) * widen(_spread(b_scale, y, -1)))
+    y = scaled_product(numbers_of(a), a_scale, a_zero_point, numbers_of(b), b_scale, b_zero_point)
     return quantize_linear(y, widen(y_scale), y_zero_point, axis=-2)
 
 
-@converts("MatMulIntegerToFloat", domain=MICROSOFT)
-def matmul_integer_to_float(
-    a: Value,
-    b: Value,
-    a_scale: Value,
-    b_scale: Value,
-    a_zero_point: Value | None = None,
-    b_zero_point: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
-    y = widen(matmul_integer(a, b, a_zero_point, b_zero_point))
-    y = y * (_spread(a_scale, y, -2) * _spread(b_scale, y, -1))
-    return (y if bias is None else y + bias).astype(a_scale.dtype)
-
-
-@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
-def dynamic_quantize_matmul(
-    a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
-) -> Value:
-    quantized, scale, zero_point = dynamic_quantize_linear(a)
-    return matmul_integer_to_float(quantized, b, scale, b_scale, zero_point, b_zero_point, bias)
-
-
-@converts("ConvInteger", forwards_to=conv)
+@converts("ConvInteger", forwards_to=conv_geometry)
 def conv_integer(
     x: Value,
     weights: Value,
@@ -158,10 +184,11 @@ def conv_integer(
     w_zero_point: Value | None = None,
     **attributes: Any,
 ) -> Value:
-    return conv(_centered(x, x_zero_point, 1), _centered(weights, w_zero_point, 0), **attributes)
+    layout = conv_geometry(x, weights, **attributes)
+    return ops.integer_convolution(x, weights, x_zero_point, w_zero_point, *layout)
 
 
-@converts("QLinearConv", forwards_to=conv)
+@converts("QLinearConv", forwards_to=conv_geometry)
 def qlinear_conv(
     x: Value,
     x_scale: Value,
@@ -174,90 +201,6 @@ def qlinear_conv(
     bias: Value | None = None,
     **attributes: Any,
 ) -> Tensor:
-    y = conv(_centered(x, x_zero_point, 1), _centered(weights, w_zero_point, 0), bias, **attributes)
+    y = conv_integer(x, weights, x_zero_point, w_zero_point, **attributes)
+    y = y if bias is None else y + per_channel("bias", bias, y)
     return quantize_linear(widen(y) * (x_scale * _spread(w_scale, y, 1)), y_scale, y_zero_point)
-
-
-def _unpacked(packed: Value, bits: int) -> Value:
-    """The fields of each byte on the last axis, lowest first."""
-    shifts = ops.arange(0, 8, bits, dtype=np.uint8)
-    return ops.flatten((packed[..., None] >> shifts) & ((1 << bits) - 1), -2)
-
-
-@converts("MatMulNBits", domain=MICROSOFT)
-def matmul_n_bits(
-    a: Value,
-    packed: Value,
-    scales: Value,
-    zero_points: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Value:
-    """`accuracy_level` permits coarser arithmetic than a's, which is never used here."""
-    bits = choose("bits", bits, _FIELD_WIDTHS)
-    scales = widen(scales).reshape(N, -1)
-
-    def per_element(per_block: Value) -> Value:
-        if groups is None:
-            return ops.repeat(per_block, block_size, 1)[:, :K]
-        return ops.take(per_block, groups[:K], 1)
-
-    middle: Value | int = 1 << (bits - 1)
-    if zero_points is not None:
-        rows = zero_points.reshape(N, -1)
-        middle = per_element(widen(rows if dtypes.is_float(rows.dtype) else _unpacked(rows, bits)))
-    weights = (widen(_unpacked(packed.reshape(N, -1), bits)[:, :K]) - middle) * per_element(scales)
-    return ops.linear(a, weights.astype(a.dtype), bias)
-
-
-@converts("GatherBlockQuantized", domain=MICROSOFT)
-def gather_block_quantized(
-    table: Tensor,
-    indices: Value,
-    scales: Value,
-    zero_points: Tensor | None = None,
-    *,
-    bits: int = 4,
-    block_size: int = 128,
-    gather_axis: int = 0,
-    quantize_axis: int = 1,
-) -> Value:
-    numbers, middle = numbers_of(table), zero_points
-    if isinstance(table, Value):  # bytes, which hold unsigned fields along the last axis
-        bits = choose("bits", bits, _FIELD_WIDTHS)
-        numbers, middle = _unpacked(table, bits), ops.full((), 1 << (bits - 1))
-        if zero_points is not None:
-            middle = _unpacked(numbers_of(zero_points), bits)[..., : scales.shape[-1]]
-    weights = dequantize_linear(numbers, scales, middle, axis=quantize_axis, block_size=block_size)
-    return ops.take(weights, indices, gather_axis)
-
-
-@converts("DynamicQuantizeLSTM", domain=MICROSOFT, forwards_to=layer)
-def dynamic_quantize_lstm(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    peepholes: Value | None = None,
-    *quantization: Value,
-    input_forget: int = 0,
-    **attributes: Any,
-) -> tuple[Value, ...]:
-    """Only the weights are quantised: the activations keep their precision."""
-
-    def decoded(codes: Value, scale: Value, zero_point: Value) -> Value:
-        by_column = (p.reshape(codes.shape[0], 1, -1) for p in (scale, zero_point))
-        return ops.swapaxes(dequantize_linear(codes, *by_column), 1, 2)
-
-    matrices = decoded(weights, *quantization[:2]), decoded(recurrence, *quantization[2:])
-    others = bias, lengths, initial_h, initial_c, peepholes
-    return lstm(x, *matrices, *others, input_forget=input_forget, **attributes)

@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from anydnn import ops
-from anydnn.errors import ModelError, ShapeError, UnsupportedError
+from anydnn.errors import ModelError, ShapeError
 from anydnn.expr import size as sizes_
 from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute
@@ -51,7 +51,7 @@ def _sources(transformation: str, old: Size, new: Size, scale: Ratio) -> Sources
             return Sources(new, q, 0, p)
         case "align_corners":
             return Sources(new, old - 1, 0, sizes_.maximum(new - 1, 1))
-    raise UnsupportedError(f"the coordinate_transformation_mode {transformation!r} is unknown")
+    raise ModelError(f"the coordinate_transformation_mode {transformation!r} is unknown")
 
 
 def _cropping_sources(old: Size, new: Size, start: float, end: float) -> Sources:
@@ -136,7 +136,7 @@ def resize(
             stretch = (q, p) if antialias and p < q else (1, 1)
             y = filter_along(y, axis, sources, mode, cubic_coeff_a, stretch, bool(exclude_outside))
     y = ops.where(is_inside, y, extrapolation_value) if is_crop else y
-    return (y if dtypes.is_float(x.dtype) else ops.round(y)).astype(x.dtype)
+    return (y if dtypes.is_float(x.dtype) or mode == "nearest" else ops.round(y)).astype(x.dtype)
 
 
 @converts("Upsample")
@@ -205,6 +205,26 @@ def roi_align(
         y = ops.max(ops.where(is_sample[..., None], greatest, -math.inf), (3, 4))
         y = ops.where(y == -math.inf, 0, y)
     return ops.moveaxis(y, 3, 1).astype(x.dtype)
+
+
+@converts("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    scaled = widen(rois[:, 1:]) * spatial_scale
+    corners = ops.trunc(scaled + ops.sign(scaled) * 0.5).astype(dtypes.int64)
+    y, is_empty = ops.take(x, rois[:, 0].astype(dtypes.int64), 0), ops.full((), False)
+    for axis, bins in zip((2, 3), pooled_shape, strict=True):
+        start = along(corners[:, 3 - axis], 0, 4)
+        length = ops.maximum(along(corners[:, 5 - axis], 0, 4) - start + 1, 1)
+        number = along(ops.arange(bins), axis, 4)
+        low = ops.maximum(start + number * length // bins, 0)
+        high = ops.minimum(start - (-(number + 1) * length) // bins, x.shape[axis])
+        place = along(ops.arange(x.shape[axis]), axis + 1, 5)
+        is_inside = (place >= ops.expand_dims(low, axis + 1)) & (
+            place < ops.expand_dims(high, axis + 1)
+        )
+        y = ops.max(ops.where(is_inside, ops.expand_dims(y, axis), -math.inf), axis + 1)
+        is_empty = is_empty | (high <= low)
+    return ops.where(is_empty, 0, y)
 
 
 @converts("DeformConv")

@@ -8,6 +8,7 @@ from anydnn import ops
 from anydnn.errors import InputError
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value, normalize_axis
+from anydnn.onnx import limits
 from anydnn.onnx.converters.shapes import split_into
 from anydnn.onnx.items import Item, Subgraph
 from anydnn.onnx.parameters import as_sizes
@@ -66,6 +67,7 @@ def split_to_sequence(
     if split is not None and split.ndim:
         return split_into(x, as_sizes(split), axis)
     size, length = x.shape[axis], 1 if split is None else as_sizes(split)[0]
+    limits.check(size // length, limits.LIST_LENGTH, "the length of a sequence")
     parts = split_into(x, [length] * (size // length) + [size % length] * bool(size % length), axis)
     return parts if keepdims or split is not None else [ops.squeeze(part, axis) for part in parts]
 

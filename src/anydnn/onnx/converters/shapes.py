@@ -14,7 +14,7 @@ from anydnn.graph import movement
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.operators import slice_axis
 from anydnn.onnx.folding import contents, from_sizes
-from anydnn.onnx.items import Item, Tensor, numbers_of, tensor_of, typed_as
+from anydnn.onnx.items import Item, Tensor, numbers_of, tensor_of, typed_as, values_of
 from anydnn.onnx.parameters import Floats, Ints, Sizes, as_sizes
 from anydnn.onnx.registry import choose, converts
 from anydnn.onnx.tensors import dtype_of
@@ -39,10 +39,13 @@ def constant_(
     value_floats: Floats | None = None,
     value_int: int | None = None,
     value_ints: Ints | None = None,
+    value_string: str | None = None,
+    value_strings: list[str] | None = None,
 ) -> Tensor:
     arrays = [array for array in (value, sparse_value) if array is not None]
     arrays += [np.array(x, np.float32) for x in (value_float, value_floats) if x is not None]
     arrays += [np.array(x, np.int64) for x in (value_int, value_ints) if x is not None]
+    arrays += [np.array(x, object) for x in (value_string, value_strings) if x is not None]
     if len(arrays) != 1:
         raise ModelError(f"it must have exactly one value, but has {len(arrays)}")
     return tensor_of(arrays[0])
@@ -78,13 +81,13 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 
 @converts("Shape")
-def shape_(x: Tensor, *, start: int = 0, end: int | None = None) -> Value:
-    return from_sizes(numbers_of(x).shape[start:end])
+def shape_(x: Item, *, start: int = 0, end: int | None = None) -> Value:
+    return from_sizes(values_of(x)[0].shape[start:end])
 
 
 @converts("Size")
-def size_(x: Tensor) -> Value:
-    return from_sizes([numbers_of(x).size]).reshape(())
+def size_(x: Item) -> Value:
+    return from_sizes([values_of(x)[0].size]).reshape(())
 
 
 @converts("Reshape", moves=True)
@@ -132,7 +135,7 @@ def tile(x: Value, repeats: Sizes) -> Value:
     return ops.tile(x, repeats)
 
 
-@converts("Concat")
+@converts("Concat", moves=True)
 def concat(*parts: Value, axis: int) -> Value:
     return ops.concatenate(parts, axis)
 
@@ -172,7 +175,7 @@ def slice_(
     return x
 
 
-@converts("Pad")
+@converts("Pad", moves=True)
 def pad(
     x: Value,
     pads: Sizes,
@@ -202,7 +205,7 @@ def pad(
     return cropped(ops.pad(x, margins, value=0 if value is None else value.reshape(())))
 
 
-@converts("CenterCropPad")
+@converts("CenterCropPad", moves=True)
 def center_crop_pad(x: Value, shape: Sizes, *, axes: Ints | None = None) -> Value:
     for axis, size in zip(normalize_axes(axes, x.ndim), shape, strict=True):
         excess = x.shape[axis] - size
@@ -213,12 +216,12 @@ def center_crop_pad(x: Value, shape: Sizes, *, axes: Ints | None = None) -> Valu
     return x
 
 
-@converts("Trilu")
+@converts("Trilu", moves=True)
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return (ops.triu if upper else ops.tril)(x, 0 if k is None else k.reshape(()))
 
 
-@converts("DepthToSpace")
+@converts("DepthToSpace", moves=True)
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, features, height, width = x.shape
     depth = features // blocksize**2
@@ -233,7 +236,7 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     return blocks.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
-@converts("SpaceToDepth")
+@converts("SpaceToDepth", moves=True)
 def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, depth, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize

@@ -14,6 +14,7 @@ from anydnn.graph import movement
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value, normalize_axis
+from anydnn.onnx import limits
 from anydnn.onnx.registry import converts
 from anydnn.onnx.tensors import dtype_of
 from anydnn.tensor.dtype import DType
@@ -79,6 +80,8 @@ def stft(
         if window is None:
             raise ModelError("it needs a window or a frame length")
         length = window.size
+    if step < 1 or length < 1:
+        raise ShapeError(f"frames need a positive length and step, got {length} and {step}")
     frames = movement.Window(1, length, step)(signal if signal.ndim == 3 else signal[..., None])
     frames = frames if window is None else frames * window
     return _transform(ops.swapaxes(frames, 2, 3), length, False, bool(onesided))
@@ -88,6 +91,7 @@ def stft(
 def mel_weight_matrix(
     bands: int, length: int, rate: int, lowest: float, highest: float, *, output_datatype: int = 1
 ) -> Value:
+    limits.check(bands, limits.LIST_LENGTH, "the number of bands")
     low, high = (2595 * math.log10(1 + hertz / 700) for hertz in (lowest, highest))
     mels = low + np.arange(bands + 2) * (high - low) / (bands + 2)
     edges = constant((length + 1) * 700 * (10 ** (mels / 2595) - 1) // rate, "float32")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anydnn import ops
 from anydnn.errors import ShapeError
@@ -69,11 +69,9 @@ def taps_of(weights: Value, kernel_shape: Ints | None) -> Shape:
     return weights.shape[2:]
 
 
-@converts("Conv")
-def conv(
+def conv_geometry(
     x: Value,
     weights: Value,
-    bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: Ints | None = None,
@@ -81,9 +79,13 @@ def conv(
     kernel_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Value:
-    windows = geometry(x, taps_of(weights, kernel_shape), auto_pad, pads, strides, dilations)
-    return ops.convolution(x, weights, bias, *windows, group)
+) -> tuple[Shape, Padding, Shape, int]:
+    return *geometry(x, taps_of(weights, kernel_shape), auto_pad, pads, strides, dilations), group
+
+
+@converts("Conv", forwards_to=conv_geometry)
+def conv(x: Value, weights: Value, bias: Value | None = None, **attributes: Any) -> Value:
+    return ops.convolution(x, weights, bias, *conv_geometry(x, weights, **attributes))
 
 
 def _rounds_up(ceil_mode: int, auto_pad: str) -> bool:

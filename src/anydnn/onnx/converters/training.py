@@ -1,4 +1,4 @@
-"""Losses, and the optimisers of the training domain."""
+"""Losses, and the gradients and optimisers of the training domain."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 
 from anydnn import ops
 from anydnn.errors import ModelError
+from anydnn.graph import autodiff
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
 from anydnn.onnx.converters.activations import precise_log_softmax
+from anydnn.onnx.items import Subgraph
 from anydnn.onnx.registry import TRAINING, choose, converts
 
 
@@ -42,6 +44,16 @@ def softmax_cross_entropy(
     return negative_log_likelihood(
         logs, labels, weights, ignore_index=ignore_index, reduction=reduction
     ), logs
+
+
+@converts("Gradient", domain=TRAINING)
+def gradient(
+    *inputs: Value, y: Subgraph, xs: list[str], zs: list[str] | None = None
+) -> tuple[Value, ...]:
+    # Each gets a node of its own, though it be given twice or be a constant that would fold away.
+    variables = [x * 1 for x in inputs[: len(xs)]]
+    (target,) = y(*variables, *inputs[len(xs) :])
+    return autodiff.grad(ops.sum(target), variables)
 
 
 def _for_each(
