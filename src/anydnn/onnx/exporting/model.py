@@ -44,7 +44,7 @@ class _Trace(Trace):
 def _inputs(topology: Topology, scope: Scope) -> dict[str, Value]:
     def size(dimension: int | str | None) -> Size:
         if isinstance(dimension, str):
-            return scope.symbol(dimension, topology.stand_ins[dimension])
+            return scope.symbol(dimension, topology.stand_ins[dimension], lowest=0)
         return dimension or 0
 
     return {
