@@ -13,7 +13,7 @@ import anydnn
 from anydnn import ops
 from anydnn.network.options import Options
 from anydnn.tensor.layout import Format
-from tests.cldnn_cases import CASES, X, as_list, named
+from tests.cldnn_cases import CASES, NAMES, X, as_list, named
 from tests.support import Case, convolve, error, noise
 
 PAGE = (Path(__file__).parents[1] / "docs" / "cldnn.md").read_text(encoding="utf-8")
@@ -51,7 +51,7 @@ def assert_equal(got, wanted, tolerance=2e-5):
         np.testing.assert_array_equal(got, wanted)
 
 
-def check(rows_in_layouts, device, shape_of=tuple):
+def check(rows_in_layouts, device, shape_of=tuple, **options):
     topology, feed, expected = anydnn.Topology(), {}, {}
     for number, (row, arrangement) in enumerate(rows_in_layouts):
         arrays = {f"x{number}.{n}": x for n, x in enumerate(row.operands)}
@@ -66,7 +66,8 @@ def check(rows_in_layouts, device, shape_of=tuple):
             name = f"result {n} of row {number} in {arrangement}"
             topology.output(name, y, **layout(*arrangement, y.ndim))
             expected[name] = wanted
-    network = anydnn.Network(topology, device=device)
+    network = anydnn.Network(topology, device=device, **options)
+    network._changing.update(NAMES.values())  # as after runs on other sizes
     for name, got in network.run(feed).items():
         try:
             assert_equal(got, expected[name])
@@ -112,6 +113,12 @@ def test_in_every_layout(name, device):
 @pytest.mark.parametrize("name", OPS)
 def test_every_mode_in_every_layout(name, each_device):
     check(product(CASES[name], LAYOUTS), each_device)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", OPS)
+def test_gpu_kernels_with_symbolic_sizes(name, device):
+    check(zip(CASES[name], cycle(LAYOUTS[::-1])), device, named, portable=True)
 
 
 @pytest.mark.parametrize("name", OPS)

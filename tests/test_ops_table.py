@@ -364,6 +364,15 @@ def test_operands_are_checked_at_the_call(call, message):
         call(anydnn.Topology().input("x", X.shape))
 
 
+@pytest.mark.parametrize("portable", [False, True])
+def test_long_rows_sort_stably_by_one_thread_and_by_many(portable, device):
+    topology, x = anydnn.Topology(), np.round(normal(2, 777) * 9)
+    x[:, ::50] = np.nan
+    topology.output("order", ops.argsort(topology.input("x", x.shape)))
+    order = anydnn.Network(topology, device=device, portable=portable).run({"x": x})["order"]
+    assert np.array_equal(order, x.argsort(1, "stable"))
+
+
 @pytest.mark.parametrize("index", [4, -5])
 def test_an_index_out_of_range_names_the_node(index, device):
     topology = anydnn.Topology()

@@ -3,69 +3,97 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from anydnn.errors import ShapeError
 from anydnn.expr import size as sizes
-from anydnn.expr.size import Size
-from anydnn.graph.compute import widen
+from anydnn.expr.size import Size, count
+from anydnn.graph.compute import Gather, widen
 from anydnn.graph.control import loop
+from anydnn.graph.leaves import constant
+from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import reductions
 from anydnn.ops.elementwise import maximum, minimum, where
 from anydnn.ops.filtering import nonzero
 from anydnn.ops.indexing import take_along_axis
-from anydnn.ops.shapes import concatenate, full, moveaxis, positions, stack, zeros
+from anydnn.ops.shapes import arange, concatenate, flatten, full, moveaxis, positions, stack, zeros
 from anydnn.ops.sorting import top_k
 from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.layout import Format
 
 
 def _overlap(a: Value, b: Value) -> Value:
-    """Intersection over union. A box is its lower corner, then its upper one."""
+    """Intersection over union. Axis 0 has a box's lower corner, then its upper one."""
     shared = area = other_area = full((), 1.0)
     for axis in (0, 1):
-        (low, high), (other_low, other_high) = ((x[..., axis], x[..., axis + 2]) for x in (a, b))
+        (low, high), (other_low, other_high) = ((x[axis], x[axis + 2]) for x in (a, b))
         shared = shared * maximum(minimum(high, other_high) - maximum(low, other_low), 0)
         area, other_area = area * (high - low), other_area * (other_high - other_low)
     return where(shared > 0, shared / (area + other_area - shared), 0)
 
 
-def best_candidates(boxes: Value, scores: Value, most: Size | None) -> tuple[Value, Value]:
-    """Of boxes (..., n, 4) and scores (..., n), the `most` that score best."""
-    if most is None or (isinstance(n := scores.shape[-1], int) and n <= most):
-        return boxes, scores
-    scores, order = top_k(scores, sizes.minimum(most, scores.shape[-1]))
-    return take_along_axis(boxes, order[..., None], -2), scores
+class Kept(NamedTuple):
+    """The survivors, best first, along the axis on which the candidates lay."""
+
+    positions: Value
+    """Among the candidates. Where none is left it is -1, and the other two mean nothing."""
+    boxes: Value
+    scores: Value
 
 
-def keep_greedily(
+def _falling(threshold: float, eta: float, most: Size | None) -> list[float]:
+    """The overlap allowed after each box kept, until it changes no more."""
+    limits = [threshold]
+    while eta < 1 and limits[-1] > 0.5 and (most is None or len(limits) < most):
+        limits.append(limits[-1] * eta)
+    return limits
+
+
+def suppress(
     boxes: Value,
     scores: Value,
-    rounds: Size,
     threshold: Value | float,
+    most_kept: Size | None,
+    most_tried: Size | None = None,
     eta: float = 1.0,
     stops_early: bool = False,
-) -> Value:
-    """Each round keeps the best box that overlaps no kept one by more than the threshold.
+) -> Kept:
+    """Of boxes (..., n, 4), keeps each that overlaps no better one kept by more than the threshold.
 
-    The result is (..., rounds): a position among the n boxes, or -1 once none is left. A score of
-    minus infinity is no candidate. Stopping early costs a wait in each round.
+    A score of minus infinity is no candidate. Each round keeps one box of every row; stopping once
+    none is left costs a wait in each round.
     """
+    n = scores.shape[-1] if most_tried is None else sizes.minimum(most_tried, scores.shape[-1])
+    scores, order = top_k(scores, n)
+    boxes, last = take_along_axis(boxes, order[..., None], -2), scores.ndim - 1
+    # With each coordinate in a plane of its own, a round reads plain rows.
+    planes = Arrange(Format.row_major(boxes.ndim), required=True)(moveaxis(boxes, -1, 0))
+    starts = arange(count(scores.shape[:-1]), dtype="int32").reshape(*scores.shape[:-1], 1) * n
+    place, limits = positions(scores, last, dtypes.int32), None
+    if not isinstance(threshold, Value):
+        limits = constant(_falling(threshold, eta, most_kept), boxes.dtype)
 
-    def keep_best(step: Value, worst: Value, limit: Value, *done: Value) -> tuple[object, object]:
-        """`worst` is each box's greatest overlap with a kept one, or a NaN if it is out."""
-        alive = worst <= limit
-        best = reductions.argmax(where(alive, scores, -math.inf), -1, keepdims=True)
-        kept = where(reductions.any(alive, -1), best[..., 0], -1)
-        overlap = _overlap(boxes, take_along_axis(boxes, best[..., None], -2))
-        worst = where(positions(scores, scores.ndim - 1) == best, math.nan, maximum(worst, overlap))
-        limit = limit if eta == 1 else where(limit > 0.5, limit * eta, limit)
-        return [worst, limit, *(~reductions.any(worst <= limit) for _ in done)], [kept]
+    def keep_first(step: Value, worst: Value, *done: Value) -> tuple[list[Value], list[Value]]:
+        """`worst` is each box's greatest overlap with a kept one, or a NaN once it is out."""
+        limit = threshold if limits is None else Gather(0)(limits, step)
+        first = reductions.min(where(worst <= limit, place, n), last, keepdims=True)
+        overlap = _overlap(planes, Gather(1)(flatten(planes, 1), starts + first))
+        worst = where(place <= first, math.nan, maximum(worst, overlap))
+        return [worst, *(reductions.all(first == n) for _ in done)], [first[..., 0]]
 
-    worst = where(scores > -math.inf, full((), -math.inf, boxes.dtype), math.nan)
-    state = [worst, full((), threshold, boxes.dtype), *[full((), False)] * stops_early]
-    _, (kept,) = loop(rounds, keep_best, state, until=2 if stops_early else None)
-    return moveaxis(kept, 0, -1)
+    state = [where(scores > -math.inf, full((), -math.inf, boxes.dtype), math.nan)]
+    state += [full((), False)] if stops_early else []
+    rounds = n if most_kept is None else sizes.minimum(most_kept, n)
+    _, (kept,) = loop(rounds, keep_first, state, until=1 if stops_early else None)
+    kept = moveaxis(kept, 0, -1)
+    chosen = minimum(kept, n - 1)
+    return Kept(
+        where(kept < n, take_along_axis(order, chosen), -1),
+        take_along_axis(boxes, chosen[..., None], -2),
+        take_along_axis(scores, chosen),
+    )
 
 
 @primitive
@@ -92,6 +120,6 @@ def non_max_suppression(
     corners = widen(boxes)[:, None, :, :2], widen(boxes)[:, None, :, 2:]
     ordered = concatenate([minimum(*corners), maximum(*corners)], -1)
     candidates = where(scores > score_threshold, scores, -math.inf)
-    kept = keep_greedily(ordered, candidates, rounds, iou_threshold, stops_early=True)
+    kept = suppress(ordered, candidates, iou_threshold, rounds, stops_early=True).positions
     image, kind, turn = nonzero(kept >= 0)
     return stack([image, kind, kept[image, kind, turn]], 1)

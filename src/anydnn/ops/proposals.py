@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from anydnn.errors import ShapeError
-from anydnn.expr import size as sizes
 from anydnn.expr.size import Size, same
 from anydnn.graph import movement
 from anydnn.graph.compute import widen
@@ -17,7 +16,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import reductions
 from anydnn.ops.choices import check_counts
-from anydnn.ops.detection import best_candidates, keep_greedily
+from anydnn.ops.detection import suppress
 from anydnn.ops.elementwise import clip, exp, maximum, where
 from anydnn.ops.indexing import take_along_axis
 from anydnn.ops.shapes import arange, broadcast, concatenate, flatten, flip, stack, zeros
@@ -117,14 +116,12 @@ def proposal(
     least = (flip(resized, 2) if swap_xy else resized) * min_size
     merit = widen(scores)[:, anchors:].transpose(0, 2, 3, 1).reshape(batch, n)
     is_candidate = reductions.all(high - low + coordinates_offset >= least, 2) & (merit == merit)
-    boxes, merit = best_candidates(
-        concatenate([low, high], 2), where(is_candidate, merit, -math.inf), pre_nms
-    )
 
-    rounds = sizes.minimum(post_nms, merit.shape[1])
-    covered = boxes + constant([0, 0, coordinates_offset, coordinates_offset], dtype)
-    kept = keep_greedily(covered, merit, rounds, iou_threshold)
-    kept = movement.pad_axis(kept, 1, 0, post_nms - rounds, -1)[..., None]
-    images = broadcast(arange(batch, dtype=boxes.dtype)[:, None, None], kept.shape)
-    found = concatenate([images, take_along_axis(boxes, maximum(kept, 0), 1)], 2)
-    return flatten(where(kept >= 0, found, filler), 0, 1)
+    # A box covers the pixel at its upper corner too.
+    covered = concatenate([low, high + coordinates_offset], 2)
+    merit = where(is_candidate, merit, -math.inf)
+    kept = suppress(covered, merit, iou_threshold, post_nms, pre_nms).positions[..., None]
+    kept = movement.pad_axis(kept, 1, 0, post_nms - kept.shape[1], -1)
+    images = broadcast(arange(batch, dtype=low.dtype)[:, None, None], kept.shape)
+    corners = (take_along_axis(corner, maximum(kept, 0), 1) for corner in (low, high))
+    return flatten(where(kept >= 0, concatenate([images, *corners], 2), filler), 0, 1)

@@ -42,7 +42,13 @@ def _check_map(x: Value) -> None:
 
 def _pixels(x: Value) -> Value:
     """A row of features for each pixel of each image."""
-    return moveaxis(widen(x), 1, 3).reshape(x.shape[0] * count(x.shape[2:]), x.shape[1])
+    by_pixel = moveaxis(widen(spatial.channels_last(x)), 1, 3)
+    return by_pixel.reshape(x.shape[0] * count(x.shape[2:]), x.shape[1])
+
+
+def _as_maps(y: Value, like: Value) -> Value:
+    """(box, y, x, features) in logical order, computed with the features innermost."""
+    return spatial.channels_last(typed_like(moveaxis(y, 3, 1), like))
 
 
 def _sampled(
@@ -152,7 +158,7 @@ def roi_pooling(
     else:
         starts, ends = (_rounded(boxes[:, at : at + 2] * spatial_scale) for at in (0, 2))
         y = _pooled(maps, images, starts, maximum(ends + 1 - starts, 1), bins, mode)
-    return typed_like(moveaxis(where(image[..., None] >= 0, y, 0), 3, 1), x)
+    return _as_maps(where(image[..., None] >= 0, y, 0), x)
 
 
 def _image_area(image_size: PerAxis | Value, batch: Size) -> Value:
@@ -200,4 +206,4 @@ def pyramid_roi_align(
         start + image * extents[0] * extents[1],
     )
     y = _sampled(pixels, images, extents, flatten(boxes, 0, 1), _bins(size))
-    return typed_like(moveaxis(y, 3, 1), levels[0])
+    return _as_maps(y, levels[0])

@@ -9,7 +9,6 @@ from typing import Literal, get_args
 import numpy as np
 
 from anydnn.errors import ShapeError
-from anydnn.expr import size as sizes
 from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import widen
@@ -18,7 +17,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import elementwise, spatial
 from anydnn.ops.choices import check_choice, check_counts
-from anydnn.ops.detection import best_candidates, keep_greedily
+from anydnn.ops.detection import Kept, suppress
 from anydnn.ops.elementwise import exp, where
 from anydnn.ops.indexing import take_along_axis
 from anydnn.ops.shapes import arange, broadcast, concatenate, flatten, positions, stack, zeros
@@ -128,11 +127,10 @@ def _as_table(name: str, operand: Value, shape: Sequence[Size], meaning: str) ->
     return widen(operand).reshape(shape)
 
 
-def _rows(boxes: Value, scores: Value, kept: Value, most: Size, first_label: int) -> Value:
+def _rows(survivors: Kept, most: Size, first_label: int) -> Value:
     """The best of each image's kept boxes, listed by image, class and score; then the fillers."""
+    kept, boxes, scores = survivors
     batch, classes, rounds = kept.shape
-    chosen = elementwise.maximum(kept, 0)
-    boxes, scores = take_along_axis(boxes, chosen[..., None], 2), take_along_axis(scores, chosen)
     is_kept = flatten(kept >= 0, 1)
     best = argsort(where(is_kept, flatten(scores, 1), -math.inf), 1, descending=True)[:, :most]
     # Positions in `kept` already ascend by image, class and falling score.
@@ -194,8 +192,8 @@ def detection_output(
     check_counts(top_k=1 if top_k is None else top_k)
     if background is not None and background not in range(-1, num_classes):
         raise ShapeError(f"background must be one of {num_classes} classes or None: {background}")
-    if not (0 < eta <= 1 and nms_threshold >= 0):
-        raise ShapeError(f"it needs 0 < eta <= 1 and nms_threshold >= 0: {eta}, {nms_threshold}")
+    if not (0 < eta <= 1 and 0 <= nms_threshold <= 1):
+        raise ShapeError(f"eta and nms_threshold must be from 0 to 1, got {eta}, {nms_threshold}")
     if prior_offset not in range(prior_size - 3):
         raise ShapeError(f"four corners at {prior_offset} do not fit in {prior_size} numbers")
     batch, planes = (
@@ -227,8 +225,6 @@ def detection_output(
     boxes, scores = elementwise.clip(boxes, 0, 1) if clip else boxes, scores.transpose(0, 2, 1)
     is_object = positions(scores, 1) != (-1 if background is None else background)
     scores = where(is_object & (scores > confidence_threshold), scores, -math.inf)
-    boxes, scores = best_candidates(boxes, scores, top_k)
     # No class can have more than keep_top_k boxes among its image's best.
-    rounds = sizes.minimum(keep_top_k, scores.shape[2])
-    kept = keep_greedily(boxes, scores, rounds, nms_threshold, eta)
-    return _rows(boxes, scores, kept, keep_top_k, -1 if decrease_label_id else 0)
+    kept = suppress(boxes, scores, nms_threshold, keep_top_k, top_k, eta)
+    return _rows(kept, keep_top_k, -1 if decrease_label_id else 0)
