@@ -86,7 +86,12 @@ def test_save_moves_weights_out_of_a_file_that_would_be_too_large(tmp_path, monk
     monkeypatch.setattr("anydnn.onnx.saving._LARGEST_INLINE", 1000)
     load(layer()).save(path := tmp_path / "large.onnx")
     assert path.stat().st_size < 1000
-    assert_same(by_onnxruntime(path, {"x": X}), load(path)(X))
+    path.rename(kept := tmp_path / "kept.onnx")
+    for _ in range(3):
+        load(path if path.exists() else kept).save(path)
+    assert len(list(tmp_path.glob("*.data"))) == 2
+    for each in (path, kept):
+        assert_same(by_onnxruntime(each, {"x": X}), load(layer())(X))
 
 
 def test_a_failed_save_leaves_nothing(tmp_path):

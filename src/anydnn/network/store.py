@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import mmap
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +16,8 @@ import numpy as np
 from anydnn.compiler.markers import Weight
 from anydnn.errors import InputError
 from anydnn.graph.evaluate import evaluate
-from anydnn.graph.leaves import Variable
-from anydnn.graph.node import Value
+from anydnn.graph.leaves import Constant, Variable
+from anydnn.graph.node import Value, in_order
 from anydnn.network.feed import converted
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.tensor.dtype import Array, saturate
@@ -23,6 +25,15 @@ from anydnn.tensor.layout import Format, Layout
 
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
+
+
+def release_pages(array: Array) -> None:
+    """If the array views a read-only file, that stops taking up memory until it is read again."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and sys.platform != "win32":
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 @dataclass
@@ -160,6 +171,9 @@ class WeightStore:
             with uploading:
                 device.write(copy.memory, contents)
             copy.versions = self._versions(copy)
+            for leaf in (node.op for node in in_order([copy.weight.recipe])):
+                if isinstance(leaf, Variable | Constant):
+                    release_pages(leaf.array if isinstance(leaf, Constant) else sources[leaf.name])
 
         with ThreadPoolExecutor(_PREPARING_THREADS) as pool:
             list(pool.map(prepare, stale))

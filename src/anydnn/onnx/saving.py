@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from anydnn.errors import InputError
+from anydnn.network.store import release_pages
 from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor.dtype import Array
 
@@ -58,8 +60,9 @@ def save(
 ) -> None:
     proto = ModelProto.FromString(skeleton)
     helper.set_model_props(proto, dict(metadata))
-    tensors = (numpy_helper.from_array(array, name) for name, array in initializers.items())
+    tensors = (_copied(array, name) for name, array in initializers.items())
     try:
+        outdated = _own_data_files(path)
         if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
             # A fresh name, so that the model being replaced keeps its own data until it is.
             data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
@@ -69,8 +72,24 @@ def save(
             proto.graph.initializer.extend(tensors)
         with replacing(path) as file:
             file.write(proto.SerializeToString())
+        for data in outdated:
+            with suppress(OSError):  # Windows keeps a file that is still mapped.
+                data.unlink()
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}") from None
+
+
+def _copied(array: Array, name: str) -> TensorProto:
+    tensor = numpy_helper.from_array(array, name)
+    release_pages(array)
+    return tensor
+
+
+def _own_data_files(path: Path) -> list[Path]:
+    """Those that an earlier `save` wrote for the model which is now at `path`."""
+    found = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
+    model = path.read_bytes() if found and path.is_file() else b""
+    return [data for data in found if os.fsencode(data.name) in model]
 
 
 def _moved_to(file: BinaryIO, location: str, tensor: TensorProto) -> TensorProto:
