@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import anydnn
+from anydnn.onnx.registry import TRAINING
 
 IR_VERSION = 10
 
@@ -60,11 +61,33 @@ def side_by_side(cases):
     """One model and feed from several, since one program builds far faster than many."""
     whole, feed = onnx.ModelProto(), {}
     for number, (model, arrays) in enumerate(cases):
-        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, f"{number}."))
+        graph = onnx.compose.add_prefix_graph(model.graph, f"{number}.")
+        for node in (node for node in graph.node if node.op_type == "Gradient"):
+            xs, y = sorted(node.attribute, key=lambda attribute: attribute.name)
+            xs.strings[:], y.s = [name.encode() for name in node.input], b"%d.%s" % (number, y.s)
+        whole.graph.MergeFrom(graph)
         feed |= {f"{number}.{name}": array for name, array in arrays.items()}
     whole.ir_version = model.ir_version
     whole.opset_import.extend(model.opset_import)
     return whole, feed
+
+
+def with_gradient(model, xs, weights):
+    """The model, and after its outputs the gradients of its first one times `weights`."""
+    domains = {entry.domain for entry in model.opset_import}
+    model.opset_import.extend(
+        helper.make_opsetid(d, 21 if not d else 1) for d in {"", TRAINING} - domains
+    )
+    model.graph.initializer.append(numpy_helper.from_array(weights, "weights of y"))
+    wanted = [f"slope of {x}" for x in xs]
+    model.graph.node.extend(
+        [
+            helper.make_node("Mul", [model.graph.output[0].name, "weights of y"], ["weighted y"]),
+            helper.make_node("Gradient", xs, wanted, domain=TRAINING, xs=xs, y="weighted y"),
+        ]
+    )
+    model.graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
+    return model
 
 
 def by_anydnn(model, feed, device="reference", **options):

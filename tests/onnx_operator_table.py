@@ -15,9 +15,9 @@ from onnx import TensorProto, defs, helper
 
 import anydnn
 from anydnn.onnx.parsing import OLDEST_OPSET
-from anydnn.onnx.registry import CONVERTERS, ON_HOST, TRAINING
+from anydnn.onnx.registry import CONVERTERS, ON_HOST
 from tests import onnx_examples, onnx_suite
-from tests.onnx_helpers import by_anydnn
+from tests.onnx_helpers import by_anydnn, with_gradient
 
 PAGE = Path(__file__).parents[1] / "docs/operators.md"
 GROUPS = {
@@ -194,24 +194,6 @@ def types_of(key):
     spelled = {"float": "float32", "double": "float64"}
     names += sorted(spelled.get(kind, kind) for kind in kinds & {*PLAIN, "string"})
     return ", ".join(names + ["narrow"] * bool(kinds - {*PLAIN, "string"}))
-
-
-def with_gradient(model, xs, weights):
-    """The model, and after its outputs the gradients of its first one times `weights`."""
-    domains = {entry.domain for entry in model.opset_import}
-    model.opset_import.extend(
-        helper.make_opsetid(d, 21 if not d else 1) for d in {"", TRAINING} - domains
-    )
-    model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "weights of y"))
-    wanted = [f"slope of {x}" for x in xs]
-    model.graph.node.extend(
-        [
-            helper.make_node("Mul", [model.graph.output[0].name, "weights of y"], ["weighted y"]),
-            helper.make_node("Gradient", xs, wanted, domain=TRAINING, xs=xs, y="weighted y"),
-        ]
-    )
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
-    return model
 
 
 def slopes(model, feed, dtype):

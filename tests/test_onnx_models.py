@@ -1,8 +1,9 @@
 """Whole models against onnxruntime."""
 
 import math
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -92,3 +93,32 @@ def test_minilm_over_changing_shapes(each_device):
         assert relative_error(model(**feed), oracle.run(None, feed)[0]) < 1e-4
     assert model.stats.host_nodes == 0
     assert model.stats.compilations <= 3
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_resnet50_quantised_statically(form, device, tmp_path):
+    from onnxruntime import quantization
+
+    proto, feed, expected = light_model("resnet50")
+    onnx.save(onnx.version_converter.convert_version(proto, 13), tmp_path / "float.onnx")
+    quantization.quant_pre_process(
+        tmp_path / "float.onnx", tmp_path / "float.onnx", skip_symbolic_shape=True
+    )
+    samples = SimpleNamespace(get_next=partial(next, iter([feed]), None))
+    quantization.quantize_static(
+        tmp_path / "float.onnx",
+        path := tmp_path / "quantised.onnx",
+        samples,
+        quantization.QuantFormat[form],
+        per_channel=True,
+        reduce_range=True,
+        activation_type=quantization.QuantType.QUInt8,
+    )
+    model = anydnn.load(path, device=device)
+    mine, theirs = (
+        relative_error(y, expected) for y in (model(**feed), *by_onnxruntime(path, feed))
+    )
+    print(f"errors: {mine:.4f}, onnxruntime's {theirs:.4f}; {model.stats}")
+    assert mine <= 1.5 * theirs
+    assert model.stats.current_bytes < 2 * path.stat().st_size

@@ -1,6 +1,7 @@
 """Pretrained models on real inputs, against onnxruntime. `pytest -s` prints the errors."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -137,22 +138,46 @@ def test_piper_compiles_nothing_once_warm(device):
     assert work[1:] == [work[1]] * len(work[1:])
 
 
-def in_four_bits(path):
+def in_four_bits(source, path):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-    quantizer = MatMulNBitsQuantizer(
-        onnx.load(hf_hub_download(MINILM, "onnx/model.onnx")), block_size=32, is_symmetric=False
-    )
+    quantizer = MatMulNBitsQuantizer(onnx.load(source), block_size=32, is_symmetric=False)
     quantizer.process()
     onnx.save(quantizer.model.model, path)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_minilm_is_as_near_the_float_model_as_in_onnxruntime(bits, device):
+def in_quantiles(source, path):
+    from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
+
+    quantizer = MatMulBnb4Quantizer(onnx.load(source), MatMulBnb4Quantizer.NF4, 64)
+    quantizer.process()
+    onnx.save(quantizer.model.model, path)
+
+
+def fused(source, path):
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    optimized = optimize_model(source, "bert", num_heads=12, hidden_size=384, opt_level=0)
+    assert optimized.get_fused_operator_statistics()["Attention"] == 6
+    onnx.save(optimized.model, path)
+
+
+def fused_in_eight_bits(source, path):
+    from onnxruntime.quantization import quantize_dynamic
+
+    options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+    source = kept("minilm-fused.onnx", partial(fused, source))
+    quantize_dynamic(source, path, per_channel=True, reduce_range=True, extra_options=options)
+
+
+@pytest.mark.parametrize("make", [None, in_four_bits, in_quantiles, fused, fused_in_eight_bits])
+def test_a_variant_of_minilm_is_as_near_the_original_as_in_onnxruntime(make, device):
+    """The published quantised file, and those that onnxruntime's tools make."""
+    original = hf_hub_download(MINILM, "onnx/model.onnx")
     path = (
-        hf_hub_download(MINILM, "onnx/model_quantized.onnx")
-        if bits == 8
-        else kept("minilm-4-bit.onnx", in_four_bits)
+        kept(f"minilm-{make.__name__}.onnx", partial(make, original))
+        if make
+        else hf_hub_download(MINILM, "onnx/model_quantized.onnx")
     )
     words = tokenizer(MINILM)
     words.enable_padding()  # to the longest sentence
@@ -162,13 +187,13 @@ def test_quantised_minilm_is_as_near_the_float_model_as_in_onnxruntime(bits, dev
         "attention_mask": np.array([row.attention_mask for row in encoded]),
         "token_type_ids": np.array([row.type_ids for row in encoded]),
     }
-    (exact,) = by_onnxruntime(hf_hub_download(MINILM, "onnx/model.onnx"), feed)
+    (exact,) = by_onnxruntime(original, feed)
     model = anydnn.load(path, device=device)
     results = model(**feed), *by_onnxruntime(path, feed)
     mine, theirs = (relative_error(y, exact) for y in results)
     print(f"errors: {mine:.4f}, onnxruntime's {theirs:.4f}, apart {relative_error(*results):.1e}")
     print(f"{model.stats.current_bytes:,} bytes on the device, of {Path(path).stat().st_size:,}")
-    assert mine <= 1.5 * theirs
+    assert mine <= (1e-5 if make is fused else 1.5 * theirs)
     assert model.stats.host_nodes == 0
 
 

@@ -5,8 +5,10 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import TensorProto, helper
+from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 from anydnn.onnx import backend
@@ -60,6 +62,20 @@ def test_a_sample_on_opencl(each_device):
 def test_every_case_on_opencl(shard, device):
     found = surprises([*cases()][shard::SHARDS], device)
     assert not found, "\n".join(found)
+
+
+def test_the_standards_small_models():
+    """Several nodes each: Gradient, sequences and strings."""
+    models = load_model_tests(kind="simple")
+    for case in models:
+        folder = Path(case.model_dir)
+        inputs, outputs = (
+            [as_array(onnx.load_tensor(path)) for path in sorted(folder.glob(f"*_0/{side}_*.pb"))]
+            for side in ("input", "output")
+        )
+        actual = backend.run_model(onnx.load(folder / "model.onnx"), inputs, "reference")
+        Runner.assert_similar_outputs(outputs, actual, case.rtol, case.atol)
+    assert models
 
 
 def test_every_listed_failure_names_a_case():

@@ -123,9 +123,9 @@ FUNCTIONS: dict[str, Function] = {
     "atan": _builtin("atan", np.arctan),
     "sinh": _builtin("sinh", np.sinh),
     "cosh": _builtin("cosh", np.cosh),
-    # Some drivers' tanh overflows to NaN. Beyond 20 it is 1 in every type.
+    # Some drivers' tanh overflows to NaN, or never reaches 1. Beyond 20 it is 1 in every type.
     "tanh": Function(
-        np.tanh, {"f": "tanh(fabs({0}) > ({T})20 ? copysign(({T})20, {0}) : {0})"}, TRANSCENDENTAL
+        np.tanh, {"f": "(fabs({0}) > ({T})20 ? copysign(({T})1, {0}) : tanh({0}))"}, TRANSCENDENTAL
     ),
     "asinh": _builtin("asinh", np.arcsinh),
     "acosh": _builtin("acosh", np.arccosh),

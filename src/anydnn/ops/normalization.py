@@ -241,6 +241,8 @@ def log_softmax(x: Value, axis: int | Sequence[int] = -1) -> Value:
 @softmax.define_gradient
 def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[str, Value]:
     g, y = widen(grad), widen(result)
+    # A wholly masked row is NaN. Attention replaces it, and then no NaN may flow back from it.
+    y = compute.select((g == 0) & (y != y), g, y)
     return {"x": y * (g - compute.reduce("add", g * y, _axes(axis, x)))}
 
 
