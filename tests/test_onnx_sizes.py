@@ -122,6 +122,36 @@ def test_a_decoder_step_with_a_growing_cache(device):
     assert model.stats.compilations == 2
 
 
+def test_the_standards_attention_serves_every_batch_and_length(device):
+    graph = """g (float[batch, new, 16] x, int64[batch, new] places, float[batch, 2, past, 4] cache)
+            => (float[] y, float[] keys) {
+        normal = RMSNormalization(x, gain)
+        turned = RotaryEmbedding <num_heads = 4> (normal, cos, sin, places)
+        key, value = Split <axis = 2, num_outputs = 2> (turned)
+        y, keys, values = Attention <q_num_heads = 4, kv_num_heads = 2, is_causal = 1> (
+            turned, key, value, "", cache, cache)
+    }"""
+    angles = normal(40, 2)
+    proto = parse(graph, opset=23, gain=normal(16), cos=np.cos(angles), sin=np.sin(angles))
+    model, oracle = anydnn.load(proto, device=device), onnxruntime_session(proto)
+    for batch, new, past in [(2, 5, 3), (3, 8, 6), (1, 1, 9), (4, 7, 1), (5, 2, 2)]:
+        places = np.tile(np.arange(new) + past, (batch, 1))
+        feed = {"x": normal(batch, new, 16), "places": places, "cache": normal(batch, 2, past, 4)}
+        assert_same(model(**feed), oracle.run(None, feed))
+    assert model.stats.compilations == 2
+
+
+def test_one_mask_is_searched_once(device):
+    graph = (
+        """g (bool[6] mask) => (int64[] y) { a = NonZero(mask) b = NonZero(mask) y = Add(a, b) }"""
+    )
+    twice = anydnn.load(parse(graph), device=device)
+    once = anydnn.load(parse(graph.replace("b = NonZero(mask)", "b = Identity(a)")), device=device)
+    mask = np.arange(6) % 3 == 1
+    assert twice(mask).tolist() == once(mask).tolist() == [[2, 8]]
+    assert twice.stats.kernels == once.stats.kernels
+
+
 def test_parameters_given_at_run_time_may_change(device):
     graph = """g (float[4, 6] x, int64[2] shape, int64[1] axes) => (float[] y) {
         reshaped = Reshape(x, shape)
