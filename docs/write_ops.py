@@ -76,7 +76,7 @@ def page():
     for name in ops.__all__:
         sections[section_of(name)].append(name)
     sections = {title: names for title, names in sections.items() if names}
-    index = ["| | |", "|---|---|"]
+    index = ["| family | ops |", "|---|---|"]
     for title, names in sections.items():
         index.append(f"| {title} | {', '.join(f'[{name}](#{name})' for name in names)} |")
     parts = [HEADER, "\n".join(index) + "\n"]

@@ -71,6 +71,12 @@ row(
     *(X, normal(6, 2, 3, 2), normal(6)),
 )
 row(
+    "convolution",
+    partial(ops.convolution, stride=2, padding=1, output_size=(6, 3)),
+    lambda x, w: convolve(x, w, (2, 2), [(1, 3), (1, 0)], (1, 1), 1)[..., :3],
+    *(X, np.arange(72, dtype=np.float32).reshape(2, 4, 3, 3) / 72),
+)
+row(
     "deconvolution",
     lambda *xs: ops.deconvolution(*xs, stride=2, padding=1, groups=2),
     lambda x, w, b: formulas.deconvolution(x, w, (2, 2), (1, 1), (17, 22), groups=2) + channels(b),

@@ -115,7 +115,7 @@ def test_16_bit_operands(name, dtype):
             assert error(got, wanted) <= (1e-3 if dtype == "float16" else 8e-3)
 
 
-NEED_A_SAMPLE = {"batch_norm_training", "condition", "crop", "border", "split", "max_unpooling"}
+NEED_A_SAMPLE = {"batch_norm_training", "condition", "crop", "border", "max_unpooling"}
 
 
 @pytest.mark.parametrize("name", sorted(set(CASES) - NEED_A_SAMPLE - {"roi_pooling"}))

@@ -1,6 +1,7 @@
 """Exported topologies, checked by onnx and run by onnxruntime against the tables' formulas."""
 
 from functools import partial
+from itertools import product
 
 import numpy as np
 import onnx
@@ -57,6 +58,68 @@ def test_backward_graphs_with_their_loops_and_branches(name, exported):
     topology, feed = topology_of(gradients, arrays)
     for key, got in exported(topology)(feed).items():
         assert error(got, expected[key]) <= 1e-5
+
+
+IMAGE, BYTES = noise(2, 3, 8, 9), cldnn_cases.BYTES
+POOLS = [
+    (3, 2, 1, 1, True),
+    (3, 2, 0, 1, True),
+    (2, 1, 1, 2),
+    (3, 2, 1, 2, True),
+    (2, 3, 1, 1, True),
+]
+# Where an operator's modes end and the expansion takes over, and what no table has.
+BORDERLINE = {
+    "pooling": (
+        lambda x: [
+            y
+            for mode, windows in product(
+                ["max_with_argmax", "average", "average_no_padding"], POOLS
+            )
+            for y in as_list(ops.pooling(x, mode, *windows))
+        ],
+        IMAGE,
+    ),
+    "interpolate": (
+        lambda x: [
+            ops.interpolate(x, *options)
+            for options in product([(11, 4), 1], ["nearest", "linear", "cubic"], [False, True])
+        ],
+        IMAGE,
+    ),
+    "grid_sample": (
+        lambda *xs: [
+            ops.grid_sample(*xs, *options)
+            for options in product(["linear", "cubic"], ["zeros", "reflection"], [False, True])
+        ],
+        *(IMAGE, noise(2, 3, 5, 2)),
+    ),
+    "layer_norm": (
+        lambda x, s: [
+            ops.layer_norm(x, *options) for options in [(s, s), (s, None, 1), (s, s, [2, 3])]
+        ],
+        *(IMAGE, noise(9)),
+    ),
+    "dropout": (lambda x, key: [ops.dropout(x, 0.3, key), ops.dropout(x)], IMAGE, np.int64(5)),
+    "forced type": (lambda x: ops.relu(x, output_dtype="float16", output_format="byxf"), IMAGE),
+    "zero points": (lambda *xs: ops.integer_matmul(*xs, 3, -2), BYTES(3, 4), BYTES(4, 5)),
+    "packed": (lambda x, w: x @ (ops.keep_packed(w, 4) * 0.1), IMAGE, BYTES(9, 5) // 16),
+    "bools": (
+        lambda a, b: [a + b, a < b, a != b, a @ b.T, ops.pad(a, 1), ops.sort(a), ops.max(a, 0)],
+        *(IMAGE[0, 0] > 0, IMAGE[0, 1] > 1),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BORDERLINE)
+def test_the_file_agrees_with_the_network_and_loads_again(name, exported):
+    call, *arrays = BORDERLINE[name]
+    topology, feed = topology_of(call, arrays)
+    run, expected = exported(topology), anydnn.Network(topology, device="reference").run(feed)
+    for results in (run(feed), anydnn.load(run.path, device="reference").run(feed)):
+        assert list(results) == list(expected)
+        for key, got in results.items():
+            assert_equal(got, expected[key])
 
 
 INTEGER_FUNCTIONS = [

@@ -136,7 +136,14 @@ CASES = {
     "hard_swish": (ops.hard_swish, lambda x: x * np.clip(x + 3, 0, 6) / 6, 3 * X),
     "reduce all axes": all_as_numpy("sum mean max min var std argmax argmin", X),
     "sum": as_numpy("sum", X, axis=(0, -1), keepdims=True),
+    "sizes as arrays": (
+        lambda x: ops.sum(ops.tile(x, np.array([2, 1, 1])), np.array([0, 1])),
+        lambda x: 2 * x.sum((0, 1)),
+        X,
+    ),
     "sum of bools": as_numpy("sum", X > 0, axis=1),
+    "sums of bytes": all_as_numpy("sum cumsum", np.int8([100, 120, 90, -7])),
+    "log_sigmoid of bytes": (ops.log_sigmoid, lambda x: np.log(sigmoid(1.0 * x)), np.uint8([0, 3])),
     "sum of nothing": as_numpy("sum", normal(3, 0, 2), axis=1),
     "mean of integers": as_numpy("mean", TIES, axis=2),
     "prod": as_numpy("prod", X, axis=1),
@@ -258,6 +265,7 @@ CASES = {
     "nonzero of zeros": (ops.nonzero, lambda x: np.zeros((2, 0), int), 0 * Y),
     "compress": as_numpy("compress", np.array([True, False, True]), X, axis=1),
     "unique": (ops.unique, lambda x: np.unique(x.ravel(), True, True, True), TIES),
+    "unique of nothing": (ops.unique, lambda x: np.unique(x, True, True, True), normal(0)),
     "unique rows": (
         lambda x: ops.unique(x, 0),
         lambda x: np.unique(x, True, True, True, 0),

@@ -173,6 +173,8 @@ class Primitive(Generic[R]):
                     converted[name] = convert(argument)
                 case "Sequence[Value]", _:
                     converted[name] = [convert(item) for item in argument]
+                case _, np.ndarray(ndim=1) if argument.dtype.kind in "iu":  # axes or sizes
+                    converted[name] = argument.tolist()
                 case _:
                     converted[name] = _plain(argument)
         return converted

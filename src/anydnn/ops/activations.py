@@ -51,7 +51,7 @@ def _(grad: Value, result: Value, x: Value) -> dict[str, Value]:
 @primitive
 def log_sigmoid(x: Value) -> Value:
     """log(sigmoid(x)), without its underflow."""
-    return -softplus(-x)
+    return typed_like(-softplus(-widen(x)), x)
 
 
 @primitive

@@ -73,7 +73,10 @@ def convolution_grad_weights(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> WeightGradients:
-    """The gradients of `convolution`'s weights, whose window is `size`, and of its bias."""
+    """The gradients of `convolution`'s weights, whose window is `size`, and of its bias.
+
+    `dbias` is at least float32.
+    """
     rank = spatial.spatial_rank(x)
     if grad.ndim != x.ndim or groups < 1:
         raise ShapeError(f"grad {grad.shape} does not fit {groups} group(s) of {x.shape}")

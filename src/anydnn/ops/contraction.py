@@ -32,7 +32,10 @@ class _Term(NamedTuple):
 
     def summed_down_to(self, kept: Sequence[str]) -> _Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        return _Term(reductions.sum(self.value, axes), [x for x in self.labels if x in kept])
+        return _Term(
+            reductions.sum(self.value, axes).astype(self.value.dtype),
+            [x for x in self.labels if x in kept],
+        )
 
 
 def _labels(term: str, rank: int | None, widest: int = 0) -> list[str]:

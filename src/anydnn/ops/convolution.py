@@ -28,11 +28,19 @@ def convolution(
     padding: SpatialPadding = 0,
     dilation: PerAxis = 1,
     groups: int = 1,
+    output_size: PerAxis | None = None,
 ) -> Value:
     """Cross-correlates (batch, features, spatial...) with (out, features / groups, taps...).
 
     `padding` is one size, or for each spatial axis a size or a (lower, upper) pair.
+    `output_size` sets the result's spatial sizes, by cutting or padding the upper side.
     """
+    if output_size is not None:
+        positions = spatial.per_axis("output_size", output_size, spatial.spatial_rank(x))
+        checked = checked_geometry(x, weights, stride, padding, dilation, groups)
+        padding = spatial.Geometry(*checked[:3]).holding(positions, weights.shape[2:], x.shape[2:])
+        y = convolution(x, weights, bias, stride, padding, dilation, groups)
+        return y[(..., *map(slice, positions))]
     geometry = checked_geometry(x, weights, stride, padding, dilation, groups)
     dtype = compute.common_dtype(x, weights)
     y = correlate(compute.cast(x, dtype), compute.cast(weights, dtype), *geometry)

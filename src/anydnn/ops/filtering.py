@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Size, count
+from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.primitive import primitive
@@ -24,6 +24,8 @@ from anydnn.tensor import dtype as dtypes
 def _true_positions(mask: Value) -> Value:
     """Where a vector is not zero."""
     mask, capacity = compute.cast(mask, dtypes.bool_), mask.size
+    if same(capacity, 0):
+        return zeros((0,), dtypes.int64)
     # The running count is sorted already, and first reaches each number at a true element.
     slots = reductions.cumsum(mask) - 1
     unfilled = full((capacity, 1), capacity, dtypes.int64)
@@ -59,6 +61,8 @@ class Unique(NamedTuple):
 
 
 def _lexicographic_order(rows: Value) -> Value:
+    if same(rows.shape[1], 0):
+        return arange(rows.shape[0])
     order = argsort(rows[:, -1])
     for column in reversed(range(rows.shape[1] - 1)):
         order = order[argsort(rows[:, column][order])]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import count, same
+from anydnn.expr.size import count, maximum, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import Combine, typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
@@ -24,18 +24,19 @@ def _reduce(combine: Combine, x: Value, axis: Axes, keepdims: bool) -> Value:
 
 
 def _countable(x: Value) -> Value:
-    return compute.cast(x, dtypes.int64) if x.dtype == dtypes.bool_ else x
+    is_narrow = not dtypes.is_float(x.dtype) and x.dtype.itemsize < 4
+    return compute.cast(x, dtypes.int64) if is_narrow else x
 
 
 @primitive
 def sum(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The total, in x's type. Booleans are counted in int64."""
+    """The total, in x's type. Booleans and integers of 8 or 16 bits give int64."""
     return _reduce("add", _countable(x), axis, keepdims)
 
 
 @primitive
 def prod(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
-    """The product."""
+    """The product, typed as in `sum`."""
     return _reduce("multiply", _countable(x), axis, keepdims)
 
 
@@ -85,7 +86,7 @@ def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> V
     """The squared distances from the mean, summed and divided by their count less `ddof`."""
     terms = count(x.shape[a] for a in normalize_axes(axis, x.ndim))
     centered = widen(x) - mean(widen(x), axis, keepdims=True)
-    return typed_like(sum(centered * centered, axis, keepdims) / (terms - ddof), x)
+    return typed_like(sum(centered * centered, axis, keepdims) / maximum(terms - ddof, 0), x)
 
 
 @primitive
@@ -137,11 +138,11 @@ def by_rows(op: compute.Scan | compute.Sort, x: Value, axis: int | None) -> Valu
 
 @primitive
 def cumsum(x: Value, axis: int | None = None) -> Value:
-    """The running total."""
+    """The running total, typed as in `sum`."""
     return by_rows(compute.Scan("add"), _countable(x), axis)
 
 
 @primitive
 def cumprod(x: Value, axis: int | None = None) -> Value:
-    """The running product."""
+    """The running product, typed as in `sum`."""
     return by_rows(compute.Scan("multiply"), _countable(x), axis)

@@ -163,7 +163,7 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 def _between(x: Value, corner: Sequence[Size], following: Sequence[Size]) -> Value:
     corner, following = _as_shape(corner), _as_shape(following)
     if not len(corner) == len(following) == x.ndim or not all(
-        start <= stop < size for start, stop, size in zip(corner, following, x.shape, strict=True)
+        start <= stop <= size for start, stop, size in zip(corner, following, x.shape, strict=True)
     ):
         raise ShapeError(f"the offsets {corner} and {following} must ascend within {x.shape}")
     sides = zip(corner, following, strict=True)

@@ -123,6 +123,8 @@ def _scanned(op: compute.Scan, x: Value) -> Value:
 def best_positions(x: Value, k: Size, axis: int, largest: bool) -> Value:
     """TopK puts equal elements in the order of their positions, as a stable sort does."""
     x, shape = _computable(x), with_axis(x.shape, axis, k)
+    if same(k, 0):
+        return ops.zeros(shape, dtypes.int64)
     if dtypes.is_float(x.dtype):  # and it does not say where a NaN goes
         x = ops.where(ops.isnan(x), np.inf, ops.minimum(x, float(np.finfo(x.dtype).max)))
     results = [(shape, x.dtype), (shape, dtypes.int64)]

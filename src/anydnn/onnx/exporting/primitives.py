@@ -113,6 +113,8 @@ def _windows(windows: spatial.Geometry) -> dict[str, Any]:
 def _(
     y: Value, x: Value, weights: Value, groups: int, bias: Value | None = None, **placement: Any
 ) -> Value | None:
+    if placement.pop("output_size", None) is not None:
+        return None
     windows = _windows(spatial.geometry(x.ndim - 2, **placement))
     return operator("Conv", [x, weights, _flat(bias)], y.shape, group=groups, **windows)
 
