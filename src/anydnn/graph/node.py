@@ -185,16 +185,20 @@ class Value:
         return _operator("getitem")(self, list(key) if isinstance(key, tuple) else [key])
 
     def astype(self, dtype: DTypeLike) -> Value:
+        """As `ops.cast`."""
         return _operator("cast")(self, dtype)
 
     def reshape(self, *shape: Size | Sequence[Size]) -> Value:
+        """As `ops.reshape`. The sizes come one by one, or as a sequence."""
         return _operator("reshape")(self, _spread(shape))
 
     def transpose(self, *axes: int | Sequence[int]) -> Value:
+        """As `ops.transpose`. The axes come one by one, or as a sequence."""
         return _operator("transpose")(self, _spread(axes) if axes else None)
 
     @property
     def T(self) -> Value:
+        """The value with its axes reversed."""
         return self.transpose()
 
 

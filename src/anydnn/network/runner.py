@@ -108,10 +108,12 @@ class Runner:
 
     @property
     def store(self) -> WeightStore:
+        """The weights, which all its programs share."""
         return self._store
 
     @property
     def options(self) -> Options:
+        """The options that it was made with."""
         return self._options
 
     def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
@@ -166,6 +168,7 @@ class Runner:
         return self._store.read(name)
 
     def write(self, name: str, array: Any) -> None:
+        """Replaces a variable's contents with an array of the same shape."""
         self._store.write(name, array)
 
     def describe(self) -> list[dict[str, Any]]:

@@ -26,10 +26,12 @@ class DeviceArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """In logical order, whatever the format."""
         return tuple(map(int, self.layout.shape))
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.layout.dtype
 
     @property

@@ -42,6 +42,7 @@ class Device(ABC):
         return self._pool.allocated_bytes
 
     def allocate(self, nbytes: int) -> Memory:
+        """Memory with undefined contents, which is freed when nothing refers to it."""
         return self._pool.allocate(int(nbytes))
 
     def wrap(
@@ -87,12 +88,14 @@ class Device(ABC):
         source_offset: int = 0,
         destination_offset: int = 0,
     ) -> None:
+        """Queues a copy within the device."""
         source.check_range(source_offset, nbytes)
         destination.check_range(destination_offset, nbytes)
         if nbytes:
             self._copy(source.handle, destination.handle, source_offset, destination_offset, nbytes)
 
     def zero(self, memory: Memory) -> None:
+        """Queues the filling of a memory with zeros."""
         if memory.nbytes:
             self._zero(memory.handle, memory.nbytes)
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anydnn.errors import InputError
+from anydnn.progress import progress as progress_bar
 from anydnn.train.checkpoint import Progress
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ class Fit:
             )
         with self._deferring_interrupts():
             while progress.epoch < epochs:
-                self._train(batches(progress.epoch) if callable(batches) else batches)
+                epoch = batches(progress.epoch) if callable(batches) else batches
+                self._train(epoch, f"epoch {progress.epoch + 1} of {epochs}")
                 trainer.flush()
                 record = {
                     "epoch": progress.epoch + 1,
@@ -72,22 +74,25 @@ class Fit:
         trainer.progress = Progress(progress.steps, notes=progress.notes)
         return progress.history
 
-    def _train(self, batches: Iterable[Batch]) -> None:
+    def _train(self, batches: Iterable[Batch], title: str) -> None:
         progress = self._trainer.progress
         waiting = pairs(batches, progress.batch)
         batch = next(waiting, None)
         if batch is None and not progress.batch:
             raise InputError(f"epoch {progress.epoch + 1} has no batches")
-        while batch is not None:
-            loss = self._trainer.step(*batch)
-            try:
-                batch = next(waiting, None)  # It loads while the device works.
-            finally:
-                total, terms = loss.totals()
-                progress.loss_sum = progress.loss_sum + total
-                progress.terms = progress.terms + terms
-                progress.batch += 1
-            self._pause(must_save=False)
+        with progress_bar(title, len(batches) if isinstance(batches, Sized) else None) as advance:
+            advance(progress.batch)
+            while batch is not None:
+                loss = self._trainer.step(*batch)
+                try:
+                    batch = next(waiting, None)  # It loads while the device works.
+                finally:
+                    total, terms = loss.totals()
+                    progress.loss_sum = progress.loss_sum + total
+                    progress.terms = progress.terms + terms
+                    progress.batch += 1
+                advance(1, f"{title}, loss {progress.loss_sum / max(progress.terms, 1):.4f}")
+                self._pause(must_save=False)
 
     def _pause(self, *, must_save: bool) -> None:
         """Between two batches, where the weights and the position in the data agree."""

@@ -27,6 +27,8 @@ def check_range(name: str, number: object, below: float = math.inf) -> None:
 
 @dataclass(frozen=True)
 class Optimizer(ABC):
+    """What the optimisers share. `lr` is a number, or a function of the step."""
+
     lr: float | Schedule = 1e-3
 
     def __post_init__(self) -> None:
@@ -34,6 +36,7 @@ class Optimizer(ABC):
             check_range("lr", self.lr)
 
     def lr_at(self, step: int) -> float:
+        """The learning rate after this many steps."""
         lr = self.lr(step) if callable(self.lr) else self.lr
         check_range(f"the learning rate of step {step}", lr)
         return float(lr)
@@ -50,6 +53,8 @@ class Optimizer(ABC):
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
+    """Stochastic gradient descent, with PyTorch's defaults and numbers."""
+
     momentum: float = 0.0
     weight_decay: float = 0.0
     nesterov: bool = False

@@ -30,6 +30,9 @@ class Ranks:
         self.rank: int = 0 if communicator is None else communicator.Get_rank()
         self.size: int = 1 if communicator is None else communicator.Get_size()
 
+    def __repr__(self) -> str:
+        return f"Ranks(rank={self.rank}, size={self.size})"
+
     @staticmethod
     @cache
     def world() -> Ranks:
@@ -73,6 +76,7 @@ class Ranks:
         return batch[self.rank :: self.size]
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
+        """Each number added up over all ranks."""
         totals = np.array(numbers, np.float64)
         if self.size > 1:
             self._communicator.Allreduce(totals.copy(), totals)

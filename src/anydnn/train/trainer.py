@@ -107,8 +107,12 @@ class Trainer:
         """The names of the variables that the optimiser updates."""
         return list(self._forward.weights)
 
+    def __repr__(self) -> str:
+        return f"Trainer({len(self.weights)} weight tensors, {self.progress.steps} steps taken)"
+
     @property
     def stats(self) -> Stats:
+        """The counts of compilations, launches and memory, as for a Network."""
         return self._programs.stats
 
     def describe(self) -> list[dict[str, Any]]:
