@@ -19,10 +19,11 @@ from PIL import Image
 
 import anydnn
 from anydnn import ops
+from anydnn.images import Preprocessing, preprocessing_of
 from anydnn.runtime import Device, select_device
 from anydnn.train import Ranks, schedules
 from anydnn.train.data import Loader, split
-from anydnn.train.images import ImageSamples, Preprocessing
+from anydnn.train.images import ImageSamples
 from benchmarks.report import Report
 
 Dataset = tuple[np.ndarray, np.ndarray]
@@ -122,7 +123,7 @@ def fine_tuned(
     output = folder / "tuned.onnx"
     export(module, source, arguments.size)
     model = anydnn.load(source, device="reference")
-    preprocessing = Preprocessing.for_input(model.inputs[0], None, (), ())
+    preprocessing = preprocessing_of(model)
     samples = as_folder(train, folder / "train", preprocessing)
     recipe = {
         "epochs": TUNING_EPOCHS,

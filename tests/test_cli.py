@@ -29,6 +29,10 @@ def files(command):
     np.savez("both.npz", shift=SHIFT, x=X)
 
 
+def test_it_tells_its_version(command):
+    assert command("--version") == (0, f"anydnn {anydnn.__version__}\n", "")
+
+
 def test_devices_lists_them_in_order(command):
     status, table, _ = command("devices")
     assert status == 0

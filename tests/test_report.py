@@ -26,8 +26,8 @@ layers (float[batch, 8] x) => (float[batch, 8] y) {
 """
 
 
-def save_layers(factor=2.0):
-    model = onnx.parser.parse_model(LAYERS)
+def save_layers(factor=2.0, text=LAYERS):
+    model = onnx.parser.parse_model(text)
     weights = {"w": np.random.default_rng(0).normal(size=(8, 8)), "factor": np.array(factor)}
     for name, array in weights.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array.astype("f"), name))
@@ -64,6 +64,20 @@ def test_inspect_lists_all_that_is_unsupported(command):
     assert ["'z'" in found[2], "'phase'" in found[3]] == [True, True]
 
 
+@pytest.mark.parametrize(
+    ("graph", "message"),
+    [
+        ("(string[2] x) => (string[2] y) { y = Identity(x) }", "only a run can tell"),
+        ("(float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, x) }", "sizes with --dim"),
+    ],
+)
+def test_inspect_says_how_far_it_could_check(command, graph, message):
+    header = '<ir_version: 9, opset_import: ["": 18]> graph '
+    onnx.save(onnx.parser.parse_model(header + graph), "model.onnx")
+    status, printed, _ = command("inspect model.onnx")
+    assert (status, message in printed, "Unsupported" in printed) == (0, True, False)
+
+
 def test_inspect_writes_a_page_and_a_trace(command):
     save_layers()
     status, _, errors = command("inspect model.onnx --dim batch=4 --html a.html --trace a.json")
@@ -76,8 +90,9 @@ def test_inspect_writes_a_page_and_a_trace(command):
     assert second["ts"] == first["ts"] + first["dur"] > 0
 
 
-def test_verify_passes_a_sound_device(command):
-    save_layers()
+@pytest.mark.parametrize("operator", ["Sin", "RandomUniformLike"])
+def test_verify_passes_a_sound_device(command, operator):
+    save_layers(text=LAYERS.replace("Sin", operator))
     status, printed, _ = command("verify model.onnx --dim batch=4")
     assert status == 0
     assert "agrees with the reference" in printed

@@ -66,6 +66,12 @@ def test_a_folder_of_images_gives_a_file_that_says_how_to_use_it(capsys):
     assert not CHECKPOINT.exists()
 
 
+def test_the_rate_is_lower_where_batch_norm_does_not_act(capsys):
+    for batch_norm, rate in {"train": 0.001, "frozen": 0.0001}.items():
+        assert train("data.npz", "-o", "tuned.onnx", "--batch-norm", batch_norm) == 0
+        assert f"at a rate of {rate}," in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

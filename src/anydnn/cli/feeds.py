@@ -46,6 +46,8 @@ def example_feed(
         batch = preprocessing_of(model).read(paths)
         return {model.inputs[0].name: batch}
     given = read_inputs(arguments, [port.name for port in model.inputs])
+    if not model.has_plain_inputs:
+        return given
     missing = [port for port in model.inputs if port.name not in given]
     declared = {p.name: dimension_names(p, len(p.shape or ())) for p in model.inputs}
     names = {size for shape in declared.values() for size in shape if isinstance(size, str)}

@@ -38,7 +38,7 @@ def inspect(
     portable: options.PortableOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Show a model's inputs, outputs, weights and operators, and all that is unsupported.
+    """Describe a model, and list all that is unsupported.
 
     Only --html and --trace use a device. Inputs not given are made up.
     """
@@ -67,12 +67,14 @@ def inspect(
 def _trace_graph(source: str, inputs: Sequence[str], sizes: Mapping[str, int]) -> dict[str, Any]:
     """Some refusals depend on types and shapes, and so show only once those are worked out."""
     model = load(source, device="reference")
+    if not model.has_plain_inputs:
+        return {"unchecked": "With sequences, strings or encoded images, only a run can tell."}
     try:
         model.prepare({name: x.shape for name, x in example_feed(model, inputs, sizes).items()})
+    except UnsupportedError as error:
+        return {"unsupported": [str(error)]}
     except Error as error:
-        if isinstance(error, UnsupportedError) and "compiled by running" not in str(error):
-            return {"unsupported": [str(error)]}
-        return {"unchecked": str(error)}
+        return {"unchecked": f"{error}\nGive real inputs, or their sizes with --dim."}
     return {}
 
 
@@ -107,7 +109,7 @@ def _print(facts: Mapping[str, Any]) -> None:
         print(f"Unsupported: {printable(problem)}")
     if facts["unchecked"]:
         print("Every operator is supported, but the graph was not checked to its end:")
-        print(f"{printable(facts['unchecked'])}\nGive real inputs, or their sizes with --dim.")
+        print(*map(printable, facts["unchecked"].split("\n")), sep="\n")
     elif not facts["unsupported"]:
         print("Everything in it is supported.")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -11,6 +12,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from anydnn.runtime import Device
+
+# Control codes, line separators, overrides of the writing direction, and lone surrogates.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def print_json(value: object) -> None:
@@ -40,7 +44,7 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
 
 def printable(text: str) -> str:
     """Names come from model files, and must not drive the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def format_bytes(nbytes: float) -> str:

@@ -57,7 +57,7 @@ def run(
     portable: options.PortableOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Classify images, or run a model on arrays and summarise its outputs.
+    """Classify images, or run a model on arrays.
 
     Preprocessing and labels come from the options, else from the model's metadata, else from a
     preprocessor_config.json and a config.json beside it.

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich import progress as bars
-from rich.console import Console
 
 from anydnn.cli import options
 from anydnn.cli.files import read_inputs
@@ -41,7 +39,10 @@ def train(
     output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
     epochs: Annotated[int, Option(min=1)] = 3,
     batch_size: Annotated[int, Option(min=1, help="Over all MPI ranks.")] = 32,
-    lr: Annotated[float, Option(min=0, help="The highest learning rate.")] = 1e-3,
+    lr: Annotated[
+        float | None,
+        Option(min=0, help="At its peak. Default: 0.001 with batch norm or LoRA, else 0.0001."),
+    ] = None,
     optimizer: OptimizerName = OptimizerName.adamw,
     weight_decay: Annotated[float | None, Option(help="Default: 0.01 for adamw, else 0.")] = None,
     schedule: ScheduleName = ScheduleName.cosine,
@@ -76,7 +77,7 @@ def train(
     recipe = Recipe(
         epochs=epochs,
         batch_size=batch_size,
-        lr=lr,
+        lr=lr or 0.0,
         optimizer=optimizer.value,
         weight_decay=weight_decay,
         schedule=schedule.value,
@@ -94,6 +95,8 @@ def train(
     try:
         narrowed = precision.value if precision else None
         model = load(source, device=ranks.device(device), precision=narrowed, portable=portable)
+        if lr is None:
+            recipe = recipe.with_usual_lr(model)
         job = Job(model, _samples(data, model, settings), recipe, output, resume=resume)
         history = _run(job, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
     except Exception:
@@ -113,41 +116,28 @@ def _samples(data: Path, model: Model, image_settings: dict[str, Any]) -> Sample
 
 
 def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
-    console = Console(stderr=True, quiet=is_quiet, markup=False, highlight=False)
+    def say(text: str) -> None:
+        if not is_quiet:
+            print(printable(text), file=sys.stderr)
+
+    def after_epoch(progress: Progress) -> None:
+        if not progress.batch:
+            say(", ".join(f"{_title(key)} {x:.4g}" for key, x in progress.history[-1].items()))
+
     start = job.trainer.progress
-    console.print(
+    say(
         f"Training {len(job.trainer.weights)} weight tensors on {len(job.training):,} samples "
-        f"({len(job.held_out):,} held out), on {job.model.device.name}"
+        f"({len(job.held_out):,} held out) at a rate of {job.recipe.lr:g}, "
+        f"on {job.model.device.name}"
     )
     if isinstance(job.samples, ImageSamples):
-        how = job.samples.preprocessing
-        console.print(printable(f"Preprocessing: {how} ({how.origin})"), soft_wrap=True)
+        say(f"Preprocessing: {job.samples.preprocessing} ({job.samples.preprocessing.origin})")
     if job.new_classes:
-        console.print(f"The model has a new head, for {job.new_classes} classes")
+        say(f"The model has a new head, for {job.new_classes} classes")
     if start.epoch or start.batch:
-        console.print(f"Resuming after {start.epoch} epochs and {start.batch} batches")
-    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TimeRemainingColumn()
-    bar = bars.Progress(
-        *columns, console=console, transient=True, disable=is_quiet or not console.is_terminal
-    )
-    task = bar.add_task("compiling", total=job.recipe.epochs * job.batches)
-
-    def show(progress: Progress) -> None:
-        if progress.batch:
-            text = (
-                f"epoch {progress.epoch + 1}, loss {progress.loss_sum / max(progress.terms, 1):.4f}"
-            )
-            bar.update(
-                task, description=text, completed=progress.epoch * job.batches + progress.batch
-            )
-        else:
-            console.print(
-                ", ".join(f"{_title(k)} {x:.4g}" for k, x in progress.history[-1].items())
-            )
-
+        say(f"Resuming after {start.epoch} epochs and {start.batch} batches")
     try:
-        with bar:
-            return job.run(checkpoint_seconds, show)
+        return job.run(checkpoint_seconds, after_epoch)
     except KeyboardInterrupt:
         if job.checkpoint.exists() and job.trainer.ranks.rank == 0:
             print(

@@ -40,9 +40,10 @@ def verify(
     portable: options.PortableOption = False,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Compare the device with the NumPy reference, and name the first node that diverges.
+    """Compare the device with the NumPy reference.
 
-    It exits with 1 if an output differs. Inputs not given are made up.
+    If an output differs, it names the first node that diverges and exits with 1.
+    Inputs not given are made up.
     """
     sizes = options.dimensions(dimensions)
     feed = example_feed(load(source, device="reference"), inputs or [], sizes)
@@ -87,7 +88,7 @@ def _print(verdict: Verdict) -> None:
     if first := verdict.first_divergence:
         print(
             f"The first node to diverge is {printable(f'{first.type} {first.node!r}')}, "
-            f"in the kernel {first.kernel}: its error is {_error(first.error)}."
+            f"with an error of {_error(first.error)} (kernel: {first.kernel})."
         )
         if first.only_when_fused:
             print("It is right when every node's value is stored, so the fault lies in fusion.")

@@ -24,11 +24,16 @@ def config_beside(model: Model, name: str) -> tuple[dict[str, Any], str]:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), parse_float=_number)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}") from None
+
+
+def _number(text: str) -> float:
+    """JSON has one kind of number, so 224.0 is as good a size as 224."""
+    return int(number) if (number := float(text)).is_integer() else number
 
 
 @contextmanager

@@ -48,4 +48,5 @@ def _names(listed: Any) -> list[str]:
     if not isinstance(listed, list):
         raise ValueError("the labels must be a list, or an object with a name for each number")
     # ImageNet's well-known index has a synset and then a name for each class.
-    return [str(name[-1] if isinstance(name, list) else name) for name in listed]
+    names = (name[-1] if isinstance(name, list) else name for name in listed)
+    return [f"class {n}" if name in (None, "") else str(name) for n, name in enumerate(names)]

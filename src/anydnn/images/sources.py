@@ -131,6 +131,10 @@ def _of_transformers(config: Mapping[str, Any]) -> _Settings:
     for name, value in config.items():
         if name.startswith("do_") and not isinstance(value, int):
             raise ValueError(f"{name} must be true or false, not {value!r}")
+        if name in ("crop_pct", "rescale_factor") and not (
+            isinstance(value, int | float) and 0 < value < math.inf
+        ):
+            raise ValueError(f"{name} must be a number above 0, not {value!r}")
     kind = str(config.get("image_processor_type", config.get("feature_extractor_type"))).lower()
     found = _statistics(config, kind) | (_geometry(config, kind) if "size" in config else {})
     if "resample" in config:

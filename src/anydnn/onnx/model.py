@@ -121,7 +121,13 @@ class Model(Runner):
 
     @property
     def body(self) -> Body:
+        """The parsed graph."""
         return self._body
+
+    @property
+    def has_plain_inputs(self) -> bool:
+        """Whether its inputs' shapes alone, as `prepare` takes them, decide what is compiled."""
+        return not self._host and all(entry.is_tensor for entry in self._entries)
 
     @property
     def skeleton(self) -> bytes:

@@ -18,7 +18,7 @@ _SCRIPTS = ("elements", "facts", "layout", "graph", "details", "time", "memory",
 def html(model: Runner, title: str = "anydnn", profiles: Sequence[Records] = ()) -> str:
     """A page about the last run of a model or a network: its graph, kernels, times and memory.
 
-    Times need `profile=True`. They are the last run's, or the medians of several `profile()`s.
+    Times need `profile=True`. They are the last run's, or the best of several `profile()`s.
     """
     assets = files("anydnn.report") / "assets"
     data = json.dumps(_facts(model, title, profiles), separators=(",", ":"), allow_nan=False)

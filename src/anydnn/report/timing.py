@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
@@ -24,17 +23,14 @@ def _matched(kernels: Records, profile: Records) -> Iterator[tuple[int, float]]:
 
 
 def kernel_times(kernels: Records, profiles: Sequence[Records]) -> list[dict[str, float]]:
-    """Each kernel's `launches` and `seconds` in a run: the medians over these runs."""
+    """Each kernel's `launches` and `seconds` in a run: the least over these runs."""
     runs: list[list[list[float]]] = []
     for profile in profiles:
         runs.append([[] for _ in kernels])
         for number, seconds in _matched(kernels, profile):
             runs[-1][number].append(seconds)
     return [
-        {
-            "launches": statistics.median(map(len, each)),
-            "seconds": statistics.median(map(sum, each)),
-        }
+        {"launches": min(map(len, each)), "seconds": min(map(sum, each))}
         for each in zip(*runs, strict=True)
     ]
 

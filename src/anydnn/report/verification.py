@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from anydnn.errors import InputError
-from anydnn.onnx import Model, load
+from anydnn.onnx import Model, load, randomness
 from anydnn.onnx.source import Source
 from anydnn.runtime import Device
 from anydnn.tensor import dtype as dtypes
@@ -58,10 +58,10 @@ def verify(
     source: Source, feed: Mapping[str, Any], *, tolerance: float | None = None, **options: Any
 ) -> Verdict:
     """Runs a model with these options of `load`, and on the reference in its declared types."""
-    model = load(source, **options)
+    model = _load(source, **options)
     if model.device.kind == "reference":
         raise InputError("there is nothing to verify: the device is the reference itself")
-    reference = load(source, device="reference", debug=True)
+    reference = _load(source, device="reference", debug=True)
     comparison = _Comparison(source, feed, options, reference)
     types = {model.options.precision, *(str(x.dtype) for x in comparison.values.values())}
     if tolerance is None:
@@ -78,6 +78,13 @@ def verify(
     return verdict
 
 
+def _load(source: Source, **options: Any) -> Model:
+    """With one seed for all, so that random operators agree."""
+    model = load(source, **options)
+    model.store.add(randomness.STATE, np.zeros(2, np.uint64))
+    return model
+
+
 class _Comparison:
     def __init__(
         self, source: Source, feed: Mapping[str, Any], options: dict[str, Any], reference: Model
@@ -87,7 +94,7 @@ class _Comparison:
         self.values = reference.values()
 
     def variant(self, **changes: Any) -> Model:
-        return load(self._source, **self._options | changes)
+        return _load(self._source, **self._options | changes)
 
     def errors(self, model: Model) -> dict[str, float]:
         results = model.run(self._feed)

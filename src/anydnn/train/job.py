@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -41,6 +41,12 @@ class Recipe:
     clip_norm: float | None
     accumulate: int
     seed: int
+
+    def with_usual_lr(self, model: Model) -> Recipe:
+        """Without batch norm to rescale them, a rate of 0.001 wrecks pretrained weights."""
+        operators = {step.operator for step in model.body.steps}
+        is_normalised = self.batch_norm == "train" and "BatchNormalization" in operators
+        return replace(self, lr=1e-3 if is_normalised or self.lora else 1e-4)
 
     def optimizer_for(self, batches: int) -> Optimizer:
         check_range("lr", self.lr)

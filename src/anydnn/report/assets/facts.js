@@ -9,6 +9,7 @@ const FAMILIES = {
   other: "other",
 };
 
+const PLAIN_NAMES = new Map([["mutable_data", "weights"], ["data", "constant"]]);
 const VIEWS = /^(reshape|transpose|squeeze|unsqueeze|flatten|expand|identity)$/i;
 
 function familyOf(template) {
@@ -24,7 +25,7 @@ const nodes = data.nodes.map((record) => {
   const layout = record["output layout"];
   const isInput = record.type === "input_layout";
   return item("node", record, {
-    title: isInput ? record.id : record.type,
+    title: isInput ? record.id : (PLAIN_NAMES.get(record.type) ?? record.type),
     subtitle: layout?.size.join(" × ") || "scalar",
     name: record.id,
     family: "other",
@@ -69,9 +70,10 @@ const totalSeconds = sum(kernels, (kernel) => kernel.seconds);
 // A node without a kernel is minor only if no data from an input passes through it to a kernel.
 const carriesData = new Set();
 for (const node of nodes) {
-  const isOnHost = /^(Shape|Size)$/.test(node.record.type);
-  const isFed = !isOnHost && node.inputs.some((input) => carriesData.has(input));
-  if (node.record.type === "input_layout" || isFed) carriesData.add(node);
+  const { type } = node.record;
+  const read = /^(Shape|Size)$/.test(type) ? [] : type === "CastLike" ? node.inputs.slice(0, 1) : node.inputs;
+  const isFed = read.some((input) => carriesData.has(input));
+  if (type === "input_layout" || isFed) carriesData.add(node);
   node.isMinor &&= !carriesData.has(node);
 }
 
