@@ -634,7 +634,7 @@ def detections(priors, sets=1, spread=1, **options):
     )
 
 
-detections(PRIORS, code_type="center_size", top_k=25, confidence_threshold=0.6, keep_top_k=24)
+detections(PRIORS, code_type="center_size", top_k=25, confidence_threshold=0.6, keep_top_k=26)
 detections(PRIORS, nms_threshold=0.7, eta=0.8, clip=True, keep_top_k=40)
 detections(PRIORS, 4, code_type="corner_size", share_location=False, background=2, keep_top_k=6)
 detections(
