@@ -200,6 +200,11 @@ EXCESSIVE = {
         "steps that the host waits for",
         UNKNOWN + " " + looping('""', ALWAYS, GROWING),
     ),
+    "EXPANSIONS with a sequence": (
+        "subgraphs are written out",
+        "start = SequenceEmpty() "
+        + looping("too_many", "Identity(ca)", "sa = SequenceInsert(a, one)", "start"),
+    ),
     "EXPANSIONS": ("subgraphs are written out", looping('""', "Identity(ca)", GROWING)),
 }
 

@@ -131,19 +131,21 @@ def _call_subgraph(body: Body, outer: Names, *inputs: Item) -> list[Item]:
     return _call(body, outer, *inputs)
 
 
+def _ends_of(items: Sequence[Item]) -> list[Value]:
+    """Of a sequence only the last few, or one that grows in a loop would take quadratic time."""
+    return [value for item in items for value in values_of(item)[-8:]]
+
+
 def _run(step: Step, names: Names) -> None:
     inputs = [names[name] if name else None for name in step.inputs]
     try:
         outputs = _convert(step, inputs, names)
         if any(step.outputs[len(outputs) :]):
             raise UnsupportedError(f"it gives {len(outputs)} outputs, not {len(step.outputs)}")
-        operands = [value for item in inputs for value in values_of(item)]
-        if all(map(folding.is_known, operands)):
+        if all(map(folding.is_known, _ends_of(inputs))):
             outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
-        results = [value for item in outputs for value in values_of(item)]
-        limits.budget.get().add_node(
-            [v for name in step.needs for v in values_of(names[name])], results
-        )
+        needed = _ends_of([names[name] for name in step.needs])
+        limits.budget.get().add_node(needed, _ends_of(outputs))
     except Error as error:
         kind = MisfitError if isinstance(error, ShapeError) else type(error)
         raise kind(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
