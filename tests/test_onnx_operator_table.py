@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import anydnn
+from anydnn.onnx.registry import CONVERTERS, ON_HOST
 from tests import onnx_operator_table as table
 from tests.onnx_helpers import by_anydnn, by_onnx_reference, by_onnxruntime
 
@@ -131,3 +132,20 @@ def test_what_the_standard_calls_differentiable_has_a_gradient():
 
 def test_the_page_is_current():
     assert table.PAGE.read_text("utf-8") == table.page()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("key", sorted(CONVERTERS), ids=".".join)
+def test_symbolic_sizes_on_opencl(key, device):
+    tensors_only = [case for case in table.examples(key) if table.has_only_tensors(case[0])]
+    if not tensors_only or key[1] in ON_HOST:
+        pytest.skip("no example has just tensors on the device")
+    for original, feed in tensors_only[:2]:
+        proto = onnx.ModelProto.FromString(original.SerializeToString())
+        dims = [d for port in proto.graph.input for d in port.type.tensor_type.shape.dim]
+        for dim in (dim for dim in dims if dim.dim_value > 1):
+            dim.dim_param = f"size {dim.dim_value}"
+        model = anydnn.load(proto, device=device)
+        model._changing.update(dim.dim_param for dim in dims)  # as if it had seen other sizes
+        tolerance = 2e-2 if any(x.dtype.itemsize == 2 for x in feed.values()) else 1e-4
+        assert agree(list(model.run(feed).values()), by_anydnn(original, feed), tolerance)
