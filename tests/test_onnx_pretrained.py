@@ -159,7 +159,7 @@ def fused(source, path):
 
     optimized = optimize_model(source, "bert", num_heads=12, hidden_size=384, opt_level=0)
     assert optimized.get_fused_operator_statistics()["Attention"] == 6
-    onnx.save(optimized.model, path)
+    optimized.save_model_to_file(str(path))
 
 
 def fused_in_eight_bits(source, path):
