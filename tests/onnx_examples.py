@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+from onnx import helper
 
 from tests.onnx_helpers import ints, normal, one_node
 
@@ -67,6 +68,11 @@ def quantized(*shape):
     return codes(*shape), np.float32(rng.uniform(0.01, 0.02)), np.uint8(rng.integers(100, 150))
 
 
+def with_attribute(case, name, value):
+    case[0].graph.node[0].attribute.append(helper.make_attribute(name, value))
+    return case
+
+
 def bnb4(kind):
     inputs = noise(3, 24), codes(60), noise(8)
     return microsoft(
@@ -99,7 +105,7 @@ BOXES = np.float32([[0, 0, 4, 3], [1.5, -2, 9, 4.5], [2, 2, 2.2, 2.1]])
 CASES = {
     "Softmax before opset 13": one_node("Softmax", [IMAGE], opset=11, axis=2),
     "Hardmax before opset 13": one_node("Hardmax", [IMAGE], opset=11),
-    "Clip with attributes": one_node("Clip", [X], opset=10, min=-0.25),
+    "Clip with attributes": one_node("Clip", [np.where(X > 0.5, np.inf, X)], opset=10, min=-0.25),
     "Slice with attributes": one_node(
         "Slice", [X], opset=9, starts=[1, -3], ends=[9, -1], axes=[1, 2]
     ),
@@ -282,6 +288,23 @@ CASES = {
         *RESULT,
         kernel_shape=[2, 3],
         pads=[1, 0, 0, 1],
+    ),
+    "QLinearSoftmax": with_attribute(
+        microsoft(
+            "QLinearSoftmax",
+            *quantized(3, 8),
+            np.float32(1 / 256),
+            np.uint8(0),
+            constant=range(1, 5),
+        ),
+        "opset",
+        13,
+    ),
+    "QEmbedLayerNormalization": microsoft(
+        "QEmbedLayerNormalization",
+        *(np.int32([[4, 0, 6]]), np.int32([[0, 1, 1]]), codes(7, 8), codes(9, 8), codes(2, 8)),
+        *(*codes(2, 8), np.int32([[1, 1, 0]]), *abs(noise(5)) / 50, *codes(5)),
+        outputs=2,
     ),
     "ConvInteger with padding": one_node(
         "ConvInteger",

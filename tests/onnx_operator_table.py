@@ -38,8 +38,8 @@ operator that runs as the standard's function body, and *host* one that runs on 
 | column | meaning |
 |---|---|
 | versions | The opsets in which the operator changed, from the one that holds in opset 7. |
-| types | Those of its first input, or else of its output. |
-| gradient | The inputs that have one, each checked against finite differences. |
+| types | Those of its first input, or else of its output. Outside the standard, those that were tried. |
+| gradient | The inputs that have one, by name or place, each checked against finite differences. |
 
 | group | types |
 |---|---|
@@ -174,6 +174,12 @@ def retyped(key, type_name):
     return None
 
 
+def first_type(model):
+    codes = [tensor.data_type for tensor in model.graph.initializer if tensor.name == "x0"]
+    code = codes[0] if codes else model.graph.input[0].type.tensor_type.elem_type
+    return helper.tensor_dtype_to_np_dtype(code).name
+
+
 def types_of(key):
     def runs(type_name):
         example = retyped(key, type_name)
@@ -183,9 +189,9 @@ def types_of(key):
             return False
 
     if key not in schemas():
-        return "as in onnxruntime"
+        return ", ".join(sorted({first_type(model) for model, _ in examples(key)}))
     schema = schemas()[key][-1]
-    is_given = key[1] in ON_HOST or not schema.inputs
+    is_given = key[1] in ON_HOST or key[1] == "Constant"
     kinds = {x for x in allowed_types(schema) if x in PLAIN or is_given or runs(x)}
     names = []
     for group, members in GROUPS.items():

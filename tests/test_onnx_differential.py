@@ -140,6 +140,16 @@ def scatter(draw):
     return one_node("ScatterElements", inputs, axis=axis, reduction=reduction)
 
 
+def by_tuples(draw):
+    x = draw.tensor()
+    depth, count = draw.number(1, x.ndim), draw.number(1, 4)
+    indices = np.stack([draw.rng.integers(-size, size, count) for size in x.shape[:depth]], 1)
+    if draw.number(0, 1):
+        return one_node("GatherND", [x, indices])
+    inputs = [x, indices, draw.normal(count, *x.shape[depth:])]
+    return one_node("ScatterND", inputs, reduction=draw.choice("add", "mul", "max"))
+
+
 def reduction(draw):
     x = draw.tensor()
     kind = draw.choice("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "LogSumExp")
@@ -167,6 +177,7 @@ FAMILIES = [
     slice_,
     gather,
     scatter,
+    by_tuples,
     reduction,
 ]
 

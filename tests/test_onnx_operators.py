@@ -5,6 +5,7 @@ import pytest
 from onnx.reference.ops.op_dequantize_packed import GGUF_BLOCK_SIZES, GGUF_FORMATS
 
 import anydnn
+from anydnn.onnx.registry import CONVERTERS, MICROSOFT
 from tests.onnx_examples import CASES, codes, microsoft, noise
 from tests.onnx_helpers import (
     assert_same,
@@ -29,6 +30,12 @@ def test_on_opencl(case, device):
     assert_same(by_anydnn(*CASES[case], device), by_onnxruntime(*CASES[case]))
 
 
+def test_each_of_onnxruntimes_operators_has_a_case():
+    tested = {(n.domain, n.op_type) for model, _ in CASES.values() for n in model.graph.node}
+    untested = {key[1] for key in CONVERTERS.keys() - tested if key[0] == MICROSOFT}
+    assert untested == {"DynamicQuantizeLSTM"}  # It has the next test.
+
+
 def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights():
     # Seven bits, because onnxruntime's products of eight saturate on some processors.
     weights, recurrence = codes(1, 4, 24, dtype=np.int8) // 2, codes(1, 6, 24, dtype=np.int8) // 2
@@ -39,6 +46,20 @@ def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights():
     actual = by_anydnn(*quantized)
     assert_same(actual, by_onnxruntime(*one_node("LSTM", [x, *decoded], 3, hidden_size=6)))
     assert_same(actual, by_onnxruntime(*quantized), tolerance=0.01)  # it rounds x and h to 8 bits
+
+
+def test_packed_inputs_of_attention_mean_the_same_as_separate_ones():
+    packed = noise(2, 5, 3, 3, 4)
+    query, key, value = np.moveaxis(packed, 3, 0).reshape(3, 2, 5, 12)
+    expected = by_onnxruntime(*microsoft("MultiHeadAttention", query, key, value, num_heads=3))
+    for inputs in ([packed], [query, packed[:, :, :, 1:]]):
+        assert_same(by_anydnn(*microsoft("MultiHeadAttention", *inputs, num_heads=3)), expected)
+
+
+def test_batch_norm_before_opset_14_also_gives_the_batch_statistics():
+    x = noise(4, 3, 5)
+    actual = by_anydnn(*one_node("BatchNormalization", [x, *abs(noise(4, 3))], 5, opset=9))
+    assert_same(actual[3:], [x.mean((0, 2)), x.var((0, 2))])
 
 
 NEEDS_A_CODEBOOK = ("gguf:iq1", "gguf:iq2", "gguf:iq3")

@@ -96,7 +96,7 @@ class Converter:
         return [p.name for p in named if p.default is p.empty]
 
     def takes(self, attribute: str) -> bool:
-        return attribute in self.parameters and attribute not in ("opset", "outputs")
+        return attribute in self.parameters and attribute != "outputs"
 
     def __call__(
         self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int

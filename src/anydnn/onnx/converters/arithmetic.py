@@ -16,6 +16,7 @@ from anydnn.onnx.registry import choose, converts
 from anydnn.ops.shapes import positions
 from anydnn.tensor import dtype as dtypes
 
+_LARGEST = 3.4028234663852886e38
 _UNARY = {
     "Abs": ops.abs,
     "Acos": ops.acos,
@@ -141,7 +142,9 @@ def bit_shift(x: Value, count: Value, *, direction: str) -> Value:
 
 
 @converts("Clip")
-def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
+def clip(x: Value, min: Value | None = None, max: Value | None = None, *, opset: int) -> Value:
+    if opset < 11:  # the attributes' defaults are finite
+        return ops.clip(x, -_LARGEST if min is None else min, _LARGEST if max is None else max)
     return ops.clip(x, min, max)
 
 

@@ -55,8 +55,10 @@ def multi_head_attention(
     scale: float = 0.0,
     unidirectional: int = 0,
 ) -> tuple[Value, Value, Value]:
-    if key is None or value is None:
-        raise UnsupportedError("queries, keys and values packed in one input are not implemented")
+    if key is None:  # Packed inputs are (batch, length, heads, kinds, depth).
+        query, key, value = (ops.flatten(query[:, :, :, kind], 2) for kind in range(3))
+    elif value is None:
+        key, value = (ops.flatten(key[:, :, :, kind], 2) for kind in range(2))
     if bias is not None:
         width = query.shape[2]
         query = query + bias[:width]

@@ -13,8 +13,9 @@ from anydnn.expr.size import Size, ceil_divide
 from anydnn.graph import movement
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
-from anydnn.onnx.converters import spatial
+from anydnn.onnx.converters import activations, spatial
 from anydnn.onnx.converters.attention import attend_to_projections
+from anydnn.onnx.converters.microsoft import embed_layer_normalization
 from anydnn.onnx.converters.quantization import (
     decoded,
     dynamic_quantize_linear,
@@ -76,6 +77,18 @@ def quantized_attention(
 ) -> tuple[Value, ...]:
     y = matmul_integer_to_float(x, weights, x_scale, w_scale, x_zero_point, w_zero_point, bias)
     return attend_to_projections(y, mask, past, None, **attributes)
+
+
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    tokens: Value, segments: Value | None = None, *given: Value | None, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    """After five tables and the mask come the tables' scales, and then their zero points."""
+    tables = [
+        None if codes is None or scale is None else decoded(kept_packed(codes, -1), scale, zero)
+        for codes, scale, zero in zip(given[:5], given[6:11], given[11:], strict=True)
+    ]
+    return embed_layer_normalization(tokens, segments, *tables, given[5], epsilon=epsilon)
 
 
 @converts("QGemm", domain=MICROSOFT)
@@ -241,6 +254,12 @@ def qlinear_sigmoid(*given: Value | None) -> Tensor:
 @converts("QLinearLeakyRelu", domain=MICROSOFT)
 def qlinear_leaky_relu(*given: Value | None, alpha: float = 0.01) -> Tensor:
     return _on_real_numbers(lambda x: ops.leaky_relu(x, alpha), 1, given)
+
+
+@converts("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(*given: Value | None, axis: int = -1, opset: int) -> Tensor:
+    """`opset` is an attribute here: that of the Softmax which it stands for."""
+    return _on_real_numbers(lambda x: activations.softmax(x, axis=axis, opset=opset), 1, given)
 
 
 @converts("QLinearWhere", domain=MICROSOFT)

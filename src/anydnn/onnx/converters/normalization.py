@@ -38,7 +38,8 @@ def batch_normalization(
         (old * momentum + new.reshape(old.shape) * (1 - momentum)).astype(old.dtype)
         for old, new in ((mean, batch.mean), (variance, batch.variance))
     )
-    return batch.output.reshape(x.shape), *running
+    saved = (statistic.astype(x.dtype) for statistic in (batch.mean, batch.variance))
+    return batch.output.reshape(x.shape), *running, *saved
 
 
 def _from_axis(x: Value, axis: int) -> list[int]:

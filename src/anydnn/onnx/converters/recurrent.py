@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 from anydnn import ops
 from anydnn.errors import ShapeError
-from anydnn.graph import compute
 from anydnn.graph.node import Value
-from anydnn.onnx.converters.indexing import reverse_sequence
 from anydnn.onnx.parameters import Floats
 from anydnn.onnx.registry import choose, converts
+from anydnn.ops.recurrent import IS_BACKWARD, over_time, reversed_in_time
 
 Activation = Callable[[Value], Value]
 
@@ -30,7 +29,6 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
     "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
 }
-_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
 class Direction(NamedTuple):
@@ -54,29 +52,6 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterato
         yield partial(lambda function, given, x: function(x, *given), function, given)
 
 
-def _over_time(
-    cell: Callable[..., Sequence[Value]],
-    inputs: Value,
-    states: Sequence[Value],
-    lengths: Value | None,
-) -> list[Value]:
-    """The hidden state after each step, and then the final states."""
-
-    def step(time: Value, *before: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        after = cell(compute.Gather(0)(inputs, time), *before)
-        if lengths is None:
-            return after, after[:1]
-        is_running = (time < lengths)[:, None]
-        kept = [ops.where(is_running, new, old) for new, old in zip(after, before, strict=True)]
-        return kept, [ops.where(is_running, after[0], 0)]
-
-    finals, stacked = ops.loop(inputs.shape[0], step, states)
-    return [
-        *stacked,
-        *(x if lengths is None else ops.where(lengths[:, None] > 0, x, 0) for x in finals),
-    ]
-
-
 def layer(
     cell: Callable[..., Sequence[Value]],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
@@ -93,7 +68,7 @@ def layer(
 ) -> tuple[Value, ...]:
     """Runs `cell(direction, projected input, *states)` over time, in each direction."""
     x, weights, recurrence, bias, lengths = operands
-    backward, width = choose("direction", direction, _BACKWARD), recurrence.shape[2]
+    backward, width = choose("direction", direction, IS_BACKWARD), recurrence.shape[2]
     if weights.shape[0] != len(backward) or hidden_size not in (None, width):
         raise ShapeError(
             f"the weights {recurrence.shape} do not fit {direction} and {hidden_size} units"
@@ -109,17 +84,16 @@ def layer(
         for state in initial
     ]
 
-    def reversed_in_time(steps: Value) -> Value:
-        return ops.flip(steps, 0) if lengths is None else reverse_sequence(steps, lengths)
-
     results = []
     for number, is_backward in enumerate(backward):
         input_bias, recurrent_bias = ops.split(bias[number], 2)
         own = functions[number * len(defaults) :][: len(defaults)]
-        inputs = ops.linear(reversed_in_time(x) if is_backward else x, weights[number], input_bias)
+        inputs = ops.linear(
+            reversed_in_time(x, lengths) if is_backward else x, weights[number], input_bias
+        )
         one_way = partial(cell, Direction(number, recurrence[number], recurrent_bias, own, clip))
-        y, *finals = _over_time(one_way, inputs, [state[number] for state in states], lengths)
-        results.append([reversed_in_time(y) if is_backward else y, *finals])
+        y, *finals = over_time(one_way, inputs, [state[number] for state in states], lengths)
+        results.append([reversed_in_time(y, lengths) if is_backward else y, *finals])
     ys, *last = zip(*results, strict=True)
     return ops.moveaxis(ops.stack(ys, 1), 2, 0 if layout else 2), *(
         ops.stack(h, layout) for h in last
