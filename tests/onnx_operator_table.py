@@ -38,7 +38,7 @@ operator that runs as the standard's function body, and *host* one that runs on 
 | column | meaning |
 |---|---|
 | versions | The opsets in which the operator changed, from the one that holds in opset 7. |
-| types | Those of its first input, or else of its output. Outside the standard, those that were tried. |
+| types | Those of its first input, or else of its output. Outside the standard, those tried. |
 | gradient | The inputs that have one, by name or place, each checked against finite differences. |
 
 | group | types |
