@@ -70,3 +70,16 @@ def convolve(x, weights, stride, padding, dilation, groups):
         seen = x[(..., *box)].reshape(len(x), groups, depth, *sizes)
         y += np.einsum("bgc...,gfc->bgf...", seen, grouped[(..., *tap)], optimize=True)
     return y.reshape(len(x), features, *sizes)
+
+
+def members(family):
+    """Each OpenCL device with each of the family's templates that it can run."""
+    for device in anydnn.devices()[:-1]:
+        sm = device.target.nvidia_sm
+        names = ["portable", *["cpu"] * (device.kind == "cpu"), *["mma"] * (sm >= 80)]
+        names += ["wgmma"] * (sm == 90 and family == "gemm")
+        yield from ((device, f"{family}_{name}") for name in names)
+
+
+def short_id(item):
+    return item.driver.split()[0] if isinstance(item, anydnn.Device) else None

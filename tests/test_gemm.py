@@ -6,26 +6,23 @@ import numpy as np
 import pytest
 
 import anydnn
-from anydnn import ops, runtime
+from anydnn import ops
 from anydnn.kernels.gemm import portable, tensor_cores
-from tests.support import Case, convolve, error, kernels_of, noise
+from tests.support import Case, convolve, error, kernels_of, members, noise, short_id
 
 # Operands are rounded before the reference sees them, so only the result's own rounding is left.
 TOLERANCES = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3, "float64": 1e-14}
 
 
-def _members():
-    for device in runtime.devices()[:-1]:
-        sm, driver = device.target.nvidia_sm, device.driver.split()[0]
-        members = [("gemm_portable", "float32")]
-        members += [("gemm_cpu", "float32")] * (device.kind == "cpu")
-        members += [("gemm_mma", "float16"), ("gemm_mma", "bfloat16")] * (sm >= 80)
-        members += [("gemm_wgmma", "float16"), ("gemm_wgmma", "bfloat16")] * (sm == 90)
-        for member, dtype in members:
-            yield pytest.param(device, member, dtype, id=f"{driver}-{member}-{dtype}")
-
-
-each_member = pytest.mark.parametrize(("device", "member", "dtype"), list(_members()))
+each_member = pytest.mark.parametrize(
+    ("device", "member", "dtype"),
+    [
+        (device, member, dtype)
+        for device, member in members("gemm")
+        for dtype in (["float16", "bfloat16"] if "mma" in member else ["float32"])
+    ],
+    ids=short_id,
+)
 
 
 def factor(case, array, transposed):

@@ -3,16 +3,8 @@
 import numpy as np
 import pytest
 
-from anydnn import ops, runtime
-from tests.support import Case, convolve, kernels_of, noise
-
-
-def _members():
-    for device in runtime.devices()[:-1]:
-        sm = device.target.nvidia_sm
-        names = ["gemm_portable", *["gemm_cpu"] * (device.kind == "cpu")]
-        for member in [*names, *["gemm_mma"] * (sm >= 80), *["gemm_wgmma"] * (sm == 90)]:
-            yield pytest.param(device, member, id=f"{device.driver.split()[0]}-{member}")
+from anydnn import ops
+from tests.support import Case, convolve, kernels_of, members, noise, short_id
 
 
 def integers(dtype, *shape):
@@ -24,7 +16,7 @@ def wide(array):
     return np.asarray(array, np.int64)
 
 
-@pytest.mark.parametrize(("device", "member"), list(_members()))
+@pytest.mark.parametrize(("device", "member"), list(members("gemm")), ids=short_id)
 def test_sums_are_exact(device, member):
     case = Case()
     for left, right in [("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from anydnn.compiler.markers import Part, Weight
+from anydnn.compiler.markers import Attend, Part, Weight
 from anydnn.expr.index import product
 from anydnn.expr.size import Shape, indices_of, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce
@@ -63,7 +63,9 @@ def _preference(node: Node, value: Value, given: Sequence[_Preference]) -> _Pref
         firmness = best.firmness if len(best.order) == value.ndim else 0
         return _Preference(firmness, _widened(best.order, value.ndim))
     if not isinstance(op, View | Reduce | Gather):
-        return _Preference(2 if isinstance(op, Matmul) else 1 if node.operands else 0, plain)
+        return _Preference(
+            2 if isinstance(op, Matmul | Attend) else 1 if node.operands else 0, plain
+        )
     (firmness, order), x = given[0], node.operands[0]
     match op:
         case Arrange() if not isinstance(op, Part):

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from anydnn.compiler.groups import Group, MisalignedError, ReduceGroup, Region, new_group
+from anydnn.compiler.anchors import ReduceGroup, new_group
+from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
 from anydnn.compiler.markers import Part, Weight
@@ -132,7 +133,8 @@ class Fusion:
                 self.items.append(self._start(value))
             group = self.items[place]
             assert isinstance(group, Group)
-            self.region.homes[value], self._ready_after[value] = self._home(value), place
+            for x in node.results:
+                self.region.homes[x], self._ready_after[x] = self._home(x), place
             self._last_reader |= {x: max(place, self._last_reader.get(x, -1)) for x in group.reads}
 
     def _start(self, value: Value) -> Group:

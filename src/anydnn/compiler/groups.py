@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 
 from anydnn.compiler.homes import Buffers, Home
 from anydnn.compiler.inline import Inliner
-from anydnn.compiler.markers import Weight
 from anydnn.compiler.rewrite import keeps_elements
 from anydnn.compiler.settings import Settings
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Symbol, Variable
 from anydnn.expr.scalar import Buffer, Scalar
-from anydnn.expr.size import Size, index_of, indices_of, same, same_shape
-from anydnn.graph.compute import Elementwise, Matmul, Reduce, Scan, Scatter, Sort, identity_of
+from anydnn.expr.size import Size, indices_of, same_shape
+from anydnn.graph.compute import Elementwise
 from anydnn.graph.movement import (
     At,
     Conditions,
@@ -26,8 +25,8 @@ from anydnn.graph.movement import (
 )
 from anydnn.graph.node import Label, Value
 from anydnn.kernels import problems
-from anydnn.kernels.problems import GemmOperand, Problem, Reduction, Store
-from anydnn.tensor.dtype import float32
+from anydnn.kernels.problems import Problem, Store
+from anydnn.tensor.dtype import DType, float32
 
 
 @dataclass
@@ -53,7 +52,7 @@ class MisalignedError(Exception):
     """A value reads another thread's element of its group, so it needs a later kernel."""
 
 
-def _position(variable: Variable) -> index.Index:
+def position_of(variable: Variable) -> index.Index:
     return 0 if variable.extent == 1 else variable.index
 
 
@@ -65,6 +64,10 @@ class Group:
         self.members: dict[Value, Member] = {}
         self.aligned: dict[Value, At] = {}
         """Values of which each point of the iteration space has one element of its own."""
+        self.handed: dict[Value, Scalar] = {}
+        """Values that the template computes for each element that is asked for."""
+        self.unreadable: set[Value] = set()
+        """Members that are not at hand where the others are computed."""
         self.reads: dict[Value, None] = {}
         self.labels: dict[Label, None] = {}
         self.sizes: set[Size] = set()
@@ -94,7 +97,7 @@ class Group:
         ]
         order = self.region.buffers.formats[value].order
         self.axes = tuple(variables[axis] for axis in order if variables[axis].extent != 1)
-        return tuple(map(_position, variables))
+        return tuple(map(position_of, variables))
 
     def _build(self, build: Callable[[Inliner], Scalar]) -> tuple[Scalar, int]:
         """An expression and its stage. The group is unchanged if that raises MisalignedError."""
@@ -102,6 +105,10 @@ class Group:
         stages = [0]
 
         def fetch(value: Value, at: At, conditions: Conditions) -> Scalar:
+            if value in self.handed:
+                return self.handed[value]
+            if value in self.unreadable:
+                raise MisalignedError
             if value not in self.members:
                 reads.append(value)
                 home = self.region.homes[value]
@@ -167,160 +174,13 @@ class Group:
         failed.add(value)
         return None
 
+    def _factor_type(self, x: Value, product: Value) -> DType:
+        precision = self.region.settings.precision_of(product.node.label)
+        return precision if precision and x.dtype == float32 else x.dtype
+
     def _anchor(self, value: Value, axes: Sequence[Variable]) -> Scalar:
         """Enters the anchor's result as a number that the template hands to the epilogue."""
         self.axes = tuple(axes)
         result = scalar.parameter("result", value.dtype, [axis.index for axis in axes])
-        self._enter(value, Member(tuple(map(_position, axes)), result))
+        self._enter(value, Member(tuple(map(position_of, axes)), result))
         return result
-
-
-class ReduceGroup(Group):
-    """Reductions over the same rows, values for each row, and values for each element."""
-
-    def start(self, value: Value) -> None:
-        assert isinstance(value.op, Reduce)
-        (self.domain,), self.reduced = value.operands, value.op.axes
-        self.at = self._span(self.domain)
-        self.columns = tuple(
-            axis for axis in self.axes if axis.index in [self.at[a] for a in self.reduced]
-        )
-        self.rows = tuple(axis for axis in self.axes if axis not in self.columns)
-        self.row_count = value.size
-        self.stages: list[list[Reduction]] = []
-        self.may_revisit_rows = True
-        self.add_reduction(value)
-
-    def fits(self, value: Value) -> bool:
-        assert isinstance(value.op, Reduce)
-        return (
-            value.op.axes == self.reduced
-            and same_shape(value.operands[0].shape, self.domain.shape)
-            and scalar.in_registers(value.dtype) == self.stages[0][0].result.dtype
-        )
-
-    def add_reduction(self, value: Value) -> None:
-        assert isinstance(value.op, Reduce)
-        (x,), combine = value.operands, value.op.combine
-
-        def build(inliner: Inliner) -> Scalar:
-            term = inliner.element(x, self.at)
-            if not self.may_revisit_rows and any(
-                step.kind == "parameter" for step in scalar.operands_first([term])
-            ):
-                raise MisalignedError
-            return term
-
-        term, stage = self._build(build)
-        name = f"result{sum(map(len, self.stages))}"
-        result = scalar.parameter(name, value.dtype, [axis.index for axis in self.rows])
-        self.stages += [[]] if stage == len(self.stages) else []
-        self.stages[stage].append(
-            Reduction(result, combine, identity_of(combine, value.dtype), term)
-        )
-        at = tuple(0 if axis in self.reduced else position for axis, position in enumerate(self.at))
-        self._enter(value, Member(at, result, stage + 1))
-        self.sizes.add(x.size)
-        self.aligned.setdefault(x, self.at)
-        if x not in self.region.stored:
-            self._align(x, self.at)
-
-    def admits(self, value: Value) -> bool:
-        return self.may_revisit_rows or same(value.size, self.row_count)
-
-    def shared_elements(self) -> list[Scalar]:
-        for_elements = (
-            m.element for value, m in self.members.items() if not same(value.size, self.row_count)
-        )
-        return [*(reduction.term for stage in self.stages for reduction in stage), *for_elements]
-
-    def problem(self, stores: Mapping[Value, Store]) -> Problem:
-        for_rows = tuple(
-            store for value, store in stores.items() if same(value.size, self.row_count)
-        )
-        for_elements = tuple(store for store in stores.values() if store not in for_rows)
-        return problems.ReduceProblem(
-            for_rows, self.rows, self.columns, tuple(map(tuple, self.stages)), for_elements
-        )
-
-
-class GemmGroup(Group):
-    def start(self, value: Value) -> None:
-        a, b = value.operands
-        batch, m, n = (
-            Variable(name, extent)
-            for name, extent in zip("bmn", indices_of(value.shape), strict=True)
-        )
-        self.k = Variable("k", index_of(a.shape[2]))
-        self.a = self._operand(a, (batch, m, self.k), value)
-        self.b = self._operand(b, (batch, self.k, n), value)
-        self.total = self._anchor(value, (batch, m, n))
-
-    def _operand(self, x: Value, axes: Sequence[Variable], product: Value) -> GemmOperand:
-        buffers = self.region.buffers
-        self.sizes.add(x.size)
-        precision = self.region.settings.precision_of(product.node.label)
-        dtype = precision if precision and x.dtype == float32 else x.dtype
-        if isinstance(x.op, Weight):
-            return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
-        element = self._read(x, tuple(map(_position, axes)))
-        return GemmOperand(dtype, scalar.convert(element, scalar.in_registers(product.dtype)))
-
-    def shared_elements(self) -> list[Scalar]:
-        return [operand.value for operand in (self.a, self.b) if operand.value]
-
-    def problem(self, stores: Mapping[Value, Store]) -> Problem:
-        batch, m, n = self.axes
-        return problems.GemmProblem(
-            tuple(stores.values()), batch, m, n, self.k, self.a, self.b, self.total
-        )
-
-
-class MatrixGroup(Group):
-    """A scan, a sort or a scatter."""
-
-    def start(self, value: Value) -> None:
-        row, column = (
-            Variable(name, extent)
-            for name, extent in zip("rc", indices_of(value.shape), strict=True)
-        )
-        self.op = value.op
-        self.inputs = [self._read(value.operands[0], (_position(row), _position(column)))]
-        if isinstance(value.op, Scatter):
-            _, keys, updates = value.operands
-            self.entry = Variable("e", index_of(keys.shape[0]))
-            entry = _position(self.entry)
-            self.inputs += [
-                self._read(keys, (entry,)),
-                self._read(updates, (entry, _position(column))),
-            ]
-        self.result = self._anchor(value, (row, column))
-
-    def shared_elements(self) -> list[Scalar]:
-        return self.inputs
-
-    def problem(self, stores: Mapping[Value, Store]) -> Problem:
-        op = self.op
-        written = tuple(stores.values())
-        (row, column) = self.axes
-        first = self.inputs[0]
-        if isinstance(op, Sort):
-            return problems.SortProblem(written, row, column, first, op.descending, self.result)
-        if isinstance(op, Scan):
-            reduction = Reduction(
-                self.result, op.combine, identity_of(op.combine, first.dtype), first
-            )
-            return problems.ScanProblem(written, row, column, reduction)
-        assert isinstance(op, Scatter)
-        _, key, update = self.inputs
-        return problems.ScatterProblem(
-            written, row, column, self.entry, first, key, update, op.combine, self.result
-        )
-
-
-def new_group(value: Value, region: Region) -> Group:
-    kinds: dict[type, type[Group]] = {Reduce: ReduceGroup, Matmul: GemmGroup}
-    kinds |= dict.fromkeys((Scan, Sort, Scatter), MatrixGroup)
-    group = kinds.get(type(value.op), Group)(region)
-    group.start(value)
-    return group

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from anydnn.compiler.homes import Buffers
+from anydnn.compiler.markers import Recomputed
 from anydnn.expr import scalar
 from anydnn.expr.index import Index, Symbol
 from anydnn.expr.scalar import Scalar
@@ -75,6 +76,8 @@ class Inliner:
                     position = scalar.convert(position, dtypes.int64)
                 looked_up = scalar.lookup(position, index_of(x.shape[op.axis]))
                 return self.element(x, (*at[: op.axis], looked_up, *at[end:]), conditions)
+            case Recomputed():
+                return self.fetch(value, at, conditions)
             case Constant():
                 return scalar.literal(op.array.item(), value.dtype)
             case Iota():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anydnn.graph.movement import Arrange
-from anydnn.graph.node import CoreOp, Label, TensorType, Value
+from anydnn.graph.node import CoreOp, Label, Op, TensorType, Value
+from anydnn.tensor.dtype import DType, float32
 from anydnn.tensor.layout import Layout
 
 
@@ -42,3 +44,33 @@ class Delivery(Placed):
 
 class Part(Placed):
     """An operand of a concatenation, written straight into the concatenation's buffer."""
+
+
+@dataclass(frozen=True)
+class Recomputed(CoreOp):
+    """A matrix product that is never stored: each `Attend` that needs it computes it again."""
+
+    dtype: DType
+
+    def result_type(self, a: Value, b: Value) -> TensorType:
+        return (a.shape[0], a.shape[1], b.shape[2]), self.dtype
+
+
+@dataclass(frozen=True)
+class Attend(Op):
+    """scores @ values, where the scores are an elementwise function of `Recomputed` products.
+
+    With `softmax` the scores are normalised along each row first, and multiplied by a third operand
+    if there is one. Each row's maximum and sum are then further results.
+    """
+
+    dtype: DType
+    transposed: bool = False
+    softmax: bool = False
+    zeroes_nan_rows: bool = False
+
+    def result_types(self, *operands: Value) -> Sequence[TensorType]:
+        scores, values = operands[:2]
+        rows = scores.shape[0], scores.shape[1 + self.transposed]
+        statistics = [((*rows, 1), float32)] * (2 * self.softmax)
+        return [((*rows, values.shape[2]), self.dtype), *statistics]

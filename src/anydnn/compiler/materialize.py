@@ -10,11 +10,19 @@ from dataclasses import dataclass
 
 from anydnn.compiler.formats import lie_alike
 from anydnn.compiler.markers import Part, Weight
-from anydnn.compiler.rewrite import ANCHORS, SEALED, decoded_weights, keeps_elements, users_of
+from anydnn.compiler.rewrite import (
+    ANCHORS,
+    SEALED,
+    decoded_weights,
+    factors_of,
+    keeps_elements,
+    recomputed_scores,
+    users_of,
+)
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import present, same
-from anydnn.graph.compute import Elementwise, Gather, Map, Matmul, Scatter
+from anydnn.graph.compute import Elementwise, Gather, Map, Scatter
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
@@ -69,6 +77,7 @@ class _Materializer:
         self.inlined: dict[Value, _Inlined] = {}
         self.latest_anchor: dict[Node, int] = {}
         self.decoded = decoded_weights(self.nodes)
+        self.scores = recomputed_scores(self.nodes)
 
     def run(self) -> set[Value]:
         for node in self.nodes:
@@ -145,13 +154,13 @@ class _Materializer:
         return value
 
     def _store_base(self, value: Value) -> None:
-        if self._base(value).operands:
+        if self._base(value).operands and value not in self.scores:
             self.stored.add(self._base(value))
 
     def _consider_operand(self, node: Node, position: int, operand: Value) -> None:
         op, summary = node.op, self._summary(operand)
         is_trivial = summary.cost <= _CHEAP and summary.streams(operand) <= 1
-        if isinstance(op, Matmul):
+        if any(operand is factor for factor in factors_of(node)):
             self._consider_factor(node, operand, is_trivial)
         elif same(operand.size, 1) and not node.loops:
             if summary.cost > _CHEAP_FOR_ONE_NUMBER:
@@ -204,7 +213,7 @@ class _Materializer:
             1 + max((part.depth for part in parts), default=0),
         )
         self.inlined[value] = summary
-        if value in self.stored or value in self.decoded:
+        if value in self.stored or value in self.decoded or value in self.scores:
             return
         is_too_large = summary.cost > _MOST_COST or len(summary.sources) > _MOST_SOURCES
         is_shared = len(self.users[value]) > 1 and not same(value.size, 1)

@@ -12,10 +12,12 @@ from anydnn.compiler.groups import Region
 from anydnn.compiler.homes import Buffers
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
+from anydnn.compiler.passes.attention import fuse_attention
 from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
 from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
 from anydnn.compiler.passes.fold_scales import fold_scales
+from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.weights import extract_weights
@@ -40,6 +42,8 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (expand_whole_primitives, ALWAYS),
     (remove_empty_tensors, ALWAYS),
     (simplify, WHEN_OPTIMIZING),
+    (fuse_attention, WHEN_OPTIMIZING),
+    (merge_sibling_products, WHEN_OPTIMIZING),
     (extract_weights, ALWAYS),
     (mark_destinations, ALWAYS),
 )

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from anydnn.compiler.markers import Delivery, Part, Weight
-from anydnn.compiler.rewrite import SEALED, keeps_elements
+from anydnn.compiler.markers import Attend, Delivery, Part, Weight
+from anydnn.compiler.rewrite import SEALED, factors_of, keeps_elements
 from anydnn.compiler.settings import Settings
-from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Map, Matmul, Reduce
+from anydnn.expr.size import same
+from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Map, Reduce
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Concat, View, Window
@@ -50,6 +51,8 @@ def _needing_float32(nodes: Sequence[Node]) -> set[Value]:
         if isinstance(node.op, Reduce):
             if node.operands[0] not in windowed or node.operands[0] in amplified:
                 statistics.add(value)
+        elif isinstance(node.op, Attend):
+            statistics.update(x for x in node.results if same(x.shape[2], 1))
         elif is_pointwise:
             aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]
             if aligned and statistics.issuperset(aligned):
@@ -82,8 +85,8 @@ def _factors(nodes: Sequence[Node]) -> set[Value]:
     """The views through which products read their operands."""
     views: set[Value] = set()
     for node in reversed(nodes):
-        if isinstance(node.op, Matmul) or node.results[0] in views:
-            views.update(x for x in node.operands if isinstance(x.op, View))
+        read = node.operands if node.results[0] in views else factors_of(node)
+        views.update(x for x in read if isinstance(x.op, View))
     return views
 
 
@@ -92,7 +95,8 @@ def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
     chosen: set[Value] = set()
     for node in reversed(nodes):
         is_read_through = node.results[0] in chosen and isinstance(node.op, View | Concat)
-        if isinstance(node.op, Matmul) or is_read_through:
+        chosen.update(factors_of(node))
+        if is_read_through:
             chosen.update(node.operands)
         elif (
             isinstance(node.op, Gather)
@@ -102,7 +106,7 @@ def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
             chosen.add(node.operands[0])
     downstream: set[Value] = set()
     for node in nodes:
-        if isinstance(node.op, Matmul) or downstream.intersection(node.operands):
+        if factors_of(node) or downstream.intersection(node.operands):
             downstream.update(node.results)
     return chosen | downstream
 

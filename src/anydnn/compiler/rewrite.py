@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from anydnn.compiler.markers import Weight
+from anydnn.compiler.markers import Attend, Recomputed, Weight
 from anydnn.expr.size import Size, map_sizes, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
@@ -20,7 +20,7 @@ Rule = Callable[[Node, Sequence[Value]], "Value | Sequence[Value] | None"]
 
 SEALED = (Loop, Cond, Custom)
 """Ops that take stored operands and give stored results: nothing fuses into them."""
-ANCHORS = (Matmul, Reduce, Scan, Sort, Scatter, *SEALED)
+ANCHORS = (Matmul, Attend, Reduce, Scan, Sort, Scatter, *SEALED)
 """Ops that have a kernel's shape of their own. All others fuse into one of these, or into a map."""
 
 _UNLABELLED = Label("", "data")
@@ -127,3 +127,19 @@ def decoded_weights(nodes: Sequence[Node]) -> set[Value]:
             if isinstance(node.op, Packed) or not decoded.isdisjoint(node.operands):
                 decoded.update(node.results)
     return decoded
+
+
+def factors_of(node: Node) -> Sequence[Value]:
+    """The operands that a product reads from memory as matrices."""
+    if isinstance(node.op, Attend):
+        return node.operands[1:2]
+    return node.operands if isinstance(node.op, Matmul | Recomputed) else ()
+
+
+def recomputed_scores(nodes: Sequence[Node]) -> set[Value]:
+    scores: set[Value] = set()
+    for node in nodes:
+        follows = not scores.isdisjoint(node.operands) and not isinstance(node.op, Attend)
+        if follows or isinstance(node.op, Recomputed):
+            scores.update(node.results)
+    return scores

@@ -7,8 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
+from anydnn.compiler.anchors import new_group
 from anydnn.compiler.fusion import Fusion
-from anydnn.compiler.groups import Group, Region, new_group
+from anydnn.compiler.groups import Group, Region
 from anydnn.compiler.homes import Home
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer

@@ -60,8 +60,8 @@ def _filled(number: float, dtype: DType, width: int) -> str:
 
 
 class KernelBuilder:
-    def __init__(self, signature: Signature) -> None:
-        self.signature = signature
+    def __init__(self, signature: Signature, headers: Sequence[str] = ()) -> None:
+        self.signature, self._headers = signature, headers
         self._macros: list[str] = []
         self._functions: list[str] = []
 
@@ -161,6 +161,7 @@ class KernelBuilder:
     def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:
         signature = self.signature
         lines = [*signature.definitions(), f"#define THREADS {group_size}", *self._macros]
+        lines += map(template_text, self._headers)
         text = "\n".join([*lines, *self._functions, *map(template_text, files)])
         return Kernel(
             Source(name, text),

@@ -184,3 +184,53 @@ class ScatterProblem(Problem):
     update: Scalar
     combine: str
     total: Scalar
+
+
+@dataclass(frozen=True)
+class InnerProduct:
+    """The sum over depth of left(batch, row, depth) * right(batch, column, depth)."""
+
+    depth: Variable
+    left: Scalar
+    right: Scalar
+    result: Scalar
+
+
+@dataclass(frozen=True)
+class AttentionProblem(Problem):
+    """total(batch, row, feature) sums weight * values(batch, column, feature) over the columns.
+
+    The weight is `score`, a function of the inner products; or that score's softmax times `factor`.
+    """
+
+    family = "attention"
+    batch: Variable
+    row: Variable
+    column: Variable
+    feature: Variable
+    dtype: DType
+    """What all the factors are known to fit."""
+    products: tuple[InnerProduct, ...]
+    score: Scalar
+    values: Scalar
+    total: Scalar
+    statistics: tuple[Scalar, ...] = ()
+    """A softmax's maximum and sum for each row; otherwise none."""
+    row_stores: tuple[Store, ...] = ()
+    factor: Scalar | None = None
+    zeroes_nan_rows: bool = False
+
+    @property
+    def points(self) -> Index:
+        longer = index.maximum(self.row.extent, self.column.extent)
+        return self.batch.extent * longer * self.products[0].depth.extent
+
+    @property
+    def operations(self) -> Index:
+        depth = index.total([self.feature.extent, *(p.depth.extent for p in self.products)])
+        return 2 * self.batch.extent * self.row.extent * self.column.extent * depth
+
+    def tuning_key(self) -> str | None:
+        axes = (self.batch, self.row, self.column, self.feature, *(p.depth for p in self.products))
+        key = self._key([axes], [self.score, self.values], self.stores + self.row_stores)
+        return key and f"{key} in {self.dtype}"

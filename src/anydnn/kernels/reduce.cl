@@ -25,11 +25,8 @@ INLINE result_t across_vector(int which, term_t x) {
 // Every lane of the row gets the total.
 INLINE result_t across_lanes(int which, result_t x, int lane, __local result_t *exchange) {
 #if SHUFFLES
-  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) {
-    int other;
-    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(as_int(x)), "r"(distance));
-    x = combine_results(which, x, AS_RESULT(other));
-  }
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2)
+    x = combine_results(which, x, AS_RESULT(from_lane(as_int(x), distance)));
 #elif LANES > 1
   __local result_t *mine = exchange + get_local_id(0);
   barrier(CLK_LOCAL_MEM_FENCE);

@@ -138,7 +138,7 @@ class Reduce(Template[ReduceProblem]):
         per_group = threads // lanes * run
         rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
         lane_stride = threads // lanes if across_rows else 1
-        is_one_warp = context.target.nvidia_sm >= 70 and not across_rows and lanes <= _WARP
+        is_one_warp = context.target.nvidia_sm >= 80 and not across_rows and lanes <= _WARP
         shuffles = is_one_warp and c_type(dtype) in ("float", "int")
         width = max(rows.width, columns.width)
 

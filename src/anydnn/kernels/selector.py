@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.attention.forms import CpuAttention, MmaAttention, PortableAttention
 from anydnn.kernels.gemm.cpu import CpuGemm
+from anydnn.kernels.gemm.gemv import Gemv
 from anydnn.kernels.gemm.portable import PortableGemm
 from anydnn.kernels.gemm.scales import for_every_scale
 from anydnn.kernels.gemm.tensor_cores import MmaGemm, WgmmaGemm
@@ -25,7 +27,8 @@ Choice: TypeAlias = "tuple[str, Parameters]"
 
 TEMPLATES: tuple[Template[Any], ...] = (
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
-    *(PortableGemm(), CpuGemm(), MmaGemm(), WgmmaGemm()),
+    *(PortableGemm(), CpuGemm(), MmaGemm(), WgmmaGemm(), Gemv()),
+    *(PortableAttention(), CpuAttention(), MmaAttention()),
 )
 
 
@@ -113,8 +116,8 @@ def select(
         found = _candidates(template, scaled, context, _name_and_parameters(override)[1])
         return min(((c.cost, c.parameters) for c in found), key=lambda pair: pair[0])
 
-    if isinstance(problem, GemmProblem) and not context.on_cpu:
-        kernels = for_every_scale(template, problem, parameters, cheapest, context)
+    if isinstance(problem, GemmProblem) and not context.on_cpu and not isinstance(template, Gemv):
+        kernels = for_every_scale(template, problem, parameters, cheapest, context, not override)
     else:
         kernels = template.kernels(problem, parameters, context)
     return Selection(template.name, kernels, verdicts)

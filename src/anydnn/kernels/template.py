@@ -13,7 +13,7 @@ from anydnn.expr.size import Scope
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.problems import Problem
 from anydnn.target import Target
-from anydnn.tensor.dtype import DType
+from anydnn.tensor.dtype import DType, int32
 from anydnn.tensor.layout import Layout
 
 P = TypeVar("P", bound=Problem)
@@ -31,6 +31,19 @@ class Memory(Protocol):
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
         """Asks for the weights in this layout."""
+
+
+class Unplaced:
+    """A Memory for looking at a problem, which grants everything and keeps nothing."""
+
+    def scratch(self, dtype: DType, count: Index) -> Buffer:
+        return Buffer(-1, dtype)
+
+    def counters(self) -> Buffer:
+        return self.scratch(int32, COUNTERS)
+
+    def pack(self, weights: Buffer, layout: Layout) -> None:
+        pass
 
 
 @dataclass(frozen=True)
@@ -51,7 +64,8 @@ class Context:
         return self.scope.present(size)
 
     def builder(self) -> KernelBuilder:
-        return KernelBuilder(Signature(self.wide, self.aliases))
+        headers = ["nvidia.cl"] if self.target.nvidia_sm >= 80 else []
+        return KernelBuilder(Signature(self.wide, self.aliases), headers)
 
     def vector_width(self, itemsize: int) -> int:
         """A register on a CPU; on a GPU, the 16 bytes that a thread loads at once."""

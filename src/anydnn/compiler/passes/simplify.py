@@ -10,10 +10,10 @@ from anydnn.compiler.rewrite import is_concrete, rebuilt, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same_shape
 from anydnn.graph import movement
-from anydnn.graph.compute import Cast, Map
+from anydnn.graph.compute import Cast, Elementwise, Map
 from anydnn.graph.evaluate import evaluate_node
 from anydnn.graph.leaves import Constant, SizeValue, constant, single_number
-from anydnn.graph.movement import Concat, Permute, Reshape
+from anydnn.graph.movement import Broadcast, Concat, Permute, Reshape
 from anydnn.graph.node import CoreOp, Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import computed_as
@@ -49,6 +49,9 @@ def _shortened(node: Node) -> Value | None:
         return movement.reshape(x.operands[0] if isinstance(x.op, Reshape) else x, op.shape)
     if isinstance(op, Permute) and isinstance(x.op, Permute):
         return movement.permute(x.operands[0], [x.op.axes[axis] for axis in op.axes])
+    if isinstance(op, Elementwise) and any(isinstance(y.op, Broadcast) for y in node.operands):
+        narrow = (y.operands[0] if isinstance(y.op, Broadcast) else y for y in node.operands)
+        return movement.broadcast(op(*narrow), value.shape)
     if isinstance(op, Concat) and len(node.operands) == 1:
         return x
     is_unchanged = x.dtype == value.dtype and same_shape(x.shape, value.shape)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, Variable, ceil_divide
+from anydnn.expr.index import Index, Variable, ceil_divide, minimum
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.problems import GemmProblem, Reduction
@@ -105,6 +105,8 @@ class Tile:
     store_width: int
     merges_splits: bool = False
     """Whether the kernel itself sums its splits."""
+    most_groups: int = 0
+    """If set, a group takes several tiles."""
 
 
 class GemmMember(Template[GemmProblem]):
@@ -158,6 +160,7 @@ class GemmMember(Template[GemmProblem]):
         ]
         builder.write("store", walks, stores, [problem.total])
         groups = row_tiles * column_tiles * problem.batch.extent * splits
+        groups = minimum(groups, tile.most_groups) if tile.most_groups else groups
         return [builder.kernel(self.name, ["gemm/tiles.cl", *files], groups, tile.threads), *later]
 
 

@@ -19,7 +19,7 @@
 #endif
 
 KERNEL(1) ENTRY(PARAMETERS) {
-  FIND_TILE;
+  FIND_TILE(get_group_id(0));
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));

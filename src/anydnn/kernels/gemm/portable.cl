@@ -35,7 +35,7 @@ INLINE void put(__local vector_t *slice, int pitch, bool k_major, int outer, int
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
   __local vector_t a_slices[2][DEPTH * A_PITCH], b_slices[2][DEPTH * B_PITCH];
-  FIND_TILE;
+  FIND_TILE(get_group_id(0));
   const uint thread = get_local_id(0);
   // 32 neighbouring threads form 4 rows of 8: the fewest distinct vectors for them to read.
   const bool in_patches = ACROSS % 8 == 0 && DOWN % 4 == 0;

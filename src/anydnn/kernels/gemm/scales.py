@@ -12,6 +12,7 @@ from anydnn.expr import index
 from anydnn.expr.index import Index, Variable
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.gemm.gemv import MOST_VECTORS, Gemv
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Memory, Parameters, Template
 from anydnn.tensor.dtype import DType
@@ -49,6 +50,7 @@ def for_every_scale(
     parameters: Parameters,
     choose: Callable[[GemmProblem], tuple[float, Parameters]],
     context: Context,
+    may_use_gemv: bool,
 ) -> list[Kernel]:
     m = problem.m.extent
     if isinstance(m, int) or not all(
@@ -71,16 +73,23 @@ def for_every_scale(
         key=lambda chosen: sum(min(regrets[w][s] for w in chosen) ** 4 for s in range(_SCALES)),
     )
     kernels: list[Kernel] = []
+
+    def add(template: Template[GemmProblem], chosen: Parameters, active: Index) -> None:
+        ranged = replace(context, memory=_WhenActive(context.memory, active))
+        found = template.kernels(problem, chosen, ranged)
+        kernels.extend(replace(kernel, groups=kernel.groups * active) for kernel in found)
+
+    is_tiled: Index = 1
+    if may_use_gemv and index.least(m) <= MOST_VECTORS:
+        is_tiled = _one_if_positive(m - MOST_VECTORS)
+        add(Gemv(), next(iter(Gemv().candidates(problem, context))), 1 - is_tiled)
     for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
         served, chosen = list(run), dict(winners[winner])
-        active: Index = 1
+        active = is_tiled
         if served[0] > 0:
             active = _one_if_positive(m - int(scales[served[0] - 1] * math.sqrt(_SCALE_STEP)))
         if served[-1] < _SCALES - 1:
             chosen["most_m"] = int(scales[served[-1]] * math.sqrt(_SCALE_STEP))
             active = active * _one_if_positive(chosen["most_m"] + 1 - m)
-        ranged = replace(context, memory=_WhenActive(context.memory, active))
-        kernels += [
-            replace(k, groups=k.groups * active) for k in member.kernels(problem, chosen, ranged)
-        ]
+        add(member, chosen, active)
     return kernels

@@ -4,29 +4,55 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
-from anydnn.expr import index, scalar
+from anydnn.expr import index
 from anydnn.expr.index import ceil_divide
+from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.gemm.common import (
     OPERANDS,
     GemmMember,
     Side,
     Tile,
+    Which,
     computed_side,
     packed_side,
     split_counts,
 )
+from anydnn.kernels.nvidia import CHUNK_BYTES, define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.source import HOPPER_MARK
 from anydnn.kernels.template import COUNTERS, Context, Parameters
 from anydnn.tensor import dtype as dtypes
 
-_DEPTH, _LINE_BYTES = 64, 128
+_LINE_BYTES = 128
 _REGISTERS_PER_UNIT = 65536
 _MOST_MERGED_SPLITS = 8
 PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
+
+
+def _registers(p: Parameters) -> int:
+    return int(p["rows"] * p["columns"] + 56 * p["threads"])
+
+
+def _depth(problem: GemmProblem) -> int:
+    return _LINE_BYTES // problem.a.dtype.itemsize
+
+
+def takes_tensor_cores(problem: GemmProblem) -> bool:
+    a, b = problem.a.dtype, problem.b.dtype
+    is_exact = a in dtypes.BYTES and b in dtypes.BYTES and problem.total.dtype == dtypes.int32
+    return is_exact or (a == b and a in dtypes.HALVES)
+
+
+def tensor_core_side(problem: GemmProblem, which: Which, context: Context) -> Side:
+    side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, context)
+    if side is None:
+        return packed_side(problem, which, context, k_major=True, k_multiple=_depth(problem))
+    # The hardware transposes 16-bit numbers alone.
+    return replace(side, k_major=True) if problem.a.dtype in dtypes.BYTES else side
 
 
 class TensorCoreGemm(GemmMember):
@@ -37,8 +63,9 @@ class TensorCoreGemm(GemmMember):
     """Multiply-adds in a cycle of one multiprocessor."""
 
     def refusal(self, problem: GemmProblem, context: Context) -> str | None:
-        if problem.a.dtype != problem.b.dtype or problem.a.dtype not in dtypes.HALVES:
-            return f"it multiplies float16 or bfloat16, not {problem.a.dtype} by {problem.b.dtype}"
+        if not takes_tensor_cores(problem):
+            given = f"{problem.a.dtype} by {problem.b.dtype} into {problem.total.dtype}"
+            return f"it multiplies float16, bfloat16, or 8-bit integers into int32, not {given}"
         return None
 
     def fragments(self, parameters: Parameters) -> tuple[int, int]:
@@ -46,46 +73,55 @@ class TensorCoreGemm(GemmMember):
         raise NotImplementedError
 
     def define_instruction(
-        self, builder: KernelBuilder, kind: str, columns: int, a: Side, b: Side
+        self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
     ) -> None:
-        raise NotImplementedError
+        """Whatever it needs beyond nvidia.cl."""
 
     def _local_bytes(self, problem: GemmProblem, p: Parameters) -> int:
         """A short sum never fills all its stages, and leaves the room to other groups."""
         stages = p["stages"]
         if isinstance(problem.k.extent, int):
             stages = min(
-                stages, max(math.ceil(math.ceil(problem.k.extent / _DEPTH) / p["splits"]), 1)
+                stages,
+                max(math.ceil(math.ceil(problem.k.extent / _depth(problem)) / p["splits"]), 1),
             )
         return int(stages * (p["rows"] + p["columns"]) * _LINE_BYTES)
 
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)
+        units, is_fixed = context.target.compute_units, isinstance(problem.m.extent, int)
         for tile in self.tiles:
             p = dict(zip(PARAMETERS, tile, strict=True))
             if p["columns"] < 64 and problem.b.weights is None:
                 continue  # an N-major operand comes in blocks of 64
             tiles = batch * math.ceil(m / p["rows"]) * math.ceil(n / p["columns"])
-            for splits in split_counts(tiles, k // _DEPTH, context.target.compute_units, 2):
+            for splits in split_counts(tiles, k // _depth(problem), units, 2):
                 if self._local_bytes(problem, p | {"splits": splits}) <= context.target.local_bytes:
-                    yield p | {"splits": splits}
+                    yield p | {"splits": splits, "persistent": False}
+                    is_alone = 2 * _registers(p) > _REGISTERS_PER_UNIT
+                    if splits == 1 and is_alone and (tiles > units or not is_fixed):
+                        yield p | {"splits": splits, "persistent": True}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
         batch, m, n, k = self.sizes(problem, context)
-        rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
+        rows, columns, _, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, target = parameters["splits"], context.target
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
-        each_unit, steps = math.ceil(groups / target.compute_units), math.ceil(k / _DEPTH / splits)
+        each_unit, steps = (
+            math.ceil(groups / target.compute_units),
+            math.ceil(k / _depth(problem) / splits),
+        )
         resident = min(
             each_unit,
             (target.local_bytes + 1024) // (self._local_bytes(problem, parameters) + 1024),
-            max(_REGISTERS_PER_UNIT // (rows * columns + 56 * threads), 1),
+            max(_REGISTERS_PER_UNIT // _registers(parameters), 1),
         )
-        arithmetic, fetching = rows * columns * _DEPTH / self.rate, 3.0 * (rows + columns)
+        arithmetic, fetching = rows * columns * 64 / self.rate, 3.0 * (rows + columns)
         epilogue = rows * columns / 12
         throughput = each_unit * (steps * max(arithmetic, fetching) + epilogue)
         one_step = max(arithmetic + 150 * (not in_flight), 900 / (stages - 1 - in_flight), 250)
         latency = math.ceil(each_unit / resident) * (2000 + steps * one_step + epilogue)
+        latency -= 1000 * (each_unit - 1) * parameters["persistent"]
         cycles = (throughput**3 + latency**3) ** (1 / 3)
         if splits > _MOST_MERGED_SPLITS:
             cycles += 6000 + splits * batch * m * n / 200
@@ -97,33 +133,32 @@ class TensorCoreGemm(GemmMember):
         self, problem: GemmProblem, parameters: Parameters, context: Context
     ) -> list[Kernel]:
         rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
-        splits, dtype, builder = parameters["splits"], problem.a.dtype, context.builder()
-        sides = []
-        for which, extent in zip(OPERANDS, (rows, columns), strict=True):
-            side = computed_side(problem, which, 8, context) or packed_side(
-                problem, which, context, k_major=True, k_multiple=_DEPTH
-            )
-            walks = side.walks(8, extent, _DEPTH)
-            is_raw = all(load.detail.dtype == dtype for load in scalar.loads([side.value]))
-            has_address = is_raw and builder.address(f"address_{which}", walks, side.value)
-            if not has_address:
-                builder.read(f"load_{which}", walks, side.value)
-            name = which.upper()
-            builder.define(**{f"{name}_K_MAJOR": side.k_major, f"{name}_HAS_ADDRESS": has_address})
-            sides.append(side)
+        splits, total, builder = parameters["splits"], problem.total.dtype, context.builder()
+        sides, depth = [tensor_core_side(problem, w, context) for w in OPERANDS], _depth(problem)
+        for side, extent, operand in zip(
+            sides, (rows, columns), (problem.a, problem.b), strict=True
+        ):
+            walks = side.walks(depth // 8, extent, depth)
+            define_fetch(builder, side.which, walks, side.value, operand.dtype)
+            builder.define(**{f"{side.which.upper()}_K_MAJOR": side.k_major})
 
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= _MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
-            aside = context.memory.scratch(dtypes.float32, tiles * splits * rows * columns)
+            aside = context.memory.scratch(total, tiles * splits * rows * columns)
             builder.define(
                 ASIDE=builder.signature.pointer(aside, writes=True),
                 COUNTERS=builder.signature.pointer(context.memory.counters(), writes=True),
             )
         fragment_rows, fragment_columns = self.fragments(parameters)
+        store_width = 8 if sides[1].k_major else 2
+        most_groups = context.target.compute_units * (parameters["persistent"] and splits == 1)
         builder.define(
-            NARROW="to_half8" if dtype == dtypes.float16 else "to_bfloat8",
+            total4_t=c_type(total, 4),
+            run_t=c_type(total, store_width),
+            AS_TOTAL4=f"as_{c_type(total, 4)}",
+            PERSISTENT=most_groups,
             STAGES=stages,
             IN_FLIGHT=in_flight,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
@@ -131,11 +166,10 @@ class TensorCoreGemm(GemmMember):
             FRAGMENT_COLUMNS=fragment_columns,
             MERGES_SPLITS=merges,
         )
-        self.define_instruction(
-            builder, "f16" if dtype == dtypes.float16 else "bf16", columns, *sides
-        )
-        tile = Tile(rows, columns, _DEPTH, splits, threads, 8 if sides[1].k_major else 2, merges)
-        files = ["gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"]
+        define_types(builder, problem.a.dtype, problem.b.dtype)
+        self.define_instruction(builder, problem, columns, *sides)
+        tile = Tile(rows, columns, depth, splits, threads, store_width, merges, most_groups)
+        files = ["fragments.cl", "gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, context)
 
 
@@ -164,11 +198,6 @@ class MmaGemm(TensorCoreGemm):
         per_warp = parameters["rows"] * parameters["columns"] * 32 // parameters["threads"]
         warp_columns = 64 if per_warp >= 64 * 64 else 32
         return per_warp // warp_columns // 16, warp_columns // 8
-
-    def define_instruction(
-        self, builder: KernelBuilder, kind: str, columns: int, a: Side, b: Side
-    ) -> None:
-        builder.define(PTX_TYPE=f'"{kind}"')
 
 
 class WgmmaGemm(TensorCoreGemm):
@@ -201,17 +230,21 @@ class WgmmaGemm(TensorCoreGemm):
         return parameters["rows"] * 2 // parameters["threads"], parameters["columns"] // 8
 
     def define_instruction(
-        self, builder: KernelBuilder, kind: str, columns: int, a: Side, b: Side
+        self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
     ) -> None:
         """The instruction lists every register, which the preprocessor cannot count out."""
         count = columns // 2
         registers = ", ".join(f"%{n}" for n in range(count))
+        types = ptx_types(problem.a.dtype, problem.b.dtype)
+        if problem.a.dtype in dtypes.BYTES:
+            kind, modifiers = f"k32.s32.{types}", "1"
+        else:
+            kind, modifiers = f"k16.f32.{types}", f"1, 1, 1, {1 - a.k_major}, {1 - b.k_major}"
         instruction = (
-            f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
-            f"{{{registers}}}, %{count}, %{count + 1}, 1, 1, 1, "
-            f"{int(not a.k_major)}, {int(not b.k_major)};"
+            f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}{kind} "
+            f"{{{registers}}}, %{count}, %{count + 1}, {modifiers};"
         )
-        builder.macro("REGISTERS(totals)", ", ".join(f'"+f"(totals[{n}])' for n in range(count)))
+        builder.macro("REGISTERS(totals)", ", ".join(f"TOTAL(totals[{n}])" for n in range(count)))
         builder.macro(
             "WGMMA(totals, a, b)",
             f'asm volatile("{instruction}" : REGISTERS(totals) : "l"(a), "l"(b))',

@@ -1,8 +1,8 @@
 // Which part of the product a group computes. Groups that run together share rows of A.
 
-#define FIND_TILE                                                                                  \
-  const size_t group = get_group_id(0);                                                            \
-  const uint tile = (uint)group / SPLITS, split = (uint)group % SPLITS;                            \
+#define TILES ((uint)BATCH * (uint)ROW_TILES * (uint)COLUMN_TILES)
+#define FIND_TILE(group)                                                                           \
+  const uint tile = (uint)(group) / SPLITS, split = (uint)(group) % SPLITS;                        \
   const index_t n0 = (index_t)(tile % (uint)COLUMN_TILES) * COLUMNS;                               \
   const uint row_tile = tile / (uint)COLUMN_TILES;                                                 \
   const index_t batch = BATCH == 1 ? 0 : row_tile / (uint)ROW_TILES;                               \

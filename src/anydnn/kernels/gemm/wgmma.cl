@@ -16,7 +16,7 @@ INLINE ulong describe(uint operand, bool k_major, uint k) {
 
 INLINE void publish_stage(void) { PTX("fence.proxy.async.shared::cta;"); }
 
-INLINE void start_multiplying(uint stage, float *totals) {
+INLINE void start_multiplying(uint stage, total_t *totals) {
   const uint first_row = get_local_id(0) / 128 * FRAGMENT_ROWS * 64;
   PTX("//HOPPER wgmma.fence.sync.aligned;");
   UNROLL for (uint k = 0; k < 64; k += 16)
@@ -26,12 +26,12 @@ INLINE void start_multiplying(uint stage, float *totals) {
   PTX("//HOPPER wgmma.commit_group.sync.aligned;");
 }
 
-INLINE void finish_multiplying(uint stage, float *totals) {
+INLINE void finish_multiplying(uint stage, total_t *totals) {
   asm volatile("//HOPPER wgmma.wait_group.sync.aligned %0;" :: "n"(IN_FLIGHT) : "memory");
 }
 
 // Naming the registers keeps the compiler from reading them before the wait.
-INLINE void drain(float *totals) {
+INLINE void drain(total_t *totals) {
   UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
     asm volatile("//HOPPER wgmma.wait_group.sync.aligned 0;"
                  : REGISTERS((totals + i * FRAGMENT_COLUMNS * 4)) :: "memory");

@@ -1,0 +1,239 @@
+"""The groups that are built around a reduction, a product, a scan, a sort or a scatter."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from anydnn.compiler.groups import Group, Member, MisalignedError, Region, position_of
+from anydnn.compiler.inline import Inliner
+from anydnn.compiler.markers import Attend, Recomputed, Weight
+from anydnn.compiler.rewrite import ANCHORS
+from anydnn.expr import scalar
+from anydnn.expr.index import Variable
+from anydnn.expr.scalar import Scalar
+from anydnn.expr.size import index_of, indices_of, same, same_shape
+from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
+from anydnn.graph.movement import (
+    At,
+)
+from anydnn.graph.node import Value, in_order
+from anydnn.kernels import problems
+from anydnn.kernels.problems import GemmOperand, Problem, Reduction, Store
+from anydnn.tensor.dtype import float32
+
+
+class ReduceGroup(Group):
+    """Reductions over the same rows, values for each row, and values for each element."""
+
+    def start(self, value: Value) -> None:
+        assert isinstance(value.op, Reduce)
+        (self.domain,), self.reduced = value.operands, value.op.axes
+        self.at = self._span(self.domain)
+        self.columns = tuple(
+            axis for axis in self.axes if axis.index in [self.at[a] for a in self.reduced]
+        )
+        self.rows = tuple(axis for axis in self.axes if axis not in self.columns)
+        self.row_count = value.size
+        self.stages: list[list[Reduction]] = []
+        self.may_revisit_rows = True
+        self.add_reduction(value)
+
+    def fits(self, value: Value) -> bool:
+        assert isinstance(value.op, Reduce)
+        return (
+            value.op.axes == self.reduced
+            and same_shape(value.operands[0].shape, self.domain.shape)
+            and scalar.in_registers(value.dtype) == self.stages[0][0].result.dtype
+        )
+
+    def add_reduction(self, value: Value) -> None:
+        assert isinstance(value.op, Reduce)
+        (x,), combine = value.operands, value.op.combine
+
+        def build(inliner: Inliner) -> Scalar:
+            term = inliner.element(x, self.at)
+            if not self.may_revisit_rows and any(
+                step.kind == "parameter" for step in scalar.operands_first([term])
+            ):
+                raise MisalignedError
+            return term
+
+        term, stage = self._build(build)
+        name = f"result{sum(map(len, self.stages))}"
+        result = scalar.parameter(name, value.dtype, [axis.index for axis in self.rows])
+        self.stages += [[]] if stage == len(self.stages) else []
+        self.stages[stage].append(
+            Reduction(result, combine, identity_of(combine, value.dtype), term)
+        )
+        at = tuple(0 if axis in self.reduced else position for axis, position in enumerate(self.at))
+        self._enter(value, Member(at, result, stage + 1))
+        self.sizes.add(x.size)
+        self.aligned.setdefault(x, self.at)
+        if x not in self.region.stored:
+            self._align(x, self.at)
+
+    def admits(self, value: Value) -> bool:
+        return self.may_revisit_rows or same(value.size, self.row_count)
+
+    def shared_elements(self) -> list[Scalar]:
+        for_elements = (
+            m.element for value, m in self.members.items() if not same(value.size, self.row_count)
+        )
+        return [*(reduction.term for stage in self.stages for reduction in stage), *for_elements]
+
+    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+        for_rows = tuple(
+            store for value, store in stores.items() if same(value.size, self.row_count)
+        )
+        for_elements = tuple(store for store in stores.values() if store not in for_rows)
+        return problems.ReduceProblem(
+            for_rows, self.rows, self.columns, tuple(map(tuple, self.stages)), for_elements
+        )
+
+
+class GemmGroup(Group):
+    def start(self, value: Value) -> None:
+        a, b = value.operands
+        batch, m, n = (
+            Variable(name, extent)
+            for name, extent in zip("bmn", indices_of(value.shape), strict=True)
+        )
+        self.k = Variable("k", index_of(a.shape[2]))
+        self.a = self._operand(a, (batch, m, self.k), value)
+        self.b = self._operand(b, (batch, self.k, n), value)
+        self.total = self._anchor(value, (batch, m, n))
+
+    def _operand(self, x: Value, axes: Sequence[Variable], product: Value) -> GemmOperand:
+        buffers = self.region.buffers
+        self.sizes.add(x.size)
+        dtype = self._factor_type(x, product)
+        if isinstance(x.op, Weight):
+            return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
+        element = self._read(x, tuple(map(position_of, axes)))
+        return GemmOperand(dtype, scalar.convert(element, scalar.in_registers(product.dtype)))
+
+    def shared_elements(self) -> list[Scalar]:
+        return [operand.value for operand in (self.a, self.b) if operand.value]
+
+    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+        batch, m, n = self.axes
+        return problems.GemmProblem(
+            tuple(stores.values()), batch, m, n, self.k, self.a, self.b, self.total
+        )
+
+
+class AttentionGroup(Group):
+    def start(self, value: Value) -> None:
+        assert isinstance(value.op, Attend)
+        self.op, (scores, values, *factor) = value.op, value.operands
+        names = ("batch", "row", "feature", "column")
+        extents = indices_of([*value.shape, values.shape[1]])
+        batch, row, feature, self.column = map(Variable, names, extents)
+        b, i, e, j = map(position_of, (batch, row, feature, self.column))
+        inside = in_order(
+            [scores], lambda n: () if isinstance(n.op, (Recomputed, *ANCHORS)) else n.operands
+        )
+        self.products: list[problems.InnerProduct] = []
+        factors = [values]
+        for node in (node for node in inside if isinstance(node.op, Recomputed)):
+            name, (first, second) = f"product{len(self.products)}", node.operands
+            depth = Variable("depth", index_of(first.shape[2]))
+            m, n = (j, i) if self.op.transposed else (i, j)
+            sides = [
+                self._factor(first, (b, m, position_of(depth))),
+                self._factor(second, (b, position_of(depth), n)),
+            ]
+            result = scalar.parameter(name, float32, [a.index for a in (batch, row, self.column)])
+            left, right = sides[::-1] if self.op.transposed else sides
+            self.products.append(problems.InnerProduct(depth, left, right, result))
+            self.handed[node.results[0]] = result
+            factors += node.operands
+        at = (b, j, i) if self.op.transposed else (b, i, j)
+        self.score, *self.factor = (self._read(x, at) for x in (scores, *factor))
+        self.values = self._factor(values, (b, j, e))
+        types = {self._factor_type(x, value) for x in factors}
+        self.dtype = types.pop() if len(types) == 1 else float32
+        self.total = self._anchor(value, (batch, row, feature))
+        self.statistics = value.node.results[1:]
+        for n, x in enumerate(self.statistics):
+            result = scalar.parameter(f"statistic{n}", float32, [batch.index, row.index])
+            self.members[x] = Member((b, i, 0), result)
+        self.unreadable.update(self.statistics)
+
+    def _factor(self, x: Value, at: At) -> Scalar:
+        self.sizes.add(x.size)
+        return scalar.convert(self._read(x, at), float32)
+
+    def shared_elements(self) -> list[Scalar]:
+        sides = (side for product in self.products for side in (product.left, product.right))
+        return [*sides, self.score, *self.factor, self.values]
+
+    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+        batch, row, feature = self.axes
+        return problems.AttentionProblem(
+            tuple(store for value, store in stores.items() if value not in self.unreadable),
+            *(batch, row, self.column, feature),
+            self.dtype,
+            tuple(self.products),
+            self.score,
+            self.values,
+            self.total,
+            tuple(self.members[x].element for x in self.statistics),
+            tuple(store for value, store in stores.items() if value in self.unreadable),
+            next(iter(self.factor), None),
+            self.op.zeroes_nan_rows,
+        )
+
+
+class MatrixGroup(Group):
+    """A scan, a sort or a scatter."""
+
+    def start(self, value: Value) -> None:
+        row, column = (
+            Variable(name, extent)
+            for name, extent in zip("rc", indices_of(value.shape), strict=True)
+        )
+        self.op = value.op
+        self.inputs = [self._read(value.operands[0], (position_of(row), position_of(column)))]
+        if isinstance(value.op, Scatter):
+            _, keys, updates = value.operands
+            self.entry = Variable("e", index_of(keys.shape[0]))
+            entry = position_of(self.entry)
+            self.inputs += [
+                self._read(keys, (entry,)),
+                self._read(updates, (entry, position_of(column))),
+            ]
+        self.result = self._anchor(value, (row, column))
+
+    def shared_elements(self) -> list[Scalar]:
+        return self.inputs
+
+    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+        op = self.op
+        written = tuple(stores.values())
+        (row, column) = self.axes
+        first = self.inputs[0]
+        if isinstance(op, Sort):
+            return problems.SortProblem(written, row, column, first, op.descending, self.result)
+        if isinstance(op, Scan):
+            reduction = Reduction(
+                self.result, op.combine, identity_of(op.combine, first.dtype), first
+            )
+            return problems.ScanProblem(written, row, column, reduction)
+        assert isinstance(op, Scatter)
+        _, key, update = self.inputs
+        return problems.ScatterProblem(
+            written, row, column, self.entry, first, key, update, op.combine, self.result
+        )
+
+
+def new_group(value: Value, region: Region) -> Group:
+    kinds: dict[type, type[Group]] = {
+        Reduce: ReduceGroup,
+        Matmul: GemmGroup,
+        Attend: AttentionGroup,
+    }
+    kinds |= dict.fromkeys((Scan, Sort, Scatter), MatrixGroup)
+    group = kinds.get(type(value.op), Group)(region)
+    group.start(value)
+    return group

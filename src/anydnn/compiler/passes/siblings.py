@@ -1,0 +1,106 @@
+"""Makes one product of several that share their input and are then cut into heads: Q, K and V."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from anydnn.compiler.rewrite import known_before_the_run, rewrite, users_of
+from anydnn.compiler.settings import Settings
+from anydnn.expr.size import same, same_shape
+from anydnn.graph import movement
+from anydnn.graph.compute import Map, Matmul
+from anydnn.graph.leaves import constant
+from anydnn.graph.movement import Concat, Permute, Reshape
+from anydnn.graph.node import Node, Value
+from anydnn.graph.trace import Graph
+
+_VECTOR = 16
+
+
+@dataclass(eq=False)
+class _Projection:
+    product: Value
+    bias: Value | None
+    end: Value
+
+
+def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
+    users, known = users_of(graph), known_before_the_run(graph)
+
+    def after_reshapes(x: Value) -> tuple[Value, Node | None]:
+        """The last of a chain of reshapes, and its only user."""
+        while len(users[x]) == 1 and (user := users[x][0]) and isinstance(user.op, Reshape):
+            x = user.results[0]
+        return x, users[x][0] if len(users[x]) == 1 else None
+
+    def projection(product: Value) -> _Projection | None:
+        found, (x, user), columns = (
+            _Projection(product, None, product),
+            after_reshapes(product),
+            product.shape[2],
+        )
+        if (
+            user
+            and user.op == Map("add", product.dtype)
+            and same_shape(user.results[0].shape, x.shape)
+        ):
+            bias = user.operands[user.operands[0] is x]
+            is_by_column = all(same(n, columns) for n in (bias.size, *bias.shape[-1:], x.shape[-1]))
+            if bias in known and is_by_column and bias.dtype == product.dtype:
+                found = _Projection(product, bias, user.results[0])
+                _, user = after_reshapes(found.end)
+        # Any other use could have been an epilogue, which cannot follow a slice.
+        return found if user and isinstance(user.op, Permute) and columns % _VECTOR == 0 else None
+
+    families: dict[tuple[Node, int], list[_Projection]] = defaultdict(list)
+    for node in graph.nodes():
+        is_linear = isinstance(node.op, Matmul) and node.operands[1] in known
+        if is_linear and node.results[0] not in known and (found := projection(node.results[0])):
+            families[node.operands[0].node, node.operands[0].position].append(found)
+    family_of = {
+        p.end.node: family for family in families.values() if len(family) > 1 for p in family
+    }
+    if not family_of:
+        return graph
+    merged: dict[_Projection, Value] = {}
+
+    def needs(node: Node) -> Sequence[Value]:
+        if not (family := family_of.get(node)):
+            return node.operands
+        weights = [p.product.operands[1] for p in family]
+        return [
+            family[0].product.operands[0],
+            *weights,
+            *(p.bias for p in family if p.bias is not None),
+        ]
+
+    def rule(node: Node, operands: Sequence[Value]) -> Value | None:
+        if not (family := family_of.get(node)):
+            return None
+        if family[0] not in merged:
+            x, weights, biases = (
+                operands[0],
+                operands[1 : 1 + len(family)],
+                iter(operands[1 + len(family) :]),
+            )
+            y = Matmul(family[0].product.dtype)(x, Concat(2)(*weights))
+            if any(p.bias is not None for p in family):
+                zero = constant(0, y.dtype)
+                rows = [
+                    movement.broadcast(zero, [n])
+                    if p.bias is None
+                    else movement.reshape(next(biases), [n])
+                    for p in family
+                    for n in [p.product.shape[2]]
+                ]
+                y = y + Concat(0)(*rows)
+            start = 0
+            for p in family:
+                merged[p] = movement.narrow(y, 2, start, p.product.shape[2])
+                start += int(p.product.shape[2])
+        own = next(p for p in family if p.end.node is node)
+        return movement.reshape(merged[own], own.end.shape)
+
+    return rewrite(graph, rule, needs)

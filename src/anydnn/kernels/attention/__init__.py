@@ -1,0 +1,1 @@
+"""Attention and its gradients: two products in a row, whose middle never reaches memory."""

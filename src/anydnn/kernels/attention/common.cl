@@ -1,0 +1,14 @@
+// What the forms of attention share. A group takes ROWS rows, and the columns STEP at a time. It
+// computes their inner products, turns those into weights, and adds the weighted values to its totals.
+//
+// A softmax keeps each row's highest score so far, and scales its totals down when that grows.
+
+#define FIND_ROWS                                                                                  \
+  const index_t batch = (uint)get_group_id(0) / (uint)ROW_TILES;                                   \
+  const index_t row0 = (index_t)((uint)get_group_id(0) % (uint)ROW_TILES) * ROWS
+
+// What scores are measured from. While a row is all minus infinity, its weights are zeros.
+#define ORIGIN(highest) ((highest) == -INFINITY ? 0.0f : (highest))
+
+// A row's softmax is all NaN or has none: its sum is NaN, or zero because every score was masked.
+#define NORMALISED(total, sum) (!SOFTMAX ? (total) : ZEROES_NAN_ROWS && !((sum) > 0) ? 0.0f : (total) * (1 / (sum)))

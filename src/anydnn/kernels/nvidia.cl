@@ -1,0 +1,71 @@
+// The PTX instructions that NVIDIA's GPUs have from sm_80. Local memory is addressed in bytes.
+
+#define PTX(text) asm volatile(text ::: "memory")
+#define LOCAL_ADDRESS(array) ((uint)(size_t)(array))
+
+// What the thread of this warp whose lane differs by `distance` holds.
+INLINE int from_lane(int x, int distance) {
+  int other;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(x), "r"(distance));
+  return other;
+}
+
+// One instruction rounds two numbers.
+#define ROUND_PAIR(type, bits, low, high) asm("cvt.rn." type "x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high))
+INLINE uint round_pair(bool is_bfloat, float2 x) {
+  uint bits;
+  if (is_bfloat) ROUND_PAIR("bf16", bits, x.s0, x.s1);
+  else ROUND_PAIR("f16", bits, x.s0, x.s1);
+  return bits;
+}
+INLINE ushort8 round_vector(bool is_bfloat, float8 x) {
+  return as_ushort8((uint4)(round_pair(is_bfloat, x.s01), round_pair(is_bfloat, x.s23),
+                            round_pair(is_bfloat, x.s45), round_pair(is_bfloat, x.s67)));
+}
+#define to_half8(x) round_vector(false, x)
+#define to_bfloat8(x) round_vector(true, x)
+#define to_half2(x) as_ushort2(round_pair(false, x))
+#define to_bfloat2(x) as_ushort2(round_pair(true, x))
+
+#ifdef MMA_TYPES
+// Starts to copy `count` bytes, which zeros fill up to 16.
+INLINE void copy_chunk(uint to, __global const void *from, uint count) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(count) : "memory");
+}
+#define COMMIT_COPIES PTX("cp.async.commit_group;")
+#define AWAIT_COPIES(spared) asm volatile("cp.async.wait_group %0;" :: "n"(spared) : "memory")
+
+INLINE void put_chunk(uint to, uint4 bits) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
+               :: "r"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w) : "memory");
+}
+
+// Four blocks of 8 lines of 16 bytes. Each thread points at one line, and gets 4 bytes of each block.
+INLINE uint4 load_blocks(uint line, bool transposed) {
+  uint a, b, c, d;
+  if (transposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(line) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(line) : "memory");
+  return (uint4)(a, b, c, d);
+}
+
+// Adds the product of 16 and 8 lines of 32 bytes to a warp's 16 x 8 totals.
+INLINE void multiply_fragment(total_t *total, uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k" MMA_DEPTH ".row.col." MMA_TOTAL "." MMA_TYPES "." MMA_TOTAL
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : TOTAL(total[0]), TOTAL(total[1]), TOTAL(total[2]), TOTAL(total[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// These two let one group read what another has written.
+#define FENCE_DEVICE PTX("fence.acq_rel.gpu;")
+INLINE uint4 load_past_cache(__global const uint4 *from) {
+  uint a, b, c, d;
+  asm volatile("ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "l"(from) : "memory");
+  return (uint4)(a, b, c, d);
+}
+#endif

@@ -1,0 +1,66 @@
+"""The mma.sync kernels on a CPU driver, with each PTX instruction replaced by plain OpenCL C.
+
+This checks their indexing where there is no GPU. Only a GPU checks the instructions themselves.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from anydnn import ops, runtime
+from anydnn.kernels import accessors
+from tests import test_attention
+from tests.support import Case, kernels_of, noise
+from tests.test_quantized import integers, wide
+
+pytestmark = pytest.mark.large
+
+REGION_BYTES, MOST_GROUPS = 2**19, 256
+
+
+@pytest.fixture
+def emulated(monkeypatch, tmp_path):
+    device, memory = runtime.select_device("cpu"), np.zeros(MOST_GROUPS * REGION_BYTES, np.uint8)
+    where = f"#define HOST_ADDRESS {memory.ctypes.data}UL\n#define REGION_BYTES {REGION_BYTES}\n"
+    text, real = (
+        where + Path(__file__).with_name("emulated_nvidia.cl").read_text(),
+        accessors.template_text,
+    )
+    monkeypatch.setattr(accessors, "template_text", lambda f: text if f == "nvidia.cl" else real(f))
+    target = replace(
+        device.target.portable(), nvidia_sm=80, local_bytes=163 * 1024, compute_units=2
+    )
+    monkeypatch.setattr(device, "target", target)
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    yield device
+    device.synchronize()
+
+
+@pytest.mark.parametrize(
+    "parameters", [{"rows": 64}, {"rows": 64, "splits": 2}, {"persistent": True}], ids=str
+)
+def test_products(emulated, parameters):
+    case, a, b = Case(), noise(300, 136, dtype="float16"), noise(136, 264, dtype="float16")
+    wanted = a.astype(np.float64) @ b.astype(np.float64)
+    case.expect(case.input(a) @ b, wanted, 5e-4)
+    case.expect(case.input(a.T.copy()).T @ case.input(b), wanted, 5e-4)
+    a, b = integers("uint8", 300, 272), integers("int8", 272, 264)
+    case.expect(ops.integer_matmul(case.input(a), case.input(b)), wide(a) @ wide(b), 0)
+    case.expect(ops.integer_matmul(case.input(b.T.copy()), b), wide(b.T) @ wide(b), 0)
+    network = case.check(device=emulated, kernels={"gemm": ("gemm_mma", parameters)})
+    assert "gemm_mma" in kernels_of(network)
+
+
+@pytest.mark.parametrize(
+    ("test", "dtype"),
+    [
+        (test_attention.test_as_exporters_spell_it, "float16"),
+        (test_attention.test_gradients_with_dropout, "bfloat16"),
+        (test_attention.test_lengths_that_change, "float16"),
+        (test_attention.test_a_nan_or_an_empty_row_shows_as_it_would_unfused, "float16"),
+    ],
+)
+def test_attention_kernels(emulated, test, dtype):
+    test(emulated, "attention_mma", dtype)
