@@ -5,11 +5,6 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-ROUNDS = 7
-TURN_SECONDS = 0.3
-PAUSE_SECONDS = 0.1
-"""Lets the last contender's threads stop spinning."""
-
 
 class Contender(NamedTuple):
     run: Callable[[], object]
@@ -23,16 +18,21 @@ class Contender(NamedTuple):
         return (time.perf_counter() - start) / runs
 
 
-def time_in_turn(*contenders: Contender) -> list[float]:
-    """For each, the median over rounds of its seconds per run."""
+def time_in_turn(
+    *contenders: Contender, rounds: int = 7, turn: float = 0.3, pause: float = 0.1
+) -> list[float]:
+    """For each, the median over rounds of its seconds per run.
+
+    A turn lasts about `turn` seconds, after a pause in which the last one's threads stop spinning.
+    """
     counts = []
     for contender in contenders:
         contender.seconds_per_run(3)  # Compiling and tuning happen here.
-        counts.append(max(2, round(TURN_SECONDS / contender.seconds_per_run(2))))
+        counts.append(max(2, round(turn / contender.seconds_per_run(2))))
     samples: list[list[float]] = [[] for _ in contenders]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for contender, runs, seconds in zip(contenders, counts, samples, strict=True):
-            time.sleep(PAUSE_SECONDS)
+            time.sleep(pause)
             contender.seconds_per_run(1)  # Wakes its threads, and refills the caches.
             seconds.append(contender.seconds_per_run(runs))
     return [statistics.median(seconds) for seconds in samples]

@@ -14,9 +14,9 @@ REPOSITORY = "distilbert/distilgpt2"
 class Decoder(torch.nn.Module):
     """From new tokens and past keys and values, to the next logits and present keys and values."""
 
-    def __init__(self):
+    def __init__(self, model=None):
         super().__init__()
-        self.model = transformers.GPT2LMHeadModel.from_pretrained(
+        self.model = model or transformers.GPT2LMHeadModel.from_pretrained(
             REPOSITORY, attn_implementation="eager"
         )
 
@@ -28,8 +28,8 @@ class Decoder(torch.nn.Module):
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
-def export(path):
-    decoder = Decoder().eval()
+def export(path, model=None):
+    decoder = Decoder(model).eval()
     config = decoder.model.config
     names = [f"{layer}.{kind}" for layer in range(config.n_layer) for kind in ("key", "value")]
     past = [torch.zeros(1, config.n_head, 5, config.n_embd // config.n_head) for _ in names]

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 
 from anydnn.errors import InputError
-from anydnn.onnx.saving import replacing
+from anydnn.files import replacing
 from anydnn.tensor.dtype import Array, bfloat16
 
 _NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK")

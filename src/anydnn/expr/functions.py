@@ -115,6 +115,8 @@ FUNCTIONS: dict[str, Function] = {
     "log2": _builtin("log2", np.log2),
     "log1p": _builtin("log1p", np.log1p),
     "erf": _builtin("erf", _erf),
+    # The compiler alone writes this one, and only for float32.
+    "erf_plus_one": Function(lambda x: _erf(x) + 1, {"f": "erf_plus_one_{T}({0})"}, TRANSCENDENTAL),
     "sin": _builtin("sin", np.sin),
     "cos": _builtin("cos", np.cos),
     "tan": _builtin("tan", np.tan),

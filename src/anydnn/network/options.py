@@ -24,8 +24,11 @@ class Options:
     """"float16" or "bfloat16" stores and multiplies float32 tensors in 16 bits."""
     optimize: bool = True
     """False turns off folding and fusion, so that each op has a kernel of its own."""
-    tune: bool = False
-    """Times the candidates for each fixed-size product and reduction, and keeps the fastest."""
+    tune: bool | float = False
+    """Times the candidates for each fixed-size kernel, and keeps the fastest. A number is the
+    budget in seconds for one program; True allows ten minutes."""
+    tuning_file: str | os.PathLike[str] | None = None
+    """Where the results of tuning are read and kept, in place of the cache."""
     profile: bool = False
     """Times each kernel, for `profile()`. Runs then wait for the device."""
     dump_dir: str | os.PathLike[str] | None = None
@@ -56,8 +59,16 @@ class Options:
         for name in ("outputs", "keep_float32"):
             if isinstance(getattr(parsed, name), str):
                 raise InputError(f"{name} must be a list of names, not one name")
+        if not isinstance(parsed.tune, int | float) or not parsed.tune >= 0:
+            raise InputError(
+                f"tune must be True, False or a number of seconds, not {parsed.tune!r}"
+            )
         check_overrides(parsed.kernels)
         return parsed
+
+    @property
+    def tuning_seconds(self) -> float:
+        return 600 if self.tune is True else self.tune
 
     def settings(self, device: Device) -> Settings:
         target = device.target.portable() if self.portable else device.target

@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,8 @@ class Runner:
         self.inputs = list(inputs)
         self.device = select_device(options.device)
         self.stats = Stats()
+        self.tuned: list[dict[str, Any]] = []
+        """What `tune` has measured: each problem, its fastest kernel, and both times."""
         self._build, self._store, self._options = build, store, options
         self._arenas = Arenas(self.device)
         self._programs: deque[_Compiled] = deque(maxlen=MOST_PROGRAMS)
@@ -339,11 +341,13 @@ class Runner:
     def _executable(self, graph: Graph) -> Executable:
         dump = None if self._options.dump_dir is None else Dump(Path(self._options.dump_dir))
         settings = self._options.settings(self.device)
-        tuner = Tuner(self.device, settings.target)
+        tuner = Tuner(self.device, self._options)
         written = DiskCache("sources", f"{settings.target}|{generator_version()}")
         settings = replace(settings, tuned=tuner.lookup, cache=written)
         program = compile_graph(graph, settings, dump.graph if dump else None)
-        if self._options.tune and tuner.tune(program.tasks):
+        tuner.tune(program.tasks, self._options.tuning_seconds)
+        if tuner.measured:
+            self.tuned += [{"problem": key, **asdict(x)} for key, x in tuner.measured.items()]
             program = compile_graph(graph, settings)
         if dump:
             dump.plan(plan(program, graph.scope))

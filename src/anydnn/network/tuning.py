@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
@@ -15,21 +15,22 @@ from anydnn.compiler.program import Task
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.selector import Candidate, rank
+from anydnn.kernels.selector import Candidate, Choice, rank
 from anydnn.kernels.source import generator_version
-from anydnn.kernels.template import COUNTERS, Parameters
+from anydnn.kernels.template import COUNTERS
+from anydnn.network.options import Options
+from anydnn.network.tuning_file import Result, TuningFile, shipped_table
+from anydnn.progress import progress
 from anydnn.runtime import Device, Launch, Memory
-from anydnn.runtime.cache import DiskCache
-from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import Layout
 
 MOST_CANDIDATES = 16
-SECONDS = 600.0
-"""The budget for one program. Problems that it does not reach keep their estimated choice."""
 
 _HOPELESS = 2.5
+_MOST_AT_ONCE = 12
+_NOISE = 0.98
 _REPEATS = 9
 _LAUNCH_GAP = 2e-6
 # Candidates add in different orders, and a 16-bit result rounds that difference up.
@@ -85,40 +86,52 @@ def _agrees(got: Array, wanted: Array) -> bool:
 
 
 class Tuner:
-    """Results are kept on disk by device, driver and kernel version."""
+    """What this driver and these kernels measured comes first, then a table, then older results."""
 
-    def __init__(self, device: Device, target: Target) -> None:
-        self._device = device
-        self._found: dict[str, bytes] = {}
-        self._disk = DiskCache("tuning", f"{target}|{device.driver}|{generator_version()}")
+    def __init__(self, device: Device, options: Options) -> None:
+        path = None if options.tuning_file is None else Path(options.tuning_file)
+        self._device, self._file = device, TuningFile(device, path)
+        self._prefix = "portable " * options.portable
+        self._version = f"{device.driver}, kernels {generator_version()[:12]}"
+        saved = self._file.read(must_exist=not options.tune)
+        self._current = {key: x for key, x in saved.items() if x.version == self._version}
+        self._hints = saved | shipped_table(device.target)
+        self.measured: dict[str, Result] = {}
 
-    def lookup(self, key: str) -> tuple[str, Parameters] | None:
-        saved = self._found.get(key) or self._disk.get(key)
-        return tuple(json.loads(saved)) if saved else None
+    def lookup(self, key: str) -> Choice | None:
+        result = self._current.get(self._prefix + key) or self._hints.get(self._prefix + key)
+        return result and (result.kernel, result.parameters)
 
-    def tune(self, tasks: Mapping[str, Task]) -> bool:
-        """Finds the fastest choice for each task that has none yet, and says if there was any."""
-        deadline = time.monotonic() + SECONDS
-        trials = {
-            key: self._trials(task) for key, task in tasks.items() if self.lookup(key) is None
-        }
-        self._device.build(k.source for each in trials.values() for t in each for k in t.kernels)
-        for number, (key, each) in enumerate(trials.items(), 1):
-            if time.monotonic() > deadline:
-                break
-            seconds = self.measure(tasks[key], each)
-            best = each[seconds.index(min(seconds))].candidate
-            self._found[key] = json.dumps([best.template.name, best.parameters]).encode()
-            self._disk.put(key, self._found[key])
-            _log.info(
-                "tuned %d of %d, %s: %.0f us, from %.0f",
-                number,
-                len(trials),
-                key,
-                min(seconds) * 1e6,
-                seconds[0] * 1e6,
-            )
-        return bool(trials)
+    def tune(self, tasks: Mapping[str, Task], seconds: float) -> None:
+        """Measures the tasks that have no result yet, the heaviest first, until the time is up."""
+        deadline = time.monotonic() + seconds
+        waiting = [key for key in tasks if self._prefix + key not in self._current]
+        if not (waiting and seconds):
+            return
+        waiting.sort(key=lambda key: -tasks[key].context.present(tasks[key].problem.operations))
+        with progress(f"tuning {len(waiting)} kernels", len(waiting)) as advance:
+            start, size = 0, 1
+            while start < len(waiting) and time.monotonic() < deadline:
+                # Many builds at once keep the cores busy, but would overrun a short budget.
+                trials = {key: self._trials(tasks[key]) for key in waiting[start : start + size]}
+                began = time.monotonic()
+                self._device.build(
+                    k.source for ts in trials.values() for t in ts for k in t.kernels
+                )
+                for key, each in trials.items():
+                    self._keep(key, each, self.measure(tasks[key], each))
+                    advance(1)
+                self._file.add(self.measured)
+                start, pace = start + size, (time.monotonic() - began) / size
+                size = max(min(int((deadline - time.monotonic()) / pace / 2), _MOST_AT_ONCE), 1)
+
+    def _keep(self, key: str, trials: Sequence[_Trial], seconds: Sequence[float]) -> None:
+        # A gain within the noise is not worth leaving the default for.
+        best = seconds.index(min(seconds)) if min(seconds) < _NOISE * seconds[0] else 0
+        _, template, parameters = trials[best].candidate
+        result = Result(template.name, dict(parameters), seconds[best], seconds[0], self._version)
+        self._current[self._prefix + key] = self.measured[self._prefix + key] = result
+        _log.info("tuned %s: %.0f us, from %.0f", key, seconds[best] * 1e6, seconds[0] * 1e6)
 
     def _trials(self, task: Task) -> list[_Trial]:
         ranked, _ = rank(task.problem, task.context, task.override)

@@ -6,13 +6,14 @@ import glob
 import os
 import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from anydnn.errors import InputError
+from anydnn.files import replacing
 from anydnn.network.store import release_pages
 from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor.dtype import Array
@@ -39,20 +40,6 @@ def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
             yield attribute.t
         elif attribute.HasField("g"):
             yield from _tensors_in(attribute.g)
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def save(

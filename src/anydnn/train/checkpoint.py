@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from anydnn.errors import InputError, UnsupportedError
-from anydnn.onnx.saving import replacing
+from anydnn.files import replacing
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout

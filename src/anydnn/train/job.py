@@ -12,8 +12,8 @@ from typing import Literal
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.files import replacing
 from anydnn.onnx.model import Model
-from anydnn.onnx.saving import replacing
 from anydnn.tensor.dtype import is_integer
 from anydnn.train import checkpoint, curves, schedules
 from anydnn.train.data import Loader, Samples, split

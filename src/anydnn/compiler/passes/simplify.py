@@ -16,7 +16,7 @@ from anydnn.graph.leaves import Constant, SizeValue, constant, single_number
 from anydnn.graph.movement import Broadcast, Concat, Permute, Reshape
 from anydnn.graph.node import CoreOp, Node, Value
 from anydnn.graph.trace import Graph
-from anydnn.tensor.dtype import computed_as
+from anydnn.tensor.dtype import computed_as, float32
 
 # Anything larger is computed with the weights: once, and only in the layout that a kernel wants.
 _MOST_FOLDED_ELEMENTS = 4096
@@ -59,6 +59,10 @@ def _shortened(node: Node) -> Value | None:
         return x
     if isinstance(op, Map) and op.function in ("multiply", "divide") and is_unchanged:
         return x if single_number(node.operands[1]) == 1 else None
+    if isinstance(op, Map) and op.function == "add" and computed_as(op.dtype) == float32:
+        for erf, one in (node.operands, node.operands[::-1]):
+            if erf.op == Map("erf", op.dtype) and single_number(one) == 1:
+                return movement.reshape(Map("erf_plus_one", op.dtype)(*erf.operands), value.shape)
     return None
 
 

@@ -1,0 +1,79 @@
+"""Tuning results as JSON: the user's own, and the tables that come with anydnn."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from anydnn.errors import InputError
+from anydnn.files import replacing
+from anydnn.runtime import Device, cache_directory
+from anydnn.target import Target
+
+FORMAT = 1
+
+_log = logging.getLogger("anydnn")
+
+
+@dataclass(frozen=True)
+class Result:
+    kernel: str
+    parameters: dict[str, Any]
+    seconds: float
+    default_seconds: float
+    version: str
+    """Of the driver and the kernels that were timed."""
+
+
+def _parse(contents: bytes, origin: object) -> dict[str, Result]:
+    try:
+        saved = json.loads(contents)
+        if saved["format"] <= FORMAT:
+            return {key: Result(**result) for key, result in saved["results"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(f"{origin} is not a tuning file of anydnn: {error!r}") from None
+    raise InputError(
+        f"{origin} is a tuning file of format {saved['format']}, and this anydnn reads up to "
+        f"{FORMAT}; upgrade anydnn"
+    )
+
+
+def shipped_table(target: Target) -> dict[str, Result]:
+    """Cards of one architecture and size share a table."""
+    name = f"sm{target.nvidia_sm}-{target.compute_units}.json"
+    table = resources.files("anydnn.network").joinpath("tables", name)
+    return _parse(table.read_bytes(), name) if table.is_file() else {}
+
+
+class TuningFile:
+    """The device's file in the cache, whose loss costs only time; or one that the user names."""
+
+    def __init__(self, device: Device, path: Path | None) -> None:
+        digest = hashlib.sha256(f"{device.name}|{device.kind}|{FORMAT}".encode()).hexdigest()
+        self._device, self._is_cache = device, path is None
+        self._path = path or cache_directory() / "tuning" / digest[:32] / f"{digest[32:]}.json"
+
+    def read(self, must_exist: bool = False) -> dict[str, Result]:
+        try:
+            return _parse(self._path.read_bytes(), self._path)
+        except (OSError, InputError) as error:
+            if self._is_cache or (isinstance(error, FileNotFoundError) and not must_exist):
+                return {}
+            raise InputError(f"tuning_file: {error}") from None
+
+    def add(self, results: Mapping[str, Result]) -> None:
+        """It reads the file again, since another process may have added to it."""
+        merged = {key: asdict(x) for key, x in sorted({**self.read(), **results}.items())}
+        saved = {"format": FORMAT, "device": self._device.name, "results": merged}
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._path) as file:
+                file.write(json.dumps(saved, indent=1).encode())
+        except OSError as error:
+            _log.warning("the results of tuning cannot be kept: %s", error)
