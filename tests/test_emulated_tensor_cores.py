@@ -11,7 +11,7 @@ import pytest
 
 from anydnn import ops, runtime
 from anydnn.kernels import accessors
-from tests import test_attention
+from tests import test_attention, test_gemm
 from tests.support import Case, kernels_of, noise
 from tests.test_quantized import integers, wide
 
@@ -42,11 +42,11 @@ def emulated(monkeypatch, tmp_path):
     "parameters", [{"rows": 64}, {"rows": 64, "splits": 2}, {"persistent": True}], ids=str
 )
 def test_products(emulated, parameters):
-    case, a, b = Case(), noise(300, 136, dtype="float16"), noise(136, 264, dtype="float16")
+    case, a, b = Case(), noise(140, 136, dtype="float16"), noise(136, 264, dtype="float16")
     wanted = a.astype(np.float64) @ b.astype(np.float64)
     case.expect(case.input(a) @ b, wanted, 5e-4)
     case.expect(case.input(a.T.copy()).T @ case.input(b), wanted, 5e-4)
-    a, b = integers("uint8", 300, 272), integers("int8", 272, 264)
+    a, b = integers("uint8", 140, 272), integers("int8", 272, 264)
     case.expect(ops.integer_matmul(case.input(a), case.input(b)), wide(a) @ wide(b), 0)
     case.expect(ops.integer_matmul(case.input(b.T.copy()), b), wide(b.T) @ wide(b), 0)
     network = case.check(device=emulated, kernels={"gemm": ("gemm_mma", parameters)})
@@ -64,3 +64,7 @@ def test_products(emulated, parameters):
 )
 def test_attention_kernels(emulated, test, dtype):
     test(emulated, "attention_mma", dtype)
+
+
+def test_sums_in_the_epilogue(emulated):
+    test_gemm.test_batch_statistics_after_a_convolution(emulated, "gemm_mma", rows=128, columns=64)

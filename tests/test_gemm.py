@@ -164,3 +164,41 @@ def test_a_member_that_cannot_serve_says_why(device):
         case.check(device=device, kernels={"gemm": "gemm_mma"})
     with pytest.raises(anydnn.InputError, match="not one of"):
         case.check(device=device, kernels={"gemm": "gemm_fastest"})
+
+
+@pytest.mark.parametrize(("device", "member"), list(members("gemm")), ids=short_id)
+def test_batch_statistics_after_a_convolution(device, member, **parameters):
+    case, x, weights = (
+        Case(),
+        noise(3, 16, 16, 12, dtype="float16"),
+        noise(72, 16, 3, 3, dtype="float16"),
+    )
+    y = ops.convolution(
+        case.input(x.astype("f"), format="byxf"), weights.astype("f"), noise(72), padding=1
+    )
+    wanted = convolve(x, weights, (1, 1), [(1, 1)] * 2, (1, 1), 1) + noise(72)[:, None, None]
+    norm, axes = ops.batch_norm_training(y), (0, 2, 3)
+    case.expect(norm.mean, wanted.mean(axes), 1e-4)
+    case.expect(norm.variance, wanted.var(axes), 1e-4)
+    centred = wanted - wanted.mean(axes, keepdims=True)
+    case.expect(norm.output, centred / centred.std(axes, keepdims=True), 1e-3)
+    network = case.check(device=device, precision="float16", kernels={"gemm": (member, parameters)})
+    (product,) = (kernel for kernel in network.plan()["kernels"] if kernel["kernel"] == member)
+    assert ("store_sums_" in product["source"]) == ("mma" in member)
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_products_with_vectors(each_device, precision):
+    t, weights = anydnn.Topology(), noise(300, 70, dtype="float16").astype("f")
+    x, matrix = t.input("x", ("m", 300)), t.input("matrix", (2, 33, 300))
+    t.output("rows", ops.relu(x @ weights), None)
+    t.output("columns", matrix @ weights[:, 0])
+    network = anydnn.Network(
+        t, device=each_device, portable=each_device.kind == "cpu", precision=precision, profile=True
+    )
+    for m in (1, 40, 2, 3, 1):
+        feed = {"x": noise(m, 300), "matrix": noise(2, 33, 300)}
+        results, tolerance = network.run(feed), 1e-3 if precision else 1e-6
+        assert error(results["rows"], np.maximum(wide(feed["x"]) @ weights, 0)) < tolerance
+        assert error(results["columns"], wide(feed["matrix"]) @ weights[:, 0]) < tolerance
+        assert [launch["kernel"] for launch in network.profile()].count("gemv") == 1 + (m <= 2)

@@ -18,8 +18,10 @@ from anydnn.graph.movement import (
 )
 from anydnn.graph.node import Value, in_order
 from anydnn.kernels import problems
-from anydnn.kernels.problems import GemmOperand, Problem, Reduction, Store
-from anydnn.tensor.dtype import float32
+from anydnn.kernels.problems import BLOCK_ROWS, GemmOperand, Problem, Reduction, Store
+from anydnn.tensor.dtype import HALVES, float32
+
+_MOST_BLOCK_SUMS = 3
 
 
 class ReduceGroup(Group):
@@ -113,13 +115,34 @@ class GemmGroup(Group):
         return GemmOperand(dtype, scalar.convert(element, scalar.in_registers(product.dtype)))
 
     def shared_elements(self) -> list[Scalar]:
-        return [operand.value for operand in (self.a, self.b) if operand.value]
+        factors = [operand.value for operand in (self.a, self.b) if operand.value]
+        return [*factors, *(self.members[x].element for x in self.members if x in self.unreadable)]
+
+    def fits(self, value: Value) -> bool:
+        """Sums over blocks of rows, as the pass `split_column_sums` writes them."""
+        (x,), (batch, m, n) = value.operands, self.axes
+        is_narrow = self.a.dtype == self.b.dtype and self.a.dtype in HALVES
+        return (
+            value.op == Reduce("add", (1,))
+            and self.region.settings.sums_in_epilogues(None)
+            and is_narrow
+            and len(self.unreadable) < _MOST_BLOCK_SUMS
+            and batch.extent == 1
+            and indices_of(x.shape) == (m.extent // BLOCK_ROWS, BLOCK_ROWS, n.extent)
+            and self.locate(x, set()) == (m.index // BLOCK_ROWS, m.index % BLOCK_ROWS, n.index)
+        )
+
+    def add_reduction(self, value: Value) -> None:
+        (x,), (_, m, n) = value.operands, self.axes
+        term = self._read(x, (m.index // BLOCK_ROWS, m.index % BLOCK_ROWS, n.index))
+        self._enter(value, Member((m.index // BLOCK_ROWS, 0, n.index), term))
+        self.unreadable.add(value)
+        del self.aligned[value]
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
         batch, m, n = self.axes
-        return problems.GemmProblem(
-            tuple(stores.values()), batch, m, n, self.k, self.a, self.b, self.total
-        )
+        elements, sums = self._apart(stores)
+        return problems.GemmProblem(elements, batch, m, n, self.k, self.a, self.b, self.total, sums)
 
 
 class AttentionGroup(Group):
@@ -170,8 +193,9 @@ class AttentionGroup(Group):
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
         batch, row, feature = self.axes
+        elements, statistics = self._apart(stores)
         return problems.AttentionProblem(
-            tuple(store for value, store in stores.items() if value not in self.unreadable),
+            elements,
             *(batch, row, self.column, feature),
             self.dtype,
             tuple(self.products),
@@ -179,7 +203,7 @@ class AttentionGroup(Group):
             self.values,
             self.total,
             tuple(self.members[x].element for x in self.statistics),
-            tuple(store for value, store in stores.items() if value in self.unreadable),
+            statistics,
             next(iter(self.factor), None),
             self.op.zeroes_nan_rows,
         )

@@ -28,6 +28,7 @@ from anydnn.graph.node import Node, Value, in_order, in_written_order
 
 _BYTES_FOR_A_BUFFER, _BYTES_FOR_SIZES = 16, 256
 _MOST_BUFFERS = 40
+_SMALL_SUM = 2**20
 # Rows of these lengths stay in the cache from one pass to the next, or are too short to share out.
 _CACHED_ROW, _SHORT_ROW, _SMALL_TENSOR = 32768, 256, 65536
 
@@ -174,7 +175,11 @@ class Fusion:
         neighbour = max((self._last_reader.get(x, -1) for x in streams), default=-1)
         spare_bytes = self.settings.target.max_argument_bytes - _BYTES_FOR_SIZES
         room = min(spare_bytes // _BYTES_FOR_A_BUFFER, _MOST_BUFFERS)
-        for place in dict.fromkeys([latest, max(neighbour, latest)]):
+        # Small sums over the same rows, such as two moments' last steps, share a launch.
+        is_small_sum = isinstance(value.op, Reduce) and present(size) <= _SMALL_SUM
+        for place in dict.fromkeys(
+            [latest, max(neighbour, latest), *[len(self.items) - 1] * is_small_sum]
+        ):
             group = self.items[place] if place >= self.first_open else None
             if not isinstance(group, Group):
                 continue
@@ -191,7 +196,7 @@ class Fusion:
     def _add(self, group: Group, value: Value, is_dependent: bool) -> bool:
         try:
             if isinstance(value.op, Reduce):
-                if not (isinstance(group, ReduceGroup) and group.fits(value)):
+                if not group.fits(value):
                     return False
                 group.add_reduction(value)
                 return True

@@ -87,6 +87,13 @@ class Group:
     def shares(self, buffer: Buffer) -> bool:
         return any(load.detail == buffer for load in scalar.loads(self.shared_elements()))
 
+    def fits(self, value: Value) -> bool:
+        """Whether it can take this reduction."""
+        return False
+
+    def add_reduction(self, value: Value) -> None:
+        raise NotImplementedError
+
     def admits(self, value: Value) -> bool:
         return True
 
@@ -173,6 +180,11 @@ class Group:
             return at
         failed.add(value)
         return None
+
+    def _apart(self, stores: Mapping[Value, Store]) -> tuple[tuple[Store, ...], tuple[Store, ...]]:
+        """The stores of the readable members, and those of the others."""
+        others = tuple(store for value, store in stores.items() if value in self.unreadable)
+        return tuple(store for store in stores.values() if store not in others), others
 
     def _factor_type(self, x: Value, product: Value) -> DType:
         precision = self.region.settings.precision_of(product.node.label)

@@ -22,7 +22,7 @@ from anydnn.compiler.rewrite import (
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import present, same
-from anydnn.graph.compute import Elementwise, Gather, Map, Scatter
+from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Scatter
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
@@ -33,7 +33,8 @@ from anydnn.tensor.layout import Format
 
 _MOST_COST, _MOST_SOURCES, _MOST_DEPTH = 200, 12, 40
 _CHEAP = 4
-_CHEAP_ENOUGH_TO_REPEAT = 8
+# Up to here, as for a GELU, computing a value again costs less than writing and reading it.
+_CHEAP_ENOUGH_TO_REPEAT = 24
 _CHEAP_FOR_ONE_NUMBER = 40
 _LONGEST_EPILOGUE = 64
 
@@ -76,6 +77,7 @@ class _Materializer:
         self.stored: set[Value] = set()
         self.inlined: dict[Value, _Inlined] = {}
         self.latest_anchor: dict[Node, int] = {}
+        self.has_updates = bool(graph.updates)
         self.decoded = decoded_weights(self.nodes)
         self.scores = recomputed_scores(self.nodes)
 
@@ -103,6 +105,10 @@ class _Materializer:
             )
         if isinstance(op, Concat) and isinstance(node.operands[0].op, Part):
             return True
+        if isinstance(op, CheckIndex) and self.has_updates:
+            return (
+                len(self.users[value]) > 1
+            )  # Checked again later, it would hold back every update.
         if isinstance(op, Carried):
             return op.position > 0
         is_work = bool(node.operands) and not isinstance(op, View)

@@ -13,6 +13,7 @@ from anydnn.compiler.homes import Buffers
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
 from anydnn.compiler.passes.attention import fuse_attention
+from anydnn.compiler.passes.column_sums import drop_centres, split_column_sums
 from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
 from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
@@ -39,11 +40,13 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (simplify, WHEN_OPTIMIZING),
     (fold_scales, WHEN_OPTIMIZING),
     (widen_thin_inputs, WHEN_OPTIMIZING),
+    (drop_centres, WHEN_OPTIMIZING),
     (expand_whole_primitives, ALWAYS),
     (remove_empty_tensors, ALWAYS),
     (simplify, WHEN_OPTIMIZING),
     (fuse_attention, WHEN_OPTIMIZING),
     (merge_sibling_products, WHEN_OPTIMIZING),
+    (split_column_sums, WHEN_OPTIMIZING),
     (extract_weights, ALWAYS),
     (mark_destinations, ALWAYS),
 )

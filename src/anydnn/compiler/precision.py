@@ -65,12 +65,15 @@ def _needing_float32(nodes: Sequence[Node]) -> set[Value]:
         if isinstance(node.op, Reduce) or (is_pointwise and value in summed and value in amplified):
             summed.update(node.operands)
         # A mask's lowest float must survive until the row's maximum has been subtracted.
-        if (_is_function(node, "exp") and value in summed) or (is_pointwise and value in scores):
+        is_softmax = _is_function(node, "exp") and _is_function(node.operands[0].node, "subtract")
+        if (is_softmax and value in summed) or (is_pointwise and value in scores):
             scores.update(node.operands)
         # A maximum that is compared with its candidates must equal one of them.
         if _is_function(node, "equal"):
             statistics.update(x for x in node.operands if isinstance(x.op, Reduce))
-    return statistics | (summed & amplified) | scores
+    # What a product reads has to fit 16 bits in any case.
+    multiplied = {x for value in _factors(nodes) for x in value.operands}
+    return statistics | ((summed & amplified) - multiplied) | scores
 
 
 def _leading_to(updates: Iterable[Value]) -> set[Value]:

@@ -38,3 +38,9 @@ class Settings:
         name = label.id.removesuffix(":grad") if label else ""
         is_kept = any(name == p or fnmatchcase(name, p) for p in self.keep_float32)
         return None if is_kept else self.precision
+
+    def sums_in_epilogues(self, label: Label | None) -> bool:
+        """Only the tensor-core members can, so no other may be forced."""
+        forced = (x if isinstance(x, str) else x[0] for x in self.kernels.values())
+        is_free = not any(name in ("gemm_portable", "gemv") for name in forced)
+        return is_free and self.target.nvidia_sm >= 80 and self.precision_of(label) is not None

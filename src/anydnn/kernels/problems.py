@@ -11,6 +11,8 @@ from anydnn.expr.index import Index, Variable
 from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first
 from anydnn.tensor.dtype import DType
 
+BLOCK_ROWS = 64
+
 
 def _functions(roots: Iterable[Scalar]) -> int:
     return sum(x.kind == "call" for x in operands_first(roots))
@@ -137,6 +139,8 @@ class GemmProblem(Problem):
     a: GemmOperand
     b: GemmOperand
     total: Scalar
+    block_sums: tuple[Store, ...] = ()
+    """Each of these values is summed over every `BLOCK_ROWS` of m, and stored for the first."""
 
     @property
     def points(self) -> Index:
@@ -149,7 +153,9 @@ class GemmProblem(Problem):
 
     def tuning_key(self) -> str | None:
         factors = [operand.value for operand in (self.a, self.b) if operand.value]
-        key = self._key([(self.batch, self.m, self.n, self.k)], factors, self.stores)
+        key = self._key(
+            [(self.batch, self.m, self.n, self.k)], factors, self.stores + self.block_sums
+        )
         return key and f"{key} in {self.a.dtype}"
 
 

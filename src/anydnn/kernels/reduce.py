@@ -19,6 +19,7 @@ from anydnn.kernels.walk import Access, Walk, accesses
 _THREADS_PER_UNIT, _WARP = 1024, 32
 _CPU_RUN_ELEMENTS = 8192
 _SYMBOLIC_ROW_LENGTH = 128
+_SMALL_VECTORS = 2**18
 
 
 def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
@@ -96,7 +97,10 @@ class Reduce(Template[ReduceProblem]):
             spare = units * _THREADS_PER_UNIT / row_count
             if across_rows:
                 # Enough neighbouring rows stay together to fill a cache line.
-                lanes = power_of_two_below(min(spare, length / 2, threads / min(row_count, 8)))
+                # A small problem makes do with two, if that saves it a second launch.
+                is_small = row_count * length <= _SMALL_VECTORS and length <= 16 * threads
+                together = min(row_count, 2 if is_small else 8)
+                lanes = power_of_two_below(min(spare, length / 2, threads / together))
             else:
                 # A warp at least reads a row together, and each lane has a few vectors if it can.
                 useful = max(length / 4, min(length, _WARP))

@@ -12,6 +12,7 @@ from pathlib import Path
 
 HOPPER_MARK = "//HOPPER "
 """Hides an instruction that needs target sm_90a in a PTX comment until the PTX is retargeted."""
+RESIDENT_MARK = "//RESIDENT "
 
 _MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
 _FUNCTION = re.compile(r"^INLINE\s+\w+\s+(\w+)\(", re.MULTILINE)

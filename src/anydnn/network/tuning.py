@@ -100,7 +100,7 @@ class Tuner:
 
     def lookup(self, key: str) -> Choice | None:
         result = self._current.get(self._prefix + key) or self._hints.get(self._prefix + key)
-        return result and (result.kernel, result.parameters)
+        return (result.kernel, result.parameters) if result else None
 
     def tune(self, tasks: Mapping[str, Task], seconds: float) -> None:
         """Measures the tasks that have no result yet, the heaviest first, until the time is up."""

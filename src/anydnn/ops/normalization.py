@@ -10,7 +10,7 @@ from anydnn.expr.size import ceil_divide, count
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import elementwise, typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
-from anydnn.graph.primitive import primitive
+from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import other_axes, per_channel, require_same_shape
 
@@ -102,6 +102,13 @@ def batch_norm(
     return typed_like(_affine_per_channel(centered * factor, None, shift), x)
 
 
+@whole_primitive
+def rough_mean(x: Value) -> Value:
+    """Each feature's mean over a few samples. Any other numbers would do, but for rounding."""
+    pilot = movement.narrow(x, 0, 0, ceil_divide(x.shape[0], _PILOT_FRACTION))
+    return compute.mean(pilot, other_axes(x))
+
+
 class BatchNormResult(NamedTuple):
     output: Value
     mean: Value
@@ -120,8 +127,7 @@ def batch_norm_training(
     _check_epsilon(epsilon)
     axes, wide = other_axes(x), widen(x)
     # Centred on the mean of a few samples, one pass gives both moments, however large the mean.
-    pilot = movement.narrow(wide, 0, 0, ceil_divide(x.shape[0], _PILOT_FRACTION))
-    center = compute.mean(pilot, axes)
+    center = rough_mean(wide)
     offsets = wide - center
     drift, spread = compute.mean(offsets, axes), compute.mean(offsets * offsets, axes)
     variance = elementwise("maximum", spread - drift * drift, 0.0)

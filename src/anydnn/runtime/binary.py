@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_size_t, c_uint32, c_void_p
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import DeviceError
-from anydnn.kernels.source import HOPPER_MARK
+from anydnn.kernels.source import HOPPER_MARK, RESIDENT_MARK
 from anydnn.runtime import api
 
 if TYPE_CHECKING:
@@ -85,4 +85,12 @@ class Executable:
 
 def retarget_to_sm90a(ptx: bytes) -> bytes:
     """No build option gives the target that `wgmma` needs, but NVIDIA's binaries are PTX text."""
-    return re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HOPPER_MARK.encode(), b"")
+    ptx = re.sub(rb"\.target sm_90\b", b".target sm_90a", ptx).replace(HOPPER_MARK.encode(), b"")
+    return b".entry".join(map(_with_resident_groups, ptx.split(b".entry")))
+
+
+def _with_resident_groups(kernel: bytes) -> bytes:
+    """Nor can OpenCL C ask that so many groups fit a multiprocessor, which caps their registers."""
+    if wanted := re.search(RESIDENT_MARK.encode() + rb"(\d+)", kernel):
+        return re.sub(rb"\.(req|max)ntid.*", rb"\g<0>\n.minnctapersm " + wanted[1], kernel, count=1)
+    return kernel

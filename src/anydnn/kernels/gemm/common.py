@@ -112,6 +112,9 @@ class Tile:
 class GemmMember(Template[GemmProblem]):
     family = "gemm"
 
+    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
+        return "its epilogue cannot sum over rows" if problem.block_sums else None
+
     def sizes(self, problem: GemmProblem, context: Context) -> tuple[int, int, int, int]:
         """The batch, m, n and k to plan for. One that may change is taken to be ample."""
         axes = (problem.batch, problem.m, problem.n, problem.k)

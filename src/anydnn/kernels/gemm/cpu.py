@@ -71,7 +71,7 @@ class CpuGemm(GemmMember):
     name = "gemm_cpu"
 
     def refusal(self, problem: GemmProblem, context: Context) -> str | None:
-        return None if context.on_cpu else "it is written for a CPU"
+        return super().refusal(problem, context) if context.on_cpu else "it is written for a CPU"
 
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)

@@ -49,7 +49,7 @@ class Gemv(GemmMember):
         extents = (problem.m.extent, problem.n.extent)
         if not any(isinstance(extent, int) and extent <= MOST_VECTORS for extent in extents):
             return f"it multiplies a matrix by at most {MOST_VECTORS} vectors"
-        return None
+        return super().refusal(problem, context)
 
     def candidates(self, problem: GemmProblem, context: Context) -> Iterable[Parameters]:
         reduction = _as_reduction(problem, replace(context, memory=Unplaced()))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from anydnn.expr import index
+from anydnn.expr import index, scalar
 from anydnn.expr.index import ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel, KernelBuilder
@@ -22,9 +22,10 @@ from anydnn.kernels.gemm.common import (
     split_counts,
 )
 from anydnn.kernels.nvidia import CHUNK_BYTES, define_fetch, define_types, ptx_types
-from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.source import HOPPER_MARK
+from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
+from anydnn.kernels.source import HOPPER_MARK, RESIDENT_MARK
 from anydnn.kernels.template import COUNTERS, Context, Parameters
+from anydnn.kernels.walk import Walk
 from anydnn.tensor import dtype as dtypes
 
 _LINE_BYTES = 128
@@ -53,6 +54,25 @@ def tensor_core_side(problem: GemmProblem, which: Which, context: Context) -> Si
         return packed_side(problem, which, context, k_major=True, k_multiple=_depth(problem))
     # The hardware transposes 16-bit numbers alone.
     return replace(side, k_major=True) if problem.a.dtype in dtypes.BYTES else side
+
+
+def _define_block_sums(
+    builder: KernelBuilder, problem: GemmProblem, rows: int, columns: int
+) -> None:
+    sums = problem.block_sums
+    builder.define(SUMS=len(sums), BLOCK_ROWS=BLOCK_ROWS)
+    if sums:
+        batch, m = Walk("batch", (problem.batch,)), Walk("m", (problem.m,), tile=rows)
+        terms = [store.value for store in sums]
+        vectors = Walk("n", (problem.n,), 8, tile=columns)
+        builder.read_many(
+            "load_terms", [batch, m, vectors], terms, [0] * len(sums), [problem.total]
+        )
+        given = [
+            scalar.parameter(f"sum{n}", dtypes.float32, [problem.n.index]) for n in range(len(sums))
+        ]
+        stores = [store._replace(value=x) for store, x in zip(sums, given, strict=True)]
+        builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
 
 
 class TensorCoreGemm(GemmMember):
@@ -87,6 +107,11 @@ class TensorCoreGemm(GemmMember):
             )
         return int(stages * (p["rows"] + p["columns"]) * _LINE_BYTES)
 
+    def _resident(self, problem: GemmProblem, p: Parameters, context: Context) -> int:
+        """How many groups a multiprocessor has room for."""
+        by_memory = (context.target.local_bytes + 1024) // (self._local_bytes(problem, p) + 1024)
+        return max(min(by_memory, _REGISTERS_PER_UNIT // _registers(p)), 1)
+
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)
         units, is_fixed = context.target.compute_units, isinstance(problem.m.extent, int)
@@ -96,10 +121,19 @@ class TensorCoreGemm(GemmMember):
                 continue  # an N-major operand comes in blocks of 64
             tiles = batch * math.ceil(m / p["rows"]) * math.ceil(n / p["columns"])
             for splits in split_counts(tiles, k // _depth(problem), units, 2):
-                if self._local_bytes(problem, p | {"splits": splits}) <= context.target.local_bytes:
+                if self._local_bytes(
+                    problem, p | {"splits": splits}
+                ) <= context.target.local_bytes and (
+                    splits <= _MOST_MERGED_SPLITS or not problem.block_sums
+                ):
                     yield p | {"splits": splits, "persistent": False}
                     is_alone = 2 * _registers(p) > _REGISTERS_PER_UNIT
-                    if splits == 1 and is_alone and (tiles > units or not is_fixed):
+                    if (
+                        splits == 1
+                        and is_alone
+                        and not problem.block_sums
+                        and (tiles > units or not is_fixed)
+                    ):
                         yield p | {"splits": splits, "persistent": True}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
@@ -111,11 +145,7 @@ class TensorCoreGemm(GemmMember):
             math.ceil(groups / target.compute_units),
             math.ceil(k / _depth(problem) / splits),
         )
-        resident = min(
-            each_unit,
-            (target.local_bytes + 1024) // (self._local_bytes(problem, parameters) + 1024),
-            max(_REGISTERS_PER_UNIT // _registers(parameters), 1),
-        )
+        resident = min(each_unit, self._resident(problem, parameters, context))
         arithmetic, fetching = rows * columns * 64 / self.rate, 3.0 * (rows + columns)
         epilogue = rows * columns / 12
         throughput = each_unit * (steps * max(arithmetic, fetching) + epilogue)
@@ -151,14 +181,15 @@ class TensorCoreGemm(GemmMember):
                 ASIDE=builder.signature.pointer(aside, writes=True),
                 COUNTERS=builder.signature.pointer(context.memory.counters(), writes=True),
             )
+        _define_block_sums(builder, problem, rows, columns)
         fragment_rows, fragment_columns = self.fragments(parameters)
-        store_width = 8 if sides[1].k_major else 2
         most_groups = context.target.compute_units * (parameters["persistent"] and splits == 1)
         builder.define(
             total4_t=c_type(total, 4),
-            run_t=c_type(total, store_width),
+            run_t=c_type(total, 8),
             AS_TOTAL4=f"as_{c_type(total, 4)}",
             PERSISTENT=most_groups,
+            RESIDENT=f'"{RESIDENT_MARK}{self._resident(problem, parameters, context) if __import__("os").environ.get("BOUND") else 1}"',
             STAGES=stages,
             IN_FLIGHT=in_flight,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
@@ -168,7 +199,7 @@ class TensorCoreGemm(GemmMember):
         )
         define_types(builder, problem.a.dtype, problem.b.dtype)
         self.define_instruction(builder, problem, columns, *sides)
-        tile = Tile(rows, columns, depth, splits, threads, store_width, merges, most_groups)
+        tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups)
         files = ["fragments.cl", "gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, context)
 

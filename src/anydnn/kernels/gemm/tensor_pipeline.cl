@@ -67,25 +67,52 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   if (!merge_splits(aside, COUNTERS + tile, split, totals, stages)) return;
 #endif
 
+#if SUMS
+  // The stages make way for a sum over each fragment's 16 rows.
+  __local float *fragment_sums = (__local float *)stages;
+  barrier(CLK_LOCAL_MEM_FENCE);
+#endif
   UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
-    UNROLL for (int lower = 0; lower < 2; lower++) {
-      const index_t m = m0 + FRAGMENT_ROW(warp, i) + lower * 8 + lane / 4, n = n0 + FIRST_COLUMN(warp);
-      UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += B_K_MAJOR ? 4 : 1) {
-        const total_t *t = totals + (i * FRAGMENT_COLUMNS + j) * 4 + lower * 2;
-#if B_K_MAJOR
-        const run_t run = NEIGHBOURS(run_t, t);
-        store(split, batch, m, n + j * 8 + lane % 4 * 8, &run);
-#else
-        const run_t run = (run_t)(t[0], t[1]);
-        store(split, batch, m, n + j * 8 + lane % 4 * 2, &run);
+    UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += 4) {
+      const uint row = FRAGMENT_ROW(warp, i), column = FIRST_COLUMN(warp) + j * 8 + lane % 4 * 8;
+      run_t runs[2];
+      UNROLL for (int lower = 0; lower < 2; lower++) {
+        runs[lower] = NEIGHBOURS(run_t, totals + (i * FRAGMENT_COLUMNS + j) * 4 + lower * 2);
+#if !B_K_MAJOR
+        runs[lower] = as_float8(trade_pairs(as_int8(runs[lower])));
 #endif
       }
+#if SUMS
+      float8 terms[2][SUMS];
+      UNROLL for (int lower = 0; lower < 2; lower++)
+        load_terms(batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower, terms[lower]);
+#endif
+      UNROLL for (int lower = 0; lower < 2; lower++)
+        store(split, batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower);
+#if SUMS
+      UNROLL for (int s = 0; s < SUMS; s++)
+        fragment_sums[(row / 16 * SUMS + s) * COLUMNS + column + lane / 4] = down_columns(terms[0][s] + terms[1][s]);
+#endif
     }
+
+#if SUMS
+  barrier(CLK_LOCAL_MEM_FENCE);
+  for (uint place = get_local_id(0); place < ROWS / BLOCK_ROWS * COLUMNS; place += THREADS) {
+    const uint row = place / COLUMNS * BLOCK_ROWS, column = place % COLUMNS;
+    float sums[SUMS];
+    UNROLL for (int s = 0; s < SUMS; s++) {
+      sums[s] = 0;
+      UNROLL for (int i = 0; i < BLOCK_ROWS / 16; i++) sums[s] += fragment_sums[((row / 16 + i) * SUMS + s) * COLUMNS + column];
+    }
+    store_sums(m0 + row, n0 + column, sums);
+  }
+#endif
 }
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
   // Declared here, not passed in: only so does the driver allow more than 48 KB.
   __local int stages[LOCAL_BYTES / 4] __attribute__((aligned(1024)));
+  PTX(RESIDENT);
   uint group = get_group_id(0);
   fetch_first_slices(ARGUMENTS, LOCAL_ADDRESS(stages), group);
 #if PERSISTENT
