@@ -19,7 +19,7 @@ from anydnn.graph.node import Label, Value
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.custom import user_kernel
 from anydnn.kernels.problems import Problem, Store
-from anydnn.kernels.selector import Selection, select
+from anydnn.kernels.selector import Selection, family_of, select
 from anydnn.kernels.template import Context
 from anydnn.tensor import dtype as dtypes
 
@@ -63,6 +63,7 @@ class Emitter:
         self.implementations: dict[Label, Implementation] = {}
         self.tasks: dict[str, Task] = {}
         self.contents: dict[Buffer, str] = {}
+        self._overridden: set[str] = set()
         self._selections = Selections(self.settings.cache)
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
@@ -84,6 +85,14 @@ class Emitter:
             if value.node.label
         }
         return tuple(steps)
+
+    def check_overrides(self) -> None:
+        for label, implementation in self.implementations.items():
+            if label.id in self.settings.kernels.keys() - self._overridden:
+                raise UnsupportedError(
+                    f"{label}: the kernel {self.settings.kernels[label.id]} cannot take the place "
+                    f"of {implementation.name}"
+                )
 
     def _custom(self, item: CustomItem) -> Kernel:
         op, label = item.node.op, item.node.label
@@ -130,8 +139,16 @@ class Emitter:
             size >= _NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
         )
         context = Context(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
-        keys = (*(label.id for label in group.labels), problem.family)
-        override = next((settings.kernels[key] for key in keys if key in settings.kernels), None)
+        ids = (*(label.id for label in group.labels), problem.family)
+        # A node's views and casts may lie in other kernels, for which its template is not meant.
+        keys = [
+            k
+            for k in ids
+            if k in settings.kernels
+            and (k == problem.family or family_of(settings.kernels[k]) == problem.family)
+        ]
+        override = settings.kernels[keys[0]] if keys else None
+        self._overridden.update(keys)
         measured = None
         if key := problem.tuning_key():
             self.tasks.setdefault(key, Task(problem, context, override, self.buffers.nbytes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from anydnn.compiler.bundles import bundle_maps
 from anydnn.compiler.emit import Emitter, sequences
 from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
@@ -75,10 +76,13 @@ def compile_graph(
     fusion.place(graph.roots)
     for sequence in sequences(fusion):
         update_in_place(sequence, may_fault=sequence is fusion and bool(buffers.faults))
+        if settings.optimize:
+            bundle_maps(sequence)
 
     homes = {name: fusion.region.homes[value] for name, value in graph.outputs.items()}
     emitter = Emitter(fusion, (home.buffer for home in homes.values()))
     stages = _split_at_reads(emitter.steps(fusion))
+    emitter.check_overrides()
     outside = {*buffers.lasting, *(home.buffer for home in homes.values())}
     limit = settings.target.max_buffer_bytes
     arenas = plan_memory(stages, buffers.nbytes, outside, graph.scope, limit)

@@ -1,6 +1,12 @@
 // Computes each element on its own. On a GPU a thread takes one vector. On a CPU a group is one
 // thread with a run of vectors, long enough to hide the cost of scheduling it.
+//
+// Several small maps may share a launch, each with a range of the groups.
+
+#define PART(compute, first_group, vectors, width, run)                                            \
+  FOR_EACH_IN_RUN(vector, (group - first_group) * THREADS + (index_t)get_local_id(0), run, vectors) compute(vector * width);
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
-  FOR_EACH_OWN(vector, VECTORS) compute(vector * WIDTH);
+  const index_t group = get_group_id(0);
+  PARTS
 }

@@ -38,11 +38,21 @@ class Map(Template[MapProblem]):
     def kernels(
         self, problem: MapProblem, parameters: Parameters, context: Context
     ) -> list[Kernel]:
-        walk = vector_walk("position", problem.axes, accesses((), problem.stores), context)
-        threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
-        builder = context.builder()
-        builder.define(VECTORS=walk.vectors, WIDTH=walk.width, RUN=run)
-        builder.write("compute", [walk], problem.stores)
-        return [
-            builder.kernel(self.name, ["map.cl"], ceil_divide(walk.vectors, threads * run), threads)
-        ]
+        builder, cases = context.builder(), []
+        starts: list[Index] = [0]
+        for n, part in enumerate([problem, *problem.siblings]):
+            walk = vector_walk("position", part.axes, accesses((), part.stores), context)
+            threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
+            builder.write(f"compute{n}", [walk], part.stores)
+            sizes = map(builder.signature.size, (starts[-1], walk.vectors, walk.width, run))
+            cases.append(f"PART(compute{n}, {', '.join(sizes)})")
+            starts.append(starts[-1] + ceil_divide(walk.vectors, threads * run))
+        builder.define(PARTS=_bisecting(cases, starts))
+        return [builder.kernel(self.name, ["map.cl"], starts[-1], threads)]
+
+
+def _bisecting(cases: Sequence[str], starts: Sequence[Index]) -> str:
+    if not (half := len(cases) // 2):
+        return cases[0]
+    low, high = _bisecting(cases[:half], starts[:half]), _bisecting(cases[half:], starts[half:])
+    return f"if (group < {starts[half]}) {{ {low} }} else {{ {high} }}"

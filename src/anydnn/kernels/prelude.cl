@@ -10,9 +10,9 @@
 
 // A thread's RUN vectors, of `count` in all. With a RUN of 1 no loop is left, which matters: Intel's
 // CPU runtime 2026.2 miscompiles a loop that reads and writes one fixed address.
-#define FOR_EACH_OWN(vector, count)                                                                \
-  for (index_t vector = (index_t)get_global_id(0) * RUN, taken = 0; taken < RUN && vector < (count); \
-       vector++, taken++)
+#define FOR_EACH_IN_RUN(vector, thread, run, count)                                                \
+  for (index_t vector = (thread) * (run), taken = 0; taken < (run) && vector < (count); vector++, taken++)
+#define FOR_EACH_OWN(vector, count) FOR_EACH_IN_RUN(vector, (index_t)get_global_id(0), RUN, count)
 
 // 16-bit floats cross memory as bits and are computed as float, which needs no extension. They are
 // converted in registers, because a driver may split vload_half8 on global memory into eight loads.

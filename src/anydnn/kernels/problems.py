@@ -79,6 +79,12 @@ class MapProblem(Problem):
     family = "map"
     axes: tuple[Variable, ...]
     """From slowest to fastest in memory, here and in the other problems."""
+    siblings: tuple[MapProblem, ...] = ()
+    """Further maps for the same launch, which share nothing with this one."""
+
+    @property
+    def points(self) -> Index:
+        return index.total(index.product(a.extent for a in p.axes) for p in (self, *self.siblings))
 
 
 @dataclass(frozen=True)

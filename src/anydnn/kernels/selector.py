@@ -77,6 +77,10 @@ def _name_and_parameters(override: Override | None) -> tuple[str | None, Paramet
     return (override, {}) if isinstance(override, str) else override or (None, {})
 
 
+def family_of(override: Override) -> str:
+    return next(t.family for t in TEMPLATES if t.name == _name_and_parameters(override)[0])
+
+
 def rank(
     problem: Problem, context: Context, override: Override | None = None
 ) -> tuple[list[Candidate], dict[str, str]]:

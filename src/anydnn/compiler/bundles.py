@@ -1,0 +1,87 @@
+"""Puts small maps that do not depend on each other into one launch, as an optimiser's are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from anydnn.compiler.fusion import Fusion, buffers_for_a_kernel
+from anydnn.compiler.groups import Group
+from anydnn.expr.index import product
+from anydnn.expr.scalar import Buffer
+from anydnn.graph.node import Value
+from anydnn.kernels.problems import MapProblem, Problem, Store
+
+# Beyond this many elements a launch costs next to nothing beside the work.
+_MOST_ELEMENTS = 2**22
+_MOST_BUFFERS = 128
+
+
+class Bundle(Group):
+    def __init__(self, first: Group) -> None:
+        super().__init__(first.region)
+        self.parts: list[Group] = []
+        self.take(first)
+
+    def take(self, part: Group) -> None:
+        self.parts.append(part)
+        self.members |= part.members
+        self.reads |= part.reads
+        self.labels |= part.labels
+        self.sizes |= part.sizes
+
+    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+        owned = ((tuple(stores[x] for x in p.members if x in stores), p.axes) for p in self.parts)
+        first, *others = (MapProblem(*part) for part in owned if part[0])
+        return replace(first, siblings=tuple(others))
+
+
+def _is_small_map(group: Group) -> bool:
+    elements = product(axis.extent for axis in group.axes)
+    return type(group) is Group and isinstance(elements, int) and elements <= _MOST_ELEMENTS
+
+
+def bundle_maps(fusion: Fusion) -> None:
+    """Maps that read variables alone, such as the weights' casts, move up to join the first of
+    their kind. Any other joins only the one just before it, so that no buffer lives longer."""
+    _bundle(fusion, moves_up=True)
+    _bundle(fusion, moves_up=False)
+
+
+def _bundle(fusion: Fusion, moves_up: bool) -> None:
+    buffers, homes = fusion.region.buffers, fusion.region.homes
+    variables = set(buffers.variables.values())
+    room = min(buffers_for_a_kernel(fusion.settings.target), _MOST_BUFFERS)
+
+    def memory(values: Iterable[Value]) -> set[Buffer]:
+        return {buffers.aliases.get(homes[x].buffer, homes[x].buffer) for x in values}
+
+    items, fusion.items = fusion.items, []
+    bundle: Bundle | None = None
+    held: set[Buffer] = set()
+    read_since: set[Buffer] = set()
+    written_since: set[Buffer] = set()
+    for item in items:
+        if not isinstance(item, Group):
+            fusion.items.append(item)
+            bundle = None
+            continue
+        reads, writes = memory(item.reads), memory(item.members)
+        reads |= set() if writes.isdisjoint(variables) else {buffers.fault_word}
+        writes |= {buffers.fault_word} if item.checks_indices else set()
+        if not _is_small_map(item) or (moves_up and not (reads and reads <= variables)):
+            fusion.items.append(item)
+            bundle = bundle if moves_up else None
+        elif (
+            bundle
+            and reads.isdisjoint(written_since)
+            and writes.isdisjoint(read_since)
+            and len(held | reads | writes) <= room
+        ):
+            bundle.take(item)
+            held |= reads | writes
+        else:
+            fusion.items.append(bundle := Bundle(item))
+            held, read_since, written_since = reads | writes, set(), set()
+        read_since |= reads
+        written_since |= writes
