@@ -29,7 +29,6 @@ from anydnn.target import Target
 
 _BYTES_FOR_A_BUFFER, _BYTES_FOR_SIZES = 16, 256
 _MOST_BUFFERS = 40
-_SMALL_SUM = 2**20
 # Rows of these lengths stay in the cache from one pass to the next, or are too short to share out.
 _CACHED_ROW, _SHORT_ROW, _SMALL_TENSOR = 32768, 256, 65536
 
@@ -179,8 +178,8 @@ class Fusion:
         streams = [x for x in sources if same(x.size, size) and not isinstance(x.op, Weight)]
         neighbour = max((self._last_reader.get(x, -1) for x in streams), default=-1)
         room = min(buffers_for_a_kernel(self.settings.target), _MOST_BUFFERS)
-        # Small sums over the same rows, such as two moments' last steps, share a launch.
-        is_small_sum = isinstance(value.op, Reduce) and present(size) <= _SMALL_SUM
+        # The last steps of two-step sums, such as two moments, are small enough to share a launch.
+        is_small_sum = all(isinstance(x.op, Reduce) for x in (value, *value.operands))
         for place in dict.fromkeys(
             [latest, max(neighbour, latest), *[len(self.items) - 1] * is_small_sum]
         ):
