@@ -167,7 +167,7 @@ class _Materializer:
         op, summary = node.op, self._summary(operand)
         is_trivial = summary.cost <= _CHEAP and summary.streams(operand) <= 1
         if any(operand is factor for factor in factors_of(node)):
-            self._consider_factor(node, operand, is_trivial)
+            self._consider_factor(node, operand, is_trivial and len(summary.sources) <= 2)
         elif same(operand.size, 1) and not node.loops:
             if summary.cost > _CHEAP_FOR_ONE_NUMBER:
                 self._store_base(operand)

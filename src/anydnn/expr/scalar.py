@@ -44,6 +44,9 @@ class Buffer:
     id: int
     dtype: np.dtype[Any]
 
+    def __hash__(self) -> int:
+        return self.id
+
 
 class Scalar:
     """One node of an expression. Equal structure gives equal `key`s, in every process."""

@@ -16,7 +16,8 @@ def _threads_for_a_row(columns: Walk, per_thread: int, context: Context) -> int:
     if context.on_cpu:
         return 1
     wanted = columns.elements // per_thread if isinstance(columns.elements, int) else 256
-    return power_of_two_below(min(wanted, 256, context.target.max_group_size))
+    most = 1024 if context.target.nvidia_sm and wanted >= 4096 else 256
+    return power_of_two_below(min(wanted, most, context.target.max_group_size))
 
 
 class Scan(Template[ScanProblem]):

@@ -82,6 +82,7 @@ class Reduce(Template[ReduceProblem]):
         others = [{**usual, "lanes": n} for n in (lanes // 4, lanes // 2, lanes * 2, lanes * 4)]
         if splits > 1:
             others += [{**usual, "splits": n} for n in (splits // 4, splits // 2, splits * 2)]
+            others += [{"lanes": n, "splits": 1} for n in (128, 256) if lanes < n]
         return [usual, *(p for p in others if 1 <= p["lanes"] <= most_lanes and p["splits"] >= 1)]
 
     def usual_parameters(self, problem: ReduceProblem, context: Context) -> Parameters:

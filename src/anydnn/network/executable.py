@@ -122,6 +122,7 @@ class Executable:
     ) -> None:
         self.program, self.device, self.store, self.arenas = program, device, store, arenas
         self._arguments: dict[Buffer, list[tuple[Launch, int, bool]]] = {}
+        self._bound_inputs: dict[str, int] = {}
         self._kernel_of: dict[Launch, Kernel] = {}
         self._tenants: dict[Buffer, tuple[int, int, int]] = {}
         """The stage, arena and offset of each."""
@@ -198,8 +199,10 @@ class Executable:
         """Queues the program. If it raises UnservedError, no variable has changed."""
         self.refresh_weights()
         for name, buffer in self.program.inputs.items():
-            run.memories[buffer] = inputs[name]
-            self._bind(buffer, inputs[name])
+            memory = run.memories[buffer] = inputs[name]
+            if self._bound_inputs.get(name) != memory.serial:
+                self._bind(buffer, memory)
+                self._bound_inputs[name] = memory.serial
         for number, stage in enumerate(self._stages):
             if stage.placed_for != (run.values, self.arenas.generation):
                 self._place(number, stage, run.values)

@@ -49,6 +49,8 @@ def check_names(ports: Sequence[Port], given: Mapping[str, Any]) -> None:
             f"expected a dict from input names to arrays, got a {type(given).__name__}"
         )
     names = [port.name for port in ports]
+    if given.keys() == set(names):
+        return
     unknown, missing = [n for n in given if n not in names], [n for n in names if n not in given]
     if unknown:
         raise InputError(f"there is no input {unknown[0]!r}; the inputs are {names}")

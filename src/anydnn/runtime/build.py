@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import re
 import tempfile
 import threading
 from collections import OrderedDict
@@ -101,7 +102,12 @@ class Builder:
             executable = Executable.from_source(*self._where, source.text, source.options)
             count = Launch(executable, source.entry).argument_count
         except DeviceError as error:
-            raise InputError(f"the kernel {source.entry} failed to build:\n{error}") from None
+            # NVIDIA's log ignores the directive that restarts the count of lines.
+            before = source.text[: source.text.index("#line")].count("\n") + 1
+            log = re.sub(
+                r"<kernel>:(\d+)", lambda m: f"{source.entry}:{int(m[1]) - before}", str(error)
+            )
+            raise InputError(f"the kernel {source.entry} failed to build:\n{log}") from None
         if count != source.pointers:
             raise InputError(
                 f"the kernel {source.entry} takes {count} arguments, but is given {source.pointers}"

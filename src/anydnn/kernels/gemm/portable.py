@@ -79,8 +79,10 @@ class PortableGemm(GemmMember):
         blocks = parameters["block_rows"] * parameters["block_columns"]
         threads = _threads(parameters)
         arithmetic = rows * columns * depth / _RATES[blocks] + (rows + columns) * depth / 16
-        throughput = each_unit * (steps * arithmetic + rows * columns / 8)
-        resident = min(each_unit, max((512 if blocks == 4 else 768) // threads, 1), 8)
+        resident = min(each_unit, max((448 if blocks == 4 else 768) // threads, 2), 8)
+        # The groups of a last, partial round are not spread evenly.
+        rounds = (each_unit + math.ceil(each_unit / resident) * resident) / 2
+        throughput = rounds * (steps * arithmetic + rows * columns / 8)
         latency = math.ceil(each_unit / resident) * (1200 + steps * max(500, 24 * blocks * depth))
         cycles = math.hypot(throughput, latency)
         if splits > 1:

@@ -189,7 +189,7 @@ class TensorCoreGemm(GemmMember):
             run_t=c_type(total, 8),
             AS_TOTAL4=f"as_{c_type(total, 4)}",
             PERSISTENT=most_groups,
-            RESIDENT=f'"{RESIDENT_MARK}{self._resident(problem, parameters, context) if __import__("os").environ.get("BOUND") else 1}"',
+            RESIDENT=f'"{RESIDENT_MARK}{self._resident(problem, parameters, context)}"',
             STAGES=stages,
             IN_FLIGHT=in_flight,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
