@@ -14,6 +14,7 @@ from anydnn.runtime.selection import (
     select_device,
     skipped_devices,
 )
+from anydnn.runtime.waiting import in_background
 
 __all__ = [
     "INSTALL_ADVICE",
@@ -26,6 +27,7 @@ __all__ = [
     "adopt",
     "cache_directory",
     "devices",
+    "in_background",
     "select_device",
     "skipped_devices",
     "to_device",
