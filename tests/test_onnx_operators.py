@@ -48,6 +48,15 @@ def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights():
     assert_same(actual, by_onnxruntime(*quantized), tolerance=0.01)  # it rounds x and h to 8 bits
 
 
+@pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+@pytest.mark.parametrize("length", [-1, 6])
+def test_a_length_outside_the_time_axis_is_an_error(operator, gates, length):
+    operands = noise(5, 2, 4), noise(1, gates * 6, 4), noise(1, gates * 6, 6)
+    model = one_node(operator, [*operands, None, np.int32([5, length])], hidden_size=6)
+    with pytest.raises(anydnn.InputError, match=f"{operator} 'node'.*exceeds the time axis"):
+        by_anydnn(*model)
+
+
 def test_packed_inputs_of_attention_mean_the_same_as_separate_ones():
     packed = noise(2, 5, 3, 3, 4)
     query, key, value = np.moveaxis(packed, 3, 0).reshape(3, 2, 5, 12)

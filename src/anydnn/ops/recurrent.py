@@ -161,7 +161,7 @@ def direction_of(direction: Direction | None, weights: Value) -> Direction:
     return direction
 
 
-def _checked_lengths(lengths: Value, batch: Size, steps: Size) -> Value:
+def checked_lengths(lengths: Value, batch: Size, steps: Size) -> Value:
     if lengths.shape != (batch,) or not dtypes.is_integer(lengths.dtype):
         raise ShapeError(
             f"lengths must be ({batch},) integers, got {lengths.dtype} {lengths.shape}"
@@ -206,7 +206,7 @@ def lstm(
     weights, recurrence, bias = checked_weights(weights, recurrence, bias)
     is_backward = IS_BACKWARD[direction_of(direction, weights)]
     sources, (batch, steps) = inputs_by_direction(x, weights), x.shape[:2]
-    lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
+    lengths = None if lengths is None else checked_lengths(lengths, batch, steps)
     peepholes = None if peepholes is None else checked_peepholes(peepholes, recurrence)[:, None]
     dtype = compute.common_dtype(x, weights, recurrence)
     if not dtypes.is_float(dtype):

@@ -11,7 +11,7 @@ from anydnn.errors import ShapeError
 from anydnn.graph.node import Value
 from anydnn.onnx.parameters import Floats
 from anydnn.onnx.registry import choose, converts
-from anydnn.ops.recurrent import IS_BACKWARD, over_time, reversed_in_time
+from anydnn.ops.recurrent import IS_BACKWARD, LstmCell, checked_lengths, over_time, reversed_in_time
 
 Activation = Callable[[Value], Value]
 
@@ -74,6 +74,7 @@ def layer(
             f"the weights {recurrence.shape} do not fit {direction} and {hidden_size} units"
         )
     x = ops.swapaxes(x, 0, 1) if layout else x
+    lengths = None if lengths is None else checked_lengths(lengths, x.shape[1], x.shape[0])
     names = activations or [*defaults] * len(backward)
     functions = list(_activations(names, activation_alpha or [], activation_beta or []))
     bias = ops.zeros((len(backward), 2 * weights.shape[1]), x.dtype) if bias is None else bias
@@ -155,22 +156,9 @@ def lstm(
     **attributes: Any,
 ) -> tuple[Value, ...]:
     def cell(way: Direction, given: Value, h: Value, c: Value) -> list[Value]:
-        activate, squash_in, squash_out = way.activations
-        sums = ops.split(given + ops.linear(h, way.recurrence, way.bias), 4, 1)
-
-        def gate(number: int, memory: Value) -> Value:
-            """The gates are in the order input, output, forget."""
-            if peepholes is None:
-                return activate(way.clipped(sums[number]))
-            return activate(
-                way.clipped(sums[number] + ops.split(peepholes[way.number], 3)[number] * memory)
-            )
-
-        admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * squash_in(
-            way.clipped(sums[3])
-        )
-        return [gate(1, c) * squash_out(c), c]
+        finish = LstmCell(way.activations, "iofz", way.clip, bool(input_forget))
+        sums = given + ops.linear(h, way.recurrence, way.bias)
+        return list(finish(sums, c, None if peepholes is None else peepholes[way.number]))
 
     operands = x, weights, recurrence, bias, lengths
     return layer(cell, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], **attributes)
