@@ -1,8 +1,14 @@
 """What whole models cost in launches and memory. They are compiled, and never built."""
 
+from itertools import combinations
+
+import numpy as np
 import pytest
 
 import anydnn
+from anydnn.compiler.memory import _Life, _pack, arena_offsets
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.size import Scope
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.test_onnx_models import light_model
 
@@ -15,6 +21,8 @@ def planned(device, monkeypatch):
 
 
 class Unbuilt:
+    max_group_size = 2**20
+
     def set_memory(self, *arguments): ...
 
     def set_integer(self, *arguments): ...
@@ -44,3 +52,20 @@ def test_resnet_needs_little_more_than_what_is_alive_at_once(planned, portable):
     # A block's input, its result and its narrow middle, at 56 x 56.
     assert alive >= 4 * 56 * 56 * (256 + 256 + 64)
     assert sum(plan["arenas"]) <= 1.2 * alive
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_buffers_alive_together_never_overlap_whatever_their_sizes_become(seed):
+    random = np.random.default_rng(seed)
+    buffers = [Buffer(n, np.dtype("float32")) for n in range(60)]
+    lives = {b: _Life(0, *sorted(random.integers(0, 40, 2).tolist())) for b in buffers}
+    planned_for = {b: int(random.integers(1, 5000)) for b in buffers}
+    arenas = list(_pack(lives, planned_for, Scope({}), 30_000))
+    assert sum(map(len, arenas)) == len(buffers)
+    for arena in arenas:
+        assert arena_offsets(arena, [planned_for[t.buffer] for t in arena])[1] <= 30_000
+        sizes = random.integers(1, 9000, len(arena)).tolist()
+        offsets, _ = arena_offsets(arena, sizes)
+        for a, b in combinations(range(len(arena)), 2):
+            if lives[arena[a].buffer].overlaps(lives[arena[b].buffer]):
+                assert offsets[a] + sizes[a] <= offsets[b]

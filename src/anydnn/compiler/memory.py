@@ -5,9 +5,12 @@ The plan fixes only which buffer lies above which, so it holds for every value o
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping, Sequence
+from bisect import bisect
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
+
+import numpy as np
 
 from anydnn.compiler.program import Arena, Branch, Read, Repeat, Step, Tenant, kernels_in
 from anydnn.errors import OutOfMemoryError
@@ -66,51 +69,63 @@ def round_up(nbytes: int) -> int:
     return -(-nbytes // OFFSET_UNIT) * OFFSET_UNIT
 
 
-def _lowest_gap(size: int, taken: Sequence[tuple[int, int]]) -> int:
-    offset = 0
-    for start, end in sorted(taken):
-        if offset + size <= start:
-            break
-        offset = max(offset, end)
-    return offset
+class _Packing:
+    """The buffers that have their places in one arena."""
+
+    def __init__(self, most: int) -> None:
+        self.offsets: dict[Buffer, int] = {}
+        self._boxes = np.empty((4, most), np.int64)
+
+    def lowest_gap(self, size: int, life: _Life) -> int:
+        firsts, lasts, starts, ends = self._boxes[:, : len(self.offsets)]
+        (rivals,) = np.nonzero((firsts <= life.last) & (lasts >= life.first))
+        rivals = rivals[np.argsort(starts[rivals], kind="stable")]
+        floors = np.maximum.accumulate(np.append(0, ends[rivals]))
+        fits = np.append(floors[:-1] + size <= starts[rivals], True)
+        return int(floors[fits.argmax()])
+
+    def add(self, buffer: Buffer, offset: int, size: int, life: _Life) -> None:
+        self._boxes[:, len(self.offsets)] = life.first, life.last, offset, offset + size
+        self.offsets[buffer] = offset
+
+
+def _supports(lives: Iterable[_Life]) -> Iterator[tuple[int, ...]]:
+    """Stacks the lives in turn, and gives the places of those on which each one comes to rest."""
+    times: list[int] = [0]
+    tops: list[int | None] = [None]  # each is uppermost from its time until the next
+    for place, life in enumerate(lives):
+        first, after = bisect(times, life.first) - 1, bisect(times, life.last)
+        yield tuple(sorted({top for top in tops[first:after] if top is not None}))
+        resumed = [] if times[after : after + 1] == [life.last + 1] else [tops[after - 1]]
+        first += times[first] < life.first
+        times[first:after] = [life.first, *[life.last + 1] * len(resumed)]
+        tops[first:after] = [place, *resumed]
 
 
 def _pack(
     lives: Mapping[Buffer, _Life], nbytes: Mapping[Buffer, Index], scope: Scope, limit: int
-) -> tuple[Arena, ...]:
+) -> Iterator[Arena]:
     """Largest first, each as low as it fits, in the first arena that has room."""
     sizes = {buffer: round_up(max(scope.present(nbytes[buffer]), 1)) for buffer in lives}
-    arenas: list[dict[Buffer, int]] = []
+    arenas: list[_Packing] = []
     for buffer in sorted(lives, key=lambda buffer: -sizes[buffer]):
-        if sizes[buffer] > limit:
+        size, life = sizes[buffer], lives[buffer]
+        if size > limit:
             raise OutOfMemoryError(
-                f"a tensor needs {sizes[buffer]:,} bytes, "
-                f"but the device allocates at most {limit:,} at once"
+                f"a tensor needs {size:,} bytes, but the device allocates at most {limit:,} at once"
             )
-        for offsets in [*arenas, {}]:
-            taken = [
-                (at, at + sizes[other])
-                for other, at in offsets.items()
-                if lives[other].overlaps(lives[buffer])
-            ]
-            offset = _lowest_gap(sizes[buffer], taken)
-            if offset + sizes[buffer] <= limit:
-                arenas += [] if offsets else [offsets]
-                offsets[buffer] = offset
+        for arena in arenas:
+            if (offset := arena.lowest_gap(size, life)) + size <= limit:
                 break
+        else:
+            arena, offset = _Packing(len(lives)), 0
+            arenas.append(arena)
+        arena.add(buffer, offset, size, life)
 
-    def tenants(offsets: Mapping[Buffer, int]) -> Arena:
-        order = sorted(offsets, key=offsets.__getitem__)
-        return tuple(
-            Tenant(
-                buffer,
-                nbytes[buffer],
-                tuple(n for n in range(place) if lives[order[n]].overlaps(lives[buffer])),
-            )
-            for place, buffer in enumerate(order)
-        )
-
-    return tuple(map(tenants, arenas))
+    for arena in arenas:
+        order = sorted(arena.offsets, key=arena.offsets.__getitem__)
+        supports = _supports(lives[buffer] for buffer in order)
+        yield tuple(Tenant(b, nbytes[b], above) for b, above in zip(order, supports, strict=True))
 
 
 def plan_memory(

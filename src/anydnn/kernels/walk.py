@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Index, Variable, ceil_divide
@@ -96,20 +96,28 @@ def accesses(values: Iterable[Scalar], stores: Sequence[Store] = ()) -> list[Acc
     ]
 
 
-def access_cost(walk: Walk, memory: Iterable[Access], on_cpu: bool) -> float:
-    """Roughly the memory instructions for each element. A whole aligned vector takes one."""
-    width, cost = walk.width, 0.0
+@lru_cache(maxsize=1 << 12)
+def _price(walk: Walk, offset: Index, conditions: tuple[Index, ...], on_cpu: bool) -> float:
+    width = walk.width
     prices = {
         "uniform": 1,
         "aligned": 1,
         "contiguous": 1.2 if on_cpu else width,
         "scattered": 2 * width,
     }
-    for access in dict.fromkeys(memory):
-        offset = index.substitute(access.offset, walk.coordinates)
-        cost += prices[access_pattern(offset, walk.lane)]
-        conditions = (index.substitute(c, walk.coordinates) // width for c in access.conditions)
-        cost += any(walk.lane in index.leaves(condition) for condition in conditions) * width / 4
+    pattern = access_pattern(index.substitute(offset, walk.coordinates), walk.lane)
+    by_vector = (index.substitute(c, walk.coordinates) // width for c in conditions)
+    return prices[pattern] + any(walk.lane in index.leaves(c) for c in by_vector) * width / 4
+
+
+# A model has few shapes, and a walk that is met again has its coordinates worked out.
+_known_walk = lru_cache(maxsize=1 << 10)(Walk)
+
+
+def access_cost(walk: Walk, memory: Iterable[Access], on_cpu: bool) -> float:
+    """Roughly the memory instructions for each element. A whole aligned vector takes one."""
+    width = walk.width
+    cost = sum(_price(walk, x.offset, x.conditions, on_cpu) for x in dict.fromkeys(memory))
     length = walk.line_length
     if isinstance(length, int) and length % width and length:
         # A line's last vector is finished one element at a time.
@@ -126,7 +134,7 @@ def best_walk(
     best, lowest = Walk(name, axes), float("inf")
     while width > 1 and axes:
         for line_start in range(len(axes)):
-            walk = Walk(name, axes, width, line_start)
+            walk = _known_walk(name, axes, width, line_start)
             if isinstance(walk.line_length, int) and walk.line_length < width:
                 break
             cost = access_cost(walk, memory, on_cpu)

@@ -22,6 +22,7 @@ from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import HALVES, float32, is_float
 
 Users = Mapping[Value, Sequence["Node | None"]]
+Behind = Mapping[Node, Sequence[Value]]
 
 MOST_DEPTH = 128
 _MOST_PRODUCTS, _MOST_SCORE_NODES = 2, 96
@@ -59,9 +60,19 @@ def _reduces_rows(node: Node, combine: str) -> bool:
     return node.op == Reduce(combine, (node.operands[0].ndim - 1,))  # type: ignore[arg-type]
 
 
-def _products_behind(values: Iterable[Value]) -> list[Value]:
-    nodes = in_order(values, lambda node: [x for x in node.operands if _keeps_rows(node, x)])
-    return [node.results[0] for node in nodes if isinstance(node.op, Matmul)]
+def _gathered(values: Iterable[Value], behind: Behind) -> list[Value]:
+    products = dict.fromkeys(product for x in values for product in behind[x.node])
+    return list(products)[: _MOST_PRODUCTS + 1]
+
+
+def _products_behind(nodes: Iterable[Node]) -> Behind:
+    """Those from which each node follows element by element. One too many is enough to know."""
+    behind: dict[Node, list[Value]] = {}
+    for node in nodes:
+        sources = (x for x in node.operands if behind[x.node] and _keeps_rows(node, x))
+        is_product = isinstance(node.op, Matmul)
+        behind[node] = list(node.results) if is_product else _gathered(sources, behind)
+    return behind
 
 
 @dataclass
@@ -79,9 +90,9 @@ class _Attention:
     zeroes_nan_rows: bool = False
     forward: Node | None = None
 
-    def match(self, users: Users) -> None:
-        self._spread(_products_behind(self.maximum.operands), users)
-        self._spread(_products_behind(self.scores), users)
+    def match(self, users: Users, behind: Behind) -> None:
+        self._spread(_gathered(self.maximum.operands, behind), users)
+        self._spread(_gathered([*self.products, *self.scores], behind), users)
         _require(self.maximum.operands[0].dtype == float32)
         for node in self.exits:
             if isinstance(node.op, Matmul):
@@ -233,12 +244,12 @@ def _found(graph: Graph, settings: Settings) -> list[_Attention]:
     maxima = [node for node in nodes if node.operands and _reduces_rows(node, "maximum")]
     if not maxima:
         return []
-    users, known = users_of(graph), known_before_the_run(graph)
+    users, known, behind = users_of(graph), known_before_the_run(graph), _products_behind(nodes)
     places, found = {node: place for place, node in enumerate(nodes)}, []
     for maximum in maxima:
         attention = _Attention(maximum)
         try:
-            attention.match(users)
+            attention.match(users, behind)
         except _MismatchError:
             continue
         rows, first = attention.shape[1], places[maximum]

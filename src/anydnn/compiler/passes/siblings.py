@@ -52,7 +52,10 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
                 found = _Projection(product, bias, user.results[0])
                 _, user = after_reshapes(found.end)
         # Any other use could have been an epilogue, which cannot follow a slice.
-        return found if user and isinstance(user.op, Permute) and columns % _VECTOR == 0 else None
+        if not (user and isinstance(user.op, Permute)) or columns % _VECTOR:
+            return None
+        # A convolution's result is permuted too, but with its columns whole.
+        return None if same(user.operands[0].shape[-1], columns) else found
 
     families: dict[tuple[Node, int], list[_Projection]] = defaultdict(list)
     for node in graph.nodes():
