@@ -1,6 +1,7 @@
 """Building and running small graphs, and formulas that share no code with the product."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
@@ -83,3 +84,15 @@ def members(family):
 
 def short_id(item):
     return item.driver.split()[0] if isinstance(item, anydnn.Device) else None
+
+
+def smallest_target(target):
+    """The least that a GPU's driver may offer."""
+    return replace(
+        target.portable(),
+        max_group_size=64,
+        local_bytes=32 * 1024,
+        max_buffer_bytes=128 * 2**20,
+        max_argument_bytes=1024,
+        float64=False,
+    )

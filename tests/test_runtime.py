@@ -136,7 +136,7 @@ def test_bad_launches_name_the_kernel(each_device):
     with pytest.raises(DeviceError, match=f"INVALID_ARG_INDEX.*{ADD.entry}"):
         launch.set_integer(9, 0, 4)
     launch.set_work(1, 8)
-    with pytest.raises(DeviceError, match=f"launching {ADD.entry} as 1 groups of 8"):
+    with pytest.raises(DeviceError, match=f"launching {ADD.entry} with the work sizes"):
         each_device.replay([launch])
 
 
@@ -175,18 +175,3 @@ def test_the_pool_is_bounded_and_gives_up_spares_before_failing():
 def test_size_classes_waste_little():
     for nbytes in (0, 1, 256, 257, 4097, 10**6, 2**20, 2**33 + 1):
         assert max(nbytes, 1) <= size_class(nbytes) <= nbytes + max(256, nbytes // 16)
-
-
-def test_checks_run_once_at_the_next_wait(device):
-    def fail():
-        raise DeviceError("a fault")
-
-    array, calls = zeros(device), []
-    device.on_next_wait("a", lambda: calls.append("replaced"))
-    device.on_next_wait("a", fail)
-    device.on_next_wait("b", lambda: calls.append("b"))
-    with pytest.raises(DeviceError, match="a fault"):
-        array.numpy()
-    device.synchronize()
-    device.synchronize()
-    assert calls == ["b"]

@@ -114,7 +114,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(stop, capsys):
         process.send_signal(stop)
         errors = process.communicate()[1].decode()
     assert (process.returncode, "--resume" in errors) == (
-        (130, True) if stop == signal.SIGINT else (-9, False)
+        (-signal.SIGINT, True) if stop == signal.SIGINT else (-9, False)
     )
     assert train(*arguments) == train(*arguments, "--resume", "--lr", "0.5") == 1
     assert "whose lr was 0.001, not 0.5" in capsys.readouterr().err

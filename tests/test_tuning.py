@@ -1,7 +1,9 @@
 """The tuner keeps only candidates that are right, and later programs find its choices."""
 
 import dataclasses
+import json
 import logging
+from types import SimpleNamespace
 
 import pytest
 
@@ -49,3 +51,20 @@ def test_a_fast_but_wrong_candidate_is_not_chosen(device, case, monkeypatch, cap
             == f"chosen: tuned, with {default}"
         )
     assert "disagrees" in caplog.text
+
+
+def test_the_budget_ends_tuning_and_the_next_go_takes_up_the_rest(
+    device, case, monkeypatch, tmp_path
+):
+    case.expect(ops.matmul(case.input(noise(9, 20)), noise(20, 7)), noise(9, 20) @ noise(20, 7))
+    now, measure = [0], tuning.Tuner.measure
+
+    def taking_a_minute(*arguments):
+        now[0] += 60
+        return measure(*arguments)
+
+    monkeypatch.setattr(tuning, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(tuning.Tuner, "measure", taking_a_minute)
+    options = {"device": device, "tune": 30, "tuning_file": tmp_path / "tuned.json"}
+    assert [len(case.check(**options).tuned) for _ in range(3)] == [1, 1, 0]
+    assert len(json.loads(options["tuning_file"].read_text())["results"]) == 2

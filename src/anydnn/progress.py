@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import sys
 import threading
 from collections.abc import Iterator
@@ -30,9 +31,11 @@ def _display() -> Progress:
 
     title = bars.TextColumn("{task.description}", markup=False)
     columns = title, bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn()
-    return bars.Progress(
+    display = bars.Progress(
         *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
     )
+    atexit.register(display.live.stop)  # A build outlives Ctrl-C, and would leave no cursor.
+    return display
 
 
 @contextmanager

@@ -22,6 +22,8 @@ from anydnn.cli.tune import tune
 from anydnn.cli.verify import verify
 from anydnn.errors import Error
 
+_INTERRUPTED = 130
+
 app = typer.Typer(
     help="Run and fine-tune ONNX models on any OpenCL device.",
     no_args_is_help=True,
@@ -59,3 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except Error as error:
             print(*map(printable, str(error).split("\n")), sep="\n", file=sys.stderr)
             sys.exit(1)
+        except SystemExit as exit:
+            if exit.code != _INTERRUPTED or arguments is not None:
+                raise
+            # Ending by the signal itself waits for no kernel, and stops a shell's loop too.
+            sys.excepthook = lambda *_: None
+            raise KeyboardInterrupt from None

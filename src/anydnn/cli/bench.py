@@ -31,12 +31,14 @@ def bench(
     precision: options.PrecisionOption = None,
     keep_float32: options.KeepOption = None,
     portable: options.PortableOption = False,
+    tuning_file: options.TuningFileOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Time a model, with its inputs already on the device. Inputs not given are made up."""
     sizes = options.dimensions(dimensions)
     start = perf_counter()
-    model = load(source, **options.for_load(device, precision, portable, keep_float32))
+    chosen = options.for_load(device, precision, portable, keep_float32)
+    model = load(source, **chosen, tuning_file=tuning_file)
     load_seconds = perf_counter() - start
     arrays = example_feed(model, inputs or [], sizes)
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -59,20 +57,10 @@ def _read(path: Path) -> Array | dict[str, Array]:
         raise InputError(f"{path} cannot be read: {error}") from None
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all."""
-    try:
-        with replacing(path) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}") from None
-
-
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:
     """NumPy's files lack bfloat16, so it becomes float32."""
     arrays = {n: a.astype(np.float32) if a.dtype == bfloat16 else a for n, a in outputs.items()}
-    with writing(path) as file:
+    with replacing(path) as file:
         if path.suffix == ".npy":
             (only,) = arrays.values()
             np.save(file, only, allow_pickle=False)

@@ -13,9 +13,9 @@ import typer
 from anydnn import report
 from anydnn.cli import options
 from anydnn.cli.feeds import example_feed
-from anydnn.cli.files import writing
 from anydnn.cli.printing import format_bytes, print_facts, print_json, print_table, printable
 from anydnn.errors import Error, UnsupportedError
+from anydnn.files import replacing
 from anydnn.onnx import load
 from anydnn.onnx.survey import survey
 
@@ -79,7 +79,7 @@ def _trace_graph(source: str, inputs: Sequence[str], sizes: Mapping[str, int]) -
 
 
 def _write(path: Path, text: str, is_quiet: bool) -> None:
-    with writing(path) as file:
+    with replacing(path) as file:
         file.write(text.encode(errors="replace"))
     if not is_quiet:
         print(f"Wrote {printable(str(path))}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -49,6 +50,10 @@ KeepOption = Annotated[
         metavar="NODE",
         help="A node, or a pattern for nodes, that --precision leaves alone. May be repeated.",
     ),
+]
+TuningFileOption = Annotated[
+    Path | None,
+    typer.Option("--tuning-file", help="The file of tuning results, in place of the cache's."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

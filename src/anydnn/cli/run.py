@@ -55,6 +55,7 @@ def run(
     precision: options.PrecisionOption = None,
     keep_float32: options.KeepOption = None,
     portable: options.PortableOption = False,
+    tuning_file: options.TuningFileOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
     """Classify images, or run a model on arrays.
@@ -66,7 +67,8 @@ def run(
         raise typer.BadParameter("it must end in .npy or .npz", param_hint="--output")
     settings = options.image_settings(image_size, resize, mean, std, bgr, stretch)
     paths = image_paths(inputs or [])
-    model = load(source, **options.for_load(device, precision, portable, keep_float32))
+    chosen = options.for_load(device, precision, portable, keep_float32)
+    model = load(source, **chosen, tuning_file=tuning_file)
     if output and output.suffix == ".npy" and len(model.outputs) > 1:
         raise InputError(f"the model has {len(model.outputs)} outputs, so they need a .npz file")
     facts = {"device": device_title(model.device)}

@@ -60,7 +60,7 @@ class Tenant:
     buffer: Buffer
     nbytes: Index
     above: tuple[int, ...]
-    """The earlier tenants that are alive with it. It starts where the last of them ends."""
+    """The earlier tenants that it rests on. It starts where the last of them ends."""
 
 
 Arena: TypeAlias = "tuple[Tenant, ...]"

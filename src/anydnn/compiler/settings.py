@@ -34,6 +34,10 @@ class Settings:
     cache: Cache | None = None
     """Keeps written kernels from one process to the next, for this target and these sources."""
 
+    @property
+    def forced_templates(self) -> set[str]:
+        return {x if isinstance(x, str) else x[0] for x in self.kernels.values()}
+
     def precision_of(self, label: Label | None) -> DType | None:
         name = label.id.removesuffix(":grad") if label else ""
         is_kept = any(name == p or fnmatchcase(name, p) for p in self.keep_float32)
@@ -41,6 +45,5 @@ class Settings:
 
     def sums_in_epilogues(self, label: Label | None) -> bool:
         """Only the tensor-core members can, so no other may be forced."""
-        forced = (x if isinstance(x, str) else x[0] for x in self.kernels.values())
-        is_free = not any(name in ("gemm_portable", "gemv") for name in forced)
+        is_free = self.forced_templates.isdisjoint(("gemm_portable", "gemv"))
         return is_free and self.target.nvidia_sm >= 80 and self.precision_of(label) is not None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
+from anydnn.errors import OutOfMemoryError
 from anydnn.runtime import Device, Memory
 
 
@@ -19,9 +22,16 @@ class Arenas:
             self.generation += 1
             # What has grown once will grow again, as a decoder's memory does with every token.
             if self._memories.pop(key, None):
-                nbytes = min(nbytes + nbytes // 4, self._device.target.max_buffer_bytes)
-            self._memories[key] = self._device.allocate(nbytes)
+                roomy = min(nbytes + nbytes // 4, self._device.target.max_buffer_bytes)
+                with suppress(OutOfMemoryError):
+                    self._memories[key] = self._device.allocate(roomy)
+            if key not in self._memories:
+                self._memories[key] = self._device.allocate(nbytes)
         return self._memories[key]
+
+    def release(self) -> None:
+        self.generation += 1
+        self._memories.clear()
 
     @property
     def nbytes(self) -> int:

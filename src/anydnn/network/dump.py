@@ -84,4 +84,7 @@ class Dump:
         self._write("memory.json", json.dumps(plan, indent=1))
 
     def _write(self, name: str, text: str) -> None:
-        (self._folder / name).write_text(text, "utf-8")
+        try:
+            (self._folder / name).write_text(text, "utf-8")
+        except OSError as error:
+            raise InputError(f"dump_dir: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -10,8 +11,8 @@ import numpy as np
 
 from anydnn.compiler.memory import arena_offsets
 from anydnn.compiler.program import Branch, Program, Read, Repeat, Stage, Step, kernels_in
-from anydnn.errors import InputError
 from anydnn.expr.evaluation import compile_sizes, symbols_in
+from anydnn.expr.index import total
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import RELATIONS, Scope, map_sizes
@@ -21,6 +22,7 @@ from anydnn.kernels.template import COUNTERS
 from anydnn.network.arenas import Arenas
 from anydnn.network.store import WeightStore
 from anydnn.runtime import Device, DeviceArray, Launch, Memory
+from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
@@ -39,6 +41,8 @@ class Run:
     memories: dict[Buffer, Memory] = field(default_factory=dict)
     """The inputs and outputs."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)
+    doubts: tuple[Doubt, ...] = ()
+    """Those of its inputs, and then its own too."""
     launches: int = 0
     timings: list[tuple[Kernel, float]] | None = None
 
@@ -52,10 +56,12 @@ class _Batch:
         sizes = [
             size for kernel in kernels for size in (kernel.groups, *(a.size for a in kernel.sizes))
         ]
+        sizes.append(total(k.problem.operations if k.problem else k.groups for k in kernels))
         self._evaluate = compile_sizes(sizes)
         self._symbols = list(symbols_in(sizes))
         self._sized_for: list[int] | None = None
         self.active: list[Launch] = []
+        self.operations = 0
 
     def set_sizes(self, values: Mapping[str, int]) -> None:
         present = [values[symbol] for symbol in self._symbols]
@@ -74,7 +80,7 @@ class _Batch:
                     launch.set_integer(2 * len(kernel.buffers) + n, number, kernel.size_bytes)
                 self.active.append(launch)
             start += 1 + len(kernel.sizes)
-        self._sized_for = present
+        self._sized_for, self.operations = present, numbers[-1]
 
 
 @dataclass
@@ -147,12 +153,26 @@ class Executable:
         self.fixed |= {
             buffer: store.resident(name, device) for name, buffer in program.variables.items()
         }
-        for words, count in ((program.fault_word, 1), (program.counters, COUNTERS)):
-            if words in self._arguments:
-                self.fixed[words] = device.allocate(4 * count)
-                device.zero(self.fixed[words])
+        if program.counters in self._arguments:
+            self.fixed[program.counters] = device.allocate(4 * COUNTERS)
+            device.zero(self.fixed[program.counters])
         for buffer, memory in self.fixed.items():
             self._bind(buffer, memory)
+        self._by_thread = threading.local()
+        self._word: FaultWord | None = None
+        self._use_own_fault_word()
+
+    def _use_own_fault_word(self) -> None:
+        """Each thread has one, so that its bad index neither fails nor stalls another's runs."""
+        buffer, word = self.program.fault_word, getattr(self._by_thread, "word", None)
+        if buffer not in self._arguments:
+            return
+        if word is None or word.message:
+            word = self._by_thread.word = FaultWord(self.device, self.program.faults)
+        if word is not self._word:
+            self._word, self.fixed[buffer] = None, word.memory
+            self._bind(buffer, word.memory)
+            self._word = word
 
     def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
         bound: list[_Bound] = []
@@ -186,6 +206,13 @@ class Executable:
             if takes_offset:
                 launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
 
+    def crowded_kernel(self) -> Kernel | None:
+        """One whose groups exceed its own limit, which drivers know only once it is built."""
+        for launch, kernel in self._kernel_of.items():
+            if kernel.takes_offsets and kernel.group_size > launch.max_group_size:
+                return kernel
+        return None
+
     def check_guards(self, values: Mapping[str, int]) -> None:
         """Raises UnservedError if the inputs' sizes alone rule this program out."""
         self._stages[0].check_guards(values)
@@ -198,6 +225,8 @@ class Executable:
     def run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
         """Queues the program. If it raises UnservedError, no variable has changed."""
         self.refresh_weights()
+        self._use_own_fault_word()
+        made = {}
         for name, buffer in self.program.inputs.items():
             memory = run.memories[buffer] = inputs[name]
             if self._bound_inputs.get(name) != memory.serial:
@@ -209,15 +238,19 @@ class Executable:
             for name, (buffer, _) in stage.outputs.items():
                 layout, nbytes = stage.layouts[name]
                 memory = run.memories[buffer] = self.device.allocate(nbytes)
-                run.outputs[name] = DeviceArray(self.device, layout, memory)
+                made[name] = layout, memory
                 self._bind(buffer, memory)
             if stage is self._stages[-1] and self.program.variables:
                 self.store.changed(self.program.variables)
                 self._weights_version = self.store.version
             self._execute(stage.steps, run)
-        if self.program.fault_word in self.fixed:
-            self.device.on_next_wait(self, self._raise_fault)
         self.device.flush()
+        own = [self._word.doubt()] if self._word else []
+        if self._word and self.program.variables:
+            self.store.watch(self._word)
+        run.doubts = unsettled([*run.doubts, *self.store.doubts(), *own])
+        for name, (layout, memory) in made.items():
+            run.outputs[name] = DeviceArray(self.device, layout, memory, run.doubts)
 
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
         stage.placed_for = None
@@ -246,6 +279,7 @@ class Executable:
                 step.set_sizes(run.values)
                 run.launches += len(step.active)
                 if run.timings is None:
+                    self.device.backlog.add(step.operations)
                     self.device.replay(step.active)
                 else:
                     run.timings += zip(
@@ -270,7 +304,8 @@ class Executable:
 
     def _learn_sizes(self, step: Read, run: Run) -> None:
         numbers = self._read(step.buffer, len(step.meanings), run).tolist()
-        self._raise_fault()  # a size that came from a bad index means nothing
+        # A size that came from a bad index means nothing.
+        settle([*run.doubts, self._word.doubt()] if self._word else run.doubts)
         for meaning, number in zip(step.meanings, numbers, strict=True):
             if isinstance(meaning, str) and number >= 0:
                 run.values[meaning] = number
@@ -285,11 +320,3 @@ class Executable:
         elif count:
             self.device.read(run.memories.get(buffer) or self.fixed[buffer], contents)
         return contents
-
-    def _raise_fault(self) -> None:
-        if (memory := self.fixed.get(self.program.fault_word)) is not None:
-            code = np.empty((), np.int32)
-            self.device.read(memory, code)
-            if code:
-                self.device.zero(memory)
-                raise InputError(self.program.faults[int(code) - 1])

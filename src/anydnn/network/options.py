@@ -13,6 +13,8 @@ from anydnn.kernels.selector import Override, check_overrides
 from anydnn.runtime import Device
 from anydnn.tensor import dtype as dtypes
 
+USUAL_TUNING_SECONDS = 600
+
 _PRECISIONS = {None: None, "float32": None, "float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
 
 
@@ -68,7 +70,7 @@ class Options:
 
     @property
     def tuning_seconds(self) -> float:
-        return 600 if self.tune is True else self.tune
+        return USUAL_TUNING_SECONDS if self.tune is True else self.tune
 
     def settings(self, device: Device) -> Settings:
         target = device.target.portable() if self.portable else device.target

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from anydnn.errors import InputError
-from anydnn.runtime import Device, DeviceArray, Event
+from anydnn.runtime import DeviceArray, Event
+from anydnn.runtime.faults import Doubt, settle
 
 
 @dataclass(frozen=True, eq=False)
 class Pending:
     outputs: Mapping[str, DeviceArray]
     """They may be fed to another run at once."""
-    _device: Device
+    _doubts: tuple[Doubt, ...]
     _event: Event
 
     def __repr__(self) -> str:
@@ -34,8 +35,9 @@ class Pending:
         self._event.wait()
 
     def result(self) -> dict[str, Any]:
-        """Waits for the device, and gives the outputs as NumPy arrays."""
-        self._device.synchronize()
+        """Waits, and gives the outputs as NumPy arrays."""
+        self.wait()
+        settle(self._doubts)
         return {name: x.numpy() for name, x in self.outputs.items()}
 
 

@@ -5,14 +5,11 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from anydnn.compiler.pipeline import compile_graph
 from anydnn.compiler.program import Implementation
 from anydnn.errors import DeviceError, InputError, OutOfMemoryError
 from anydnn.expr.size import Scope, present
@@ -22,10 +19,9 @@ from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.node import Label, Value, in_order
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
-from anydnn.kernels.source import generator_version
 from anydnn.network.arenas import Arenas
+from anydnn.network.building import Building
 from anydnn.network.description import describe
-from anydnn.network.dump import Dump
 from anydnn.network.executable import Executable, Run, UnservedError
 from anydnn.network.feed import Tensor, check_names, checked_feed, dimension_names, dimensions
 from anydnn.network.inspection import KEPT, check_node_names, with_chosen_outputs
@@ -33,13 +29,13 @@ from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
 from anydnn.network.plan import plan
 from anydnn.network.store import WeightStore
-from anydnn.network.tuning import Tuner
 from anydnn.runtime import DeviceArray, Memory, select_device, to_device
-from anydnn.runtime.cache import DiskCache
+from anydnn.runtime.faults import Doubt
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout, Padding
 
 Build = Callable[[Trace, Mapping[str, Value]], Graph]
+_Results = tuple[Mapping[str, Tensor], tuple[Doubt, ...]]
 _Arrangements = tuple[tuple[Format, Padding], ...]
 
 MOST_PROGRAMS = 16
@@ -95,10 +91,11 @@ class Runner:
         self.inputs = list(inputs)
         self.device = select_device(options.device)
         self.stats = Stats()
-        self.tuned: list[dict[str, Any]] = []
-        """What `tune` has measured: each problem, its fastest kernel, and both times."""
         self._build, self._store, self._options = build, store, options
         self._arenas = Arenas(self.device)
+        self._building = Building(self.device, store, self._arenas, options)
+        self.tuned = self._building.tuned
+        """What `tune` has measured: each problem, its fastest kernel, and both times."""
         self._programs: deque[_Compiled] = deque(maxlen=MOST_PROGRAMS)
         """The one that ran last comes first."""
         self._first_sizes: dict[str, int] = {}
@@ -125,14 +122,12 @@ class Runner:
             isinstance(x, DeviceArray) for x in tensors.values()
         )
         with self._store.lock:
-            outputs = self._run(tensors)
-            if stays_on_device:
-                return {name: self._on_device(x) for name, x in outputs.items()}
-            if not outputs:
-                self.device.synchronize()
-            return {
-                name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in outputs.items()
-            }
+            outputs, doubts = self._run(tensors)
+        if stays_on_device:
+            return {name: self._on_device(x) for name, x in outputs.items()}
+        if not outputs:
+            Pending({}, doubts, self.device.mark()).result()
+        return {name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in outputs.items()}
 
     def submit(self, feed: Mapping[str, Any] = {}, after: Iterable[Any] = ()) -> Pending:
         """Queues a run and returns at once. It starts `after` these runs and pyopencl Events."""
@@ -142,8 +137,9 @@ class Runner:
             if events:  # Compiling may use the queue, so it comes before the queue is held up.
                 next(self._candidates(tensors))
                 self.device.wait_for(events)
-            outputs = {name: self._on_device(x) for name, x in self._run(tensors).items()}
-            return Pending(outputs, self.device, self.device.mark())
+            outputs, doubts = self._run(tensors)
+            on_device = {name: self._on_device(x) for name, x in outputs.items()}
+            return Pending(on_device, doubts, self.device.mark())
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Compiles for inputs of these shapes now. Inputs of a fixed shape may be left out."""
@@ -220,12 +216,19 @@ class Runner:
     def _on_device(self, x: Tensor) -> DeviceArray:
         return x if isinstance(x, DeviceArray) else to_device(x, self.device)
 
-    def _run(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        outputs = self._compute(tensors)
+    def _run(self, tensors: Mapping[str, Tensor]) -> _Results:
+        try:
+            outputs, doubts = self._compute(tensors)
+        except (MemoryError, OutOfMemoryError) as error:
+            self._arenas.release()  # What the run did get would be missed by everything else.
+            self._count_memory()
+            if isinstance(error, OutOfMemoryError):
+                raise
+            raise OutOfMemoryError(f"the host is out of memory: {error}") from None
         if not self._options.debug:
-            return outputs
+            return outputs, doubts
         self._kept = {name: x for name, x in outputs.items() if name.startswith(KEPT)}
-        return {name: x for name, x in outputs.items() if name not in self._kept}
+        return {name: x for name, x in outputs.items() if name not in self._kept}, doubts
 
     def _count_memory(self) -> None:
         executables = (compiled.executable for compiled in self._programs)
@@ -233,12 +236,13 @@ class Runner:
         self._fixed_bytes = sum(memory.nbytes for memory in held)
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
 
-    def _compute(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def _compute(self, tensors: Mapping[str, Tensor]) -> _Results:
         candidates = self._candidates(tensors)
         compiled, sizes = next(candidates)
         memories = self._upload(tensors) if compiled.executable else {}
+        doubts = tuple(d for x in tensors.values() if isinstance(x, DeviceArray) for d in x.doubts)
         while executable := compiled.executable:
-            run = Run(dict(sizes), timings=[] if self._options.profile else None)
+            run = Run(dict(sizes), doubts=doubts, timings=[] if self._options.profile else None)
             try:
                 executable.run(run, memories)
             except UnservedError as error:
@@ -249,11 +253,8 @@ class Runner:
             self.stats.peak_bytes = self.stats.current_bytes + passing
             self.stats.kernels = run.launches
             self._last = compiled, Run(run.values, timings=run.timings)
-            return {name: run.outputs[name] for name in compiled.graph.outputs}
-        try:
-            return self._evaluate(compiled, tensors)
-        except MemoryError as error:
-            raise OutOfMemoryError(f"the host is out of memory: {error}") from None
+            return {name: run.outputs[name] for name in compiled.graph.outputs}, run.doubts
+        return self._evaluate(compiled, tensors), ()
 
     def _layout(self, port: Port, tensor: Tensor) -> Layout:
         return tensor.layout if isinstance(tensor, DeviceArray) else port.layout(tensor.shape)
@@ -339,27 +340,9 @@ class Runner:
         return _Compiled(exact, arrangements, graph, trace.results, executable)
 
     def _executable(self, graph: Graph) -> Executable:
-        dump = None if self._options.dump_dir is None else Dump(Path(self._options.dump_dir))
-        settings = self._options.settings(self.device)
-        tuner = Tuner(self.device, self._options)
-        written = DiskCache("sources", f"{settings.target}|{generator_version()}")
-        settings = replace(settings, tuned=tuner.lookup, cache=written)
-        program = compile_graph(graph, settings, dump.graph if dump else None)
-        tuner.tune(program.tasks, self._options.tuning_seconds)
-        if tuner.measured:
-            self.tuned += [{"problem": key, **asdict(x)} for key, x in tuner.measured.items()]
-            program = compile_graph(graph, settings)
-        if dump:
-            dump.plan(plan(program, graph.scope))
-        # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
-        with ThreadPoolExecutor(1) as pool:
-            building = pool.submit(self.device.build, [kernel.source for kernel in program.kernels])
-            weights = [
-                self._store.prepared(*weight, self.device) for weight in program.weights.values()
-            ]
-            self._store.refresh(weights, self.device)
-            self.stats.builds += building.result()
-        return Executable(program, self.device, self._store, self._arenas)
+        executable = self._building.executable(graph)
+        self.stats.builds = self._building.builds
+        return executable
 
     def _contents(self, tensors: Mapping[str, Tensor]) -> Callable[[Stored], Array]:
         return lambda leaf: (

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from anydnn.graph.leaves import Constant, Variable
 from anydnn.graph.node import Value, in_order
 from anydnn.network.feed import converted
 from anydnn.runtime import Device, DeviceArray, Memory
+from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.tensor.dtype import Array, saturate
 from anydnn.tensor.layout import Format, Layout
 
@@ -58,17 +60,39 @@ class Prepared:
     versions: tuple[int, ...] | None = None
 
 
+_stores: WeakSet[WeightStore] = WeakSet()
+
+
+def _renew_locks() -> None:
+    """A thread that held one at the fork is not there to release it."""
+    for store in _stores:
+        store.lock = threading.RLock()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
 class WeightStore:
     def __init__(self) -> None:
         self.version = 0
         """Grows with every change to any weight."""
         self.lock = threading.RLock()
+        self._fault_words: set[FaultWord] = set()
+        _stores.add(self)
         self._entries: dict[str, _Entry] = {}
         self._prepared: WeakValueDictionary[tuple[str, Layout], Prepared] = WeakValueDictionary()
 
     @property
     def names(self) -> list[str]:
         return list(self._entries)
+
+    def watch(self, word: FaultWord) -> None:
+        """While this word is set the variables stand still, which their readers have to learn."""
+        self._fault_words = {word, *(doubt.word for doubt in unreported(self._fault_words))}
+
+    def doubts(self) -> list[Doubt]:
+        return unreported(word for word in self._fault_words if word.is_ours)
 
     def add(self, name: str, array: Array, layout: Layout | None = None) -> None:
         """The store keeps the array itself, and never writes to it."""
@@ -109,6 +133,8 @@ class WeightStore:
     def contents(self, name: str) -> Array:
         """The store's own array, which must not be changed."""
         entry = self._entry(name)
+        if entry.host is None:
+            settle(self.doubts())
         if entry.host is None and entry.source:
             entry.host, entry.source = entry.source(), None
         if entry.host is None:

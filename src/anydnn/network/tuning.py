@@ -108,22 +108,25 @@ class Tuner:
         waiting = [key for key in tasks if self._prefix + key not in self._current]
         if not (waiting and seconds):
             return
+        self._file.add({})  # Learns now, not ten minutes on, whether it can be written.
         waiting.sort(key=lambda key: -tasks[key].context.present(tasks[key].problem.operations))
         with progress(f"tuning {len(waiting)} kernels", len(waiting)) as advance:
             start, size = 0, 1
             while start < len(waiting) and time.monotonic() < deadline:
                 # Many builds at once keep the cores busy, but would overrun a short budget.
-                trials = {key: self._trials(tasks[key]) for key in waiting[start : start + size]}
                 began = time.monotonic()
+                trials = {key: self._trials(tasks[key]) for key in waiting[start : start + size]}
                 self._device.build(
                     k.source for ts in trials.values() for t in ts for k in t.kernels
                 )
                 for key, each in trials.items():
                     self._keep(key, each, self.measure(tasks[key], each))
                     advance(1)
+                    if time.monotonic() >= deadline:
+                        break
                 self._file.add(self.measured)
                 start, pace = start + size, (time.monotonic() - began) / size
-                size = max(min(int((deadline - time.monotonic()) / pace / 2), _MOST_AT_ONCE), 1)
+                size = max(int(min((deadline - time.monotonic()) / pace / 2, _MOST_AT_ONCE)), 1)
 
     def _keep(self, key: str, trials: Sequence[_Trial], seconds: Sequence[float]) -> None:
         # A gain within the noise is not worth leaving the default for.
@@ -164,7 +167,7 @@ class Tuner:
             for buffer in (*results, *trial.zeros):
                 device.zero(bound[buffer])
             launches = [self._launch(kernel, bound) for kernel in trial.kernels]
-            device.replay(launches)
+            device.time(launches)
             got = [np.empty(bound[b].nbytes // b.dtype.itemsize, b.dtype) for b in results]
             for buffer, contents in zip(results, got, strict=True):
                 device.read(bound[buffer], contents)

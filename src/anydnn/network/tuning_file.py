@@ -11,7 +11,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from anydnn.errors import InputError
+from anydnn.errors import Error, InputError, UnsupportedError
 from anydnn.files import replacing
 from anydnn.runtime import Device, cache_directory
 from anydnn.target import Target
@@ -38,7 +38,7 @@ def _parse(contents: bytes, origin: object) -> dict[str, Result]:
             return {key: Result(**result) for key, result in saved["results"].items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{origin} is not a tuning file of anydnn: {error!r}") from None
-    raise InputError(
+    raise UnsupportedError(
         f"{origin} is a tuning file of format {saved['format']}, and this anydnn reads up to "
         f"{FORMAT}; upgrade anydnn"
     )
@@ -57,23 +57,27 @@ class TuningFile:
     def __init__(self, device: Device, path: Path | None) -> None:
         digest = hashlib.sha256(f"{device.name}|{device.kind}|{FORMAT}".encode()).hexdigest()
         self._device, self._is_cache = device, path is None
-        self._path = path or cache_directory() / "tuning" / digest[:32] / f"{digest[32:]}.json"
+        self.path = path or cache_directory() / "tuning" / digest[:32] / f"{digest[32:]}.json"
 
     def read(self, must_exist: bool = False) -> dict[str, Result]:
         try:
-            return _parse(self._path.read_bytes(), self._path)
-        except (OSError, InputError) as error:
+            return _parse(self.path.read_bytes(), self.path)
+        except (OSError, Error) as error:
             if self._is_cache or (isinstance(error, FileNotFoundError) and not must_exist):
                 return {}
-            raise InputError(f"tuning_file: {error}") from None
+            if isinstance(error, OSError):
+                raise InputError(f"{self.path} cannot be read: {error.strerror}") from None
+            raise
 
     def add(self, results: Mapping[str, Result]) -> None:
         """It reads the file again, since another process may have added to it."""
         merged = {key: asdict(x) for key, x in sorted({**self.read(), **results}.items())}
         saved = {"format": FORMAT, "device": self._device.name, "results": merged}
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(self._path) as file:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.path) as file:
                 file.write(json.dumps(saved, indent=1).encode())
-        except OSError as error:
+        except (OSError, InputError) as error:
+            if not self._is_cache:
+                raise InputError(f"the results of tuning cannot be kept: {error}") from None
             _log.warning("the results of tuning cannot be kept: %s", error)

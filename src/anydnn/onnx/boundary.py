@@ -22,6 +22,7 @@ from anydnn.graph.leaves import constant
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
+from anydnn.network.feed import converted
 from anydnn.network.runner import Build
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importer import import_graph
@@ -29,6 +30,7 @@ from anydnn.onnx.items import STRING, Item, as_strings, carrier_of, digests_of, 
 from anydnn.onnx.parsing import Body
 from anydnn.onnx.tensors import NOT_A_TENSOR, tensor_port
 from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array
 
 _ABSENT = -1
 
@@ -90,12 +92,7 @@ class Crossing:
         if dtype == STRING:
             return {self.name: digests_of(as_strings(self.name, given))}
         if self.is_tensor:
-            is_ordinary = dtype in dtypes.ALL
-            return {
-                self.name: given
-                if is_ordinary
-                else np.asarray(given, dtype).astype(carrier_of(dtype))
-            }
+            return {self.name: given if dtype in dtypes.ALL else self._carried(given)}
         if self.is_sequence and not (
             isinstance(given, Sequence) or (given is None and self.is_optional)
         ):
@@ -103,7 +100,8 @@ class Crossing:
                 f"the input {self.name!r} must be a list of arrays, not {type(given).__name__}"
             )
         arrays = [
-            np.asarray(x) for x in ([] if given is None else given if self.is_sequence else [given])
+            self._carried(x)
+            for x in ([] if given is None else given if self.is_sequence else [given])
         ]
         layout = [
             _ABSENT if given is None else len(arrays),
@@ -111,6 +109,24 @@ class Crossing:
         ]
         joined = np.concatenate(arrays, None) if arrays else np.zeros(0, carrier_of(dtype))
         return {self.name: joined, self._layout: np.array(layout, np.int64)}
+
+    def _carried(self, given: Any) -> Array:
+        what, dtype = f"the input {self.name!r}", self.element.dtype
+        if dtype in dtypes.ALL:
+            return converted(what, given, dtype)
+        if getattr(given, "dtype", None) == dtype:
+            return np.asarray(given).astype(carrier_of(dtype))
+        try:
+            wide = converted(what, given, carrier_of(dtype))
+        except InputError as error:
+            raise InputError(str(error).replace(f"be {carrier_of(dtype)}", f"be {dtype}")) from None
+        narrowed = wide.astype(dtype).astype(wide.dtype)
+        is_float = dtypes.is_float(wide.dtype)
+        if (
+            lost := np.isfinite(narrowed) < np.isfinite(wide) if is_float else narrowed != wide
+        ).any():
+            raise InputError(f"{what} must be {dtype}, which cannot hold its value {wide[lost][0]}")
+        return narrowed
 
     def unpack(self, inputs: Mapping[str, Value], trace: Trace) -> Item:
         if self.is_tensor:

@@ -48,22 +48,24 @@ def save(
     proto = ModelProto.FromString(skeleton)
     helper.set_model_props(proto, dict(metadata))
     tensors = (_copied(array, name) for name, array in initializers.items())
+    outdated, data = _own_data_files(path), None
+    if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
+        # A fresh name, so that the model being replaced keeps its own data until it is.
+        data = path.parent / f"{path.name}.{uuid.uuid4().hex[:8]}.data"
+        with replacing(data) as file:
+            proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
+    else:
+        proto.graph.initializer.extend(tensors)
     try:
-        outdated = _own_data_files(path)
-        if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
-            # A fresh name, so that the model being replaced keeps its own data until it is.
-            data = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.data")
-            with replacing(data) as file:
-                proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
-        else:
-            proto.graph.initializer.extend(tensors)
         with replacing(path) as file:
             file.write(proto.SerializeToString())
-        for data in outdated:
-            with suppress(OSError):  # Windows keeps a file that is still mapped.
-                data.unlink()
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}") from None
+    except InputError:
+        if data:
+            data.unlink()
+        raise
+    for data in outdated:
+        with suppress(OSError):  # Windows keeps a file that is still mapped.
+            data.unlink()
 
 
 def _copied(array: Array, name: str) -> TensorProto:
@@ -74,8 +76,11 @@ def _copied(array: Array, name: str) -> TensorProto:
 
 def _own_data_files(path: Path) -> list[Path]:
     """Those that an earlier `save` wrote for the model which is now at `path`."""
-    found = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
-    model = path.read_bytes() if found and path.is_file() else b""
+    try:
+        found = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
+        model = path.read_bytes() if found and path.is_file() else b""
+    except OSError:
+        return []
     return [data for data in found if os.fsencode(data.name) in model]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from anydnn.runtime.device import Device
+from anydnn.runtime.faults import Doubt, settle
 from anydnn.runtime.memory import Memory
 from anydnn.runtime.selection import select_device
 from anydnn.tensor.dtype import Array, DType
@@ -23,6 +24,8 @@ class DeviceArray:
     device: Device
     layout: Layout
     memory: Memory
+    doubts: tuple[Doubt, ...] = ()
+    """Of the runs that it comes from. If one met a bad index, reading it raises."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,7 +46,7 @@ class DeviceArray:
         """Waits for the contents, and returns a copy of them in logical order."""
         contents = np.empty([int(size) for size in self.layout.physical_shape], self.dtype)
         self.device.read(self.memory, contents)
-        self.device.run_checks()
+        settle(self.doubts)
         return self.layout.unpack(contents)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:

@@ -10,7 +10,6 @@ import tempfile
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +21,7 @@ from anydnn.runtime.binary import OPTIONS, BuildError, Executable
 from anydnn.runtime.cache import DiskCache, cache_directory
 from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.launch import Launch
+from anydnn.runtime.waiting import in_background
 from anydnn.runtime.workers import compile_in_worker
 
 if TYPE_CHECKING:
@@ -66,6 +66,11 @@ class Builder:
                 with progress(f"building {len(generated)} kernels", len(generated)) as advance:
                     self._compile_all(generated, advance)
             return len(missing)
+
+    def wait(self) -> None:
+        """For a build that goes on after Ctrl-C took its caller away."""
+        with self._lock:
+            pass
 
     def kernel(self, source: Source) -> Launch:
         with self._lock:
@@ -118,22 +123,21 @@ class Builder:
         """Drivers compile one program at a time in a process, so more cores need more processes."""
         own, *others = map(_batches, share_out(sources, self._max_processes()))
         _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
-        with ThreadPoolExecutor(MAX_PROCESSES) as threads:
-            identity = self._listing.identity
-            workers = [
-                threads.submit(compile_in_worker, identity, list(map(translation_unit, batches)))
-                for batches in others
-            ]
-            for batch in own:
-                self._compile(batch)
+        identity = self._listing.identity
+        workers = [
+            in_background(compile_in_worker, identity, list(map(translation_unit, batches)))
+            for batches in others
+        ]
+        for batch in own:
+            self._compile(batch)
+            advance(len(batch))
+        for batches, worker in zip(others, workers, strict=True):
+            for batch, binary in zip(batches, worker.result(), strict=True):
+                if executable := self._load(binary):
+                    self._keep(batch, executable, binary)
+                else:
+                    self._compile(batch)
                 advance(len(batch))
-            for batches, worker in zip(others, workers, strict=True):
-                for batch, binary in zip(batches, worker.result(), strict=True):
-                    if executable := self._load(binary):
-                        self._keep(batch, executable, binary)
-                    else:
-                        self._compile(batch)
-                    advance(len(batch))
 
     def _max_processes(self) -> int:
         # PoCL does most of its compiling at a kernel's first launch, where no worker can help.

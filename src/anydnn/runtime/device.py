@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,14 +14,21 @@ from numpy.typing import DTypeLike
 from anydnn.errors import InputError
 from anydnn.kernels.source import Source
 from anydnn.runtime.event import Event
+from anydnn.runtime.faults import FaultWord, settle, unreported
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Memory, Pool
+from anydnn.runtime.waiting import Backlog
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout, PaddingLike
 
 if TYPE_CHECKING:
     from anydnn.runtime.array import DeviceArray
+
+
+class _ByThread(threading.local):
+    def __init__(self) -> None:
+        self.words: WeakSet[FaultWord] = WeakSet()
 
 
 class Device(ABC):
@@ -31,7 +40,8 @@ class Device(ABC):
         self.driver = driver
         self.target = target
         self._pool = pool
-        self._checks: dict[Hashable, Callable[[], None]] = {}
+        self.backlog = Backlog()
+        self._by_thread = _ByThread()
 
     def __repr__(self) -> str:
         return f"Device({self.name!r}, kind={self.kind!r}, driver={self.driver!r})"
@@ -100,19 +110,14 @@ class Device(ABC):
             self._zero(memory.handle, memory.nbytes)
 
     def synchronize(self) -> None:
-        """Waits for all the work asked for so far."""
+        """Waits for all the work asked for so far. It raises a fault that this thread caused."""
         self._wait()
-        self.run_checks()
+        settle(unreported(self.fault_words))
 
-    def on_next_wait(self, key: Hashable, check: Callable[[], None]) -> None:
-        """Has `check` called once, after the next wait. It replaces any earlier one for `key`."""
-        self._checks[key] = check
-
-    def run_checks(self) -> None:
-        """If one raises, the rest stay for the next wait."""
-        for key in list(self._checks):
-            if check := self._checks.pop(key, None):
-                check()
+    @property
+    def fault_words(self) -> WeakSet[FaultWord]:
+        """Those of the calling thread."""
+        return self._by_thread.words
 
     def mark(self) -> Event:
         """An event for the end of all the work asked for so far."""

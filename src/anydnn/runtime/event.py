@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from anydnn.runtime import api
+from anydnn.runtime.waiting import Backlog
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -17,13 +18,19 @@ _COMPLETE = 0
 class Event:
     opencl: cl.Event | None
     """None if the work was done at once, as on the reference device."""
+    backlog: Backlog = field(default_factory=Backlog)
+    position: int = 1
+    """Where it lies in the backlog. By default nothing is known, so a wait may be long."""
 
     @property
     def done(self) -> bool:
-        return self.opencl is None or self.opencl.command_execution_status <= _COMPLETE
+        if self.opencl is None:
+            return True
+        api.refuse_if_forked()
+        return self.opencl.command_execution_status <= _COMPLETE
 
     def wait(self) -> None:
         if self.opencl is not None:
             api.refuse_if_forked()
             with api.translated("waiting for an event"):
-                self.opencl.wait()
+                self.backlog.wait(self.position, self.opencl.wait)

@@ -6,6 +6,9 @@ import ctypes
 import sys
 from collections.abc import Iterable, Sequence
 from ctypes import byref, c_size_t, c_uint32, c_void_p
+from functools import partial
+from itertools import starmap
+from operator import length_hint
 from typing import TYPE_CHECKING
 
 from anydnn.errors import DeviceError
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 _KERNEL_WORK_GROUP_SIZE = 0x11B0
 _KERNEL_NUM_ARGS = 0x1191
+_NO_EVENTS = (0, None, None)
 _POINTER_BYTES = ctypes.sizeof(c_void_p)
 
 
@@ -64,14 +68,14 @@ class Launch:
         if self._work != (groups, group_size):
             self._work = (groups, group_size)
             sizes = byref(c_size_t(groups * group_size)), byref(c_size_t(group_size))
-            self._arguments = (self._kernel, 1, None, *sizes, 0, None) if groups else ()
+            self._arguments = (self._kernel, 1, None, *sizes, *_NO_EVENTS) if groups else ()
 
     def set_grid(self, global_size: Sequence[int], local_size: Sequence[int] | None) -> None:
         """Up to three dimensions. With no `local_size` the driver chooses one."""
         sizes = c_size_t * len(global_size)
         grid = len(global_size), None, sizes(*global_size), local_size and sizes(*local_size)
         self._work = (global_size, local_size)
-        self._arguments = (self._kernel, *grid, 0, None)
+        self._arguments = (self._kernel, *grid, *_NO_EVENTS)
 
     @property
     def argument_count(self) -> int:
@@ -93,9 +97,19 @@ class Launch:
             self._api.clReleaseKernel(self._kernel)
 
 
-def enqueue(queue: c_void_p, launches: Iterable[Launch], event: object = None) -> None:
-    """`event` points to where a launch's event should go. Without one, launches cost far less."""
-    call = api.library().clEnqueueNDRangeKernel
-    for launch in launches:
-        if launch._arguments and (status := call(queue, *launch._arguments, event)):
-            raise api.failure(status, f"launching {launch}")
+def enqueue(queue: c_void_p, launches: Iterable[Launch]) -> None:
+    """No Python runs between the calls, so Ctrl-C cannot leave half the variables updated."""
+    active = [launch for launch in launches if launch._arguments]
+    waiting = iter([launch._arguments for launch in active])
+    statuses = starmap(partial(api.library().clEnqueueNDRangeKernel, queue), waiting)
+    if status := next(filter(None, statuses), 0):
+        raise api.failure(status, f"launching {active[-1 - length_hint(waiting)]}")
+
+
+def enqueue_with_event(queue: c_void_p, launch: Launch) -> int | None:
+    """Gives the event's handle. Asking for one makes a launch cost far more."""
+    event = c_void_p()
+    if launch._arguments:
+        call = api.library().clEnqueueNDRangeKernel
+        api.check(call(queue, *launch._arguments[:-1], byref(event)), f"launching {launch}")
+    return event.value

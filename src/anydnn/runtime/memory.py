@@ -13,6 +13,8 @@ from anydnn.runtime import api
 _SMALLEST_BLOCK = 256
 
 _serials = itertools.count()
+_inherited: list[Block] = []
+"""Blocks from before a fork. Releasing one could wait for a thread that is gone."""
 
 
 class Block(NamedTuple):
@@ -49,7 +51,9 @@ class Memory:
         return f"Memory(nbytes={self.nbytes})"
 
     def __del__(self) -> None:
-        if not api.forked:
+        if api.forked:
+            _inherited.append(self._block)
+        else:
             self._pool.recycle(self._block, self.nbytes)
 
 

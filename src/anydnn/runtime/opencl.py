@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import atexit
 import math
+import sys
 import threading
-from collections.abc import Iterable, Sequence
-from ctypes import byref, c_void_p
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from ctypes import c_void_p
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -20,10 +21,11 @@ from anydnn.runtime.build import Builder
 from anydnn.runtime.device import Device
 from anydnn.runtime.drivers import Listing, listing_of
 from anydnn.runtime.event import Event
-from anydnn.runtime.launch import Launch, enqueue
+from anydnn.runtime.launch import Launch, enqueue, enqueue_with_event
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.probe import probe
 from anydnn.runtime.staging import StagingRing
+from anydnn.runtime.waiting import interruptibly
 from anydnn.target import Target
 
 _NO_EVENTS = (0, None, None)
@@ -43,7 +45,8 @@ class _Session:
 
     @cached_property
     def staging(self) -> StagingRing:
-        return StagingRing(self.queue)
+        # A device with little memory gets less of it pinned.
+        return StagingRing(self.queue, min(8 * 2**20, self.queue.device.global_mem_size // 512))
 
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
@@ -51,8 +54,11 @@ class _Session:
         return cl.CommandQueue(self.context, self.queue.device, properties)
 
     def _drain(self) -> None:
-        """Drivers can crash if the process unloads them while kernels are running."""
-        if not api.forked:
+        """Drivers can crash if the process unloads them while they work."""
+        # After a Ctrl-C that nothing caught, Python ends by that signal, and unloads nothing.
+        is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        if not api.forked and (hasattr(sys, "ps1") or not is_interrupted):
+            self.builder.wait()
             api.library().clFinish(self.queue_handle)
 
 
@@ -89,7 +95,9 @@ class OpenCLDevice(Device):
 
     def mark(self) -> Event:
         with api.translated("queueing an event"):
-            self._latest_mark = Event(cl.enqueue_marker(self.queue))
+            self._latest_mark = Event(
+                cl.enqueue_marker(self.queue), self.backlog, self.backlog.queued
+            )
         self.flush()
         return self._latest_mark
 
@@ -110,9 +118,10 @@ class OpenCLDevice(Device):
         api.check(self._api.clFlush(self._session.queue_handle), "submitting work")
 
     def build(self, sources: Iterable[Source]) -> int:
-        return self._session.builder.build(sources)
+        return interruptibly(self._session.builder.build, list(sources))
 
     def kernel(self, source: Source) -> Launch:
+        self.backlog.short = 0  # Some drivers finish compiling a kernel at its first launch.
         return self._session.builder.kernel(source)
 
     def replay(self, launches: Sequence[Launch]) -> None:
@@ -125,7 +134,7 @@ class OpenCLDevice(Device):
             try:
                 events = [_enqueue_with_event(queue, launch) for launch in launches]
             finally:
-                queue.finish()
+                interruptibly(queue.finish)
             return [(e.profile.end - e.profile.start) * 1e-9 if e else 0.0 for e in events]
 
     def _borrow(self, buffer: Any, nbytes: int) -> Memory:
@@ -166,12 +175,23 @@ class OpenCLDevice(Device):
         if self.kind == "gpu" or not self._latest_mark.done:
             session.staging.upload(handle, offset, address, nbytes)
         else:
-            transfer = session.queue_handle, handle, True, offset, nbytes, address
-            api.check(self._api.clEnqueueWriteBuffer(*transfer, *_NO_EVENTS), "uploading")
+            write = self._api.clEnqueueWriteBuffer
+            api.check(self._transfer(write, handle, offset, address, nbytes), "uploading")
 
     def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None:
-        transfer = self._session.queue_handle, handle, True, offset, nbytes, address
-        api.check(self._api.clEnqueueReadBuffer(*transfer, *_NO_EVENTS), "waiting for a result")
+        read = self._api.clEnqueueReadBuffer
+        api.check(self._transfer(read, handle, offset, address, nbytes), "waiting for a result")
+
+    def _transfer(
+        self, call: Callable[..., int], handle: int, offset: int, address: int, nbytes: int
+    ) -> int:
+        """It blocks, and Ctrl-C cannot leave it, so a long wait is got over with first."""
+        queue, position = self._session.queue_handle, self.backlog.queued
+        if self.backlog.is_long(position):
+            self._wait()
+        status = call(queue, handle, True, offset, nbytes, address, *_NO_EVENTS)
+        self.backlog.reach(position)
+        return status
 
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
         transfer = self._session.queue_handle, source, destination, start, to, nbytes
@@ -183,13 +203,13 @@ class OpenCLDevice(Device):
         api.check(self._api.clEnqueueFillBuffer(*fill, *_NO_EVENTS), "zeroing")
 
     def _wait(self) -> None:
-        api.check(self._api.clFinish(self._session.queue_handle), "waiting for kernels")
+        finish = partial(self._api.clFinish, self._session.queue_handle)
+        api.check(self.backlog.wait(self.backlog.queued, finish), "waiting for kernels")
 
 
 def _enqueue_with_event(queue: cl.CommandQueue, launch: Launch) -> cl.Event | None:
-    event = c_void_p()
-    enqueue(c_void_p(queue.int_ptr), [launch], byref(event))
-    return cl.Event.from_int_ptr(event.value, retain=False) if event.value else None
+    event = enqueue_with_event(c_void_p(queue.int_ptr), launch)
+    return cl.Event.from_int_ptr(event, retain=False) if event else None
 
 
 def on_queue(queue: Any) -> OpenCLDevice:

@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 
 from anydnn.runtime import api
+from anydnn.runtime.event import Event
 
 
 class StagingRing:
@@ -19,7 +20,7 @@ class StagingRing:
     ) -> None:
         self._queue = queue
         self._segment_bytes = segment_bytes
-        self._drained: list[cl.Event | None] = [None] * segments
+        self._drained: list[Event | None] = [None] * segments
         self._segment = 0
         self._used = 0
         self._lock = threading.Lock()
@@ -45,9 +46,9 @@ class StagingRing:
         if self._used + nbytes > self._segment_bytes:
             following = (self._segment + 1) % len(self._drained)
             with api.translated("uploading"):
-                self._drained[self._segment] = cl.enqueue_marker(self._queue)
+                self._drained[self._segment] = Event(cl.enqueue_marker(self._queue))
                 self._queue.flush()
-                if event := self._drained[following]:
+                if (event := self._drained[following]) and not event.done:
                     event.wait()
             self._segment, self._used = following, 0
         address = self._address + self._segment * self._segment_bytes + self._used

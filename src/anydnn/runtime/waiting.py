@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SHORT_SECONDS = 0.5
+_SHORT_SECONDS = 0.25
+_MOST_GROWTH = 4
 
 
 def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -28,31 +29,40 @@ def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
 
 
 def interruptibly(function: Callable[..., T], *arguments: Any) -> T:
-    """On Ctrl-C the caller leaves at once, and the call goes on without it."""
+    """On Ctrl-C the caller leaves at once. The call goes on, so it may borrow no host memory."""
     if threading.current_thread() is threading.main_thread():
         return in_background(function, *arguments).result()
     return function(*arguments)
 
 
 class Backlog:
-    """Counts a queue's launches, to tell the waits that are worth a thread from the short ones."""
+    """Counts the arithmetic in a queue, to tell the waits that are worth a thread."""
 
     def __init__(self) -> None:
         self.queued = 0
-        self.short = 0
-        """So many launches were seen to take little time."""
+        self.short = 0.0
+        """So many operations are expected to take little time."""
         self._finished = 0
+        self._busy_since = 0.0
+
+    def add(self, operations: int) -> None:
+        if self.queued == self._finished:
+            self._busy_since = time.monotonic()
+        self.queued += operations
 
     def is_long(self, position: int) -> bool:
         return position - self._finished > self.short
 
-    def wait(self, position: int, function: Callable[..., T], *arguments: Any) -> T:
-        """Calls a function that returns once the first `position` launches have run.
-
-        It may outlive an interrupted caller, so it must touch no host memory if the wait is long.
-        """
-        count, start = position - self._finished, time.monotonic()
-        result = interruptibly(function, *arguments) if count > self.short else function(*arguments)
-        self.short = max(self.short, count) if time.monotonic() - start < _SHORT_SECONDS else 0
-        self._finished = max(self._finished, position)
+    def wait(self, position: int, finish: Callable[[], T]) -> T:
+        """`finish` returns once the first `position` operations are done."""
+        result = interruptibly(finish) if self.is_long(position) else finish()
+        self.reach(position)
         return result
+
+    def reach(self, position: int) -> None:
+        """Learns from the time that the first `position` operations took at most."""
+        if (count := position - self._finished) > 0:
+            now = time.monotonic()
+            seconds, self._finished, self._busy_since = now - self._busy_since, position, now
+            growth = _SHORT_SECONDS / max(seconds, _SHORT_SECONDS / _MOST_GROWTH)
+            self.short = max(self.short, count * growth) if growth >= 1 else 0

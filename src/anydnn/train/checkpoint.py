@@ -44,11 +44,8 @@ def write(path: Path, arrays: Mapping[str, Array], progress: Progress) -> None:
     # NumPy has no bfloat16 of its own, so safetensors could not hand one back.
     stored |= {key: x.view(np.uint16) for key, x in stored.items() if x.dtype == dtypes.bfloat16}
     contents = save(stored, {_FORMAT_KEY: str(FORMAT), "progress": json.dumps(asdict(progress))})
-    try:
-        with replacing(path) as file:
-            file.write(contents)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(contents)
 
 
 def read(path: Path) -> tuple[dict[str, Array], Progress]:

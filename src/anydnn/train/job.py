@@ -155,9 +155,6 @@ class Job:
             self.model.metadata["labels"] = _labels(self.samples)
             self.model.metadata["preprocessing"] = self.samples.preprocessing.to_json()
         self.model.save(self.output)
-        try:
-            with replacing(self.picture) as file:
-                file.write(curves.as_svg(history).encode())
-        except OSError as error:
-            raise InputError(f"{self.picture} cannot be written: {error.strerror}") from None
+        with replacing(self.picture) as file:
+            file.write(curves.as_svg(history).encode())
         self.checkpoint.unlink(missing_ok=True)

@@ -133,7 +133,11 @@ class Trainer:
             parts = list(self._parts(inputs, targets))
             if len(parts) == self.accumulate == self.ranks.size == 1:
                 feed = {**parts[0], LEARNING_RATE: self._learning_rate()}
-                results = [self._programs.run(self._graphs.step, feed)]
+                try:
+                    results = [self._programs.run(self._graphs.step, feed)]
+                except KeyboardInterrupt:  # The step may have been queued.
+                    self._forward.weights_changed()
+                    raise
                 self._stepped()
                 return Loss(results)
             if not parts and self.ranks.size == 1:

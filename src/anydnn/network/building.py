@@ -1,0 +1,107 @@
+"""From a graph to an Executable, by way of plainer kernels if the driver fails the first choice."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from anydnn.compiler.pipeline import compile_graph
+from anydnn.compiler.program import Program
+from anydnn.errors import DeviceError
+from anydnn.graph.topology import Topology
+from anydnn.graph.trace import Graph
+from anydnn.kernels.source import generator_version
+from anydnn.network.arenas import Arenas
+from anydnn.network.dump import Dump
+from anydnn.network.executable import Executable
+from anydnn.network.options import Options
+from anydnn.network.plan import plan
+from anydnn.network.self_check import TENSOR_CORE_TEMPLATES, check_first_uses
+from anydnn.network.store import WeightStore
+from anydnn.network.tuning import Tuner
+from anydnn.runtime import Device, in_background
+from anydnn.runtime.cache import DiskCache
+from anydnn.tensor.dtype import Array
+
+SMALLEST_GROUP = 16
+"""Every portable template has a form for groups of this size."""
+
+_log = logging.getLogger("anydnn")
+
+
+class Building:
+    """What the driver has failed once is not tried again for the same model."""
+
+    def __init__(self, device: Device, store: WeightStore, arenas: Arenas, options: Options):
+        self._device, self._store, self._arenas, self._options = device, store, arenas, options
+        self._most_threads = device.target.max_group_size
+        self.builds = 0
+        self.tuned: list[dict[str, Any]] = []
+
+    def executable(self, graph: Graph) -> Executable:
+        try:
+            program = self._program(graph)
+            self._check(program)
+            executable = self._built(program)
+        except DeviceError as error:
+            if not self._may_leave_tensor_cores():
+                raise
+            cause = str(error).partition("\n")[0]
+            message = f"{cause}. anydnn is using its portable kernels instead, which are slower."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._options = replace(self._options, portable=True)
+            return self.executable(graph)
+        # NVIDIA answers 256 for every kernel, and launches larger groups all the same.
+        if self._device.target.nvidia_sm or not (crowded := executable.crowded_kernel()):
+            return executable
+        if crowded.group_size <= SMALLEST_GROUP:
+            raise DeviceError(
+                f"{self._device.name} cannot run the kernel {crowded.source.entry} "
+                f"in groups of {crowded.group_size} threads"
+            )
+        self._most_threads = max(crowded.group_size // 2, SMALLEST_GROUP)
+        _log.info("compiling again, for groups of at most %d threads", self._most_threads)
+        return self.executable(graph)
+
+    def _may_leave_tensor_cores(self) -> bool:
+        settings = self._options.settings(self._device)
+        is_forced = not settings.forced_templates.isdisjoint(TENSOR_CORE_TEMPLATES)
+        return settings.target.nvidia_sm >= 80 and not is_forced
+
+    def _program(self, graph: Graph) -> Program:
+        options = self._options
+        dump = None if options.dump_dir is None else Dump(Path(options.dump_dir))
+        settings, tuner = options.settings(self._device), Tuner(self._device, options)
+        most_threads = min(settings.target.max_group_size, self._most_threads)
+        target = replace(settings.target, max_group_size=most_threads)
+        written = DiskCache("sources", f"{target}|{generator_version()}")
+        settings = replace(settings, target=target, tuned=tuner.lookup, cache=written)
+        program = compile_graph(graph, settings, dump.graph if dump else None)
+        tuner.tune(program.tasks, options.tuning_seconds)
+        if tuner.measured:
+            self.tuned += [{"problem": key, **asdict(x)} for key, x in tuner.measured.items()]
+            program = compile_graph(graph, settings)
+        if dump:
+            dump.plan(plan(program, graph.scope))
+        return program
+
+    def _check(self, program: Program) -> None:
+        def evaluate(topology: Topology, feed: dict[str, Array], kernels: dict[str, str]) -> Any:
+            from anydnn.network.network import Network  # which is built on this module
+
+            return Network(topology, device=self._device, kernels=kernels).run(feed)
+
+        if self._may_leave_tensor_cores():
+            check_first_uses(program.kernels, self._device, evaluate)
+
+    def _built(self, program: Program) -> Executable:
+        device, store = self._device, self._store
+        # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
+        building = in_background(device.build, [kernel.source for kernel in program.kernels])
+        weights = [store.prepared(*weight, device) for weight in program.weights.values()]
+        store.refresh(weights, device)
+        self.builds += building.result()
+        return Executable(program, device, store, self._arenas)
