@@ -64,7 +64,11 @@ def _convolution(stride, padding, dilation=1, groups=1):
 # A function, and its operands' shapes. Those with a star also run as kernels.
 CASES = {
     **{
-        n: _inside_its_domain(n) for n, f in FUNCTIONS.items() if f.form("f") and not f.is_predicate
+        n: _inside_its_domain(n)
+        for n, f in FUNCTIONS.items()
+        if f.form("f")
+        and not f.is_predicate
+        and n != "erf_plus_one"  # which only the compiler writes, after differentiation
     },
     "broadcasts*": (lambda a, b, c: a * b - c / (2 + b * b), (2, 3, 5), (3, 1), (5,)),
     "where": (lambda a, b: ops.where(a > 0, a * b, ops.exp(b)), (3, 4), (4,)),

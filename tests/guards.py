@@ -1,0 +1,116 @@
+"""Runs in which memory starts as poison, a launch may change only the buffers that it declares,
+and a kernel must keep within the limits of the device's description."""
+
+import re
+import weakref
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pyopencl as cl
+
+from anydnn.compiler.memory import arena_offsets
+from anydnn.expr.size import Scope
+from anydnn.network.executable import Executable
+from anydnn.runtime.opencl import OpenCLDevice
+
+GUARD = 4096
+POISON = 0xFF
+"""A NaN in every float type."""
+COMMENT = re.compile(r"//.*")
+EXTENSION = re.compile(r"asm|sub_group|EXTENSION (?!cl_khr_fp64)|atom_")
+DOUBLE = re.compile(r"\bdouble|(?<![\w.])(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?(?![\w.])")
+
+
+class OverrunError(AssertionError):
+    pass
+
+
+class GuardedDevice(OpenCLDevice):
+    """The same device, perhaps under another description. Each allocation lies between guards."""
+
+    def __init__(self, device, target=None):
+        super().__init__(device._listing, target or device.target)
+        self._opened = device._session
+        self._wholes = weakref.WeakKeyDictionary()
+        self.watching = None
+
+    def allocate(self, nbytes):
+        assert nbytes <= self.target.max_buffer_bytes
+        poison = np.full(GUARD + int(nbytes) + GUARD, POISON, np.uint8)
+        whole = cl.Buffer(self.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=poison)
+        inside = whole.get_sub_region(GUARD, max(int(nbytes), 1))
+        memory = self._pool.borrow(inside, inside.int_ptr, int(nbytes))
+        self._wholes[memory] = whole
+        return memory
+
+    def check_limits(self, kernel, launch):
+        target, text = self.target, COMMENT.sub("", kernel.source.text)
+        argument_bytes = 16 * len(kernel.buffers) + kernel.size_bytes * len(kernel.sizes)
+        local_bytes = cl.Kernel.from_int_ptr(launch._kernel.value).get_work_group_info(
+            cl.kernel_work_group_info.LOCAL_MEM_SIZE, self.queue.device
+        )
+        assert kernel.group_size <= target.max_group_size
+        assert argument_bytes <= target.max_argument_bytes
+        assert target.nvidia_sm or local_bytes <= target.local_bytes
+        assert target.nvidia_sm or not EXTENSION.search(text)
+        assert target.float64 or not DOUBLE.search(text), DOUBLE.search(text)
+
+    def with_guards(self, memory):
+        contents = np.empty(GUARD + memory.nbytes + GUARD, np.uint8)
+        cl.enqueue_copy(self.queue, contents, self._wholes[memory])
+        return contents
+
+    def replay(self, launches):
+        for launch in launches:
+            with self.watching(launch):
+                super().replay([launch])
+
+
+class GuardedExecutable(Executable):
+    def __init__(self, *arguments, **options):
+        self._places, self._run, self._born = {}, None, set()
+        super().__init__(*arguments, **options)
+        for launch, kernel in self._kernel_of.items():
+            self.device.check_limits(kernel, launch)
+
+    def _bind(self, buffer, memory, offset=0):
+        self._places[buffer] = memory, offset
+        super()._bind(buffer, memory, offset)
+
+    def run(self, run, inputs):
+        self._run, self._born, self.device.watching = run, set(), self._watching
+        super().run(run, inputs)
+
+    def _span(self, buffer):
+        memory, offset = self._places[buffer]
+        return memory, offset, Scope(self._run.values).present(self.program.nbytes[buffer])
+
+    @contextmanager
+    def _watching(self, launch):
+        kernel, device = self._kernel_of[launch], self.device
+        for buffer in (self._tenants.keys() & kernel.buffers) - self._born:
+            memory, offset, nbytes = self._span(buffer)
+            device.write(memory, np.full(nbytes + GUARD, POISON, np.uint8), offset)
+            self._born.add(buffer)
+        memories = {self._places[buffer][0] for buffer in kernel.buffers}
+        before = {memory: device.with_guards(memory) for memory in memories}
+        yield
+        changed = {memory: device.with_guards(memory) != before[memory] for memory in memories}
+        for memory, offset, nbytes in map(self._span, kernel.written):
+            changed[memory][GUARD + offset : GUARD + offset + nbytes] = False
+        if any(bytes_.any() for bytes_ in changed.values()):
+            raise OverrunError(f"{launch.name} for {kernel.nodes} wrote outside its buffers")
+
+
+def _offsets_with_guards(arena, nbytes):
+    return arena_offsets(arena, [size + GUARD for size in nbytes])
+
+
+@contextmanager
+def guarded():
+    """Within it, networks on OpenCL must be on a GuardedDevice."""
+    with ExitStack() as stack:
+        stack.enter_context(patch("anydnn.network.building.Executable", GuardedExecutable))
+        stack.enter_context(patch("anydnn.network.executable.arena_offsets", _offsets_with_guards))
+        yield

@@ -1,0 +1,1 @@
+"""Seeded random graphs, run optimised, unoptimised and by the reference, against plain NumPy."""

@@ -1,0 +1,3 @@
+from tests.random_graphs.campaign import main
+
+main()
