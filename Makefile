@@ -3,7 +3,7 @@ VENV ?= .venv
 # PyTorch and the other peers are large, so they get an environment of their own.
 PEERS ?= .venv-peers
 
-.PHONY: demo test test-large bench
+.PHONY: demo test test-peers test-large bench
 
 demo: $(VENV)/.installed-demo
 	$(VENV)/bin/python examples/demo.py
@@ -14,6 +14,10 @@ test: $(VENV)/.installed-dev
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/pytest -n 2 $(ARGS)
+
+# It also needs the system's chromium, chromium-driver and oclgrind.
+test-peers: $(PEERS)/.installed-peers
+	$(PEERS)/bin/pytest -n 2 -m peers $(ARGS)
 
 test-large: $(PEERS)/.installed-peers
 	$(PEERS)/bin/pytest -m large $(ARGS)

@@ -1,6 +1,7 @@
 """Pretrained models' gradients and losses, and the optimisers, against PyTorch in float64."""
 
 import copy
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -10,9 +11,22 @@ import anydnn
 from anydnn import ops
 from tests.support import error, noise
 
-pytestmark = pytest.mark.large
-
 TOKENS = np.random.default_rng(0).integers(1000, 30000, (2, 12))
+TOLERANCE = 1e-3
+
+
+def crops(count, side):
+    """Parts of scikit-image's photos, as an ImageNet classifier takes them."""
+    from PIL import Image
+    from skimage import data
+
+    random, parts = np.random.default_rng(0), []
+    for photo in islice(cycle([data.chelsea, data.coffee, data.astronaut, data.rocket]), count):
+        left, top = random.integers(0, 44, 2)
+        box = (left, top, left + 256, top + 256)
+        parts.append(Image.fromarray(photo()).resize((side, side), box=box))
+    pixels = (np.stack(parts) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2), np.float32)
 
 
 def resnet18(path, *, folded):
@@ -27,9 +41,13 @@ def resnet18(path, *, folded):
         convolution.weight, convolution.bias = fused.weight, fused.bias
         norm.weight = norm.bias = None
         norm.__class__ = torch.nn.Identity
+    # Under ImageNet's head these steps overshoot, and rounding decides even PyTorch's losses.
+    # So a new head learns which photo a crop is from. Without batch norm it must start smaller.
+    torch.manual_seed(0)
+    module.fc = torch.nn.Linear(module.fc.in_features, 4)
+    module.fc.weight.data /= 4 if folded else 1
     export(module, path, 96)
-    # On a smaller batch, float32 PyTorch's own losses stray further than the tolerance.
-    return module.train(), noise(16, 3, 96, 96), np.arange(16) * 61
+    return module.train(), crops(8, 96), np.arange(8) % 4
 
 
 def transformer(path, kind, repository, x, targets, **options):
@@ -67,7 +85,7 @@ MODELS = {
         "BertModel",
         "sentence-transformers/all-MiniLM-L6-v2",
         TOKENS,
-        TOKENS % 384,
+        TOKENS % 3,
         add_pooling_layer=False,
     ),
     "distilgpt2": lambda path: transformer(
@@ -79,6 +97,7 @@ MODELS = {
         use_cache=False,
     ),
 }
+LARGE = ("vit", "distilgpt2")
 
 
 def by_pytorch(module, x, labels, dtype, steps):
@@ -104,17 +123,30 @@ def by_pytorch(module, x, labels, dtype, steps):
     return gradients, losses, {name: first_names[p] for name, p in aliases.items()}
 
 
+def strayed(losses, exact):
+    return np.abs(np.divide(losses, exact) - 1).max()
+
+
 def joined(gradients):
     return np.concatenate([gradients[name] for name in sorted(gradients)], None)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.large if name in LARGE else pytest.mark.peers)
+        for name in MODELS
+    ],
+)
 def test_gradients_and_ten_steps(name, device, tmp_path):
     module, x, labels = MODELS[name](tmp_path / "model.onnx")
     exact, losses, first_names = by_pytorch(module, x, labels, "float64", 10)
-    allowed = max(
-        1e-3, 3 * error(joined(by_pytorch(module, x, labels, "float32", 1)[0]), joined(exact))
-    )
+    rounded, rounded_losses, _ = by_pytorch(module, x, labels, "float32", 10)
+    their_error, moved = error(joined(rounded), joined(exact)), strayed(losses[-1], losses[0])
+    print(f"PyTorch: gradients {their_error:.1e}, losses {strayed(rounded_losses, losses):.1e}")
+    print(f"the loss goes from {losses[0]:.4f} to {losses[-1]:.4f}")
+    assert strayed(rounded_losses, losses) <= TOLERANCE, "the input is ill-conditioned"
+    assert moved > 10 * TOLERANCE, "steps that change nothing would nearly pass"
 
     # After one step, the momentum is the gradient.
     model = anydnn.load(tmp_path / "model.onnx", device=device)
@@ -126,12 +158,16 @@ def test_gradients_and_ten_steps(name, device, tmp_path):
         first_names[weight]: state[f"trainer/momentum/{weight}"] for weight in probe.weights
     }
     assert gradients.keys() == exact.keys()
-    assert error(joined(gradients), joined(exact)) <= allowed
+    our_error = error(joined(gradients), joined(exact))
 
     trainer = anydnn.Trainer(model, optimizer=anydnn.SGD(1e-4), dropout=False)
-    np.testing.assert_allclose([float(trainer.step(x, labels)) for _ in losses], losses, 1e-3)
+    our_losses = [float(trainer.step(x, labels)) for _ in losses]
+    print(f"anydnn: gradients {our_error:.1e}, losses {strayed(our_losses, losses):.1e}")
+    assert our_error <= max(TOLERANCE, 3 * their_error)
+    assert strayed(our_losses, losses) <= TOLERANCE
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -1,0 +1,69 @@
+"""One small topology that needs every template, with ragged edges, and NumPy's answers."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import anydnn
+from anydnn import ops
+from tests.support import Case, convolve, noise
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def add_products(case, dtype, tolerance):
+    a, b = noise(37, 45, dtype=dtype), noise(45, 22, dtype=dtype)
+    wanted = a.astype(float) @ b
+    case.expect(ops.relu(case.input(a) @ b), np.maximum(wanted, 0), tolerance)
+    case.expect(case.input(a.T.copy()).T @ case.input(b.T.copy()).T, wanted, tolerance)
+    case.expect(case.input(a[:1]) @ b, wanted[:1], tolerance)
+
+
+def add_windows(case, dtype, tolerance):
+    x = noise(2, 6, 7, 9, dtype=dtype)
+    for features, groups in ((10, 1), (6, 6)):
+        weights = noise(features, 6 // groups, 3, 3, dtype=dtype)
+        geometry = (2, 1), [(1, 1), (1, 0)], (1, 1), groups
+        y = ops.convolution(case.input(x, format="byxf"), weights, None, *geometry)
+        case.expect(y, convolve(x, weights, *geometry), tolerance)
+    windows = sliding_window_view(x, (3, 3), (2, 3))[:, :, ::2, ::2]
+    case.expect(ops.pooling(case.input(x), "max", 3, 2), windows.max((4, 5)), 0)
+
+
+def add_reductions(case, dtype, tolerance):
+    x, long = noise(5, 301, dtype=dtype), noise(70_001, dtype=dtype)
+    for axis in (0, 1):
+        case.expect(ops.sum(case.input(x), axis), x.astype(float).sum(axis), tolerance)
+    case.expect(ops.max(case.input(long)), long.max(), 0)
+    case.expect(ops.softmax(case.input(x), -1), softmax(x.astype(float)), tolerance)
+
+
+def add_orderings(case, dtype, tolerance):
+    x, keys = noise(3, 301, dtype=dtype), np.random.default_rng(0).integers(0, 301, (3, 301))
+    case.expect(ops.cumsum(case.input(x), 1), x.astype(float).cumsum(1), tolerance)
+    case.expect(ops.sort(case.input(x), 1), np.sort(x, 1), 0)
+    added = x.astype(float)
+    np.add.at(added, (np.arange(3)[:, None], keys), x)
+    scattered = ops.scatter(case.input(x), case.input(keys), case.input(x), 1, "add")
+    case.expect(scattered, added, tolerance)
+
+
+def add_attention(case, dtype, tolerance):
+    q, k, v = arrays = noise(3, 2, 37, 12, dtype=dtype).astype(float)
+    queries, keys, values = (case.input(x.astype(dtype)) for x in arrays)
+    y = ops.softmax(queries @ keys.transpose(0, 2, 1) * 0.25, -1) @ values
+    weights = softmax(q @ k.mT * 0.25)
+    case.expect(y, weights @ v, tolerance)
+    by_weights = 2 * weights @ v @ v.mT
+    by_scores = weights * (by_weights - (weights * by_weights).sum(-1, keepdims=True))
+    (gradient,) = anydnn.grad(ops.sum(y * y), [queries])
+    case.expect(gradient, by_scores @ k * 0.25, 4 * tolerance)
+
+
+def every_template(dtype="float32"):
+    case = Case()
+    for add in (add_products, add_windows, add_reductions, add_orderings, add_attention):
+        add(case, dtype, {"float32": 1e-5, "float16": 2e-3}[dtype])
+    return case
