@@ -12,6 +12,8 @@ from benchmarks import (
     against_onnxruntime,
     against_pytorch,
     against_tinygrad,
+    endurance,
+    scaling,
     shapes,
     startup,
     symbolic,
@@ -32,6 +34,8 @@ BENCHMARKS = {
     "generate": shapes.generation,
     "startup": startup.resnet50,
     "training": training.step,
+    "endurance": endurance.repetition,
+    "scaling": scaling.long_graphs,
 }
 
 
