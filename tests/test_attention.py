@@ -116,6 +116,22 @@ def test_a_nan_or_an_empty_row_shows_as_it_would_unfused(device, form, dtype):
     assert (np.isnan(y) == np.isin(np.arange(16), [3, 7, 9])[:, None]).all()
 
 
+@each_form
+def test_zeros_selected_after_the_softmax_hide_an_empty_row(device, form, dtype):
+    case, is_hidden = Case(), noise(2, 1, 16, 70) > 0
+    is_hidden[0, :, 3] = is_hidden[1, :, 15] = True
+    mask = np.where(is_hidden, -np.inf, 0).astype(np.float32)
+    arrays = operands(16, 70, 16, 16, dtype)
+    for name, zeroed in {
+        "by element": lambda weights: ops.where(case.input(is_hidden), 0, weights),
+        "by row": lambda w: ops.where(case.input(~is_hidden.all(-1, keepdims=True)), w, 0),
+    }.items():
+        q, k, v = map(case.input, arrays)
+        weights = ops.softmax(q @ k.transpose(0, 1, 3, 2) / 4 + case.input(mask)).astype(dtype)
+        case.expect(zeroed(weights) @ v, by_formula(*arrays, mask), TOLERANCES[dtype], name)
+    fused(case, device, form, 2)
+
+
 def test_weights_that_are_needed_elsewhere_are_stored(device):
     case, arrays = Case(), operands(20, 24, 8, 8, "float32")
     q, k, v = map(case.input, arrays)

@@ -11,8 +11,7 @@ import numpy as np
 
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Size, count
-from anydnn.graph import compute
-from anydnn.graph.leaves import as_value, constant
+from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops.shapes import arange
@@ -64,4 +63,4 @@ def dropout(x: Value, rate: float = 0.5, key: Value | None = None) -> Value:
         key = next(keys)
     if key is None or rate == 0:
         return x
-    return compute.select(uniform(key, x.shape) >= rate, x / (1 - rate), as_value(0))
+    return x * (uniform(key, x.shape) >= rate) / (1 - rate)

@@ -14,8 +14,19 @@ from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite, user
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import Shape, present, same, same_shape
 from anydnn.graph import movement
-from anydnn.graph.compute import Cast, CheckIndex, Elementwise, Map, Matmul, Reduce, Select, cast
-from anydnn.graph.leaves import constant, single_number
+from anydnn.graph.compute import (
+    Cast,
+    CheckIndex,
+    Elementwise,
+    Map,
+    Matmul,
+    Reduce,
+    Select,
+    cast,
+    reduce,
+    select,
+)
+from anydnn.graph.leaves import as_value, constant, single_number
 from anydnn.graph.movement import Broadcast, Permute, Reshape, View
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
@@ -196,6 +207,7 @@ class _Attention:
         """The product, the maximum and the sum, from the replacements of `forward_needs`."""
         assert self.forward is not None
         operands, supply = [movement.reshape(scores, self.shape), values], iter(others)
+        live_rows = []
         if others:
             factor = movement.broadcast(constant(1, float32), scores.shape)
             for node, carrying in self.after_softmax:
@@ -203,11 +215,22 @@ class _Attention:
                     factor if n == carrying else next(supply) for n in range(len(node.operands))
                 ]
                 (factor,) = rebuilt(node, given)
+                if isinstance(node.op, Select):
+                    kept = given[0] if carrying == 1 else ~given[0]
+                    live_rows.append(self._rows_with_any(kept, factor.shape))
             operands.append(factor)
         op = Attend(
             self.forward.results[0].dtype, softmax=True, zeroes_nan_rows=self.zeroes_nan_rows
         )
-        return _without_scales(op, operands, [1])
+        product, *statistics = _without_scales(op, operands, [1])
+        # Selecting zeros hides the NaN of a row that is all masked, which a factor cannot do.
+        for is_live in live_rows:
+            product = select(is_live, product, as_value(0))
+        return [product, *statistics]
+
+    def _rows_with_any(self, flags: Value, shape: Shape) -> Value:
+        found = reduce("maximum", flags, range(flags.ndim)[-1:])
+        return movement.reshape(movement.broadcast(found, (*shape[:-1], 1)), (*self.shape[:2], 1))
 
 
 def _is_nan_test(condition: Value, x: Value) -> bool:

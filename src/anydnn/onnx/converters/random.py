@@ -81,4 +81,4 @@ def dropout(
     if not 0 < ratio < 1:
         raise ShapeError(f"the ratio must be at least 0 and below 1, got {ratio}")
     is_kept = uniform(x.shape, seed) >= ratio
-    return ops.where(is_kept, x / (1 - ratio), 0), is_kept
+    return x * is_kept / (1 - ratio), is_kept
