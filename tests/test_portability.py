@@ -7,6 +7,7 @@ import pytest
 
 import anydnn
 from anydnn import ops
+from anydnn.expr.functions import FUNCTIONS
 from anydnn.kernels import accessors
 from anydnn.kernels.source import template_text
 from anydnn.network.building import SMALLEST_GROUP
@@ -98,3 +99,22 @@ def test_a_tensor_core_kernel_that_fails_its_self_check_gives_way(emulated, monk
             assert kernels_of(product().check(device=emulated)) >= {"gemm_portable"}
     emulated.target = replace(emulated.target, name="the same with a better driver")
     assert kernels_of(product().check(device=emulated)) >= {"gemm_mma"}
+
+
+def test_a_rounded_quotient_is_right_where_division_is_approximate(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    for name in ("divide", "divide_to_nearest"):
+        forms = FUNCTIONS[name].forms
+        by_reciprocal = forms["f"].replace("/ {1}", "* (1 / {1})")
+        monkeypatch.setitem(forms, "f", by_reciprocal)
+    whole = np.arange(1, 129, dtype=np.float32)
+    a, b = np.outer(whole, whole), np.tile(whole, (128, 1))
+    a[0, :6], b[0, :6] = (np.inf, 1, 1, 0, -0.0, 3e38), (2, np.inf, 0, 0, 5, 0.5)
+    t = anydnn.Topology()
+    x, y, other = (t.input(name, a.shape) for name in ("x", "y", "other"))
+    t.output("floor", ops.floor(x / y))
+    t.output("plain", other / y)
+    results = anydnn.Network(t, device=device, portable=True).run({"x": a, "y": b, "other": a})
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results["floor"], np.floor(a / b))
+    assert (np.floor(results["plain"][1:]) != results["floor"][1:]).any()

@@ -21,7 +21,18 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
 _AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
-_TAMING = ("divide", "tanh", "erf", "erf_plus_one", "log", "log1p", "log2", "sqrt", "rsqrt")
+_TAMING = (
+    "divide",
+    "divide_to_nearest",
+    "tanh",
+    "erf",
+    "erf_plus_one",
+    "log",
+    "log1p",
+    "log2",
+    "sqrt",
+    "rsqrt",
+)
 
 
 def _is_function(node: Node, *names: str) -> bool:

@@ -60,6 +60,7 @@ def _shift(numpy: Callable[..., Any], sign: str, unsigned_only: bool = False) ->
 _TRAPS = "(({1} == ({T})0) | ({1} == ({T})(-1)))"
 _SAFE_SIGNED = "(" + _TRAPS + " ? ({T})1 : {1})"
 _SAFE_UNSIGNED = "({1} == ({T})0 ? ({T})1 : {1})"
+_LEFT_OVER = "fma(-({0} / {1}), {1}, {0})"
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(np.add, {"fiu": "{0} + {1}", "b": "{0} | {1}"}),
@@ -74,6 +75,12 @@ FUNCTIONS: dict[str, Function] = {
             "u": "{1} == ({T})0 ? ({T})0 : {0} / " + _SAFE_UNSIGNED,
         },
         DIVISION,
+    ),
+    # The compiler alone writes this one. What the first quotient leaves over corrects it.
+    "divide_to_nearest": Function(
+        np.divide,
+        {"f": f"isnormal({_LEFT_OVER}) ? {{0}} / {{1}} + {_LEFT_OVER} / {{1}} : {{0}} / {{1}}"},
+        2 * DIVISION,
     ),
     "fmod": Function(
         np.fmod,
