@@ -15,6 +15,7 @@ import pytest
 import anydnn
 from anydnn import ops
 from anydnn.runtime.opencl import OpenCLDevice
+from anydnn.runtime.staging import StagingRing
 from tests.onnx_helpers import by_onnxruntime, parse
 from tests.support import error, noise
 from tests.train_helpers import assert_weights, batch_of, load, perceptron
@@ -73,6 +74,22 @@ def test_eight_threads_share_a_model_and_a_bad_index_fails_only_its_own(each_dev
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+
+
+def test_threads_that_upload_first_share_one_staging_ring(device, monkeypatch):
+    rings = []
+
+    def slow_ring(*arguments):
+        time.sleep(0.1)
+        rings.append(StagingRing(*arguments))
+        return rings[-1]
+
+    monkeypatch.setattr("anydnn.runtime.opencl.StagingRing", slow_ring)
+    unopened, arrays = OpenCLDevice(device._listing, device.target.portable()), noise(8, 100)
+    with ThreadPoolExecutor(8) as pool:
+        copies = list(pool.map(lambda x: anydnn.to_device(x, unopened).numpy(), arrays))
+    assert len(rings) == 1
+    assert np.array_equal(copies, arrays)
 
 
 def test_what_was_computed_from_a_bad_index_raises_each_time_it_is_read(device):

@@ -21,18 +21,8 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
 _AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
-_TAMING = (
-    "divide",
-    "divide_to_nearest",
-    "tanh",
-    "erf",
-    "erf_plus_one",
-    "log",
-    "log1p",
-    "log2",
-    "sqrt",
-    "rsqrt",
-)
+_DIVIDING = ("divide", "divide_to_nearest")
+_TAMING = (*_DIVIDING, "tanh", "erf", "erf_plus_one", "log", "log1p", "log2", "sqrt", "rsqrt")
 
 
 def _is_function(node: Node, *names: str) -> bool:

@@ -77,7 +77,7 @@ class Pool:
         self._max_block_bytes = max_block_bytes
         self._max_spare_bytes = max_spare_bytes
         self._spare: dict[int, list[Block]] = {}  # The class freed longest ago comes first.
-        self._lock = threading.RLock()  # The garbage collector may recycle during an allocation.
+        self.lock = threading.RLock()  # The garbage collector may recycle during an allocation.
         self.allocated_bytes = 0
         self.spare_bytes = 0
 
@@ -88,19 +88,19 @@ class Pool:
                 f"device is {self._max_block_bytes:,} bytes"
             )
         size = min(size_class(nbytes), self._max_block_bytes)
-        with self._lock:
+        with self.lock:
             block = self._take(size) or self._new_block(size, nbytes)
             self.allocated_bytes += nbytes
         return Memory(self, block, nbytes)
 
     def borrow(self, owner: object, handle: int, nbytes: int) -> Memory:
         """Memory that someone else allocated."""
-        with self._lock:
+        with self.lock:
             self.allocated_bytes += nbytes
         return Memory(self, Block(owner, handle, nbytes, next(_serials), is_lent=True), nbytes)
 
     def recycle(self, block: Block, nbytes: int) -> None:
-        with self._lock:
+        with self.lock:
             self.allocated_bytes -= nbytes
             if block.nbytes <= self._max_spare_bytes and not block.is_lent:
                 blocks = self._spare[block.nbytes] = self._spare.pop(block.nbytes, [])

@@ -45,6 +45,7 @@ class _Session:
 
     @cached_property
     def staging(self) -> StagingRing:
+        """For the thread whose turn it is. A second ring would be freed while still being read."""
         # A device with little memory gets less of it pinned.
         return StagingRing(self.queue, min(8 * 2**20, self.queue.device.global_mem_size // 512))
 
@@ -79,6 +80,9 @@ class OpenCLDevice(Device):
         self._opened = _Session(listing, queue) if queue else None
         self._latest_mark = Event(None)
         self._opening = threading.Lock()
+        # Queues should be thread-safe, but NVIDIA's driver 580 crashes if threads call one at once.
+        # The garbage collector can take the pool's lock anywhere, so a second one could deadlock.
+        self._turn = pool.lock
 
     @property
     def _session(self) -> _Session:
@@ -94,20 +98,20 @@ class OpenCLDevice(Device):
         return self._session.queue
 
     def mark(self) -> Event:
-        with api.translated("queueing an event"):
+        with self._turn, api.translated("queueing an event"):
             self._latest_mark = Event(
                 cl.enqueue_marker(self.queue), self.backlog, self.backlog.queued
             )
-        self.flush()
-        return self._latest_mark
+            self.flush()
+            return self._latest_mark
 
     def wait_for(self, events: Iterable[Event]) -> None:
         context = self._session.context
         waiting: list[Any] = [event.opencl for event in events if event.opencl and not event.done]
         super().wait_for(Event(event) for event in waiting if event.context != context)
         if own := [event for event in waiting if event.context == context]:
-            _ = self._session.staging  # Setting it up waits for the queue, which is about to stop.
-            with api.translated("queueing a dependency"):
+            with self._turn, api.translated("queueing a dependency"):
+                _ = self._session.staging  # Setting it up waits for the queue, which is to stop.
                 self._latest_mark = Event(cl.enqueue_barrier(self.queue, own))
 
     def allocate(self, nbytes: int) -> Memory:
@@ -115,7 +119,8 @@ class OpenCLDevice(Device):
         return super().allocate(nbytes)
 
     def flush(self) -> None:
-        api.check(self._api.clFlush(self._session.queue_handle), "submitting work")
+        with self._turn:
+            api.check(self._api.clFlush(self._session.queue_handle), "submitting work")
 
     def build(self, sources: Iterable[Source]) -> int:
         return interruptibly(self._session.builder.build, list(sources))
@@ -125,7 +130,8 @@ class OpenCLDevice(Device):
         return self._session.builder.kernel(source)
 
     def replay(self, launches: Sequence[Launch]) -> None:
-        enqueue(self._session.queue_handle, launches)
+        with self._turn:
+            enqueue(self._session.queue_handle, launches)
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
         self._wait()  # With the wait below, this keeps the two queues in order.
@@ -173,7 +179,8 @@ class OpenCLDevice(Device):
         session = self._session
         # A direct write waits for the queue, which is what marking it is meant to avoid.
         if self.kind == "gpu" or not self._latest_mark.done:
-            session.staging.upload(handle, offset, address, nbytes)
+            with self._turn:
+                session.staging.upload(handle, offset, address, nbytes)
         else:
             write = self._api.clEnqueueWriteBuffer
             api.check(self._transfer(write, handle, offset, address, nbytes), "uploading")
@@ -185,22 +192,25 @@ class OpenCLDevice(Device):
     def _transfer(
         self, call: Callable[..., int], handle: int, offset: int, address: int, nbytes: int
     ) -> int:
-        """It blocks, and Ctrl-C cannot leave it, so a long wait is got over with first."""
+        """It holds up Ctrl-C and other threads, so a wait that may be long comes first."""
         queue, position = self._session.queue_handle, self.backlog.queued
-        if self.backlog.is_long(position):
+        if self.backlog.is_long(position) or not self._latest_mark.done:
             self._wait()
-        status = call(queue, handle, True, offset, nbytes, address, *_NO_EVENTS)
+        with self._turn:
+            status = call(queue, handle, True, offset, nbytes, address, *_NO_EVENTS)
         self.backlog.reach(position)
         return status
 
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
         transfer = self._session.queue_handle, source, destination, start, to, nbytes
-        api.check(self._api.clEnqueueCopyBuffer(*transfer, *_NO_EVENTS), "copying")
+        with self._turn:
+            api.check(self._api.clEnqueueCopyBuffer(*transfer, *_NO_EVENTS), "copying")
 
     def _zero(self, handle: int, nbytes: int) -> None:
         pattern = bytes(math.gcd(nbytes, 16))  # Some drivers fill one pattern at a time.
         fill = self._session.queue_handle, handle, pattern, len(pattern), 0, nbytes
-        api.check(self._api.clEnqueueFillBuffer(*fill, *_NO_EVENTS), "zeroing")
+        with self._turn:
+            api.check(self._api.clEnqueueFillBuffer(*fill, *_NO_EVENTS), "zeroing")
 
     def _wait(self) -> None:
         finish = partial(self._api.clFinish, self._session.queue_handle)
