@@ -9,7 +9,7 @@ from pathlib import Path
 from anydnn import Error
 from anydnn.runtime import Device, select_device
 from benchmarks import (
-    against_onnxruntime,
+    against_cpu_runtimes,
     against_pytorch,
     against_tinygrad,
     endurance,
@@ -24,8 +24,8 @@ from benchmarks.report import Report
 from benchmarks.setting import Setting
 
 BENCHMARKS = {
-    "resnet50": against_onnxruntime.resnet50,
-    "minilm": against_onnxruntime.minilm,
+    "resnet50": against_cpu_runtimes.resnet50,
+    "minilm": against_cpu_runtimes.minilm,
     "members": against_pytorch.members,
     "pytorch": against_pytorch.eager,
     "tinygrad": against_tinygrad.resnet50,

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.against_onnxruntime import onnxruntime_on
+from benchmarks.against_cpu_runtimes import onnxruntime_on
 from benchmarks.report import Report
 from benchmarks.setting import Setting
 

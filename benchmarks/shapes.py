@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 
-from benchmarks.against_onnxruntime import session_for
+from benchmarks.against_cpu_runtimes import session_for
 from benchmarks.models import FOLDER
 from benchmarks.report import Report
 from benchmarks.setting import Setting

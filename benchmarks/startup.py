@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import anydnn
-from benchmarks.against_onnxruntime import onnxruntime_on
+from benchmarks.against_cpu_runtimes import onnxruntime_on
 from benchmarks.report import Report
 from benchmarks.setting import Setting
 
@@ -47,7 +47,7 @@ def resnet50(setting: Setting, report: Report) -> None:
             "ANYDNN_DEVICE": str(anydnn.devices().index(setting.device)),
         }
         command = [sys.executable, "-c", PROGRAM, path, folder / "inputs.npz", folder / "out.npy"]
-        for what, goal in (("empty anydnn and driver caches", 15), ("warm caches", 3)):
+        for what, goal in (("empty anydnn and driver caches", 8), ("warm caches", 1.5)):
             start = time.time()
             end = float(subprocess.check_output(command, env=environment).split()[-1])
             if report.agrees(what, np.load(folder / "out.npy"), wanted, 1e-4):

@@ -1,0 +1,77 @@
+"""float32 inference beside onnxruntime and OpenVINO on the CPU."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.models import Inputs
+from benchmarks.report import Report
+from benchmarks.setting import Setting
+from benchmarks.timing import Contender, time_in_turn
+
+GOAL = 1.15  # at batch 1, against the faster peer
+
+
+def resnet50(setting: Setting, report: Report) -> None:
+    """ResNet-50 at batch 1, against onnxruntime and OpenVINO on the CPU."""
+    resnet = setting.resnet
+    logits = _compare(setting, report, "ResNet-50", resnet.path, resnet.inputs(1))
+    label = resnet.label(logits[0])
+    report.check("the coffee photo is", label, passed=label == "espresso")
+
+
+def minilm(setting: Setting, report: Report) -> None:
+    """MiniLM at 128 tokens, against onnxruntime and OpenVINO on the CPU."""
+    model = setting.minilm
+    for batch in (1, setting.large_batch):
+        _compare(
+            setting, report, f"{model.name}, batch {batch}", model.path, model.inputs(batch, 128)
+        )
+
+
+def session_for(path: Path) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    if hasattr(os, "sched_getaffinity"):  # Its default can count cores that a container lacks.
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def onnxruntime_on(path: Path, inputs: Inputs) -> Contender:
+    session = session_for(path)
+    return Contender(lambda: session.run(None, inputs)[0])
+
+
+def openvino_on(path: Path, inputs: Inputs) -> Contender:
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape({name: array.shape for name, array in inputs.items()})
+    # Left alone it would use bfloat16 where it can, and one thread of each physical core.
+    options = {
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": "f32",
+        "ENABLE_HYPER_THREADING": True,
+    }
+    request = core.compile_model(model, "CPU", options).create_infer_request()
+    return Contender(lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0])
+
+
+def _compare(setting: Setting, report: Report, what: str, path: Path, inputs: Inputs) -> np.ndarray:
+    model = setting.load(path)
+    peers = {"onnxruntime": onnxruntime_on(path, inputs), "OpenVINO": openvino_on(path, inputs)}
+    output = model(**inputs)
+    right = [report.agrees(f"{what}, {name}", output, peers[name].run(), 1e-4) for name in peers]
+    stats = model.stats
+    report.check("nodes computed on the host", stats.host_nodes, passed=stats.host_nodes == 0)
+    report.measure("launches", stats.kernels, "kernels")
+    if all(right):
+        ours, *theirs = time_in_turn(setting.contender(model, inputs), *peers.values())
+        for name, seconds in zip(peers, theirs, strict=True):
+            has_goal = len(output) == 1 and seconds == min(theirs)
+            report.compare(what, ours, name, seconds, at_most=GOAL if has_goal else None)
+    return output
