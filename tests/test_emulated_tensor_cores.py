@@ -11,7 +11,7 @@ import pytest
 
 from anydnn import ops, runtime
 from anydnn.kernels import accessors
-from tests import test_attention, test_gemm
+from tests import test_attention, test_gemm, test_inspection
 from tests.support import Case, kernels_of, noise
 from tests.test_quantized import integers, wide
 
@@ -68,3 +68,7 @@ def test_attention_kernels(emulated, test, dtype):
 
 def test_sums_in_the_epilogue(emulated):
     test_gemm.test_batch_statistics_after_a_convolution(emulated, "gemm_mma", rows=128, columns=64)
+
+
+def test_a_kept_scale_stays_out_of_the_tensor_cores(emulated):
+    test_inspection.test_a_scale_that_is_kept_in_float32_is_not_folded_into_16_bit_weights(emulated)

@@ -67,6 +67,26 @@ def test_named_nodes_stay_float32(device):
     assert error(kept, np.full((2, 8), 720)) < 1e-3
 
 
+@pytest.mark.parametrize("name", "qkv")
+def test_an_option_reaches_its_node_among_products_that_would_merge(name, device):
+    case, x = Case(), noise(2, 20, 32)
+    value = case.input(x)
+    for seed, product in enumerate("qkv"):
+        weights = noise(32, 32, seed=seed) * (1e6 if product == name else 1)
+        heads = ops.matmul(value, weights, name=product).reshape(2, 20, 2, 16).transpose(0, 2, 1, 3)
+        case.expect(heads, (x @ weights).reshape(2, 20, 2, 16).swapaxes(1, 2), 2e-3)
+    case.check(device=device, precision="float16", keep_float32=[name])
+    kernels = case.check(device=device, kernels={name: "gemm_portable"}).plan()["kernels"]
+    assert any(k["kernel"] == "gemm_portable" and name in k["nodes"] for k in kernels)
+
+
+def test_a_scale_that_is_kept_in_float32_is_not_folded_into_16_bit_weights(device):
+    case, x, weights = Case(), noise(128, 64), noise(64, 128, seed=1)
+    y = ops.multiply(ops.matmul(case.input(x), weights), np.float32(1e6), name="scale")
+    case.expect(y, x @ weights * 1e6, 2e-3)
+    case.check(device=device, precision="float16", keep_float32=["scale"])
+
+
 def test_any_op_takes_an_output_layout(device):
     case, x = Case(), noise(2, 3, 4, 5)
     forced = {"output_dtype": "float16", "output_format": "yxfb", "output_padding": 2}

@@ -66,6 +66,8 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
             if y not in affine or len(users[y]) > 1:
                 continue
             form = affine[y]
+            if settings.precision_of(node.label) != settings.precision_of(form.product.label):
+                continue  # the user keeps one of the two in float32
             if (
                 isinstance(op, Reshape)
                 and form.bias is None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from anydnn.compiler.rewrite import known_before_the_run, rewrite, users_of
@@ -13,7 +13,7 @@ from anydnn.graph import movement
 from anydnn.graph.compute import Map, Matmul
 from anydnn.graph.leaves import constant
 from anydnn.graph.movement import Concat, Permute, Reshape
-from anydnn.graph.node import Node, Value
+from anydnn.graph.node import Node, Value, labelled
 from anydnn.graph.trace import Graph
 
 _VECTOR = 16
@@ -57,11 +57,15 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
         # A convolution's result is permuted too, but with its columns whole.
         return None if same(user.operands[0].shape[-1], columns) else found
 
-    families: dict[tuple[Node, int], list[_Projection]] = defaultdict(list)
+    families: dict[Hashable, list[_Projection]] = defaultdict(list)
     for node in graph.nodes():
         is_linear = isinstance(node.op, Matmul) and node.operands[1] in known
+        if node.label and node.label.id in settings.kernels:
+            continue  # a kernel is forced on this product alone
         if is_linear and node.results[0] not in known and (found := projection(node.results[0])):
-            families[node.operands[0].node, node.operands[0].position].append(found)
+            x = node.operands[0]
+            precisions = map(settings.precision_of, (node.label, found.end.node.label))
+            families[x.node, x.position, *precisions].append(found)
     family_of = {
         p.end.node: family for family in families.values() if len(family) > 1 for p in family
     }
@@ -88,7 +92,8 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
                 operands[1 : 1 + len(family)],
                 iter(operands[1 + len(family) :]),
             )
-            y = Matmul(family[0].product.dtype)(x, Concat(2)(*weights))
+            with labelled(family[0].product.node.label):
+                y = Matmul(family[0].product.dtype)(x, Concat(2)(*weights))
             if any(p.bias is not None for p in family):
                 zero = constant(0, y.dtype)
                 rows = [
