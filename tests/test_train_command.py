@@ -19,13 +19,13 @@ from anydnn.cli import main
 from tests.onnx_helpers import by_onnxruntime
 from tests.train_helpers import assert_weights, batch_of, convnet, load
 
-TRAIN = ["train", "model.onnx", "--device", "reference"]
+TRAIN = ["train", "model.onnx"]
 COMMAND = [sys.executable, "-m", "anydnn", *TRAIN]
 CHECKPOINT = Path("tuned.onnx.checkpoint.safetensors")
 
 
 @pytest.fixture(autouse=True)
-def files(tmp_path, monkeypatch):
+def files(device, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     onnx.save(convnet(), "model.onnx")
     x, labels = batch_of(21, (3, 6, 5))
@@ -96,7 +96,7 @@ def test_bad_data_is_named(arguments, message, capsys):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_a_stopped_run_resumes_to_the_same_bytes(stop, capsys):
-    recipe = ["data.npz", "--epochs", "15", "--batch-size", "4"]
+    recipe = ["data.npz", "--epochs", "100", "--batch-size", "4"]
     arguments = [
         *recipe,
         "-o",
