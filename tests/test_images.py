@@ -1,7 +1,10 @@
 """Image files as a model's input, and `anydnn run` on them."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +176,25 @@ def test_every_command_takes_a_hub_address(command, name, device, monkeypatch):
     status, printed, errors = command(f"{name} hf://owner/repo/onnx/model.onnx {data} --json")
     assert (status, errors) == (0, "")
     assert best(printed) == ["blue", "green", "red"] if name == "run" else json.loads(printed)
+
+
+@pytest.mark.parametrize("is_known_absent", [False, True])
+def test_a_config_that_is_out_of_reach_is_not_silently_absent(is_known_absent):
+    cached, commit = Path("hub/models--owner--repo"), "0" * 40
+    for folder in ("refs", f"snapshots/{commit}", f".no_exist/{commit}"):
+        (cached / folder).mkdir(parents=True)
+    (cached / "refs/main").write_text(commit)
+    onnx.save(brightest_channel(), cached / "snapshots" / commit / "model.onnx")
+    shutil.move("config.json", cached / "snapshots" / commit)
+    if is_known_absent:
+        (cached / ".no_exist" / commit / "preprocessor_config.json").touch()
+    settings = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": "hub", "ANYDNN_DEVICE": "reference"}
+    line = [sys.executable, "-m", "anydnn", "run", "hf://owner/repo/model.onnx", "photos", "--json"]
+    done = subprocess.run(
+        line, env=os.environ | settings, capture_output=True, text=True, check=True
+    )
+    assert best(done.stdout) == ["blue", "green", "red"]
+    assert ("preprocessor_config.json" in done.stderr) != is_known_absent
 
 
 @pytest.mark.peers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from contextlib import suppress
+import warnings
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
@@ -30,6 +30,10 @@ _IMPOSTORS = {
 
 class _AbsentError(ModelError):
     """The hub has no such file."""
+
+
+class _UnreachableError(ModelError):
+    """The hub did not answer, and the download cache does not know whether it has the file."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,11 @@ class Origin:
         if self.path is None:
             return None
         is_nested = Path(self.address or self.path.absolute()).parent.name == "onnx"
-        for above in range(1 + is_nested):
-            if self.address:
-                with suppress(_AbsentError, InputError):
-                    return _download(f"{self.address.rsplit('/', 1 + above)[0]}/{name}")
-            elif (path := self.path.parent / (".." * above) / name).is_file():
-                return path
-        return None
+        depths = range(1 + is_nested)
+        if self.address:
+            return _download_any([f"{self.address.rsplit('/', 1 + n)[0]}/{name}" for n in depths])
+        paths = (self.path.parent / (".." * n) / name for n in depths)
+        return next(filter(Path.is_file, paths), None)
 
 
 def read(source: Source) -> tuple[ModelProto, Origin]:
@@ -103,15 +105,35 @@ def _download(address: str) -> Path:
     parts = address.removeprefix(_HUB).split("/", 2)
     if len(parts) < 3 or not all(parts):
         raise InputError(f"{address!r} must have the form {_HUB}owner/repo/path.onnx")
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
     try:
         return Path(hf_hub_download(repository, parts[2], revision=revision or None))
     except (EntryNotFoundError, OSError, ValueError) as error:
         kind = _AbsentError if isinstance(error, EntryNotFoundError) else ModelError
+        if isinstance(error, LocalEntryNotFoundError):
+            known = try_to_load_from_cache(repository, parts[2], revision=revision or None)
+            kind = _UnreachableError if known is None else _AbsentError
         raise kind(f"{address} cannot be downloaded: {error}") from None
+
+
+def _download_any(addresses: list[str]) -> Path | None:
+    unreachable = ""
+    for address in addresses:
+        try:
+            return _download(address)
+        except _UnreachableError:
+            unreachable = address
+        except (_AbsentError, InputError):
+            pass
+    if unreachable:
+        warnings.warn(
+            f"{unreachable} is not cached and the hub cannot be reached, so it is left out",
+            stacklevel=1,
+        )
+    return None
 
 
 def _parse(contents: memoryview, name: str) -> ModelProto:
