@@ -14,11 +14,14 @@ import numpy as np
 
 from anydnn.compiler.program import Arena, Branch, Read, Repeat, Step, Tenant, kernels_in
 from anydnn.errors import OutOfMemoryError
-from anydnn.expr.index import Index
+from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import Scope
 from anydnn.kernels.accessors import Kernel
+
+# A size that changes moves the buffers above it only in such steps, for moving costs driver calls.
+_GROWTH_STEP = 2**14
 
 
 @dataclass
@@ -137,6 +140,10 @@ def plan_memory(
 ) -> list[tuple[Arena, ...]]:
     """Each stage's arenas, for the buffers that it is the first to touch."""
     lives = {buffer: life for buffer, life in lifetimes(stages).items() if buffer not in outside}
+    nbytes = {
+        b: n if isinstance(n := nbytes[b], int) else ceil_divide(n, _GROWTH_STEP) * _GROWTH_STEP
+        for b in lives
+    }
     by_stage = (
         {b: life for b, life in lives.items() if life.stage == stage}
         for stage in range(len(stages))
