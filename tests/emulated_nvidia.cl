@@ -1,11 +1,13 @@
 // nvidia.cl for a CPU driver, written from the PTX manual's tables of which thread holds what.
 // Local memory and the warps' exchanges lie in host memory at HOST_ADDRESS, a region for each group.
 
-#define REGION ((__global uchar *)(HOST_ADDRESS + get_group_id(0) * REGION_BYTES))
+#define REGION ((__global uchar *)(HOST_ADDRESS + get_global_id(0) / THREADS * REGION_BYTES))
 #define LANE (get_local_id(0) % 32)
 #define SLOT(lane) ((__global uint *)(REGION + REGION_BYTES / 2) + (get_local_id(0) / 32 * 32 + (lane)) * 8)
 #define SYNCHRONIZE barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define PTX(text)
+#define SUBGROUP_SIZE 32
+#define PLACE_IN_GROUP get_local_id(0)
 #define LOCAL_ADDRESS(array) 0u
 
 INLINE void publish(uint8 words) {
@@ -17,6 +19,13 @@ INLINE void publish(uint8 words) {
 INLINE int from_lane(int x, int distance) {
   publish((uint8)(as_uint(x)));
   return as_int(SLOT(LANE ^ distance)[0]);
+}
+
+#define rough_exp2 exp2
+INLINE void prefetch_line(__global const void *line) {}
+INLINE void count_one(__global int *counter) { atomic_inc(counter); }
+INLINE void await_count(__global int *counter, int wanted) {
+  while (atomic_add(counter, 0) < wanted) {}
 }
 
 #ifdef MMA_TYPES

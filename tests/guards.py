@@ -89,10 +89,11 @@ class GuardedExecutable(Executable):
     @contextmanager
     def _watching(self, launch):
         kernel, device = self._kernel_of[launch], self.device
-        for buffer in (self._tenants.keys() & kernel.buffers) - self._born:
+        # Later in a chain, a new buffer may take the place of one that is still needed now.
+        for buffer in (self._tenants.keys() & kernel.unchained[0].buffers) - self._born:
             memory, offset, nbytes = self._span(buffer)
             device.write(memory, np.full(nbytes + GUARD, POISON, np.uint8), offset)
-            self._born.add(buffer)
+        self._born.update(kernel.buffers)
         memories = {self._places[buffer][0] for buffer in kernel.buffers}
         before = {memory: device.with_guards(memory) for memory in memories}
         yield

@@ -66,6 +66,12 @@ def test_attention_kernels(emulated, test, dtype):
     test(emulated, "attention_mma", dtype)
 
 
+def test_ragged_tiles(emulated):
+    test_gemm.test_a_residual_and_an_update_in_place_on_ragged_tiles(
+        emulated, "gemm_mma", "float16", rows=64, columns=32
+    )
+
+
 def test_sums_in_the_epilogue(emulated):
     test_gemm.test_batch_statistics_after_a_convolution(emulated, "gemm_mma", rows=128, columns=64)
 

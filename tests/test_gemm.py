@@ -103,6 +103,19 @@ def test_convolutions(device, member, dtype):
     force(case, device, member)
 
 
+@each_member
+def test_a_residual_and_an_update_in_place_on_ragged_tiles(device, member, dtype, **parameters):
+    """Tiles may overlap to avoid an edge, but not where an element would be added to twice."""
+    a, b, rest = (noise(*shape, dtype=dtype) for shape in [(136, 64), (64, 264), (136, 264)])
+    case, wanted = Case(), wide(a) @ wide(b) + wide(rest)
+    case.expect(case.input(a) @ b + case.input(rest), wanted, TOLERANCES[dtype])
+    total = case.topology.variable("total", rest)
+    case.topology.update(total, case.input(a) @ b + total)
+    assert (
+        error(force(case, device, member, **parameters).read("total"), wanted) <= TOLERANCES[dtype]
+    )
+
+
 def _tiles(member):
     if member == "gemm_portable":
         return [dict(zip(portable.PARAMETERS, tile, strict=True)) for tile in portable.TILES]

@@ -16,7 +16,7 @@ from tests import train_helpers
 from tests.guards import COMMENT, DOUBLE, GuardedDevice, guarded
 from tests.onnx_helpers import by_anydnn, one_node
 from tests.support import Case, error, kernels_of, noise, smallest_target
-from tests.template_cases import every_template
+from tests.template_cases import add_reductions, every_template, softmax
 from tests.test_emulated_tensor_cores import emulated  # noqa: F401
 from tests.test_onnx_models import light_model
 
@@ -45,6 +45,21 @@ def test_a_training_step_within_the_smallest_limits(smallest):
         anydnn.Trainer(model, optimizer=anydnn.Adam(0.01)).step(x, labels)
     ours, wanted = ({n: model.read(n) for n in model.store.names} for model in models)
     train_helpers.assert_weights(ours, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("threads", [16, 256])
+def test_reductions_in_intels_subgroups(each_device, threads):
+    if "cl_intel_subgroups" not in each_device._listing.device.extensions:
+        pytest.skip("the driver lacks them")
+    gpu = replace(each_device.target.portable(), intel_subgroups=True, max_group_size=threads)
+    case = Case()
+    add_reductions(case, "float32", 1e-5)
+    for length in (7, 64, 5000):
+        x = noise(9, length)
+        case.expect(ops.softmax(case.input(x), -1), softmax(x.astype(float)))
+        case.expect(ops.argmax(case.input(x), -1), x.argmax(-1), 0)
+    network = case.check(device=OpenCLDevice(each_device._listing, gpu))
+    assert sum("#define SHUFFLES 1" in k["source"] for k in network.plan()["kernels"]) >= 5
 
 
 def test_the_prelude_has_no_double():

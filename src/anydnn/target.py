@@ -25,6 +25,8 @@ class Target:
     float64: bool = False
     nvidia_sm: int = 0
     """NVIDIA's compute capability, such as 90; 0 wherever inline PTX may not be used."""
+    intel_subgroups: bool = False
+    """The one extension for subgroups that OpenCL C 1.2 can use. A CPU's kernels need none."""
 
     def portable(self) -> Target:
         """The same device, seen as a plain OpenCL C 1.2 GPU."""
@@ -35,4 +37,5 @@ class Target:
             local_bytes=min(self.local_bytes, 32 * 1024),
             vector_width=1,
             nvidia_sm=0,
+            intel_subgroups=False,
         )

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from anydnn.compiler.bundles import bundle_maps
+from anydnn.compiler.chains import with_chains
 from anydnn.compiler.emit import Emitter, sequences
 from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
@@ -88,6 +89,8 @@ def compile_graph(
     outside = {*buffers.lasting, *(home.buffer for home in homes.values())}
     limit = settings.target.max_buffer_bytes
     arenas = plan_memory(stages, buffers.nbytes, outside, graph.scope, limit)
+    if settings.chains:
+        stages = [with_chains(steps, buffers, settings.target) for steps in stages]
     guards = _by_stage(list(graph.scope.guards), graph)
 
     program = Program(

@@ -113,5 +113,9 @@ class Program:
     """The id of the node whose result each buffer holds."""
 
     @property
-    def kernels(self) -> list[Kernel]:
+    def launches(self) -> list[Kernel]:
         return [kernel for stage in self.stages for kernel in kernels_in(stage.steps)]
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for launch in self.launches for kernel in launch.unchained]

@@ -33,6 +33,8 @@ class Settings:
     """From a problem's tuning key to the choice that was measured to be fastest."""
     cache: Cache | None = None
     """Keeps written kernels from one process to the next, for this target and these sources."""
+    chains: bool = True
+    """Whether small kernels may share a launch, in which they cannot be timed apart."""
 
     @property
     def forced_templates(self) -> set[str]:

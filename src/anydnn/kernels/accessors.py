@@ -37,6 +37,12 @@ class Kernel:
     """The ids of the user's nodes that it computes."""
     problem: Problem | None = field(default=None, compare=False)
     verdicts: Mapping[str, str] | None = field(default=None, compare=False)
+    parts: tuple[Kernel, ...] = ()
+    """Those that it runs in turn, if it is a chain."""
+
+    @property
+    def unchained(self) -> tuple[Kernel, ...]:
+        return self.parts or (self,)
 
     @property
     def takes_offsets(self) -> bool:

@@ -47,12 +47,14 @@ class Map(Template[MapProblem]):
             sizes = map(builder.signature.size, (starts[-1], walk.vectors, walk.width, run))
             cases.append(f"PART(compute{n}, {', '.join(sizes)})")
             starts.append(starts[-1] + ceil_divide(walk.vectors, threads * run))
-        builder.define(PARTS=_bisecting(cases, starts))
+        builder.define(PARTS=bisecting("group", cases, starts), BACKWARDS=not context.on_cpu)
         return [builder.kernel(self.name, ["map.cl"], starts[-1], threads)]
 
 
-def _bisecting(cases: Sequence[str], starts: Sequence[Index]) -> str:
+def bisecting(number: str, cases: Sequence[str], starts: Sequence[Index]) -> str:
+    """C that runs the last case whose start `number` has reached."""
     if not (half := len(cases) // 2):
         return cases[0]
-    low, high = _bisecting(cases[:half], starts[:half]), _bisecting(cases[half:], starts[half:])
-    return f"if (group < {starts[half]}) {{ {low} }} else {{ {high} }}"
+    low = bisecting(number, cases[:half], starts[:half])
+    high = bisecting(number, cases[half:], starts[half:])
+    return f"if ({number} < {starts[half]}) {{ {low} }} else {{ {high} }}"

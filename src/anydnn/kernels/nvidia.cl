@@ -3,6 +3,9 @@
 #define PTX(text) asm volatile(text ::: "memory")
 #define LOCAL_ADDRESS(array) ((uint)(size_t)(array))
 
+#define SUBGROUP_SIZE 32
+#define PLACE_IN_GROUP get_local_id(0)
+
 // What the thread of this warp whose lane differs by `distance` holds.
 INLINE int from_lane(int x, int distance) {
   int other;
@@ -24,8 +27,38 @@ INLINE ushort8 round_vector(bool is_bfloat, float8 x) {
 }
 #define to_half8(x) round_vector(false, x)
 #define to_bfloat8(x) round_vector(true, x)
-#define to_half2(x) as_ushort2(round_pair(false, x))
-#define to_bfloat2(x) as_ushort2(round_pair(true, x))
+
+// Taken as four words, eight such numbers are one load. The compiler would otherwise make it two.
+INLINE float2 widen_pair(bool is_bfloat, uint bits) {
+  float low = as_float(bits << 16), high = as_float(bits & 0xFFFF0000u);
+  if (!is_bfloat)
+    asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }" : "=f"(low), "=f"(high) : "r"(bits));
+  return (float2)(low, high);
+}
+INLINE float8 widen_vector(bool is_bfloat, uint4 bits) {
+  return (float8)(widen_pair(is_bfloat, bits.x), widen_pair(is_bfloat, bits.y),
+                  widen_pair(is_bfloat, bits.z), widen_pair(is_bfloat, bits.w));
+}
+#define from_half8(bits) widen_vector(false, as_uint4(bits))
+#define from_bfloat8(bits) widen_vector(true, as_uint4(bits))
+
+// The hardware's own, which is off by two steps of a float and gives no subnormal numbers.
+INLINE float rough_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
+INLINE void prefetch_line(__global const void *line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
+// What a group wrote before it counted can be read by any that has seen the count.
+INLINE void count_one(__global int *counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" :: "l"(counter) : "memory");
+}
+INLINE void await_count(__global int *counter, int wanted) {
+  for (int count = -1; count < wanted;)
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+}
 
 #ifdef MMA_TYPES
 // Starts to copy `count` bytes, which zeros fill up to 16.

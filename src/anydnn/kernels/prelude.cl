@@ -12,7 +12,8 @@
 // CPU runtime 2026.2 miscompiles a loop that reads and writes one fixed address.
 #define FOR_EACH_IN_RUN(vector, thread, run, count)                                                \
   for (index_t vector = (thread) * (run), taken = 0; taken < (run) && vector < (count); vector++, taken++)
-#define FOR_EACH_OWN(vector, count) FOR_EACH_IN_RUN(vector, (index_t)get_global_id(0), RUN, count)
+#define FOR_EACH_OWN(vector, group, count)                                                         \
+  FOR_EACH_IN_RUN(vector, (index_t)(group) * THREADS + (index_t)get_local_id(0), RUN, count)
 
 // 16-bit floats cross memory as bits and are computed as float, which needs no extension. They are
 // converted in registers, because a driver may split vload_half8 on global memory into eight loads.

@@ -9,6 +9,17 @@
 // Sums of this many terms are added up apart, which keeps a long sum's rounding error small.
 #define BLOCK 64
 
+// A short row's loop is written out, so that its loads travel together and serve every stage.
+#if TRIPS
+#define FOR_EACH_BLOCK(block) const index_t block = first;
+#define FOR_EACH_VECTOR(vector, from, to)                                                          \
+  UNROLL for (index_t trip = 0, vector = lane; trip < TRIPS; trip++, vector += LANES)              \
+    if ((trip + 1) * LANES <= COLUMN_VECTORS || vector < COLUMN_VECTORS)
+#else
+#define FOR_EACH_BLOCK(block) for (index_t block = first; block < last; block += BLOCK * STRIDE)
+#define FOR_EACH_VECTOR(vector, from, to) UNROLL_COLUMNS for (index_t vector = from; vector < to; vector += STRIDE)
+#endif
+
 INLINE result_t across_vector(int which, term_t x) {
 #if COLUMN_WIDTH > 1
   result_t parts[COLUMN_WIDTH];
@@ -26,7 +37,15 @@ INLINE result_t across_vector(int which, term_t x) {
 INLINE result_t across_lanes(int which, result_t x, int lane, __local result_t *exchange) {
 #if SHUFFLES
   UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2)
-    x = combine_results(which, x, AS_RESULT(from_lane(as_int(x), distance)));
+    if (distance < SUBGROUP_SIZE) x = combine_results(which, x, AS_RESULT(from_lane(as_int(x), distance)));
+  if (LANES > SUBGROUP_SIZE) {
+    __local result_t *row = exchange + PLACE_IN_GROUP - lane;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    row[lane] = x;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    x = row[0];
+    for (int other = SUBGROUP_SIZE; other < LANES; other += SUBGROUP_SIZE) x = combine_results(which, x, row[other]);
+  }
 #elif LANES > 1
   __local result_t *mine = exchange + get_local_id(0);
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -43,11 +62,17 @@ INLINE result_t across_lanes(int which, result_t x, int lane, __local result_t *
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
   __local result_t exchange[THREADS];
-  const int thread = get_local_id(0), lane = thread / LANE_STRIDE % LANES;
+#if SHUFFLES
+  const int thread = PLACE_IN_GROUP;
+#else
+  const int thread = get_local_id(0);
+#endif
+  const int lane = thread / LANE_STRIDE % LANES;
   const int row_in_group = LANE_STRIDE == 1 ? thread / LANES : thread % LANE_STRIDE;
   const index_t group = get_group_id(0), split = SPLIT ? group / ROW_GROUPS : 0;
-  const index_t first = split * SPLIT_VECTORS + lane;
-  const index_t last = min((index_t)COLUMN_VECTORS, (split + 1) * SPLIT_VECTORS);
+  // A row's parts are stretches of it, or take turns so as to sweep through memory together.
+  const index_t first = split * (STRIDE > LANES ? LANES : SPLIT_VECTORS) + lane;
+  const index_t last = STRIDE > LANES ? COLUMN_VECTORS : min((index_t)COLUMN_VECTORS, (split + 1) * SPLIT_VECTORS);
 
   for (int repeat = 0; repeat < RUN; repeat++) {
     const index_t row_vector = ((group - split * ROW_GROUPS) * RUN + repeat) * ROWS_IN_GROUP + row_in_group;
@@ -58,10 +83,10 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
       const int start = STAGE_START(stage), end = STAGE_START(stage + 1);
       term_t totals[REDUCTIONS], sums[REDUCTIONS], terms[REDUCTIONS];
       UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = identity(r);
-      for (index_t block = first; block < last; block += BLOCK * LANES) {
+      FOR_EACH_BLOCK(block) {
         UNROLL for (int r = 0; r < REDUCTIONS; r++) sums[r] = identity(r);
-        const index_t block_end = min(block + BLOCK * LANES, last);
-        UNROLL_COLUMNS for (index_t vector = block; vector < block_end; vector += LANES) {
+        const index_t block_end = min(block + BLOCK * STRIDE, last);
+        FOR_EACH_VECTOR(vector, block, block_end) {
           load_terms(stage, row, vector * COLUMN_WIDTH, results, terms + start);
           UNROLL for (int r = 0; r < REDUCTIONS; r++)
             if (r >= start && r < end) sums[r] = combine_terms(r, sums[r], terms[r]);
@@ -73,8 +98,7 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
     }
 
 #if WRITES_ELEMENTS
-    UNROLL_COLUMNS for (index_t vector = first; vector < last; vector += LANES)
-      store_elements(row, vector * COLUMN_WIDTH, results);
+    FOR_EACH_VECTOR(vector, first, last) store_elements(row, vector * COLUMN_WIDTH, results);
 #endif
     if (lane == 0) store_row(split, row, results);
   }

@@ -20,6 +20,7 @@ _THREADS_PER_UNIT, _WARP = 1024, 32
 _CPU_RUN_ELEMENTS = 8192
 _SYMBOLIC_ROW_LENGTH = 128
 _SMALL_VECTORS = 2**18
+_MOST_UNROLLED_TRIPS = 8
 
 
 def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
@@ -143,9 +144,10 @@ class Reduce(Template[ReduceProblem]):
         per_group = threads // lanes * run
         rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
         lane_stride = threads // lanes if across_rows else 1
-        is_one_warp = context.target.nvidia_sm >= 80 and not across_rows and lanes <= _WARP
-        shuffles = is_one_warp and c_type(dtype) in ("float", "int")
-        width = max(rows.width, columns.width)
+        has_subgroups = context.target.nvidia_sm >= 80 or context.target.intel_subgroups
+        shuffles = has_subgroups and not across_rows and c_type(dtype) in ("float", "int")
+        width, trips = max(rows.width, columns.width), ceil_divide(columns.vectors, lanes)
+        is_short = isinstance(trips, int) and trips <= _MOST_UNROLLED_TRIPS and split.extent == 1
 
         builder = context.builder()
         starts = list(accumulate(map(len, problem.stages), initial=0))
@@ -154,7 +156,8 @@ class Reduce(Template[ReduceProblem]):
             term_t=c_type(dtype, width),
             LANES=lanes,
             LANE_STRIDE=lane_stride,
-            SHUFFLES=shuffles,
+            STRIDE=lanes * split.extent if across_rows and not context.on_cpu else lanes,
+            SHUFFLES=shuffles and lanes > 1,
             RUN=run,
             ROW_WIDTH=rows.width,
             ROW_GROUPS=row_groups,
@@ -162,6 +165,7 @@ class Reduce(Template[ReduceProblem]):
             COLUMN_VECTORS=columns.vectors,
             SPLIT=split.extent != 1,
             SPLIT_VECTORS=ceil_divide(columns.vectors, split.extent),
+            TRIPS=trips if is_short and not context.on_cpu else 0,
             STAGES=len(problem.stages),
             REDUCTIONS=len(reductions),
             WRITES_ELEMENTS=bool(problem.element_stores),

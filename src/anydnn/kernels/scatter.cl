@@ -2,7 +2,7 @@
 // updates and applies them in order: no atomics, and the same bits on every run.
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
-  FOR_EACH_OWN(vector, ROWS * ROW_VECTORS) {
+  FOR_EACH_OWN(vector, get_group_id(0), ROWS * ROW_VECTORS) {
     const index_t row = vector / ROW_VECTORS, column = vector % ROW_VECTORS * WIDTH;
     index_t low = 0, high = ENTRIES;
     while (low < high) {

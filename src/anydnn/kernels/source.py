@@ -15,7 +15,7 @@ HOPPER_MARK = "//HOPPER "
 RESIDENT_MARK = "//RESIDENT "
 
 _MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
-_FUNCTION = re.compile(r"^INLINE\s+\w+\s+(\w+)\(", re.MULTILINE)
+_GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|enum \{ )(\w+)[( ]", re.MULTILINE)
 
 
 @cache
@@ -74,15 +74,24 @@ class UserSource(Source):
         return self.name
 
 
+def global_names_in(text: str) -> list[str]:
+    """Those of its functions and constants."""
+    return _GLOBAL_NAME.findall(text)
+
+
+def macros_in(text: str) -> list[str]:
+    return sorted(set(_MACRO.findall(text)))
+
+
 def translation_unit(sources: Sequence[Source]) -> str:
     """Joins kernels for one build, keeping each one's macros and functions to itself."""
     if len(sources) == 1 and isinstance(sources[0], UserSource):
         return sources[0].text
     lines = [template_text("prelude.cl")]
     for source in sources:
-        renamed = {name: f"{name}_{source.digest[:12]}" for name in _FUNCTION.findall(source.text)}
+        renamed = {name: f"{name}_{source.digest[:12]}" for name in global_names_in(source.text)}
         renamed["ENTRY"] = source.entry
         lines += [f"#define {name} {unique}" for name, unique in renamed.items()]
         lines.append(source.text)
-        lines += [f"#undef {name}" for name in sorted({*renamed, *_MACRO.findall(source.text)})]
+        lines += [f"#undef {name}" for name in sorted({*renamed, *macros_in(source.text)})]
     return "\n".join(lines) + "\n"

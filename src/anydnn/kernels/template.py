@@ -64,7 +64,8 @@ class Context:
         return self.scope.present(size)
 
     def builder(self) -> KernelBuilder:
-        headers = ["nvidia.cl"] if self.target.nvidia_sm >= 80 else []
+        usable = {"nvidia.cl": self.target.nvidia_sm >= 80, "intel.cl": self.target.intel_subgroups}
+        headers = [name for name in usable if usable[name]]
         return KernelBuilder(Signature(self.wide, self.aliases), headers)
 
     def vector_width(self, itemsize: int) -> int:

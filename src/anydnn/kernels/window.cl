@@ -4,7 +4,7 @@
 // on which the window slides, and loads each input that the strip's windows share only once.
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {
-  FOR_EACH_OWN(vector, VECTORS) {
+  FOR_EACH_OWN(vector, get_group_id(0), VECTORS) {
     term_t totals[STRIP], terms[STRIP * TAPS];
     UNROLL for (int s = 0; s < STRIP; s++) totals[s] = identity(0);
     UNROLL_LINES for (int line = 0; line < LINES; line++) {

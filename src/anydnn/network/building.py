@@ -13,6 +13,7 @@ from anydnn.compiler.program import Program
 from anydnn.errors import DeviceError
 from anydnn.graph.topology import Topology
 from anydnn.graph.trace import Graph
+from anydnn.kernels.selector import Override
 from anydnn.kernels.source import generator_version
 from anydnn.network.arenas import Arenas
 from anydnn.network.dump import Dump
@@ -89,18 +90,20 @@ class Building:
         return program
 
     def _check(self, program: Program) -> None:
-        def evaluate(topology: Topology, feed: dict[str, Array], kernels: dict[str, str]) -> Any:
+        def evaluate(
+            topology: Topology, feed: dict[str, Array], kernels: dict[str, Override]
+        ) -> Any:
             from anydnn.network.network import Network  # which is built on this module
 
             return Network(topology, device=self._device, kernels=kernels).run(feed)
 
         if self._may_leave_tensor_cores():
-            check_first_uses(program.kernels, self._device, evaluate)
+            check_first_uses([*program.kernels, *program.launches], self._device, evaluate)
 
     def _built(self, program: Program) -> Executable:
         device, store = self._device, self._store
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
-        building = in_background(device.build, [kernel.source for kernel in program.kernels])
+        building = in_background(device.build, [kernel.source for kernel in program.launches])
         weights = [store.prepared(*weight, device) for weight in program.weights.values()]
         store.refresh(weights, device)
         self.builds += building.result()

@@ -5,17 +5,17 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, chain, groupby
 
 import numpy as np
 
 from anydnn.compiler.memory import arena_offsets
-from anydnn.compiler.program import Branch, Program, Read, Repeat, Stage, Step, kernels_in
+from anydnn.compiler.program import Arena, Branch, Program, Read, Repeat, Stage, Step, kernels_in
 from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import total
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
-from anydnn.expr.size import RELATIONS, Scope, map_sizes
+from anydnn.expr.size import RELATIONS, Scope, indices_of
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.source import UserSource
 from anydnn.kernels.template import COUNTERS
@@ -56,10 +56,14 @@ class _Batch:
         sizes = [
             size for kernel in kernels for size in (kernel.groups, *(a.size for a in kernel.sizes))
         ]
-        sizes.append(total(k.problem.operations if k.problem else k.groups for k in kernels))
+        parts = (part for kernel in kernels for part in kernel.unchained)
+        sizes.append(total(k.problem.operations if k.problem else k.groups for k in parts))
         self._evaluate = compile_sizes(sizes)
         self._symbols = list(symbols_in(sizes))
         self._sized_for: list[int] | None = None
+        ends = list(accumulate(1 + len(kernel.sizes) for kernel in kernels))
+        self._spans = list(map(slice, [0, *ends], ends))
+        self._set_to: dict[Launch, list[int]] = {}
         self.active: list[Launch] = []
         self.operations = 0
 
@@ -68,19 +72,38 @@ class _Batch:
         if present == self._sized_for:
             return
         numbers, self._sized_for, self.active = self._evaluate(values), None, []
-        start = 0
-        for kernel, launch in zip(self.kernels, self.launches, strict=True):
-            if numbers[start] > 0:
-                if isinstance(kernel.source, UserSource):
-                    launch.set_grid(kernel.source.global_size, kernel.source.local_size)
-                else:
-                    launch.set_work(numbers[start], kernel.group_size)
-                for n, argument in enumerate(kernel.sizes):
-                    number = argument.number(numbers[start + 1 + n])
-                    launch.set_integer(2 * len(kernel.buffers) + n, number, kernel.size_bytes)
+        for kernel, launch, span in zip(self.kernels, self.launches, self._spans, strict=True):
+            if numbers[span.start] > 0:
+                if self._set_to.pop(launch, None) != (own := numbers[span]):
+                    _set_sizes(kernel, launch, *own)
+                self._set_to[launch] = own
                 self.active.append(launch)
-            start += 1 + len(kernel.sizes)
         self._sized_for, self.operations = present, numbers[-1]
+
+
+def _set_sizes(kernel: Kernel, launch: Launch, groups: int, *sizes: int) -> None:
+    if isinstance(kernel.source, UserSource):
+        launch.set_grid(kernel.source.global_size, kernel.source.local_size)
+    else:
+        launch.set_work(groups, kernel.group_size)
+    for position, (argument, size) in enumerate(
+        zip(kernel.sizes, sizes, strict=True), 2 * len(kernel.buffers)
+    ):
+        launch.set_integer(position, argument.number(size), kernel.size_bytes)
+
+
+class _SizedLayout:
+    """Gives a layout and its bytes for the symbols' values, which a decoder changes on each run."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        sizes = (layout.nbytes, *layout.shape, *chain.from_iterable(layout.padding))
+        self._evaluate = compile_sizes(indices_of(sizes))
+
+    def __call__(self, values: Mapping[str, int]) -> tuple[Layout, int]:
+        (nbytes, *sizes), x, rank = self._evaluate(values), self._layout, len(self._layout.shape)
+        padding = tuple(zip(sizes[rank::2], sizes[rank + 1 :: 2], strict=True))
+        return Layout(x.dtype, tuple(sizes[:rank]), x.format, padding), nbytes
 
 
 @dataclass
@@ -110,7 +133,9 @@ class _BoundStage:
         self.tenant_bytes = [
             compile_sizes([tenant.nbytes for tenant in arena]) for arena in stage.arenas
         ]
+        self.sized_layouts = {name: _SizedLayout(layout) for name, (_, layout) in outputs.items()}
         self.placed_for: tuple[dict[str, int], int] | None = None
+        self.housed_for: tuple[list[list[int]], int] | None = None
         self.layouts: dict[str, tuple[Layout, int]] = {}
 
     def check_guards(self, values: Mapping[str, int]) -> None:
@@ -128,7 +153,8 @@ class Executable:
     ) -> None:
         self.program, self.device, self.store, self.arenas = program, device, store, arenas
         self._arguments: dict[Buffer, list[tuple[Launch, int, bool]]] = {}
-        self._bound_inputs: dict[str, int] = {}
+        self._bound_to: dict[Buffer, tuple[int, int]] = {}
+        """The memory's serial number, and the offset."""
         self._kernel_of: dict[Launch, Kernel] = {}
         self._tenants: dict[Buffer, tuple[int, int, int]] = {}
         """The stage, arena and offset of each."""
@@ -201,10 +227,12 @@ class Executable:
         return batch
 
     def _bind(self, buffer: Buffer, memory: Memory, offset: int = 0) -> None:
-        for launch, position, takes_offset in self._arguments.get(buffer, ()):
-            launch.set_memory(position << takes_offset, memory)
-            if takes_offset:
-                launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
+        if self._bound_to.pop(buffer, None) != (place := (memory.serial, offset)):
+            for launch, position, takes_offset in self._arguments.get(buffer, ()):
+                launch.set_memory(position << takes_offset, memory)
+                if takes_offset:
+                    launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
+        self._bound_to[buffer] = place
 
     def crowded_kernel(self) -> Kernel | None:
         """One whose groups exceed its own limit, which drivers know only once it is built."""
@@ -229,9 +257,7 @@ class Executable:
         made = {}
         for name, buffer in self.program.inputs.items():
             memory = run.memories[buffer] = inputs[name]
-            if self._bound_inputs.get(name) != memory.serial:
-                self._bind(buffer, memory)
-                self._bound_inputs[name] = memory.serial
+            self._bind(buffer, memory)
         for number, stage in enumerate(self._stages):
             if stage.placed_for != (run.values, self.arenas.generation):
                 self._place(number, stage, run.values)
@@ -255,10 +281,17 @@ class Executable:
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
         stage.placed_for = None
         stage.check_guards(values)
-        for place, (arena, tenant_bytes) in enumerate(
-            zip(stage.stage.arenas, stage.tenant_bytes, strict=True)
-        ):
-            offsets, nbytes = arena_offsets(arena, tenant_bytes(values))
+        sizes = [tenant_bytes(values) for tenant_bytes in stage.tenant_bytes]
+        if stage.housed_for != (sizes, self.arenas.generation):
+            stage.housed_for = None
+            self._house(number, stage.stage.arenas, sizes)
+            stage.housed_for = sizes, self.arenas.generation
+        stage.layouts = {name: sized(values) for name, sized in stage.sized_layouts.items()}
+        stage.placed_for = dict(values), self.arenas.generation
+
+    def _house(self, number: int, arenas: Sequence[Arena], sizes: list[list[int]]) -> None:
+        for place, (arena, tenant_bytes) in enumerate(zip(arenas, sizes, strict=True)):
+            offsets, nbytes = arena_offsets(arena, tenant_bytes)
             if nbytes > self.device.target.max_buffer_bytes:
                 raise UnservedError(
                     f"an arena outgrew the device's {self.device.target.max_buffer_bytes:,} bytes"
@@ -267,11 +300,6 @@ class Executable:
             for tenant, offset in zip(arena, offsets, strict=True):
                 self._tenants[tenant.buffer] = number, place, offset
                 self._bind(tenant.buffer, memory, offset)
-        scope = Scope(values)
-        for name, (_, layout) in stage.outputs.items():
-            layout = map_sizes(layout, lambda size: scope.present(size.expression))
-            stage.layouts[name] = layout, int(layout.nbytes)
-        stage.placed_for = dict(values), self.arenas.generation
 
     def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
         for step in steps:

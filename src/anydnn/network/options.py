@@ -75,4 +75,7 @@ class Options:
     def settings(self, device: Device) -> Settings:
         target = device.target.portable() if self.portable else device.target
         precision = _PRECISIONS[self.precision]
-        return Settings(target, precision, self.optimize, dict(self.kernels), self.keep_float32)
+        chains = self.optimize and not self.profile
+        return Settings(
+            target, precision, self.optimize, dict(self.kernels), self.keep_float32, chains=chains
+        )

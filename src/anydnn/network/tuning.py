@@ -15,6 +15,7 @@ from anydnn.compiler.program import Task
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.chain import is_chainable
 from anydnn.kernels.selector import Candidate, Choice, rank
 from anydnn.kernels.source import generator_version
 from anydnn.kernels.template import COUNTERS
@@ -37,6 +38,7 @@ _LAUNCH_GAP = 2e-6
 _TOLERANCES = {dtypes.float16: 2e-3, dtypes.bfloat16: 2e-2}
 _TOLERANCE = 1e-4
 _NOISE_PERIOD = 1_000_003
+_SPANS, _SPAN = 8, 2**15
 
 _log = logging.getLogger("anydnn")
 
@@ -75,10 +77,8 @@ def _noise(buffer: Buffer, count: int) -> Array:
 
 
 def _agrees(got: Array, wanted: Array) -> bool:
-    step = max(wanted.size // _NOISE_PERIOD, 1) | 1
     a, b = (
-        np.nan_to_num(x[::step].astype(np.float64), nan=1e9, posinf=1e9, neginf=-1e9)
-        for x in (got, wanted)
+        np.nan_to_num(x.astype(np.float64), nan=1e9, posinf=1e9, neginf=-1e9) for x in (got, wanted)
     )
     return bool(
         np.linalg.norm(a - b) <= _TOLERANCES.get(wanted.dtype, _TOLERANCE) * np.linalg.norm(b)
@@ -168,13 +168,12 @@ class Tuner:
                 device.zero(bound[buffer])
             launches = [self._launch(kernel, bound) for kernel in trial.kernels]
             device.time(launches)
-            got = [np.empty(bound[b].nbytes // b.dtype.itemsize, b.dtype) for b in results]
-            for buffer, contents in zip(results, got, strict=True):
-                device.read(bound[buffer], contents)
+            got = [self._sample(bound[buffer], buffer.dtype) for buffer in results]
             wanted = wanted or got
             if all(map(_agrees, got, wanted)):
                 times = np.reshape(device.time(launches * _REPEATS), (_REPEATS, -1))
-                seconds.append(float(np.median(times.sum(1))) + _LAUNCH_GAP * (len(launches) - 1))
+                apart = sum(not is_chainable(k, task.context.target) for k in trial.kernels)
+                seconds.append(float(np.median(times.sum(1))) + _LAUNCH_GAP * apart)
             else:
                 _log.warning(
                     "%s with %s disagrees with the default kernel",
@@ -184,6 +183,15 @@ class Tuner:
                 seconds.append(float("inf"))
         return seconds
 
+    def _sample(self, memory: Memory, dtype: DType) -> Array:
+        """All of a small result. Of a large one, both ends and evenly spaced spans between."""
+        count = memory.nbytes // dtype.itemsize
+        spans = np.empty((1, count) if count <= _SPANS * _SPAN else (_SPANS, _SPAN), dtype)
+        starts = np.linspace(0, count - spans.shape[1], len(spans), dtype=int).tolist()
+        for span, start in zip(spans, starts, strict=True):
+            self._device.read(memory, span, start * dtype.itemsize)
+        return spans
+
     def _memory(
         self, buffer: Buffer, task: Task, trial: _Trial, memories: dict[object, Memory]
     ) -> Memory:
@@ -191,15 +199,18 @@ class Tuner:
             return self._device.allocate(trial.zeros[buffer])
         layout = trial.layouts.get(buffer)
         if (buffer, layout) not in memories:
+            nbytes = int(layout.nbytes) if layout else task.context.present(task.nbytes[buffer])
             if layout is None:
-                contents = _noise(
-                    buffer, task.context.present(task.nbytes[buffer]) // buffer.dtype.itemsize
-                )
+                contents = _noise(buffer, min(nbytes // buffer.dtype.itemsize, _NOISE_PERIOD))
             else:
                 shape = [int(size) for size in layout.shape]
                 contents = layout.pack(_noise(buffer, int(np.prod(shape))).reshape(shape))
-            memories[buffer, layout] = self._device.allocate(contents.nbytes)
-            self._device.write(memories[buffer, layout], contents)
+            memory = memories[buffer, layout] = self._device.allocate(nbytes)
+            self._device.write(memory, contents)
+            filled = contents.nbytes
+            while filled < nbytes:
+                self._device.copy(memory, memory, min(filled, nbytes - filled), 0, filled)
+                filled *= 2
         return memories[buffer, layout]
 
     def _launch(self, kernel: Kernel, memories: Mapping[Buffer, Memory]) -> Launch:

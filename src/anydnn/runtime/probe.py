@@ -26,7 +26,7 @@ def probe(listing: Listing) -> Target:
     """Raises if the device does not work. Only success is cached, since a failure may pass."""
     device, cache = listing.device, DiskCache("devices", listing.identity)
     with api.translated(f"querying {listing.name}"):
-        nvidia_sm = _nvidia_sm(device)
+        nvidia_sm, extensions = _nvidia_sm(device), device.extensions.split()
         if known := cache.get("local bytes"):
             local_bytes = int(known)
         else:
@@ -41,8 +41,9 @@ def probe(listing: Listing) -> Target:
             max_buffer_bytes=device.max_mem_alloc_size,
             max_argument_bytes=device.max_parameter_size,
             vector_width=max(1, device.native_vector_width_float) if listing.is_cpu else 1,
-            float64="cl_khr_fp64" in device.extensions.split(),
+            float64="cl_khr_fp64" in extensions,
             nvidia_sm=nvidia_sm,
+            intel_subgroups="cl_intel_subgroups" in extensions and not listing.is_cpu,
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
+from anydnn.expr import scalar
 from anydnn.expr.index import Variable, ceil_divide
 from anydnn.expr.printer import encode
 from anydnn.expr.scalar import Scalar
@@ -40,6 +41,27 @@ def _padded(axes: Iterable[Variable], multiple: int) -> int:
 
 def _depth(problem: AttentionProblem, multiple: int) -> int:
     return _padded((product.depth for product in problem.products), multiple)
+
+
+def _define_score(
+    builder: KernelBuilder, name: str, problem: AttentionProblem, tile: _Tile, column: Variable
+) -> None:
+    """`column` stands in for the problem's own, of which it may cover only the first."""
+    down, across = (tile.load_width, 1) if tile.scores_run_across_rows else (1, tile.load_width)
+    walks = [
+        Walk("batch", (problem.batch,)),
+        Walk("row", (problem.row,), down, tile=tile.rows),
+        Walk("column", (column,), across, tile=tile.step),
+    ]
+    values, given = (
+        scalar.substitute(roots, {problem.column: column.index})
+        for roots in (
+            [problem.score, *filter(None, [problem.factor])],
+            [product.result for product in problem.products],
+        )
+    )
+    fills = [-math.inf if problem.statistics else 0, 0]
+    builder.read_many(name, walks, values, fills[: len(values)], given)
 
 
 class _Form(Template[AttentionProblem]):
@@ -92,39 +114,22 @@ class _Form(Template[AttentionProblem]):
         )
         self.define_own(builder, problem, tile)
 
-        def rows(width: int = 1) -> list[Walk]:
-            return [
-                Walk("batch", (problem.batch,)),
-                Walk("row", (problem.row,), width, tile=tile.rows),
-            ]
-
-        def columns(width: int = 1) -> Walk:
-            return Walk("column", (problem.column,), width, tile=tile.step)
-
-        batch, width = rows()[0], tile.load_width
+        batch, width = Walk("batch", (problem.batch,)), tile.load_width
+        rows = [batch, Walk("row", (problem.row,), tile=tile.rows)]
+        columns = [batch, Walk("column", (problem.column,), tile=tile.step)]
         for p, product in enumerate(problem.products):
             depth = Walk("depth", (product.depth,), width, tile=tile.depth)
-            self.define_operand(builder, f"left{p}", [*rows(), depth], product.left, problem)
-            self.define_operand(
-                builder, f"right{p}", [batch, columns(), depth], product.right, problem
-            )
+            self.define_operand(builder, f"left{p}", [*rows, depth], product.left, problem)
+            self.define_operand(builder, f"right{p}", [*columns, depth], product.right, problem)
         features = Walk("feature", (problem.feature,), width, tile=tile.features)
-        self.define_operand(
-            builder, "values", [batch, columns(), features], problem.values, problem
-        )
+        self.define_operand(builder, "values", [*columns, features], problem.values, problem)
 
-        builder.read_many(
-            "score",
-            [*rows(width), columns()] if tile.scores_run_across_rows else [*rows(), columns(width)],
-            [problem.score, *filter(None, [problem.factor])],
-            [-math.inf if is_softmax else 0, *[0] * (problem.factor is not None)],
-            [product.result for product in problem.products],
-        )
+        _define_score(builder, "score", problem, tile, problem.column)
         features = Walk("feature", (problem.feature,), tile.store_width, tile=tile.features)
-        builder.write("store", [*rows(), features], problem.stores, [problem.total])
+        builder.write("store", [*rows, features], problem.stores, [problem.total])
         storing = ""
         if problem.row_stores:
-            builder.write("store_row", rows(), problem.row_stores, problem.statistics)
+            builder.write("store_row", rows, problem.row_stores, problem.statistics)
             storing = "const float both[] = {highest, sum}; store_row(batch, row, both);"
         builder.macro("store_statistics(batch, row, highest, sum)", f"{{ {storing} }}")
         files = ["attention/common.cl", *self.files]
@@ -207,7 +212,9 @@ class MmaAttention(_Form):
         return None if list(self.candidates(problem, context)) else "it lacks the local memory"
 
     def candidates(self, problem: AttentionProblem, context: Context) -> Iterator[Parameters]:
-        for warps in (4, 8, 2):
+        needed = math.ceil(problem.row.extent / 16) if isinstance(problem.row.extent, int) else 8
+        fitted = math.ceil(needed / max(math.ceil(needed / 8), 1))
+        for warps in dict.fromkeys((4, 8, 2, max(fitted, 4))):
             tile = self.tile(problem, {"warps": warps}, context)
             lines = len(problem.products) * (tile.rows + 2 * tile.step)
             nbytes = lines * (2 * tile.depth + 16) + 2 * tile.step * (2 * tile.features + 16)
@@ -215,17 +222,15 @@ class MmaAttention(_Form):
                 yield {"warps": warps}
 
     def tile(self, problem: AttentionProblem, parameters: Parameters, context: Context) -> _Tile:
-        warps, features = parameters["warps"], _padded([problem.feature], 16)
-        return _Tile(16 * warps, 64, _depth(problem, 16), features, 32 * warps, 8, 2)
+        warps, features = parameters["warps"], _padded([problem.feature], 32)
+        return _Tile(16 * warps, 64, _depth(problem, 16), features, 32 * warps, 8, 8)
 
     def estimate(
         self, problem: AttentionProblem, parameters: Parameters, context: Context
     ) -> float:
         """Fewer than four warps leave tensor cores idle, and more share the columns' fetching."""
-        tile = self.tile(problem, parameters, context)
-        return (
-            self.work(problem, tile, context) * {2: 2.1, 4: 1, 8: 0.95}[parameters["warps"]] / 512
-        )
+        tile, warps = self.tile(problem, parameters, context), int(parameters["warps"])
+        return self.work(problem, tile, context) * (2.1 if warps < 4 else 0.9 + 0.4 / warps) / 512
 
     def define_operand(
         self,
@@ -239,5 +244,10 @@ class MmaAttention(_Form):
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: _Tile) -> None:
         define_types(builder, problem.dtype, problem.dtype)
+        columns = problem.column.extent
+        whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
+        builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
+        inside = Variable("inside", whole * tile.step) if whole else problem.column
+        _define_score(builder, "score_inside", problem, tile, inside)
         builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
         _by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))

@@ -41,60 +41,59 @@ INLINE float across_vectors(bool is_sum, float8 a, float8 b) {
   return is_sum ? two.lo + two.hi : fmax(two.lo, two.hi);
 }
 
-// The hardware's own, whose error of two float32 steps vanishes when the weights round to 16 bits.
-#define EXP(x) native_exp2((x) * M_LOG2E_F)
+// Its error vanishes when the weights round to 16 bits.
+#define EXP(x) rough_exp2((x) * M_LOG2E_F)
+INLINE float8 exp_of_run(float8 x) {
+  return (float8)(EXP(x.s0), EXP(x.s1), EXP(x.s2), EXP(x.s3), EXP(x.s4), EXP(x.s5), EXP(x.s6), EXP(x.s7));
+}
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  __local int operands[STAGE(2) / 4] __attribute__((aligned(128)));
-  const uint base = LOCAL_ADDRESS(operands), lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
-  FIND_ROWS;
-  const index_t row = row0 + warp * 16 + lane / 4;
-  UNROLL for (int p = 0; p < PRODUCTS; p++)
-    FOR_EACH_CHUNK(base + LEFT(p), ROWS, DEPTH, fetch_left(p, to, batch, row0 + line, at))
-  fetch_step(ARGUMENTS, base + STAGE(0), batch, 0);
+// The columns from `first`, as so many runs of 32. A whole step has no edge to test for.
+INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t first, bool is_whole, int runs,
+                      float *totals, float *highest, float *sums) {
+  const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
+  const uint turn = (uint)first / STEP % 2, stage = base + STAGE(turn);
+  AWAIT_COPIES(0);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (first + STEP < COLUMNS) fetch_step(ARGUMENTS, base + STAGE(1 - turn), batch, first + STEP);
 
-  float totals[FEATURES / 2], highest[2] = {-INFINITY, -INFINITY}, sums[2] = {0, 0};
-  UNROLL for (int i = 0; i < FEATURES / 2; i++) totals[i] = 0;
-
-  _Pragma("unroll 1") for (index_t first = 0; first < COLUMNS; first += STEP) {
-    const uint turn = (uint)first / STEP % 2, stage = base + STAGE(turn);
-    AWAIT_COPIES(0);
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (first + STEP < COLUMNS) fetch_step(ARGUMENTS, base + STAGE(1 - turn), batch, first + STEP);
-
-    float products[PRODUCTS][STEP / 2];
-    UNROLL for (int p = 0; p < PRODUCTS; p++) {
-      UNROLL for (int i = 0; i < STEP / 2; i++) products[p][i] = 0;
-      UNROLL for (uint k = 0; k < DEPTH; k += 16) {
-        const uint4 a = load_blocks(base + LEFT(p) + (warp * 16 + lane % 16) * PITCH(DEPTH) + 2 * k + lane / 16 * 16, false);
-        UNROLL for (uint n = 0; n < STEP; n += 16) {
+  float products[PRODUCTS][STEP / 2];
+  UNROLL for (int p = 0; p < PRODUCTS; p++) {
+    UNROLL for (int i = 0; i < STEP / 2; i++) products[p][i] = 0;
+    UNROLL for (uint k = 0; k < DEPTH; k += 16) {
+      const uint4 a = load_blocks(base + LEFT(p) + (warp * 16 + lane % 16) * PITCH(DEPTH) + 2 * k + lane / 16 * 16, false);
+      UNROLL for (uint n = 0; n < STEP; n += 16)
+        if (n < runs * 32) {
           const uint line = n + lane / 16 * 8 + lane % 8;
           const uint4 b = load_blocks(stage + RIGHT(p) + line * PITCH(DEPTH) + 2 * k + lane / 8 % 2 * 16, false);
           multiply_fragment(products[p] + n / 2, a, b.lo);
           multiply_fragment(products[p] + n / 2 + 4, a, b.hi);
         }
-      }
     }
+  }
 
-    uint4 weights[2][2];
-    UNROLL for (int lower = 0; lower < 2; lower++) {
-      float8 scores[2][2], given[PRODUCTS];
-      UNROLL for (int run = 0; run < 2; run++) {
-        UNROLL for (int p = 0; p < PRODUCTS; p++) given[p] = NEIGHBOURS(float8, products[p] + run * 16 + lower * 2);
-        score(batch, row + lower * 8, first + run * 32 + lane % 4 * 8, given, scores[run]);
-      }
+  uint4 weights[2][2];
+  UNROLL for (int lower = 0; lower < 2; lower++) {
+    float8 scores[2][2], given[PRODUCTS];
+    UNROLL for (int run = 0; run < 2; run++) {
+      UNROLL for (int p = 0; p < PRODUCTS; p++) given[p] = NEIGHBOURS(float8, products[p] + run * 16 + lower * 2);
+      const index_t column = first + run * 32 + lane % 4 * 8;
+      if (run >= runs) scores[run][0] = -INFINITY, scores[run][1] = 0;
+      else if (is_whole) score_inside(batch, row + lower * 8, column, given, scores[run]);
+      else score(batch, row + lower * 8, column, given, scores[run]);
+    }
 #if SOFTMAX
-      const float next = fmax(highest[lower], across_row(false, across_vectors(false, scores[0][0], scores[1][0])));
-      const float decay = EXP(highest[lower] - ORIGIN(next));
-      UNROLL for (int run = 0; run < 2; run++) scores[run][0] = EXP(scores[run][0] - ORIGIN(next));
-      highest[lower] = next, sums[lower] = sums[lower] * decay + across_vectors(true, scores[0][0], scores[1][0]);
-      UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
+    const float next = fmax(highest[lower], across_row(false, across_vectors(false, scores[0][0], scores[1][0])));
+    const float decay = EXP(highest[lower] - ORIGIN(next));
+    UNROLL for (int run = 0; run < 2; run++) scores[run][0] = run < runs ? exp_of_run(scores[run][0] - ORIGIN(next)) : 0;
+    highest[lower] = next, sums[lower] = sums[lower] * decay + across_vectors(true, scores[0][0], scores[1][0]);
+    UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
 #endif
-      UNROLL for (int run = 0; run < 2; run++)
-        weights[lower][run] = as_uint4(NARROW(HAS_FACTOR ? scores[run][0] * scores[run][1] : scores[run][0]));
-    }
+    UNROLL for (int run = 0; run < 2; run++)
+      weights[lower][run] = as_uint4(NARROW(HAS_FACTOR ? scores[run][0] * scores[run][1] : scores[run][0]));
+  }
 
-    UNROLL for (uint k = 0; k < STEP / 16; k++) {
+  UNROLL for (uint k = 0; k < STEP / 16; k++)
+    if (k < runs * 2) {
       const uint2 upper = k % 2 ? weights[0][k / 2].hi : weights[0][k / 2].lo;
       const uint2 lower = k % 2 ? weights[1][k / 2].hi : weights[1][k / 2].lo;
       const uint4 a = (uint4)(upper.s0, lower.s0, upper.s1, lower.s1);
@@ -104,14 +103,31 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
         multiply_fragment(totals + n / 2 + 4, a, b.hi);
       }
     }
-  }
+}
+
+KERNEL(THREADS) ENTRY(PARAMETERS) {
+  __local int operands[STAGE(2) / 4] __attribute__((aligned(128)));
+  const uint base = LOCAL_ADDRESS(operands), lane = get_local_id(0) % 32;
+  FIND_ROWS;
+  const index_t row = row0 + get_local_id(0) / 32 * 16 + lane / 4;
+  UNROLL for (int p = 0; p < PRODUCTS; p++)
+    FOR_EACH_CHUNK(base + LEFT(p), ROWS, DEPTH, fetch_left(p, to, batch, row0 + line, at))
+  fetch_step(ARGUMENTS, base + STAGE(0), batch, 0);
+
+  float totals[FEATURES / 2], highest[2] = {-INFINITY, -INFINITY}, sums[2] = {0, 0};
+  UNROLL for (int i = 0; i < FEATURES / 2; i++) totals[i] = 0;
+  _Pragma("unroll 1") for (index_t first = 0; first < WHOLE_COLUMNS; first += STEP)
+    take_step(ARGUMENTS, base, batch, row, first, true, 2, totals, highest, sums);
+  _Pragma("unroll 1") for (index_t first = WHOLE_COLUMNS; first < COLUMNS; first += STEP)
+    take_step(ARGUMENTS, base, batch, row, first, false, LAST_RUNS, totals, highest, sums);
 
   UNROLL for (int lower = 0; lower < 2; lower++) {
     const float sum = SOFTMAX ? across_row(true, sums[lower]) : 1;
     if (lane % 4 == 0) store_statistics(batch, row + lower * 8, highest[lower], sum);
-    UNROLL for (int n = 0; n < FEATURES; n += 8) {
-      const float2 result = NORMALISED((float2)(totals[n / 2 + lower * 2], totals[n / 2 + lower * 2 + 1]), sum);
-      store(batch, row + lower * 8, n + lane % 4 * 2, &result);
+    UNROLL for (int n = 0; n < FEATURES; n += 32) {
+      const float8 run = as_float8(trade_pairs(as_int8(NEIGHBOURS(float8, totals + n / 2 + lower * 2))));
+      const float8 result = NORMALISED(run, sum);
+      store(batch, row + lower * 8, n + lane % 4 * 8, &result);
     }
   }
 }

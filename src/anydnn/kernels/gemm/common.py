@@ -19,6 +19,8 @@ from anydnn.tensor.layout import Format, Layout
 Which = Literal["a", "b"]
 OPERANDS: tuple[Which, Which] = ("a", "b")
 
+_BAND = 16
+
 
 @dataclass(frozen=True)
 class Side:
@@ -107,6 +109,13 @@ class Tile:
     """Whether the kernel itself sums its splits."""
     most_groups: int = 0
     """If set, a group takes several tiles."""
+    stays_inside: tuple[bool, bool] = (False, False)
+    """For m and n: whether the last tile moves back over its neighbour, and so has no edge."""
+
+    @property
+    def overruns(self) -> tuple[Index, Index]:
+        """The `tile` of a walk along m, and along n."""
+        return 1 if self.stays_inside[0] else self.rows, 1 if self.stays_inside[1] else self.columns
 
 
 class GemmMember(Template[GemmProblem]):
@@ -137,6 +146,7 @@ class GemmMember(Template[GemmProblem]):
         row_tiles = ceil_divide(problem.m.extent, rows)
         column_tiles = ceil_divide(problem.n.extent, columns)
         steps = ceil_divide(problem.k.extent, depth)
+        is_wide = isinstance(column_tiles, int) and column_tiles * 2 >= _BAND
         builder.define(
             ROWS=rows,
             COLUMNS=columns,
@@ -144,10 +154,14 @@ class GemmMember(Template[GemmProblem]):
             BATCH=problem.batch.extent,
             ROW_TILES=row_tiles,
             COLUMN_TILES=column_tiles,
+            BAND=_BAND if is_wide and not context.on_cpu else 1,
             STEPS=steps,
             SPLITS=splits,
             SPLIT_STEPS=ceil_divide(steps, splits),
         )
+        lasts = problem.m.extent - rows, problem.n.extent - columns
+        for axis, last, moves in zip("MN", lasts, tile.stays_inside, strict=True):
+            builder.macro(f"{axis}_START(x)", f"min(x, (index_t){last})" if moves else "(x)")
         split = Variable("split", 1 if tile.merges_splits else splits)
         stores, later = list(problem.stores), []
         if split.extent != 1:
@@ -158,8 +172,8 @@ class GemmMember(Template[GemmProblem]):
         walks = [
             Walk("split", (split,)),
             Walk("batch", (problem.batch,)),
-            Walk("m", (problem.m,), tile=rows),
-            Walk("n", (problem.n,), tile.store_width, tile=columns),
+            Walk("m", (problem.m,), tile=tile.overruns[0]),
+            Walk("n", (problem.n,), tile.store_width, tile=tile.overruns[1]),
         ]
         builder.write("store", walks, stores, [problem.total])
         groups = row_tiles * column_tiles * problem.batch.extent * splits

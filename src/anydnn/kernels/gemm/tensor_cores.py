@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import ClassVar
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import ceil_divide
+from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.chain import fits_a_chain
 from anydnn.kernels.gemm.common import (
     OPERANDS,
     GemmMember,
@@ -31,6 +32,7 @@ from anydnn.tensor import dtype as dtypes
 _LINE_BYTES = 128
 _REGISTERS_PER_UNIT = 65536
 _MOST_MERGED_SPLITS = 8
+_LAUNCH_CYCLES = 4000
 PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
 
 
@@ -73,6 +75,29 @@ def _define_block_sums(
         ]
         stores = [store._replace(value=x) for store, x in zip(sums, given, strict=True)]
         builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
+
+
+def _stays_inside(
+    problem: GemmProblem, rows: int, columns: int, a: Side, context: Context
+) -> tuple[bool, bool]:
+    """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
+    the same numbers, unless those are summed, or replace what either tile reads."""
+    values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
+    read, written = (
+        {context.aliases.get(buffer, buffer) for buffer in buffers}
+        for buffers in (
+            [x.detail for x in scalar.loads(values)],
+            [s.buffer for s in problem.stores],
+        )
+    )
+
+    def moves(extent: Index, tile: int, multiple: int) -> bool:
+        is_ragged = isinstance(extent, int) and extent > tile and extent % tile != 0
+        return is_ragged and extent % multiple == 0
+
+    if problem.block_sums or not read.isdisjoint(written):
+        return False, False
+    return moves(problem.m.extent, rows, 1 if a.k_major else 8), moves(problem.n.extent, columns, 8)
 
 
 class TensorCoreGemm(GemmMember):
@@ -138,7 +163,7 @@ class TensorCoreGemm(GemmMember):
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
         batch, m, n, k = self.sizes(problem, context)
-        rows, columns, _, stages, in_flight = (parameters[key] for key in PARAMETERS)
+        rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, target = parameters["splits"], context.target
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
         each_unit, steps = (
@@ -157,7 +182,8 @@ class TensorCoreGemm(GemmMember):
             cycles += 6000 + splits * batch * m * n / 200
         elif splits > 1:
             cycles += 2500 + (splits + 1) * rows * columns / 12
-        return float(cycles)
+        is_chained = isinstance(problem.m.extent, int) and fits_a_chain(groups, threads, target)
+        return float(cycles + (0 if is_chained else _LAUNCH_CYCLES))
 
     def kernels(
         self, problem: GemmProblem, parameters: Parameters, context: Context
@@ -165,13 +191,6 @@ class TensorCoreGemm(GemmMember):
         rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, total, builder = parameters["splits"], problem.total.dtype, context.builder()
         sides, depth = [tensor_core_side(problem, w, context) for w in OPERANDS], _depth(problem)
-        for side, extent, operand in zip(
-            sides, (rows, columns), (problem.a, problem.b), strict=True
-        ):
-            walks = side.walks(depth // 8, extent, depth)
-            define_fetch(builder, side.which, walks, side.value, operand.dtype)
-            builder.define(**{f"{side.which.upper()}_K_MAJOR": side.k_major})
-
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= _MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
@@ -184,6 +203,14 @@ class TensorCoreGemm(GemmMember):
         _define_block_sums(builder, problem, rows, columns)
         fragment_rows, fragment_columns = self.fragments(parameters)
         most_groups = context.target.compute_units * (parameters["persistent"] and splits == 1)
+        inside = _stays_inside(problem, rows, columns, sides[0], context)
+        tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
+        for side, overrun, operand in zip(
+            sides, tile.overruns, (problem.a, problem.b), strict=True
+        ):
+            walks = side.walks(depth // 8, overrun, depth)
+            define_fetch(builder, side.which, walks, side.value, operand.dtype)
+            builder.define(**{f"{side.which.upper()}_K_MAJOR": side.k_major})
         builder.define(
             total4_t=c_type(total, 4),
             run_t=c_type(total, 8),
@@ -199,7 +226,6 @@ class TensorCoreGemm(GemmMember):
         )
         define_types(builder, problem.a.dtype, problem.b.dtype)
         self.define_instruction(builder, problem, columns, *sides)
-        tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups)
         files = ["fragments.cl", "gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, context)
 
