@@ -60,7 +60,7 @@ def package_files(folder):
     files = (
         path
         for path in package.rglob("*")
-        if path.suffix in (".py", ".cl", ".typed", ".html", ".css", ".js")
+        if path.suffix in (".py", ".cl", ".json", ".typed", ".html", ".css", ".js")
     )
     return {path.relative_to(package) for path in files}
 

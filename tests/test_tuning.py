@@ -8,8 +8,12 @@ from types import SimpleNamespace
 import pytest
 
 from anydnn import ops
+from anydnn.kernels.gemm import portable
 from anydnn.kernels.gemm.portable import PortableGemm
+from anydnn.kernels.gemm.tensor_cores import MmaGemm, WgmmaGemm
 from anydnn.network import tuning
+from anydnn.network.tuning_file import shipped_table
+from anydnn.target import Target
 from tests.support import Case, noise
 
 
@@ -32,6 +36,17 @@ def test_a_tuned_choice_serves_later_networks(device, case):
     tuned = verdict(case.check(device=device, tune=True))
     assert "tuned" in tuned
     assert verdict(case.check(device=device)) == tuned
+
+
+def test_the_shipped_table_names_candidates_for_its_own_card():
+    hopper = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**34, 4096, nvidia_sm=90)
+    table = shipped_table(hopper)
+    tiles = {"gemm_portable": portable.TILES, "gemm_mma": MmaGemm.tiles}
+    tiles["gemm_wgmma"] = WgmmaGemm.tiles
+    products = [x for x in table.values() if x.kernel in tiles]
+    assert products
+    assert all(tuple(x.parameters.values())[:5] in tiles[x.kernel] for x in products)
+    assert shipped_table(hopper.portable()) == {}
 
 
 def test_a_fast_but_wrong_candidate_is_not_chosen(device, case, monkeypatch, caplog):

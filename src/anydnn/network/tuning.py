@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -148,40 +149,43 @@ class Tuner:
             )
         return trials
 
-    def measure(self, task: Task, trials: Iterable[_Trial]) -> list[float]:
+    def measure(self, task: Task, trials: Sequence[_Trial]) -> list[float]:
         """Each trial's seconds; infinite if its results differ from those of the first."""
-        device = self._device
         memories: dict[object, Memory] = {}
         wanted: list[Array] = []
-        seconds = []
-        for trial in trials:
-            bound = {
-                b: self._memory(b, task, trial, memories)
-                for kernel in trial.kernels
-                for b in kernel.buffers
-            }
-            results = sorted(
-                {b for k in trial.kernels for b in k.written if b not in trial.zeros},
-                key=lambda b: b.id,
-            )
-            for buffer in (*results, *trial.zeros):
-                device.zero(bound[buffer])
-            launches = [self._launch(kernel, bound) for kernel in trial.kernels]
-            device.time(launches)
-            got = [self._sample(bound[buffer], buffer.dtype) for buffer in results]
+        right: dict[int, list[Launch]] = {}
+        for number, trial in enumerate(trials):
+            launches, got = self._first_run(task, trial, memories)
             wanted = wanted or got
             if all(map(_agrees, got, wanted)):
-                times = np.reshape(device.time(launches * _REPEATS), (_REPEATS, -1))
-                apart = sum(not is_chainable(k, task.context.target) for k in trial.kernels)
-                seconds.append(float(np.median(times.sum(1))) + _LAUNCH_GAP * apart)
+                right[number] = launches
             else:
-                _log.warning(
-                    "%s with %s disagrees with the default kernel",
-                    trial.candidate.template.name,
-                    trial.candidate.parameters,
-                )
-                seconds.append(float("inf"))
+                _, template, parameters = trial.candidate
+                _log.warning("%s with %s disagrees with the default", template.name, parameters)
+
+        # They take turns, so that a change in the device's pace falls on all alike.
+        in_turn = [launch for launches in right.values() for launch in launches]
+        times = np.reshape(self._device.time(in_turn * _REPEATS), (_REPEATS, -1))
+        typical, seconds = iter(np.quantile(times, 0.25, axis=0)), [math.inf] * len(trials)
+        for number in right:
+            seconds[number] = sum(
+                float(next(typical)) + _LAUNCH_GAP * (not is_chainable(kernel, task.context.target))
+                for kernel in trials[number].kernels
+            )
         return seconds
+
+    def _first_run(
+        self, task: Task, trial: _Trial, memories: dict[object, Memory]
+    ) -> tuple[list[Launch], list[Array]]:
+        buffers = {buffer for kernel in trial.kernels for buffer in kernel.buffers}
+        bound = {buffer: self._memory(buffer, task, trial, memories) for buffer in buffers}
+        written = {buffer for kernel in trial.kernels for buffer in kernel.written}
+        results = sorted(written - trial.zeros.keys(), key=lambda buffer: buffer.id)
+        for buffer in (*results, *trial.zeros):
+            self._device.zero(bound[buffer])
+        launches = [self._launch(kernel, bound) for kernel in trial.kernels]
+        self._device.time(launches)
+        return launches, [self._sample(bound[buffer], buffer.dtype) for buffer in results]
 
     def _sample(self, memory: Memory, dtype: DType) -> Array:
         """All of a small result. Of a large one, both ends and evenly spaced spans between."""
@@ -196,7 +200,9 @@ class Tuner:
         self, buffer: Buffer, task: Task, trial: _Trial, memories: dict[object, Memory]
     ) -> Memory:
         if buffer in trial.zeros:
-            return self._device.allocate(trial.zeros[buffer])
+            return memories.setdefault(
+                (buffer, id(trial)), self._device.allocate(trial.zeros[buffer])
+            )
         layout = trial.layouts.get(buffer)
         if (buffer, layout) not in memories:
             nbytes = int(layout.nbytes) if layout else task.context.present(task.nbytes[buffer])
