@@ -25,6 +25,7 @@ from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.weights import extract_weights
+from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
 from anydnn.compiler.program import Implementation, Program, Read, Stage, Step
 from anydnn.compiler.rewrite import SEALED
@@ -43,6 +44,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (simplify, WHEN_OPTIMIZING),
     (fold_scales, WHEN_OPTIMIZING),
     (widen_thin_inputs, WHEN_OPTIMIZING),
+    (use_winograd, WHEN_OPTIMIZING),
     (drop_centres, WHEN_OPTIMIZING),
     (expand_whole_primitives, ALWAYS),
     (remove_empty_tensors, ALWAYS),

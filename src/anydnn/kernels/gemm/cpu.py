@@ -27,7 +27,8 @@ from anydnn.tensor.dtype import BYTES, float32, int32
 PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
 
 # (strip, vectors): blocks of totals that fit beside a row of B, in 32 registers and in 16.
-_BLOCKS_32 = ((6, 4), (5, 4), (8, 3), (7, 3), (12, 2), (14, 2), (10, 2), (16, 1))
+# (14, 2) would just fit too, but runs a quarter slower on Intel's runtime.
+_BLOCKS_32 = ((6, 4), (5, 4), (8, 3), (7, 3), (12, 2), (10, 2), (16, 1))
 _BLOCKS_16 = ((6, 2), (5, 2), (4, 3), (8, 1))
 _FOR_FEW_ROWS = ((1, 4), (2, 4))
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = (56, 112, 224), (64, 128, 256, 512), 256
