@@ -11,16 +11,10 @@ from benchmarks.timing import time_in_turn
 def both_models(setting: Setting, report: Report) -> None:
     """MiniLM and ResNet-50 with symbolic sizes, against the same with exact shapes."""
     minilm, resnet, batch = setting.minilm, setting.resnet, setting.large_batch
+    sizes = (batch + 1, 96), (batch + 2, 112), (batch, 128), (1, 128)
     cases = {
-        f"{minilm.name}, {batch} x 128": (
-            minilm.path,
-            [
-                minilm.inputs(batch + 1, 96),
-                minilm.inputs(batch + 2, 112),
-                minilm.inputs(batch, 128),
-            ],
-        ),
-        f"ResNet-50, batch {batch}": (resnet.path, [resnet.inputs(batch + n) for n in (1, 2, 0)]),
+        minilm.name: (minilm.path, [minilm.inputs(*size) for size in sizes]),
+        "ResNet-50": (resnet.path, [resnet.inputs(rows) for rows, _ in sizes]),
     }
     for precision in ("float16", None) if setting.device.kind == "gpu" else (None,):
         for name, (path, calls) in cases.items():
@@ -35,16 +29,17 @@ def _compare(
     calls: list[Inputs],
     precision: str | None,
 ) -> None:
-    """The earlier calls make the sizes symbolic. The last has a new shape, and is the one timed."""
-    *earlier, inputs = calls
+    """Two calls make the sizes symbolic. The others have new shapes, and are timed."""
     symbolic = setting.load(path, precision=precision, exact_shapes=False)
     exact = setting.load(path, precision=precision)
-    for other in earlier:
-        symbolic.run(other)
-    before = symbolic.stats.compilations
-    right = report.agrees(what, symbolic(**inputs), exact(**inputs), 5e-3 if precision else 1e-4)
-    added = symbolic.stats.compilations - before
-    report.measure("a new shape needed", added, "compilations", at_most=0)
-    if right:
-        ours, theirs = time_in_turn(*(setting.contender(m, inputs) for m in (symbolic, exact)))
-        report.compare(what, ours, "exact", theirs, at_most=1.25)
+    for inputs in calls[:2]:
+        symbolic.run(inputs)
+    for inputs in calls[2:]:
+        case = f"{what}, batch {len(next(iter(inputs.values())))}"
+        before, tolerance = symbolic.stats.compilations, 5e-3 if precision else 1e-4
+        right = report.agrees(case, symbolic(**inputs), exact(**inputs), tolerance)
+        added = symbolic.stats.compilations - before
+        report.measure("a new shape needed", added, "compilations", at_most=0)
+        if right:
+            ours, theirs = time_in_turn(*(setting.contender(m, inputs) for m in (symbolic, exact)))
+            report.compare(case, ours, "exact", theirs, at_most=1.25)

@@ -46,6 +46,19 @@ def test_a_chain_is_right_each_time_that_it_runs(nvidia):
     assert (network.stats.kernels, len(network.plan()["kernels"])) == (1, 6)
 
 
+def test_sizes_that_change_take_the_chain_while_they_fit_it(nvidia):
+    t, formula = layers("rows", 64, 2)
+    small_tiles = {"gemm": ("gemm_mma", {"rows": 64, "columns": 32})}
+    network = anydnn.Network(t, device=nvidia, kernels=small_tiles)
+    network._changing.add("rows")
+    too_many = 32 * nvidia.target.compute_units + 1
+    for rows, launches in [(5, 1), (1, 1), (too_many, 4), (61, 1)]:
+        x = noise(rows, 64, dtype="float16")
+        assert error(network.run({"x": x})["y"], formula(x.astype(float))) < 2e-3
+        assert (network.stats.kernels, len(network.plan()["kernels"])) == (launches, 4)
+    assert network.stats.compilations == 1
+
+
 def test_a_profile_times_the_kernels_apart(nvidia):
     t, _ = layers(24, 64, 3)
     feed = {"x": noise(24, 64, dtype="float16")}

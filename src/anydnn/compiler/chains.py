@@ -1,4 +1,7 @@
-"""Finds runs of small kernels that can share a launch."""
+"""Finds runs of small kernels that can share a launch.
+
+Where sizes may change, the run's own kernels stay beside the chain, for the sizes that outgrow it.
+"""
 
 from __future__ import annotations
 
@@ -9,28 +12,41 @@ from itertools import groupby
 from anydnn.compiler.fusion import buffers_for_a_kernel
 from anydnn.compiler.homes import Buffers
 from anydnn.compiler.program import Branch, Repeat, Step, kernels_in
+from anydnn.expr import index
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.chain import chain, is_chainable
+from anydnn.kernels.chain import chain, is_chainable, links_of
 from anydnn.target import Target
 
 _SHORTEST = 3
 # One chain is built on one core.
 _MOST_SOURCES = 8
 # The device idles while the driver goes through a first launch's arguments.
-_MOST_BUFFERS = 128
+_MOST_ARGUMENTS = 128
 
 
-def _runs(kernels: Iterable[Kernel], target: Target) -> Iterator[list[Kernel]]:
-    room = min(buffers_for_a_kernel(target) - 1, _MOST_BUFFERS)
+def _runs(problems: Iterable[Sequence[Step]], target: Target) -> Iterator[list[Kernel]]:
+    room = min(buffers_for_a_kernel(target) - 1, _MOST_ARGUMENTS)
     run: list[Kernel] = []
-    for kernel in kernels:
-        longer = [*run, kernel]
-        sources, buffers = {k.source for k in longer}, {b for k in longer for b in k.buffers}
-        if run and (len(sources) > _MOST_SOURCES or len(buffers) > room):
+    for kernels in problems:
+        links = links_of([*run, *kernels_in(kernels)])
+        arguments = {argument for link in links for argument in (*link.buffers, *link.sizes)}
+        if run and (len({link.source for link in links}) > _MOST_SOURCES or len(arguments) > room):
             yield run
             run = []
-        run.append(kernel)
+        run += kernels_in(kernels)
     yield run
+
+
+def _chained(run: Sequence[Kernel], buffers: Buffers, target: Target) -> Sequence[Kernel]:
+    if len(links := links_of(run)) < _SHORTEST:
+        return run
+    joined = chain(links, buffers.counters(), buffers.nbytes)
+    if isinstance(joined.groups, int):
+        return [joined]
+    fits = index.one_if_positive(target.compute_units + 1 - joined.groups)
+    parts = tuple(replace(link, groups=link.groups * fits) for link in links)
+    apart = (replace(kernel, groups=kernel.groups * (1 - fits)) for kernel in run)
+    return [replace(joined, groups=joined.groups * fits, parts=parts), *apart]
 
 
 def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tuple[Step, ...]:
@@ -42,14 +58,16 @@ def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tupl
             return Branch(step.predicate, *ways)
         return step
 
+    def is_small(problem: Sequence[Step]) -> bool:
+        return isinstance(problem[0], Kernel) and all(
+            is_chainable(link, target) for link in links_of(kernels_in(problem))
+        )
+
+    by_problem = groupby(steps, lambda step: id(isinstance(step, Kernel) and step.problem))
     found: list[Step] = []
-    for are_small, run in groupby(
-        steps, lambda step: isinstance(step, Kernel) and is_chainable(step, target)
-    ):
-        if not are_small:
-            found += map(nested, run)
-            continue
-        for parts in _runs(kernels_in(list(run)), target):
-            is_worthwhile = len(parts) >= _SHORTEST
-            found += [chain(parts, buffers.counters(), buffers.nbytes)] if is_worthwhile else parts
+    for are_small, problems in groupby((list(own) for _, own in by_problem), is_small):
+        if are_small:
+            found += (k for run in _runs(problems, target) for k in _chained(run, buffers, target))
+        else:
+            found += (nested(step) for problem in problems for step in problem)
     return tuple(found)

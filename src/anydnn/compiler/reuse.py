@@ -90,7 +90,7 @@ class _Recording:
                     k.source.text,
                     k.source.template,
                     [(number(buffer), buffer in k.written) for buffer in k.buffers],
-                    (k.sizes, k.size_bytes, k.groups, k.group_size),
+                    (k.sizes, k.size_bytes, k.groups, k.group_size, k.groups_in_a_chain),
                 )
                 for k in selection.kernels
             ],

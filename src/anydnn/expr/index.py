@@ -366,6 +366,10 @@ def minimum(a: Index, b: Index) -> Index:
     return b if least(a - b) >= 0 else Minimum(*sorted((a, b), key=key_of)).index
 
 
+def one_if_positive(x: Index) -> Index:
+    return maximum(minimum(x, 1), 0)
+
+
 def maximum(a: Index, b: Index) -> Index:
     if least(a - b) >= 0:
         return a

@@ -33,6 +33,8 @@ class Kernel:
     size_bytes: int
     groups: Index
     group_size: int
+    groups_in_a_chain: Index | None = None
+    """If these differ. Of a problem's kernels for different sizes, a chain takes only one."""
     nodes: tuple[str, ...] = ()
     """The ids of the user's nodes that it computes."""
     problem: Problem | None = field(default=None, compare=False)

@@ -26,6 +26,7 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
 
     uint body, first, groups, weight_bytes;
     __global uchar *buffers[MOST_BUFFERS], *weights;
+    int sizes[MOST_SIZES];
     FIND_KERNEL
     // The weights of the kernel after this one start on their way into the cache.
     _Pragma("unroll 1")

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import accumulate
 
-from anydnn.expr.index import Index
+from anydnn.expr.evaluation import symbols_in
+from anydnn.expr.index import Index, maximum
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import Signature
+from anydnn.expr.size import Scope
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.map import bisecting
 from anydnn.kernels.problems import GemmProblem
@@ -29,18 +32,28 @@ _FROM_THE_CHAIN = "uint own_group, uint own_groups, __local void *shared"
 _LOCAL_ARRAY = re.compile(r"__local (\w+) (\w+)\[(.+?)\].*;")
 
 
-def fits_a_chain(groups: Index, threads: int, target: Target) -> bool:
+def fits_a_chain(groups: int, threads: int, target: Target) -> bool:
     """A chain has one group on each compute unit. OpenCL itself lets no group wait for another."""
-    is_one_round = isinstance(groups, int) and 0 < groups <= target.compute_units
-    return target.nvidia_sm >= 80 and threads == _THREADS and is_one_round
+    return target.nvidia_sm >= 80 and threads == _THREADS and groups <= target.compute_units
 
 
-def is_chainable(kernel: Kernel, target: Target) -> bool:
+def links_of(kernels: Iterable[Kernel]) -> list[Kernel]:
+    """Those that a chain would run, as it would run them."""
+    links = (
+        k if k.groups_in_a_chain is None else replace(k, groups=k.groups_in_a_chain)
+        for k in kernels
+    )
+    return [link for link in links if link.groups != 0]
+
+
+def is_chainable(link: Kernel, target: Target) -> bool:
+    """Whether it fits, at least when every size is 1."""
+    fewest_groups = Scope(dict.fromkeys(symbols_in([link.groups]), 1)).present(link.groups)
     return (
-        kernel.source.template in _ONE_LOCAL_ARRAY_AT_MOST
-        and fits_a_chain(kernel.groups, kernel.group_size, target)
-        and len(kernel.buffers) <= _MOST_BUFFERS
-        and not kernel.sizes
+        link.source.template in _ONE_LOCAL_ARRAY_AT_MOST
+        and fits_a_chain(fewest_groups, link.group_size, target)
+        and len(link.buffers) <= _MOST_BUFFERS
+        and link.size_bytes == 4
     )
 
 
@@ -62,47 +75,54 @@ def _as_function(source: Source, number: int) -> str:
     return "\n".join(lines)
 
 
-def chain(parts: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index]) -> Kernel:
+def _call(link: Kernel, number: int) -> str:
+    buffers = (f"buffers[{n}], 0" for n in range(len(link.buffers)))
+    sizes = (f"sizes[{n}]" for n in range(len(link.sizes)))
+    return f"body{number}({', '.join([*buffers, *sizes])}, group, groups, shared);"
+
+
+def _weights(link: Kernel | None) -> Buffer | None:
+    return link.problem.b.weights if link and isinstance(link.problem, GemmProblem) else None
+
+
+def chain(links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index]) -> Kernel:
     builder = KernelBuilder(Signature(wide=False, aliases={}), ["nvidia.cl"])
-    bodies = {part.source: len(part.buffers) for part in parts}
+    bodies, size = {link.source: link for link in links}, builder.signature.size
     numbers = {source: number for number, source in enumerate(bodies)}
-    groups = [part.groups for part in parts if isinstance(part.groups, int)]
-    starts = list(accumulate(groups, initial=0))
+    groups = [link.groups for link in links]
+    starts = [size(start) for start in accumulate([0, *groups])]
 
     def pointer(buffer: Buffer, writes: bool = False) -> str:
         return f"(__global uchar *){builder.signature.pointer(buffer, writes=writes)}"
 
     cases = []
-    for part, first, following in zip(parts, starts, [*parts[1:], None], strict=False):
-        problem = following.problem if following else None
-        weights = problem.b.weights if isinstance(problem, GemmProblem) else None
+    for link, first, weights in zip(links, starts, map(_weights, [*links[1:], None]), strict=False):
         assignments = [
-            f"body = {numbers[part.source]}, first = {first}, groups = {part.groups}",
+            f"body = {numbers[link.source]}, first = {first}, groups = {size(link.groups)}",
             f"weights = {pointer(weights or counters)}",
-            f"weight_bytes = {nbytes[weights] if weights else 0}",
+            f"weight_bytes = {size(nbytes[weights]) if weights else 0}",
             *(
-                f"buffers[{n}] = {pointer(b, b in part.written)}"
-                for n, b in enumerate(part.buffers)
+                f"buffers[{n}] = {pointer(b, b in link.written)}"
+                for n, b in enumerate(link.buffers)
             ),
+            *(f"sizes[{n}] = {size(x.size, x.role)}" for n, x in enumerate(link.sizes)),
         ]
         cases.append(", ".join(assignments) + ";")
-    calls = [
-        f"body{number}({''.join(f'buffers[{n}], 0, ' for n in range(count))}group, groups, shared);"
-        for number, count in enumerate(bodies.values())
-    ]
+    calls = [_call(link, number) for number, link in enumerate(bodies.values())]
     builder.macro("RUN_BODY(group, shared)", bisecting("body", calls, range(len(calls))))
     builder.define(
         FIND_KERNEL=bisecting("number", cases, starts),
         NUMBERS=starts[-1],
-        MOST_BUFFERS=max(bodies.values()),
+        MOST_BUFFERS=max(len(link.buffers) for link in links),
+        MOST_SIZES=max(len(link.sizes) or 1 for link in links),
         LOCAL_ARRAYS=" ".join(f"uchar of{n}[LOCAL_BYTES{n}];" for n in numbers.values()),
         RESIDENT=f'"{RESIDENT_MARK}1"',
         COUNTERS=builder.signature.pointer(counters, writes=True),
         DRAWN_AT=COUNTERS - 2 * _LINE_WORDS,
         FINISHED_AT=COUNTERS - _LINE_WORDS,
     )
-    kernel = builder.kernel("chain", ["chain.cl"], max(groups), _THREADS)
+    kernel = builder.kernel("chain", ["chain.cl"], reduce(maximum, groups), _THREADS)
     functions = [_as_function(source, number) for source, number in numbers.items()]
     text = "\n".join([*functions, kernel.source.text.replace("*restrict ", "*")])
-    nodes = tuple(node for part in parts for node in part.nodes)
-    return replace(kernel, source=Source("chain", text), nodes=nodes, parts=tuple(parts))
+    nodes = tuple(node for link in links for node in link.nodes)
+    return replace(kernel, source=Source("chain", text), nodes=nodes, parts=tuple(links))

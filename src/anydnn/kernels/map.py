@@ -51,7 +51,7 @@ class Map(Template[MapProblem]):
         return [builder.kernel(self.name, ["map.cl"], starts[-1], threads)]
 
 
-def bisecting(number: str, cases: Sequence[str], starts: Sequence[Index]) -> str:
+def bisecting(number: str, cases: Sequence[str], starts: Sequence[Index | str]) -> str:
     """C that runs the last case whose start `number` has reached."""
     if not (half := len(cases) // 2):
         return cases[0]

@@ -108,7 +108,7 @@ def _advice(declared: Sequence[int | str], shape: Sequence[int]) -> str:
 def dimensions(ports: Sequence[Port], shapes: Shapes) -> dict[str, int]:
     """The size of each named dimension."""
     sizes: dict[str, int] = {}
-    first_seen: dict[str, str] = {}
+    first_seen: dict[str, tuple[int, int, str]] = {}
     for port in ports:
         shape = shapes[port.name]
         declared = dimension_names(port, len(shape))
@@ -119,8 +119,8 @@ def dimensions(ports: Sequence[Port], shapes: Shapes) -> dict[str, int]:
             )
         for axis, (name, size) in enumerate(zip(declared, shape, strict=True)):
             if isinstance(name, str):
-                where = f"{size} on axis {axis} of the input {port.name!r}"
+                first = first_seen.setdefault(name, here := (size, axis, port.name))
                 if sizes.setdefault(name, size) != size:
-                    raise InputError(f"the dimension {name!r} is {first_seen[name]}, but {where}")
-                first_seen.setdefault(name, where)
+                    places = ("{} on axis {} of the input {!r}".format(*x) for x in (first, here))
+                    raise InputError(f"the dimension {name!r} is {', but '.join(places)}")
     return sizes

@@ -212,9 +212,11 @@ class MmaAttention(_Form):
         return None if list(self.candidates(problem, context)) else "it lacks the local memory"
 
     def candidates(self, problem: AttentionProblem, context: Context) -> Iterator[Parameters]:
-        needed = math.ceil(problem.row.extent / 16) if isinstance(problem.row.extent, int) else 8
-        fitted = math.ceil(needed / max(math.ceil(needed / 8), 1))
-        for warps in dict.fromkeys((4, 8, 2, max(fitted, 4))):
+        choices = [4, 2]  # Rows that change may be few, and four warps fit a chain.
+        if isinstance(problem.row.extent, int):
+            needed = math.ceil(problem.row.extent / 16)
+            choices = [4, 8, 2, max(math.ceil(needed / max(math.ceil(needed / 8), 1)), 4)]
+        for warps in dict.fromkeys(choices):
             tile = self.tile(problem, {"warps": warps}, context)
             lines = len(problem.products) * (tile.rows + 2 * tile.step)
             nbytes = lines * (2 * tile.depth + 16) + 2 * tile.step * (2 * tile.features + 16)

@@ -19,6 +19,8 @@ from anydnn.tensor.layout import Format, Layout
 Which = Literal["a", "b"]
 OPERANDS: tuple[Which, Which] = ("a", "b")
 
+LAUNCH_CYCLES = 4000
+"""What a kernel saves by being in a chain."""
 _BAND = 16
 
 

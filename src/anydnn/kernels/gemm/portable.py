@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm.common import (
+    LAUNCH_CYCLES,
     OPERANDS,
     GemmMember,
     Tile,
@@ -84,7 +85,7 @@ class PortableGemm(GemmMember):
         rounds = (each_unit + math.ceil(each_unit / resident) * resident) / 2
         throughput = rounds * (steps * arithmetic + rows * columns / 8)
         latency = math.ceil(each_unit / resident) * (1200 + steps * max(500, 24 * blocks * depth))
-        cycles = math.hypot(throughput, latency)
+        cycles = math.hypot(throughput, latency) + LAUNCH_CYCLES
         if splits > 1:
             cycles += _SECOND_LAUNCH_CYCLES + splits * batch * m * n / 200
         return cycles + context.on_cpu * _CPU_PENALTY * cycles

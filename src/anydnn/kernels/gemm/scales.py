@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, groupby
 
 from anydnn.expr import index
-from anydnn.expr.index import Index, Variable
+from anydnn.expr.index import Index, Variable, one_if_positive
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm.gemv import MOST_VECTORS, Gemv
@@ -38,10 +38,6 @@ class _WhenActive:
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
         self.memory.pack(weights, layout)
-
-
-def _one_if_positive(x: Index) -> Index:
-    return index.maximum(index.minimum(x, 1), 0)
 
 
 def for_every_scale(
@@ -76,20 +72,30 @@ def for_every_scale(
 
     def add(template: Template[GemmProblem], chosen: Parameters, active: Index) -> None:
         ranged = replace(context, memory=_WhenActive(context.memory, active))
-        found = template.kernels(problem, chosen, ranged)
-        kernels.extend(replace(kernel, groups=kernel.groups * active) for kernel in found)
+        for kernel in template.kernels(problem, chosen, ranged):
+            kernels.append(replace(kernel, groups=kernel.groups * active, groups_in_a_chain=0))
+
+    def add_smallest(chosen: Parameters, in_range: Index) -> None:
+        """In a chain it serves vectors too, and beyond its range it is too large for one."""
+        ranged = replace(context, memory=_WhenActive(context.memory, in_range))
+        for kernel in member.kernels(problem, chosen, ranged):
+            apart = kernel.groups * in_range * is_tiled
+            chained = kernel.groups + (1 - in_range) * context.target.compute_units
+            kernels.append(replace(kernel, groups=apart, groups_in_a_chain=chained))
 
     is_tiled: Index = 1
     if may_use_gemv and index.least(m) <= MOST_VECTORS:
-        is_tiled = _one_if_positive(m - MOST_VECTORS)
+        is_tiled = one_if_positive(m - MOST_VECTORS)
         add(Gemv(), next(iter(Gemv().candidates(problem, context))), 1 - is_tiled)
     for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
         served, chosen = list(run), dict(winners[winner])
-        active = is_tiled
-        if served[0] > 0:
-            active = _one_if_positive(m - int(scales[served[0] - 1] * math.sqrt(_SCALE_STEP)))
+        in_range: Index = 1
         if served[-1] < _SCALES - 1:
             chosen["most_m"] = int(scales[served[-1]] * math.sqrt(_SCALE_STEP))
-            active = active * _one_if_positive(chosen["most_m"] + 1 - m)
-        add(member, chosen, active)
+            in_range = one_if_positive(chosen["most_m"] + 1 - m)
+        if served[0] == 0:
+            add_smallest(chosen, in_range)
+        else:
+            fewest = int(scales[served[0] - 1] * math.sqrt(_SCALE_STEP))
+            add(member, chosen, in_range * one_if_positive(m - fewest))
     return kernels

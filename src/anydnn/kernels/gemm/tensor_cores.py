@@ -13,6 +13,7 @@ from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.chain import fits_a_chain
 from anydnn.kernels.gemm.common import (
+    LAUNCH_CYCLES,
     OPERANDS,
     GemmMember,
     Side,
@@ -32,7 +33,6 @@ from anydnn.tensor import dtype as dtypes
 _LINE_BYTES = 128
 _REGISTERS_PER_UNIT = 65536
 _MOST_MERGED_SPLITS = 8
-_LAUNCH_CYCLES = 4000
 PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
 
 
@@ -182,8 +182,7 @@ class TensorCoreGemm(GemmMember):
             cycles += 6000 + splits * batch * m * n / 200
         elif splits > 1:
             cycles += 2500 + (splits + 1) * rows * columns / 12
-        is_chained = isinstance(problem.m.extent, int) and fits_a_chain(groups, threads, target)
-        return float(cycles + (0 if is_chained else _LAUNCH_CYCLES))
+        return float(cycles + (0 if fits_a_chain(groups, threads, target) else LAUNCH_CYCLES))
 
     def kernels(
         self, problem: GemmProblem, parameters: Parameters, context: Context
