@@ -227,11 +227,13 @@ class Executable:
         return batch
 
     def _bind(self, buffer: Buffer, memory: Memory, offset: int = 0) -> None:
-        if self._bound_to.pop(buffer, None) != (place := (memory.serial, offset)):
-            for launch, position, takes_offset in self._arguments.get(buffer, ()):
-                launch.set_memory(position << takes_offset, memory)
-                if takes_offset:
-                    launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
+        if self._bound_to.get(buffer) == (place := (memory.serial, offset)):
+            return
+        self._bound_to.pop(buffer, None)  # An interrupt may leave it half bound.
+        for launch, position, takes_offset in self._arguments.get(buffer, ()):
+            launch.set_memory(position << takes_offset, memory)
+            if takes_offset:
+                launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
         self._bound_to[buffer] = place
 
     def crowded_kernel(self) -> Kernel | None:

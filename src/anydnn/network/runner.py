@@ -74,6 +74,7 @@ class _Compiled:
     def check(self, sizes: Mapping[str, int], arrangements: _Arrangements) -> None:
         if arrangements != self.arrangements:
             raise UnservedError("an input has another rank, format or padding")
+        self.arrangements = arrangements  # The same objects compare at once on the next call.
         for name, size in sizes.items():
             if size != self.exact.get(name, max(size, 1)):
                 assumed = f"== {self.exact[name]}" if name in self.exact else ">= 1"
