@@ -34,10 +34,15 @@ def test_inceptions_concatenations_launch_no_kernel(planned, name, portable):
     model = planned(light_model(name)[0], portable=portable)
     types = {node["id"]: node["type"] for node in model.describe()}
     assert list(types.values()).count("Concat") >= 9
+    writers = {}
     for kernel in model.plan()["kernels"]:
         inside = {types.get(node) for node in kernel["nodes"]}
         assert "Concat" not in inside or inside & {"Conv", "MaxPool", "AveragePool"}
-        assert kernel["kernel"] != "map" or "Concat" not in inside
+        if kernel["kernel"] == "map" and "Concat" in inside:
+            # Only as the last step of Winograd's form, which reads nothing but bare products.
+            sources = [writers[buffer] for buffer in kernel["reads"] if buffer in writers]
+            assert sources and all(source == ("gemm_cpu", {"Conv"}) for source in sources)
+        writers |= dict.fromkeys(kernel["writes"], (kernel["kernel"], inside))
 
 
 @pytest.mark.parametrize("portable", [False, True])

@@ -42,3 +42,15 @@ def test_a_nan_reaches_only_the_windows_that_hold_it():
     x[0, 7, 4, 5] = x[0, 0, 11, 0] = np.nan
     y = network_of(x.shape, padding, "byxf").run({"x": x})["y"]
     assert np.array_equal(np.isnan(y), np.isnan(direct(x, padding)))
+
+
+def test_it_writes_its_part_of_a_concatenation_in_place():
+    t, x, pointwise = anydnn.Topology(), noise(2, 130, 13, 11), noise(24, 130, 1, 1)
+    given, padding = t.input("x", x.shape, format="byxf"), [(1, 1), (1, 1)]
+    parts = ops.convolution(given, pointwise), ops.convolution(given, WEIGHTS, padding=padding)
+    t.output("y", ops.reorder(ops.concatenate([ops.relu(part) for part in parts], 1), "byxf"))
+    network = anydnn.Network(t, device="cpu")
+    wanted = np.concatenate([direct(x, [(0, 0), (0, 0)], pointwise), direct(x, padding)], 1)
+    assert error(network.run({"x": x})["y"], np.maximum(wanted, 0)) < 1e-6
+    first, _, _, last = network.plan()["kernels"]
+    assert first["writes"] == last["writes"]

@@ -46,6 +46,10 @@ class Part(Placed):
     """An operand of a concatenation, written straight into the concatenation's buffer."""
 
 
+class KernelEnd(Arrange):
+    """A value that takes a kernel of its own, which can write it, and an epilogue, anywhere."""
+
+
 @dataclass(frozen=True)
 class Recomputed(CoreOp):
     """A matrix product that is never stored: each `Attend` that needs it computes it again."""

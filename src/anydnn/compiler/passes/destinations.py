@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anydnn.compiler.markers import Delivery, Part
+from anydnn.compiler.markers import Delivery, KernelEnd, Part
 from anydnn.compiler.rewrite import ANCHORS, keeps_elements, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.control import Cond, Loop
@@ -31,7 +31,7 @@ def _delivery(
 def _ends_a_kernel(value: Value) -> bool:
     """Whether a kernel's epilogue can produce it, wherever it is to be written."""
     for _ in range(_LONGEST_EPILOGUE):
-        if isinstance(value.op, ANCHORS):
+        if isinstance(value.op, (*ANCHORS, KernelEnd)):
             return True
         aligned = [x for x in value.operands if keeps_elements(value.node, x)]
         if not aligned:

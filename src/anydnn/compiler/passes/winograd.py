@@ -14,6 +14,7 @@ from operator import add
 
 import numpy as np
 
+from anydnn.compiler.markers import KernelEnd
 from anydnn.compiler.rewrite import known_before_the_run, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import ceil_divide, count, same, same_shape
@@ -90,7 +91,7 @@ def _convolve(x: Value, weights: Value, padding: Padding) -> Value:
     )
     y = _outputs(products.reshape(4, 4, batch, down, across, features)).transpose(2, 3, 0, 4, 1, 5)
     y = y.reshape(batch, 2 * down, 2 * across, features)[:, :height, :width]
-    return spatial.channels_last(y.transpose(0, 3, 1, 2))
+    return KernelEnd(Format.channels_last(4))(y.transpose(0, 3, 1, 2))
 
 
 def use_winograd(graph: Graph, settings: Settings) -> Graph:
