@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from functools import cache
+from unittest.mock import patch
 
 import numpy as np
 
 import anydnn
+from anydnn.compiler.passes import winograd
 from tests.guards import GuardedDevice, guarded
 from tests.random_graphs.twins import RATE, AmbiguousError, Twins
 from tests.support import smallest_target
@@ -113,7 +115,9 @@ def check(recipe, device):
     if recipe.numbers == "float64" and not device.target.float64:
         recipe = replace(recipe, numbers="float32")
     graph, random, runs = Twins(recipe), np.random.default_rng([recipe.seed, 2]), 0
-    with guarded():
+    # These graphs are too small for Winograd's form to pay, so every other one is made to take it.
+    fewest = 0 if recipe.seed % 2 else winograd._FEWEST_FEATURES
+    with guarded(), patch.multiple(winograd, _FEWEST_FEATURES=fewest, _FEWEST_TILES=0):
         networks = networks_of(graph, device)
         for choices in (FIRST_SIZES, LATER_SIZES):
             sizes = dict(zip("nm", choices[random.integers(len(choices))], strict=True))

@@ -22,6 +22,7 @@ def move(weight=1, floats=True):
 
         converting.__name__ = function.__name__
         MOVES.extend([converting] * weight)
+        return function
 
     return register
 
@@ -395,7 +396,7 @@ def attention(g, x, axis):
 
 
 @move(4)
-def convolution(g, x, axis):
+def convolution(g, x, axis, is_plain=False):
     shape = x.value.shape
     if len(shape) < 3 or not is_fixed(shape[1]) or shape[1] > 130:
         return None
@@ -403,6 +404,8 @@ def convolution(g, x, axis):
     taps, stride, dilation = (
         [g.pick(ns) for _ in range(rank)] for ns in ([1, 3, 3, 2], [1, 1, 2], [1, 1, 2])
     )
+    if is_plain:
+        taps, stride, dilation, groups = [3] * rank, [1] * rank, [1] * rank, 1
     reaches = [(k - 1) * d for k, d in zip(taps, dilation, strict=True)]
     padding = [(reach // 2 + g.pick([0, 1]), reach - reach // 2) for reach in reaches]
     features, depth = groups * g.pick([3, 8, 24] if groups < 3 else [1, 1, 2]), shape[1] // groups
@@ -416,6 +419,11 @@ def convolution(g, x, axis):
         return convolve(a, w, *geometry)
 
     return g.twin(ops.convolution(x.value, weights.value, None, *geometry), formula, x, weights)
+
+
+@move(2)
+def plain_convolution(g, x, axis):
+    return convolution(g, x, axis, is_plain=True)
 
 
 @move(2)
