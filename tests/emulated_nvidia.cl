@@ -23,7 +23,7 @@ INLINE int from_lane(int x, int distance) {
 
 #define rough_exp2 exp2
 // A CPU driver's own may round differently in a chain than outside it, and tests compare the bits.
-#define rsqrt(x) ((float)(1 / sqrt((double)(x))))
+#define rsqrt(x) (1 / sqrt(x))
 INLINE void prefetch_line(__global const void *line) {}
 INLINE void count_one(__global int *counter) { atomic_inc(counter); }
 INLINE void await_count(__global int *counter, int wanted) {
