@@ -38,8 +38,9 @@ class Run:
     """One run's state, and then its record."""
 
     values: dict[str, int]
-    memories: dict[Buffer, Memory] = field(default_factory=dict)
-    """The inputs and outputs."""
+    inputs: Mapping[str, Memory] = field(default_factory=dict)
+    made: dict[Buffer, Memory] = field(default_factory=dict)
+    """The memory of its outputs."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)
     doubts: tuple[Doubt, ...] = ()
     """Those of its inputs, and then its own too."""
@@ -155,6 +156,8 @@ class Executable:
         self._arguments: dict[Buffer, list[tuple[Launch, int, bool]]] = {}
         self._bound_to: dict[Buffer, tuple[int, int]] = {}
         """The memory's serial number, and the offset."""
+        self._input_names = {buffer: name for name, buffer in program.inputs.items()}
+        self._input_serials: list[int] | None = None
         self._kernel_of: dict[Launch, Kernel] = {}
         self._tenants: dict[Buffer, tuple[int, int, int]] = {}
         """The stage, arena and offset of each."""
@@ -236,6 +239,14 @@ class Executable:
                 launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
         self._bound_to[buffer] = place
 
+    def _bind_inputs(self, inputs: Mapping[str, Memory]) -> None:
+        serials = [inputs[name].serial for name in self.program.inputs]
+        if serials != self._input_serials:
+            self._input_serials = None
+            for name, buffer in self.program.inputs.items():
+                self._bind(buffer, inputs[name])
+            self._input_serials = serials
+
     def crowded_kernel(self) -> Kernel | None:
         """One whose groups exceed its own limit, which drivers know only once it is built."""
         for launch, kernel in self._kernel_of.items():
@@ -256,16 +267,14 @@ class Executable:
         """Queues the program. If it raises UnservedError, no variable has changed."""
         self.refresh_weights()
         self._use_own_fault_word()
-        made = {}
-        for name, buffer in self.program.inputs.items():
-            memory = run.memories[buffer] = inputs[name]
-            self._bind(buffer, memory)
+        self._bind_inputs(inputs)
+        run.inputs, made = inputs, {}
         for number, stage in enumerate(self._stages):
             if stage.placed_for != (run.values, self.arenas.generation):
                 self._place(number, stage, run.values)
             for name, (buffer, _) in stage.outputs.items():
                 layout, nbytes = stage.layouts[name]
-                memory = run.memories[buffer] = self.device.allocate(nbytes)
+                memory = run.made[buffer] = self.device.allocate(nbytes)
                 made[name] = layout, memory
                 self._bind(buffer, memory)
             if stage is self._stages[-1] and self.program.variables:
@@ -347,6 +356,8 @@ class Executable:
         if buffer in self._tenants:
             stage, arena, offset = self._tenants[buffer]
             self.device.read(self.arenas.get(stage, arena, 0), contents, offset)
+        elif count and buffer in self._input_names:
+            self.device.read(run.inputs[self._input_names[buffer]], contents)
         elif count:
-            self.device.read(run.memories.get(buffer) or self.fixed[buffer], contents)
+            self.device.read(run.made.get(buffer) or self.fixed[buffer], contents)
         return contents

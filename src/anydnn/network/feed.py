@@ -71,7 +71,7 @@ def checked_feed(
             raise InputError(
                 f"the input {port.name!r} is on {data.device!r}, but this runs on {device!r}"
             )
-        elif data.dtype != port.dtype:
+        elif data.layout.dtype != port.dtype:
             raise InputError(
                 f"the input {port.name!r} must be {port.dtype}, but it is {data.dtype}"
             )

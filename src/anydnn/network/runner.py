@@ -119,9 +119,7 @@ class Runner:
     def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
         """The outputs by name: arrays, or at once device arrays if every input is one."""
         tensors = checked_feed(self.inputs, feed, self.device)
-        stays_on_device = bool(tensors) and all(
-            isinstance(x, DeviceArray) for x in tensors.values()
-        )
+        stays_on_device = set(map(type, tensors.values())) == {DeviceArray}
         with self._store.lock:
             outputs, doubts = self._run(tensors)
         if stays_on_device:
@@ -249,7 +247,7 @@ class Runner:
             except UnservedError as error:
                 compiled, sizes = candidates.send(str(error))
                 continue
-            passing = sum(memory.nbytes for memory in set(run.memories.values()))
+            passing = sum([memory.nbytes for memory in {*memories.values(), *run.made.values()}])
             self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
             self.stats.peak_bytes = self.stats.current_bytes + passing
             self.stats.kernels = run.launches

@@ -41,13 +41,9 @@ def release_pages(array: Array) -> None:
 @dataclass
 class _Entry:
     layout: Layout
-    host: Array | None
-    """None while the device's copy is the newer."""
     resident: DeviceArray | None = None
     """The copy that programs update in place."""
     version: int = 0
-    source: Callable[[], Array] | None = None
-    """Gives the contents while there is neither copy."""
 
 
 @dataclass(eq=False)
@@ -81,6 +77,8 @@ class WeightStore:
         self._fault_words: set[FaultWord] = set()
         _stores.add(self)
         self._entries: dict[str, _Entry] = {}
+        self._on_host: dict[str, Array | Callable[[], Array]] = {}
+        """The contents, or what gives them. A variable is absent while the device's are newer."""
         self._prepared: WeakValueDictionary[tuple[str, Layout], Prepared] = WeakValueDictionary()
 
     @property
@@ -96,7 +94,8 @@ class WeightStore:
 
     def add(self, name: str, array: Array, layout: Layout | None = None) -> None:
         """The store keeps the array itself, and never writes to it."""
-        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape), array)
+        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape))
+        self._on_host[name] = array
 
     def arrange(self, name: str, format: Format) -> None:
         """Stores a variable in another format, unless a program already holds it on the device."""
@@ -106,13 +105,13 @@ class WeightStore:
 
     def remove(self, name: str) -> None:
         del self._entries[name]
+        self._on_host.pop(name, None)
 
     def derive(self, name: str, source: Callable[[], Array]) -> None:
         """The variable now holds what `source` gives, which is called only if that is wanted."""
-        entry = self._entry(name)
-        if entry.resident is None:
+        if self._entry(name).resident is None:
             self.changed([name])
-            entry.source = source
+            self._on_host[name] = source
         else:
             self.write(name, source())
 
@@ -132,15 +131,14 @@ class WeightStore:
 
     def contents(self, name: str) -> Array:
         """The store's own array, which must not be changed."""
-        entry = self._entry(name)
-        if entry.host is None:
+        resident, held = self._entry(name).resident, self._on_host.get(name)
+        if held is None:
+            assert resident is not None
+            held = resident.numpy
+        if callable(held):
             settle(self.doubts())
-        if entry.host is None and entry.source:
-            entry.host, entry.source = entry.source(), None
-        if entry.host is None:
-            assert entry.resident is not None
-            entry.host = entry.resident.numpy()
-        return entry.host
+            held = self._on_host[name] = held()
+        return held
 
     def read(self, name: str) -> Array:
         with self.lock:
@@ -157,14 +155,15 @@ class WeightStore:
             if entry.resident is not None:
                 entry.resident.device.write(entry.resident.memory, entry.layout.pack(array))
             self.changed([name])
-            entry.host = array
+            self._on_host[name] = array
 
     def changed(self, names: Iterable[str]) -> None:
         """Notes that the device's copies of these variables are about to be the newer."""
-        for name in names:
-            entry = self._entries[name]
-            self.version += 1
-            entry.host, entry.source, entry.version = None, None, self.version
+        self.version += 1
+        # Copies are prepared from the host's contents, so those of any other are stale already.
+        for name in filter(self._on_host.__contains__, names):
+            self._entries[name].version = self.version
+            del self._on_host[name]
 
     def resident(self, name: str, device: Device) -> Memory:
         entry = self._entries[name]
