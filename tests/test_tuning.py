@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from anydnn import ops
-from anydnn.kernels.gemm import portable
+from anydnn.kernels.gemm import copy_engine, portable
 from anydnn.kernels.gemm.portable import PortableGemm
 from anydnn.kernels.gemm.tensor_cores import MmaGemm, WgmmaGemm
 from anydnn.network import tuning
@@ -42,7 +42,7 @@ def test_the_shipped_table_names_candidates_for_its_own_card():
     hopper = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**34, 4096, nvidia_sm=90)
     table = shipped_table(hopper)
     tiles = {"gemm_portable": portable.TILES, "gemm_mma": MmaGemm.tiles}
-    tiles["gemm_wgmma"] = WgmmaGemm.tiles
+    tiles["gemm_wgmma"] = WgmmaGemm.tiles + copy_engine.TILES
     products = [x for x in table.values() if x.kernel in tiles]
     assert products
     assert all(tuple(x.parameters.values())[:5] in tiles[x.kernel] for x in products)

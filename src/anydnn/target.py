@@ -27,6 +27,8 @@ class Target:
     """NVIDIA's compute capability, such as 90; 0 wherever inline PTX may not be used."""
     intel_subgroups: bool = False
     """The one extension for subgroups that OpenCL C 1.2 can use. A CPU's kernels need none."""
+    copy_engine: bool = False
+    """Whether a kernel may describe matrices to sm_90's bulk copy engine."""
 
     def portable(self) -> Target:
         """The same device, seen as a plain OpenCL C 1.2 GPU."""
@@ -38,4 +40,5 @@ class Target:
             vector_width=1,
             nvidia_sm=0,
             intel_subgroups=False,
+            copy_engine=False,
         )

@@ -20,6 +20,7 @@ from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
 from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
 from anydnn.compiler.passes.fold_scales import fold_scales
+from anydnn.compiler.passes.heads import join_heads
 from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
@@ -50,6 +51,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (remove_empty_tensors, ALWAYS),
     (simplify, WHEN_OPTIMIZING),
     (fuse_attention, WHEN_OPTIMIZING),
+    (join_heads, WHEN_OPTIMIZING),
     (merge_sibling_products, WHEN_OPTIMIZING),
     (split_column_sums, WHEN_OPTIMIZING),
     (correct_quotients, ALWAYS),

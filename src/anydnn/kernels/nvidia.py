@@ -30,6 +30,12 @@ def define_types(builder: KernelBuilder, a: DType, b: DType) -> None:
     builder.macro("TOTAL(x)", f'"+{register}"(x)')
 
 
+def as_stored(value: Scalar, dtype: DType) -> Scalar | None:
+    """The value before it is widened, if all that it reads has this type."""
+    raw = value.operands[0] if value.kind == "convert" and dtype in BYTES else value
+    return raw if all(load.detail.dtype == dtype for load in scalar.loads([raw])) else None
+
+
 def define_fetch(
     builder: KernelBuilder, name: str, walks: Sequence[Walk], value: Scalar, dtype: DType
 ) -> None:
@@ -38,9 +44,8 @@ def define_fetch(
     Plain bytes are copied in the background; anything else passes through registers.
     """
     positions = ", ".join(walk.name for walk in walks)
-    raw = value.operands[0] if value.kind == "convert" and dtype in BYTES else value
-    is_raw = all(load.detail.dtype == dtype for load in scalar.loads([raw]))
-    if is_raw and builder.address(f"address_{name}", walks, raw):
+    raw = as_stored(value, dtype)
+    if raw is not None and builder.address(f"address_{name}", walks, raw):
         count = f"{dtype.itemsize} * address_{name}_count({positions})"
         text = f"copy_chunk(to, address_{name}({positions}), {count})"
     else:

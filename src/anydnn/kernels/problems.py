@@ -147,6 +147,8 @@ class GemmProblem(Problem):
     total: Scalar
     block_sums: tuple[Store, ...] = ()
     """Each of these values is summed over every `BLOCK_ROWS` of m, and stored for the first."""
+    planned_m: int | None = None
+    """If m may change: a size to choose a kernel for."""
 
     @property
     def points(self) -> Index:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.attention.forms import CpuAttention, MmaAttention, PortableAttention
+from anydnn.kernels.gemm.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.gemm.cpu import CpuGemm
 from anydnn.kernels.gemm.gemv import Gemv
 from anydnn.kernels.gemm.portable import PortableGemm
 from anydnn.kernels.gemm.scales import for_every_scale
-from anydnn.kernels.gemm.tensor_cores import MmaGemm, WgmmaGemm
+from anydnn.kernels.gemm.tensor_cores import MmaGemm
 from anydnn.kernels.map import Map
 from anydnn.kernels.ordering import Scan, Scatter, Sort
 from anydnn.kernels.problems import GemmProblem, Problem
@@ -27,7 +28,7 @@ Choice: TypeAlias = "tuple[str, Parameters]"
 
 TEMPLATES: tuple[Template[Any], ...] = (
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
-    *(PortableGemm(), CpuGemm(), MmaGemm(), WgmmaGemm(), Gemv()),
+    *(PortableGemm(), CpuGemm(), MmaGemm(), WgmmaWithCopyEngine(), Gemv()),
     *(PortableAttention(), CpuAttention(), MmaAttention()),
 )
 

@@ -4,6 +4,7 @@ of a template for some types, it computes a small problem whose answer is known.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from anydnn import ops
 from anydnn.errors import DeviceError
 from anydnn.graph.topology import Topology
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.gemm import copy_engine
 from anydnn.kernels.problems import AttentionProblem, GemmProblem
 from anydnn.kernels.selector import Override
 from anydnn.kernels.source import generator_version
@@ -26,35 +28,44 @@ TENSOR_CORE_TEMPLATES = ("gemm_mma", "gemm_wgmma", "attention_mma")
 _ROWS, _COLUMNS, _DEPTH, _HEAD = 136, 72, 144, 32
 _TOLERANCE = 1e-2
 _TILE = {"rows": 64, "columns": 64, "splits": 1}
+_COPYING = "gemm_wgmma with the copy engine"
 _FORCED: dict[str, dict[str, Override]] = {
     "gemm_mma": {"gemm": ("gemm_mma", _TILE)},
     "gemm_wgmma": {"gemm": ("gemm_wgmma", _TILE)},
     "attention_mma": {"attention": "attention_mma"},
     "chain": {"gemm": ("gemm_mma", _TILE)},
+    _COPYING: {"gemm": ("gemm_wgmma", {"threads": copy_engine.THREADS})},
 }
 
 Evaluate = Callable[[Topology, dict[str, Array], dict[str, Override]], dict[str, Any]]
 """Runs a topology on a feed, with these kernels forced."""
+_Example = tuple[Topology, dict[str, Array], Array]
+"""A topology, its feed, and the right answer."""
 
 
 def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evaluate) -> None:
     """Raises DeviceError for a wrong answer. Only success is remembered."""
     passed = DiskCache("self-checks", f"{device.driver}|{device.target}|{generator_version()}")
-    uses = (
-        (kernel.source.template, _operand_types(kernel))
-        for kernel in kernels
-        if kernel.source.template in _FORCED
-    )
+    uses = ((_form(k), _operand_types(k)) for k in kernels if k.source.template in _FORCED)
     for template, types in dict.fromkeys(uses):
         use = f"{template} for {' by '.join(map(str, types))}"
         if passed.get(use):
             continue
-        example = {"chain": _products_in_turn, "attention_mma": _attention}.get(template, _product)
-        topology, feed, wanted = example(*types)
+        examples: dict[str, Callable[..., _Example]] = {
+            "chain": _products_in_turn,
+            "attention_mma": _attention,
+            _COPYING: partial(_product, by_weights=True),
+        }
+        topology, feed, wanted = examples.get(template, _product)(*types)
         got = evaluate(topology, feed, _FORCED[template])["y"].astype(np.float64)
         if not np.linalg.norm(got - wanted) <= _TOLERANCE * np.linalg.norm(wanted):
             raise DeviceError(f"the kernel {use} gave a wrong answer in its self-check")
         passed.put(use, b"passed")
+
+
+def _form(kernel: Kernel) -> str:
+    copies = (kernel.source.template, kernel.group_size) == ("gemm_wgmma", copy_engine.THREADS)
+    return _COPYING if copies else kernel.source.template
 
 
 def _operand_types(kernel: Kernel) -> tuple[DType, ...]:
@@ -71,15 +82,16 @@ def _numbers(dtype: DType, *shape: int) -> Array:
     return np.random.default_rng(shape).integers(lowest, 3, shape).astype(dtype)
 
 
-def _product(a_type: DType, b_type: DType) -> tuple[Topology, dict[str, Array], Array]:
-    feed = {"a": _numbers(a_type, _ROWS, _DEPTH), "b": _numbers(b_type, _DEPTH, _COLUMNS)}
-    topology = Topology()
-    a, b = (topology.input(name, x.shape, x.dtype) for name, x in feed.items())
+def _product(a_type: DType, b_type: DType, by_weights: bool = False) -> _Example:
+    left, right = _numbers(a_type, _ROWS, _DEPTH), _numbers(b_type, _DEPTH, _COLUMNS)
+    topology, feed = Topology(), {"a": left} if by_weights else {"a": left, "b": right}
+    a = topology.input("a", left.shape, a_type)
+    b = right if by_weights else topology.input("b", right.shape, b_type)
     topology.output("y", a @ b if dtypes.is_float(a_type) else ops.integer_matmul(a, b))
-    return topology, feed, feed["a"].astype(np.float64) @ feed["b"].astype(np.float64)
+    return topology, feed, left.astype(np.float64) @ right.astype(np.float64)
 
 
-def _products_in_turn(dtype: DType) -> tuple[Topology, dict[str, Array], Array]:
+def _products_in_turn(dtype: DType) -> _Example:
     """Each needs every row of the one before."""
     feed, topology = {"x": _numbers(dtype, _COLUMNS, _COLUMNS) / 8}, Topology()
     y = x = topology.input("x", feed["x"].shape, dtype)
@@ -89,7 +101,7 @@ def _products_in_turn(dtype: DType) -> tuple[Topology, dict[str, Array], Array]:
     return topology, feed, np.linalg.matrix_power(feed["x"].astype(np.float64), 5)
 
 
-def _attention(dtype: DType) -> tuple[Topology, dict[str, Array], Array]:
+def _attention(dtype: DType) -> _Example:
     feed = dict(zip("qkv", _numbers(dtype, 3, 2, _ROWS, _HEAD), strict=True))
     topology = Topology()
     q, k, v = (topology.input(name, x.shape, dtype) for name, x in feed.items())

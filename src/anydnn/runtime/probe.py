@@ -20,6 +20,8 @@ from anydnn.target import Target
 # NVIDIA reports 48 KiB, but static arrays may be as large as the hardware allows: 227, 163 or 99
 # KiB. The driver's own few bytes can take the last KiB of that.
 _NVIDIA_LOCAL_KIB = (227, 226, 192, 163, 162, 99, 98)
+# The oldest that has been tried. Before 555, a kernel had to give a matrix's pitch in other units.
+_COPY_ENGINE_DRIVER = 580
 
 
 def probe(listing: Listing) -> Target:
@@ -44,6 +46,8 @@ def probe(listing: Listing) -> Target:
             float64="cl_khr_fp64" in extensions,
             nvidia_sm=nvidia_sm,
             intel_subgroups="cl_intel_subgroups" in extensions and not listing.is_cpu,
+            copy_engine=nvidia_sm == 90
+            and int(device.driver_version.partition(".")[0]) >= _COPY_ENGINE_DRIVER,
         )
 
 

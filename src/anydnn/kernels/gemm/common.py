@@ -133,7 +133,7 @@ class GemmMember(Template[GemmProblem]):
             max(context.present(axis.extent), 1 if isinstance(axis.extent, int) else ample)
             for axis, ample in zip(axes, (16, 128, 128, 128), strict=True)
         )
-        return batch, m, n, k
+        return batch, problem.planned_m or m, n, k
 
     def finish(
         self,

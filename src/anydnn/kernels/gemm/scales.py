@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, groupby
 
 from anydnn.expr import index
-from anydnn.expr.index import Index, Variable, one_if_positive
+from anydnn.expr.index import Index, one_if_positive
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm.gemv import MOST_VECTORS, Gemv
@@ -54,7 +54,7 @@ def for_every_scale(
     ):
         return member.kernels(problem, parameters, context)
     scales = [int(max(index.least(m), 32)) * _SCALE_STEP**power for power in range(_SCALES)]
-    problems = [replace(problem, m=Variable("m", scale)) for scale in scales]
+    problems = [replace(problem, planned_m=scale) for scale in scales]
     best = [choose(scaled) for scaled in problems]
     winners = list({tuple(p.items()): p for _, p in best}.values())
     regrets = [

@@ -30,18 +30,19 @@ from anydnn.kernels.template import COUNTERS, Context, Parameters
 from anydnn.kernels.walk import Walk
 from anydnn.tensor import dtype as dtypes
 
-_LINE_BYTES = 128
+LINE_BYTES = 128
+PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
+
 _REGISTERS_PER_UNIT = 65536
 _MOST_MERGED_SPLITS = 8
-PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
 
 
 def _registers(p: Parameters) -> int:
     return int(p["rows"] * p["columns"] + 56 * p["threads"])
 
 
-def _depth(problem: GemmProblem) -> int:
-    return _LINE_BYTES // problem.a.dtype.itemsize
+def slice_depth(problem: GemmProblem) -> int:
+    return LINE_BYTES // problem.a.dtype.itemsize
 
 
 def takes_tensor_cores(problem: GemmProblem) -> bool:
@@ -53,7 +54,7 @@ def takes_tensor_cores(problem: GemmProblem) -> bool:
 def tensor_core_side(problem: GemmProblem, which: Which, context: Context) -> Side:
     side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, context)
     if side is None:
-        return packed_side(problem, which, context, k_major=True, k_multiple=_depth(problem))
+        return packed_side(problem, which, context, k_major=True, k_multiple=slice_depth(problem))
     # The hardware transposes 16-bit numbers alone.
     return replace(side, k_major=True) if problem.a.dtype in dtypes.BYTES else side
 
@@ -77,7 +78,7 @@ def _define_block_sums(
         builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
 
 
-def _stays_inside(
+def stays_inside(
     problem: GemmProblem, rows: int, columns: int, a: Side, context: Context
 ) -> tuple[bool, bool]:
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
@@ -122,15 +123,46 @@ class TensorCoreGemm(GemmMember):
     ) -> None:
         """Whatever it needs beyond nvidia.cl."""
 
+    @property
+    def files(self) -> list[str]:
+        """All but the pipeline."""
+        return ["fragments.cl", "gemm/tensor_tiles.cl", self.file, "gemm/tensor_epilogue.cl"]
+
+    def define_multiplication(
+        self,
+        builder: KernelBuilder,
+        problem: GemmProblem,
+        p: Parameters,
+        a: Side,
+        b: Side,
+        resident: int,
+    ) -> None:
+        _define_block_sums(builder, problem, p["rows"], p["columns"])
+        fragment_rows, fragment_columns = self.fragments(p)
+        builder.define(
+            A_K_MAJOR=a.k_major,
+            B_K_MAJOR=b.k_major,
+            run_t=c_type(problem.total.dtype, 8),
+            AS_RUN=f"as_{c_type(problem.total.dtype, 8)}",
+            RESIDENT=f'"{RESIDENT_MARK}{resident}"',
+            TEAM_THREADS=p["threads"],
+            STAGES=p["stages"],
+            IN_FLIGHT=p["in_flight"],
+            FRAGMENT_ROWS=fragment_rows,
+            FRAGMENT_COLUMNS=fragment_columns,
+        )
+        define_types(builder, problem.a.dtype, problem.b.dtype)
+        self.define_instruction(builder, problem, p["columns"], a, b)
+
     def _local_bytes(self, problem: GemmProblem, p: Parameters) -> int:
         """A short sum never fills all its stages, and leaves the room to other groups."""
         stages = p["stages"]
         if isinstance(problem.k.extent, int):
             stages = min(
                 stages,
-                max(math.ceil(math.ceil(problem.k.extent / _depth(problem)) / p["splits"]), 1),
+                max(math.ceil(math.ceil(problem.k.extent / slice_depth(problem)) / p["splits"]), 1),
             )
-        return int(stages * (p["rows"] + p["columns"]) * _LINE_BYTES)
+        return int(stages * (p["rows"] + p["columns"]) * LINE_BYTES)
 
     def _resident(self, problem: GemmProblem, p: Parameters, context: Context) -> int:
         """How many groups a multiprocessor has room for."""
@@ -139,13 +171,14 @@ class TensorCoreGemm(GemmMember):
 
     def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, context)
-        units, is_fixed = context.target.compute_units, isinstance(problem.m.extent, int)
+        units = context.target.compute_units
+        is_fixed = isinstance(problem.planned_m or problem.m.extent, int)
         for tile in self.tiles:
             p = dict(zip(PARAMETERS, tile, strict=True))
             if p["columns"] < 64 and problem.b.weights is None:
                 continue  # an N-major operand comes in blocks of 64
             tiles = batch * math.ceil(m / p["rows"]) * math.ceil(n / p["columns"])
-            for splits in split_counts(tiles, k // _depth(problem), units, 2):
+            for splits in split_counts(tiles, k // slice_depth(problem), units, 2):
                 if self._local_bytes(
                     problem, p | {"splits": splits}
                 ) <= context.target.local_bytes and (
@@ -168,7 +201,7 @@ class TensorCoreGemm(GemmMember):
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
         each_unit, steps = (
             math.ceil(groups / target.compute_units),
-            math.ceil(k / _depth(problem) / splits),
+            math.ceil(k / slice_depth(problem) / splits),
         )
         resident = min(each_unit, self._resident(problem, parameters, context))
         arithmetic, fetching = rows * columns * 64 / self.rate, 3.0 * (rows + columns)
@@ -187,9 +220,10 @@ class TensorCoreGemm(GemmMember):
     def kernels(
         self, problem: GemmProblem, parameters: Parameters, context: Context
     ) -> list[Kernel]:
-        rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
+        rows, columns, threads = parameters["rows"], parameters["columns"], parameters["threads"]
         splits, total, builder = parameters["splits"], problem.total.dtype, context.builder()
-        sides, depth = [tensor_core_side(problem, w, context) for w in OPERANDS], _depth(problem)
+        a, b = sides = [tensor_core_side(problem, which, context) for which in OPERANDS]
+        depth = slice_depth(problem)
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= _MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
@@ -199,33 +233,25 @@ class TensorCoreGemm(GemmMember):
                 ASIDE=builder.signature.pointer(aside, writes=True),
                 COUNTERS=builder.signature.pointer(context.memory.counters(), writes=True),
             )
-        _define_block_sums(builder, problem, rows, columns)
-        fragment_rows, fragment_columns = self.fragments(parameters)
         most_groups = context.target.compute_units * (parameters["persistent"] and splits == 1)
-        inside = _stays_inside(problem, rows, columns, sides[0], context)
+        inside = stays_inside(problem, rows, columns, a, context)
         tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
         for side, overrun, operand in zip(
             sides, tile.overruns, (problem.a, problem.b), strict=True
         ):
             walks = side.walks(depth // 8, overrun, depth)
             define_fetch(builder, side.which, walks, side.value, operand.dtype)
-            builder.define(**{f"{side.which.upper()}_K_MAJOR": side.k_major})
         builder.define(
             total4_t=c_type(total, 4),
-            run_t=c_type(total, 8),
             AS_TOTAL4=f"as_{c_type(total, 4)}",
             PERSISTENT=most_groups,
-            RESIDENT=f'"{RESIDENT_MARK}{self._resident(problem, parameters, context)}"',
-            STAGES=stages,
-            IN_FLIGHT=in_flight,
+            DEALT=b.k_major,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
-            FRAGMENT_ROWS=fragment_rows,
-            FRAGMENT_COLUMNS=fragment_columns,
             MERGES_SPLITS=merges,
         )
-        define_types(builder, problem.a.dtype, problem.b.dtype)
-        self.define_instruction(builder, problem, columns, *sides)
-        files = ["fragments.cl", "gemm/tensor_tiles.cl", self.file, "gemm/tensor_pipeline.cl"]
+        resident = self._resident(problem, parameters, context)
+        self.define_multiplication(builder, problem, parameters, a, b, resident)
+        files = [*self.files, "gemm/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, context)
 
 

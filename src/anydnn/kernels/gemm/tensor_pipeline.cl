@@ -5,6 +5,20 @@
 
 #define AHEAD (STAGES - 1 - IN_FLIGHT)
 
+INLINE void fetch(PARAMETERS, uint stage, index_t batch, index_t m0, index_t n0, index_t k0) {
+  const uint thread = get_local_id(0), chunk = thread % 8;
+  UNROLL for (uint first = 0; first < ROWS; first += THREADS / 8) {
+    const uint line = first + thread / 8, to = stage + CHUNK(line, chunk);
+    if (A_K_MAJOR) fetch_a(to, batch, m0 + line, k0 + chunk * (DEPTH / 8));
+    else fetch_a(to, batch, m0 + line / 64 * 64 + chunk * 8, k0 + line % 64);
+  }
+  UNROLL for (uint first = 0; first < COLUMNS; first += THREADS / 8) {
+    const uint line = first + thread / 8, to = stage + ROWS * 128 + CHUNK(line, chunk);
+    if (B_K_MAJOR) fetch_b(to, batch, n0 + COLUMN_OF_LINE(line), k0 + chunk * (DEPTH / 8));
+    else fetch_b(to, batch, n0 + line / 64 * 64 + chunk * 8, k0 + line % 64);
+  }
+}
+
 #if MERGES_SPLITS
 // Each split sets its totals aside, and the last to arrive adds them all up, always in the same
 // order. That saves a launch, which at batch 1 costs more than the product.
@@ -39,7 +53,7 @@ INLINE void fetch_first_slices(PARAMETERS, uint base, uint group) {
 }
 
 INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
-  const uint base = LOCAL_ADDRESS(stages), lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
+  const uint base = LOCAL_ADDRESS(stages), warp = get_local_id(0) / 32;
   FIND_TILE(group);
   total_t totals[TOTALS];
   UNROLL for (int i = 0; i < TOTALS; i++) totals[i] = 0;
@@ -67,46 +81,8 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   if (!merge_splits(aside, COUNTERS + tile, split, totals, stages)) return;
 #endif
 
-#if SUMS
-  // The stages make way for a sum over each fragment's 16 rows.
-  __local float *fragment_sums = (__local float *)stages;
-  barrier(CLK_LOCAL_MEM_FENCE);
-#endif
-  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
-    UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += 4) {
-      const uint row = FRAGMENT_ROW(warp, i), column = FIRST_COLUMN(warp) + j * 8 + lane % 4 * 8;
-      run_t runs[2];
-      UNROLL for (int lower = 0; lower < 2; lower++) {
-        runs[lower] = NEIGHBOURS(run_t, totals + (i * FRAGMENT_COLUMNS + j) * 4 + lower * 2);
-#if !B_K_MAJOR
-        runs[lower] = as_float8(trade_pairs(as_int8(runs[lower])));
-#endif
-      }
-#if SUMS
-      float8 terms[2][SUMS];
-      UNROLL for (int lower = 0; lower < 2; lower++)
-        load_terms(batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower, terms[lower]);
-#endif
-      UNROLL for (int lower = 0; lower < 2; lower++)
-        store(split, batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower);
-#if SUMS
-      UNROLL for (int s = 0; s < SUMS; s++)
-        fragment_sums[(row / 16 * SUMS + s) * COLUMNS + column + lane / 4] = down_columns(terms[0][s] + terms[1][s]);
-#endif
-    }
-
-#if SUMS
-  barrier(CLK_LOCAL_MEM_FENCE);
-  for (uint place = get_local_id(0); place < ROWS / BLOCK_ROWS * COLUMNS; place += THREADS) {
-    const uint row = place / COLUMNS * BLOCK_ROWS, column = place % COLUMNS;
-    float sums[SUMS];
-    UNROLL for (int s = 0; s < SUMS; s++) {
-      sums[s] = 0;
-      UNROLL for (int i = 0; i < BLOCK_ROWS / 16; i++) sums[s] += fragment_sums[((row / 16 + i) * SUMS + s) * COLUMNS + column];
-    }
-    store_sums(m0 + row, n0 + column, sums);
-  }
-#endif
+  // The stages make way for the sums.
+  store_tile(ARGUMENTS, group, warp, totals, (__local float *)stages, 0);
 }
 
 KERNEL(THREADS) ENTRY(PARAMETERS) {

@@ -17,7 +17,7 @@ INLINE ulong describe(uint operand, bool k_major, uint k) {
 INLINE void publish_stage(void) { PTX("fence.proxy.async.shared::cta;"); }
 
 INLINE void start_multiplying(uint stage, total_t *totals) {
-  const uint first_row = get_local_id(0) / 128 * FRAGMENT_ROWS * 64;
+  const uint first_row = get_local_id(0) % TEAM_THREADS / 128 * FRAGMENT_ROWS * 64;
   PTX("//HOPPER wgmma.fence.sync.aligned;");
   UNROLL for (uint k = 0; k < 64; k += 16)
     UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)

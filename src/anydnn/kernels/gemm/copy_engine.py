@@ -1,0 +1,142 @@
+"""Descriptor of copy_engine.cl, the form that gemm_wgmma takes for large, plain matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from anydnn.expr import index
+from anydnn.expr.index import Index
+from anydnn.expr.scalar import Buffer
+from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.gemm.common import LAUNCH_CYCLES, OPERANDS, Side, Tile
+from anydnn.kernels.gemm.tensor_cores import (
+    LINE_BYTES,
+    PARAMETERS,
+    WgmmaGemm,
+    slice_depth,
+    stays_inside,
+    tensor_core_side,
+)
+from anydnn.kernels.nvidia import CHUNK_BYTES, as_stored
+from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.template import Context, Parameters, Unplaced
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import DType
+
+THREADS = 384
+"""No other form has so many, so this parameter tells them apart."""
+TILES = (
+    (128, 128, THREADS, 6, 1),
+    (128, 192, THREADS, 5, 1),
+    (128, 256, THREADS, 4, 1),
+    (128, 64, THREADS, 8, 1),
+)
+
+_MULTIPLYING = 256
+_MOST_TOTALS = 128
+_MAP_BYTES, _GATE_BYTES = 128, 8
+_DEALT_LINES = 32
+
+
+class _Matrix(NamedTuple):
+    """`lines` of `length` neighbouring elements. `start` and `pitch` count elements too."""
+
+    buffer: Buffer
+    start: Index
+    length: Index
+    lines: Index
+    pitch: Index
+
+
+def _as_matrix(side: Side, dtype: DType) -> _Matrix | None:
+    load = as_stored(side.value, dtype)
+    if load is None or load.kind != "load" or len(load.indices) > 1:
+        return None
+    along, across = (side.k, side.outer) if side.k_major else (side.outer, side.k)
+    offset = index.substitute(load.indices[0], {side.batch: 0})
+    start = index.substitute(offset, {along: 0, across: 0})
+    pitch = index.substitute(offset, {along: 0, across: 1}) - start
+    is_plain = offset == start + pitch * across.index + along.index and all(
+        index.is_size(x) and index.divide_exactly(x * dtype.itemsize, CHUNK_BYTES) is not None
+        for x in (start, pitch)
+    )
+    if not is_plain or index.least(pitch - along.extent) < 0:
+        return None
+    return _Matrix(load.detail, start, along.extent, across.extent, pitch)
+
+
+def _matrices(problem: GemmProblem, sides: list[Side]) -> Iterator[_Matrix | None]:
+    return map(_as_matrix, sides, (problem.a.dtype, problem.b.dtype))
+
+
+def _serves(problem: GemmProblem, context: Context) -> bool:
+    if not context.target.copy_engine or context.wide:
+        return False
+    if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
+        return False
+    looking = replace(context, memory=Unplaced())
+    return all(_matrices(problem, [tensor_core_side(problem, w, looking) for w in OPERANDS]))
+
+
+def _teams(p: Parameters) -> int:
+    """Two, if half of the threads that multiply can hold a whole tile."""
+    return 2 if p["rows"] * p["columns"] <= _MOST_TOTALS * _MULTIPLYING // 2 else 1
+
+
+def _local_bytes(problem: GemmProblem, p: Parameters) -> int:
+    stage = (p["rows"] + p["columns"]) * LINE_BYTES + 2 * _GATE_BYTES
+    sums = _teams(p) * len(problem.block_sums) * p["rows"] // 16 * p["columns"] * 4
+    return int(p["stages"] * stage + 2 * _MAP_BYTES + sums)
+
+
+class WgmmaWithCopyEngine(WgmmaGemm):
+    def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
+        yield from super().candidates(problem, context)
+        for tile in TILES if _serves(problem, context) else ():
+            p = dict(zip(PARAMETERS, tile, strict=True))
+            if _local_bytes(problem, p) <= context.target.local_bytes:
+                yield p | {"splits": 1, "persistent": True}
+
+    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
+        if parameters["threads"] != THREADS:
+            return super().estimate(problem, parameters, context)
+        _, m, n, k = self.sizes(problem, context)
+        rows, columns, teams = parameters["rows"], parameters["columns"], _teams(parameters)
+        tiles = math.ceil(m / rows) * math.ceil(n / columns)
+        each_unit = math.ceil(tiles / context.target.compute_units)
+        one_step = max(rows * columns * 64 / 2000, 2.1 * (rows + columns))
+        multiplying, storing = math.ceil(k / slice_depth(problem)) * one_step, rows * columns / 12
+        both = multiplying + teams * storing
+        return float(4000 + both + (each_unit - 1) * max(multiplying, both / teams) + LAUNCH_CYCLES)
+
+    def kernels(
+        self, problem: GemmProblem, parameters: Parameters, context: Context
+    ) -> list[Kernel]:
+        if parameters["threads"] != THREADS:
+            return super().kernels(problem, parameters, context)
+        builder, units, teams = context.builder(), context.target.compute_units, _teams(parameters)
+        a, b = sides = [tensor_core_side(problem, which, context) for which in OPERANDS]
+        pointer, size = builder.signature.pointer, builder.signature.size
+        for name, matrix in zip("AB", _matrices(problem, sides), strict=True):
+            assert matrix is not None
+            builder.macro(f"{name}_START", f"({pointer(matrix.buffer)} + {size(matrix.start)})")
+            builder.macro(f"{name}_LENGTH", size(matrix.length))
+            builder.macro(f"{name}_LINES", size(matrix.lines))
+            builder.macro(f"{name}_PITCH", size(matrix.pitch * matrix.buffer.dtype.itemsize))
+        maps = context.memory.scratch(dtypes.as_dtype("uint8"), units * 2 * _MAP_BYTES)
+        builder.define(
+            MAPS=pointer(maps, writes=True),
+            TEAMS=teams,
+            DEALT=b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None,
+            LOCAL_BYTES=_local_bytes(problem, parameters),
+            PERSISTENT=units,
+        )
+        one_team = {**parameters, "threads": _MULTIPLYING // teams}
+        self.define_multiplication(builder, problem, one_team, a, b, resident=1)
+        rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
+        inside = stays_inside(problem, rows, columns, a, context)
+        tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
+        return self.finish(builder, [*self.files, "gemm/copy_engine.cl"], problem, tile, context)
