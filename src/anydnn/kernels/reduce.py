@@ -20,7 +20,7 @@ _THREADS_PER_UNIT, _WARP = 1024, 32
 _CPU_RUN_ELEMENTS = 8192
 _SYMBOLIC_ROW_LENGTH = 128
 _SMALL_VECTORS = 2**18
-_MOST_UNROLLED_TRIPS = 8
+_MOST_UNROLLED_TRIPS, _LONG_TRIPS = 8, 128
 
 
 def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
@@ -34,10 +34,17 @@ def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
     )
 
 
+def _memory(problem: ReduceProblem) -> list[Access]:
+    return accesses((reduction.term for reduction in problem.reductions), problem.element_stores)
+
+
+def _streams(problem: ReduceProblem) -> list[Access]:
+    return [a for a in _memory(problem) if not index.leaves(a.offset).isdisjoint(problem.columns)]
+
+
 def _walks(problem: ReduceProblem, context: Context) -> tuple[Walk, Walk, bool]:
     """The rows, the columns, and whether neighbours in memory, and so vectors, lie across rows."""
-    memory = accesses((reduction.term for reduction in problem.reductions), problem.element_stores)
-    streams = [a for a in memory if not index.leaves(a.offset).isdisjoint(problem.columns)]
+    memory, streams = _memory(problem), _streams(problem)
     rows, columns = Walk("row", problem.rows), Walk("column", problem.columns)
     along, across = _unit_strides(problem.columns, streams), _unit_strides(problem.rows, streams)
     is_short = isinstance(columns.elements, int) and columns.elements < 4
@@ -148,6 +155,9 @@ class Reduce(Template[ReduceProblem]):
         shuffles = has_subgroups and not across_rows and c_type(dtype) in ("float", "int")
         width, trips = max(rows.width, columns.width), ceil_divide(columns.vectors, lanes)
         is_short = isinstance(trips, int) and trips <= _MOST_UNROLLED_TRIPS and split.extent == 1
+        # A long sweep down a single tensor needs more loads in flight to use all the bandwidth.
+        is_long = across_rows and len(_streams(problem)) == 1
+        is_long &= context.present(trips) >= _LONG_TRIPS * context.present(split.extent)
 
         builder = context.builder()
         starts = list(accumulate(map(len, problem.stages), initial=0))
@@ -169,7 +179,7 @@ class Reduce(Template[ReduceProblem]):
             STAGES=len(problem.stages),
             REDUCTIONS=len(reductions),
             WRITES_ELEMENTS=bool(problem.element_stores),
-            UNROLL_COLUMNS="" if context.on_cpu else '_Pragma("unroll 4")',
+            UNROLL_COLUMNS="" if context.on_cpu else f'_Pragma("unroll {16 if is_long else 4}")',
             STORE_LANES=f"vstore{columns.width}",
             AS_RESULT=f"as_{c_type(dtype)}",
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from anydnn.expr import index
+from anydnn.expr import index, scalar
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
@@ -107,8 +107,13 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         rows, columns, teams = parameters["rows"], parameters["columns"], _teams(parameters)
         tiles = math.ceil(m / rows) * math.ceil(n / columns)
         each_unit = math.ceil(tiles / context.target.compute_units)
-        one_step = max(rows * columns * 64 / 2000, 2.1 * (rows + columns))
-        multiplying, storing = math.ceil(k / slice_depth(problem)) * one_step, rows * columns / 12
+        one_step = max(rows * columns * 64 / 2000, 2 * (rows + columns))
+        multiplying = math.ceil(k / slice_depth(problem)) * one_step
+        # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
+        loads = scalar.loads(store.value for store in problem.stores + problem.block_sums)
+        storing = (
+            rows * columns / 8 * max(sum({problem.m, problem.n} <= x.leaves for x in loads), 1)
+        )
         both = multiplying + teams * storing
         return float(4000 + both + (each_unit - 1) * max(multiplying, both / teams) + LAUNCH_CYCLES)
 
