@@ -146,3 +146,39 @@ def test_products_in_turn_repeat_exactly_as_sizes_change(hopper):
         first, *others = [network.run(feed)["y"] for _ in range(100)]
         assert error(first.numpy(), wanted) <= 2e-3
         assert {y.numpy().tobytes() for y in others} == {first.numpy().tobytes()}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8"])
+def test_a_large_product_takes_it_and_passes_the_self_check(hopper, dtype):
+    case = Case()
+    if "int" in dtype:
+        a, b = integers(dtype, 8192, 1024), integers("int8", 1024, 1024)
+        case.expect(ops.integer_matmul(case.input(a), b), wide(a) @ wide(b), 0)
+    else:
+        a, b = noise(8192, 1024, dtype=dtype), noise(1024, 1024, dtype=dtype)
+        case.expect(case.input(a) @ b, wide(a) @ wide(b), TOLERANCES[dtype])
+    assert copying(case.check(device=hopper)) == [True]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_slices_of_any_size(hopper, seed):
+    random, case, overrides = np.random.default_rng(seed), Case(), {}
+
+    def among_nans(x):
+        if random.integers(2):
+            return among_nans(x.T).T
+        top, left = 8 * random.integers(3, size=2)
+        whole = np.full((top + len(x) + 1, left + x.shape[1] // 8 * 8 + 8), np.nan, x.dtype)
+        part = slice(int(top), int(top) + len(x)), slice(int(left), int(left) + x.shape[1])
+        whole[part] = x
+        return case.input(whole)[part]
+
+    for name in map(str, range(10)):
+        m, n, k = random.choice([2, 7, 32, 63, 64, 65, 129, 200, 512, 1000, 2049], 3).tolist()
+        a, b = noise(m, k, dtype="float16"), noise(k, n, dtype="float16", seed=1)
+        y = ops.matmul(among_nans(a), among_nans(b), name=name)
+        case.expect(y, wide(a) @ wide(b), TOLERANCES["float16"], f"{m} x {n} x {k}")
+        tile = copy_engine.TILES[random.integers(len(copy_engine.TILES))]
+        overrides[name] = "gemm_wgmma", dict(zip(PARAMETERS, tile, strict=True))
+    assert sum(copying(case.check(device=hopper, kernels=overrides))) == 10

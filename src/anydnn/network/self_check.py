@@ -47,15 +47,15 @@ def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evalua
     """Raises DeviceError for a wrong answer. Only success is remembered."""
     passed = DiskCache("self-checks", f"{device.driver}|{device.target}|{generator_version()}")
     uses = ((_form(k), _operand_types(k)) for k in kernels if k.source.template in _FORCED)
+    examples: dict[str, Callable[..., _Example]] = {
+        "chain": _products_in_turn,
+        "attention_mma": _attention,
+        _COPYING: partial(_product, by_weights=True),
+    }
     for template, types in dict.fromkeys(uses):
         use = f"{template} for {' by '.join(map(str, types))}"
         if passed.get(use):
             continue
-        examples: dict[str, Callable[..., _Example]] = {
-            "chain": _products_in_turn,
-            "attention_mma": _attention,
-            _COPYING: partial(_product, by_weights=True),
-        }
         topology, feed, wanted = examples.get(template, _product)(*types)
         got = evaluate(topology, feed, _FORCED[template])["y"].astype(np.float64)
         if not np.linalg.norm(got - wanted) <= _TOLERANCE * np.linalg.norm(wanted):

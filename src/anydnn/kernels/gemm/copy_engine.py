@@ -111,9 +111,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         multiplying = math.ceil(k / slice_depth(problem)) * one_step
         # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
         loads = scalar.loads(store.value for store in problem.stores + problem.block_sums)
-        storing = (
-            rows * columns / 8 * max(sum({problem.m, problem.n} <= x.leaves for x in loads), 1)
-        )
+        streams = sum({problem.m, problem.n} <= x.leaves for x in loads)
+        storing = rows * columns / 8 * max(streams, 1)
         both = multiplying + teams * storing
         return float(4000 + both + (each_unit - 1) * max(multiplying, both / teams) + LAUNCH_CYCLES)
 
