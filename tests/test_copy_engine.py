@@ -70,6 +70,18 @@ def test_only_aligned_lines_at_a_fixed_pitch_are_copied(pretended, view, is_plai
     assert not any(copying(anydnn.Network(t, device=pretended)))
 
 
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_rows_that_change_are_copied_unless_the_epilogue_reads_as_many(pretended, has_residual):
+    t = anydnn.Topology()
+    x = t.input("x", ("rows", 256), "float16")
+    y = x @ noise(256, 256, dtype="float16")
+    t.output("y", y + x if has_residual else y)
+    network = anydnn.Network(t, device=pretended)
+    for rows in (50_000, 60_000):
+        network.prepare({"x": (rows, 256)})
+    assert any(copying(network)) != has_residual
+
+
 def attention_and_projection(batch):
     case, weights = Case(), noise(256, 256, dtype="float16")
     arrays = [noise(batch, 4, 197, 64, dtype="float16", seed=n) for n in range(3)]

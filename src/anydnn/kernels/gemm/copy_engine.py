@@ -112,7 +112,9 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
         loads = scalar.loads(store.value for store in problem.stores + problem.block_sums)
         streams = sum({problem.m, problem.n} <= x.leaves for x in loads)
-        storing = rows * columns / 8 * max(streams, 1)
+        # If m may change there is an edge, behind whose test the loads also wait for each other.
+        waits = streams * (1 if isinstance(problem.m.extent, int) else 4)
+        storing = rows * columns / 8 * max(waits, 1)
         both = multiplying + teams * storing
         return float(4000 + both + (each_unit - 1) * max(multiplying, both / teams) + LAUNCH_CYCLES)
 
