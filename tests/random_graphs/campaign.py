@@ -17,6 +17,8 @@ from anydnn.runtime.binary import OPTIONS, Executable
 from tests.random_graphs.checking import check, shrunk
 from tests.random_graphs.recipes import Recipe
 
+GRAPHS_FOR_A_WORKER = 400
+
 
 def plain_builds():
     from_source = partial(Executable.from_source, options=f"{OPTIONS} -cl-opt-disable")
@@ -42,6 +44,14 @@ def verdict(seed, arguments):
             return f"{smallest}\n{''.join(traceback.format_exception(error, limit=-3))}"
 
 
+def verdicts(seeds, arguments):
+    """Workers are replaced now and then, since PoCL aborts once it has loaded too many kernels."""
+    batch, context = GRAPHS_FOR_A_WORKER * arguments.jobs, multiprocessing.get_context("spawn")
+    for start in range(0, len(seeds), batch):
+        with ProcessPoolExecutor(arguments.jobs, context) as pool:
+            yield from pool.map(partial(verdict, arguments=arguments), seeds[start : start + batch])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
@@ -59,15 +69,12 @@ def main():
     seeds = range(arguments.first, arguments.first + arguments.count)
     print(select_device(), flush=True)
     agreed = failed = 0
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        for seed, found in zip(
-            seeds, pool.map(partial(verdict, arguments=arguments), seeds), strict=True
-        ):
-            if isinstance(found, str):
-                print(f"seed {seed}: {found}", flush=True)
-                failed += 1
-            else:
-                agreed += found > 0
-            if (seed + 1) % 100 == 0 or seed == seeds[-1]:
-                print(f"seeds {seeds[0]} to {seed}: {agreed} agree, {failed} fail", flush=True)
+    for seed, found in zip(seeds, verdicts(seeds, arguments), strict=True):
+        if isinstance(found, str):
+            print(f"seed {seed}: {found}", flush=True)
+            failed += 1
+        else:
+            agreed += found > 0
+        if (seed + 1) % 100 == 0 or seed == seeds[-1]:
+            print(f"seeds {seeds[0]} to {seed}: {agreed} agree, {failed} fail", flush=True)
     sys.exit(bool(failed))
