@@ -6,9 +6,11 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
@@ -36,6 +38,12 @@ def release_pages(array: Array) -> None:
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and sys.platform != "win32":
         owner.madvise(mmap.MADV_DONTNEED)
+
+
+def _release_leaves(recipe: Value, sources: Mapping[str, Array]) -> None:
+    for leaf in (node.op for node in in_order([recipe])):
+        if isinstance(leaf, Variable | Constant):
+            release_pages(leaf.array if isinstance(leaf, Constant) else sources[leaf.name])
 
 
 @dataclass
@@ -188,20 +196,20 @@ class WeightStore:
         if not stale:
             return
         sources = {name: self.contents(name) for copy in stale for name in copy.weight.variables}
-        uploading = threading.Lock()
 
-        def prepare(copy: Prepared) -> None:
+        def prepare(copy: Prepared) -> Array:
             (array,) = evaluate([copy.weight.recipe], lambda leaf: sources[leaf.name])
-            contents = copy.layout.pack(saturate(array, copy.layout.dtype))
-            with uploading:
-                device.write(copy.memory, contents)
-            copy.versions = self._versions(copy)
-            for leaf in (node.op for node in in_order([copy.weight.recipe])):
-                if isinstance(leaf, Variable | Constant):
-                    release_pages(leaf.array if isinstance(leaf, Constant) else sources[leaf.name])
+            return copy.layout.pack(saturate(array, copy.layout.dtype))
 
+        # This thread uploads: Intel's CPU runtime keeps memory for each new one that does.
         with ThreadPoolExecutor(_PREPARING_THREADS) as pool:
-            list(pool.map(prepare, stale))
+            started = (pool.submit(prepare, copy) for copy in stale)
+            coming = deque(islice(started, _PREPARING_THREADS))
+            for copy in stale:
+                device.write(copy.memory, coming.popleft().result())
+                coming.extend(islice(started, 1))
+                copy.versions = self._versions(copy)
+                _release_leaves(copy.weight.recipe, sources)
 
     def _versions(self, copy: Prepared) -> tuple[int, ...]:
         return tuple(self._entries[name].version for name in copy.weight.variables)
