@@ -61,10 +61,11 @@ class GuardedDevice(OpenCLDevice):
         cl.enqueue_copy(self.queue, contents, self._wholes[memory])
         return contents
 
-    def replay(self, launches):
+    def replay(self, launches, effects=()):
         for launch in launches:
             with self.watching(launch):
                 super().replay([launch])
+        super().replay([], effects)
 
 
 class GuardedExecutable(Executable):

@@ -1,5 +1,8 @@
 """Memory, transfers, launches and device arrays, on every driver."""
 
+import itertools
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -157,16 +160,21 @@ def test_too_large_a_buffer_gives_the_bytes_needed(each_device):
 
 def test_the_pool_is_bounded_and_gives_up_spares_before_failing():
     def create(nbytes):
-        if pool.allocated_bytes + pool.spare_bytes + nbytes > 6144:
+        if sum(map(len, alive.values())) + nbytes > 6144:
             raise OutOfMemoryError
-        return object(), 0
+        alive[next(numbers)] = owner = np.empty(nbytes, np.uint8)
+        return owner, 0
 
+    def spare_bytes():
+        return sum(map(len, alive.values())) - sum(size_class(x.nbytes) for x in held)
+
+    alive, numbers = weakref.WeakValueDictionary(), itertools.count()
     pool = Pool(create, total_bytes=8192, max_block_bytes=8192, max_spare_bytes=2048)
     held = [pool.allocate(1024) for _ in range(5)]
     held.clear()
-    assert (pool.allocated_bytes, pool.spare_bytes) == (0, 2048)
+    assert (pool.allocated_bytes, spare_bytes()) == (0, 2048)
     held.append(pool.allocate(6000))
-    assert (pool.allocated_bytes, pool.spare_bytes) == (6000, 0)
+    assert (pool.allocated_bytes, spare_bytes()) == (6000, 0)
     for needed in (1000, 3000):
         with pytest.raises(OutOfMemoryError, match=f"{needed:,} bytes .* at most 2,192"):
             pool.allocate(needed)

@@ -9,6 +9,7 @@ from functools import partial
 
 from anydnn.errors import ShapeError
 from anydnn.graph import compute, movement
+from anydnn.graph.ambient import isolated
 from anydnn.graph.control import Carried, Cond, Loop, loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.gradients import core_gradients, unbroadcast, zeros_like
@@ -166,6 +167,7 @@ def _with_state(node: Node, op: Loop, state: Sequence[Value]) -> list[Value]:
     return [copies.get(x, x) for x in node.operands[op.carried :]]
 
 
+@isolated
 def gradients(loss: Value, wrt: Sequence[Value]) -> list[Value | None]:
     """For use while a graph is built: each value's gradient, or None if the loss is free of it."""
     if loss.size != 1 or not is_float(loss.dtype):

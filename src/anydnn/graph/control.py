@@ -14,6 +14,7 @@ from typing import Any
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Shape, Size, maximum
 from anydnn.graph import compute
+from anydnn.graph.ambient import isolated
 from anydnn.graph.leaves import as_value, constant, is_weak
 from anydnn.graph.movement import narrow
 from anydnn.graph.node import (
@@ -152,6 +153,7 @@ def _written(kind: str, name: str | None) -> Iterator[Callable[[Sequence[Value]]
         raise ShapeError(f"{kind if name is None else f'{kind} {name!r}'}: {error}") from None
 
 
+@isolated
 def cond(
     predicate: Any,
     if_true: Callable[[], Any],
@@ -180,6 +182,7 @@ def steps_taken(stacked: Sequence[Value], steps: Value) -> tuple[Value, ...]:
     return tuple(narrow(x, 0, 0, taken) for x in stacked)
 
 
+@isolated
 def loop(
     count: Size,
     body: Callable[..., tuple[Any, Any]],

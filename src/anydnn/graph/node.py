@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -16,6 +16,7 @@ from numpy.typing import DTypeLike
 
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Shape, Size, count
+from anydnn.graph.ambient import setting
 from anydnn.tensor.dtype import Array, DType
 
 if TYPE_CHECKING:
@@ -48,14 +49,9 @@ class Label:
 current_label: ContextVar[Label | None] = ContextVar("current_label", default=None)
 
 
-@contextmanager
-def labelled(label: Label | None) -> Iterator[None]:
+def labelled(label: Label | None) -> AbstractContextManager[None]:
     """Nodes made inside belong to `label`."""
-    token = current_label.set(label)
-    try:
-        yield
-    finally:
-        current_label.reset(token)
+    return setting(current_label, label)
 
 
 class Op:

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from anydnn.errors import InputError, ShapeError, UnsupportedError
 from anydnn.expr.size import SymbolicSize
+from anydnn.graph.ambient import isolated
 from anydnn.graph.compute import Cast
 from anydnn.graph.leaves import as_value
 from anydnn.graph.movement import Arrange
@@ -197,6 +198,7 @@ class Primitive(Generic[R]):
         node.expansion = expansion
         return like_result(result, node.results)
 
+    @isolated
     def _write(self, arguments: Mapping[str, Any], name: str | None) -> R:
         """A call by the user: one node of the operands' topology."""
         operands = [value for argument in arguments.values() for value in values_in(argument)]

@@ -16,6 +16,7 @@ from anydnn.expr import index
 from anydnn.expr import size as sizes
 from anydnn.expr.size import Scope, Size, SymbolicSize
 from anydnn.graph import compute
+from anydnn.graph.ambient import isolated
 from anydnn.graph.fillers import Filler, filled
 from anydnn.graph.leaves import Constant, Input, Variable, as_array, as_value
 from anydnn.graph.node import Label, Node, Value, in_order, labelled
@@ -72,6 +73,7 @@ class Topology:
         """The size that each named dimension stood for while the topology was written."""
         return self._trace.scope.values
 
+    @isolated
     def input(
         self,
         name: str,
@@ -96,6 +98,7 @@ class Topology:
         self.inputs[name] = port
         return value
 
+    @isolated
     def variable(
         self,
         name: str,
@@ -128,6 +131,7 @@ class Topology:
         self.variables[name] = layout, array
         return value
 
+    @isolated
     def constant(
         self, array: Any, dtype: DTypeLike | None = None, name: str | None = None
     ) -> Value:

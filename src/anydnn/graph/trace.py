@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +12,7 @@ import numpy as np
 from anydnn.errors import UnsupportedError
 from anydnn.expr.size import Scope, Size
 from anydnn.graph import compute
+from anydnn.graph.ambient import setting
 from anydnn.graph.node import Label, Node, Value, in_order, labelled
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
@@ -79,13 +80,8 @@ class Trace:
             raise UnsupportedError("a size that depends on data needs an operand from a Topology")
         return trace
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        token = _current.set(self)
-        try:
-            yield
-        finally:
-            _current.reset(token)
+    def active(self) -> AbstractContextManager[None]:
+        return setting(_current, self)
 
     @contextmanager
     def node(self, label: Label) -> Iterator[list[Value]]:

@@ -23,7 +23,7 @@ from anydnn.network.plan import plan
 from anydnn.network.self_check import TENSOR_CORE_TEMPLATES, check_first_uses
 from anydnn.network.store import WeightStore
 from anydnn.network.tuning import Tuner
-from anydnn.runtime import Device, in_background
+from anydnn.runtime import Background, Device
 from anydnn.runtime.cache import DiskCache
 from anydnn.tensor.dtype import Array
 
@@ -103,7 +103,7 @@ class Building:
     def _built(self, program: Program) -> Executable:
         device, store = self._device, self._store
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
-        building = in_background(device.build, [kernel.source for kernel in program.launches])
+        building = Background(device.build, [kernel.source for kernel in program.launches])
         weights = [store.prepared(*weight, device) for weight in program.weights.values()]
         store.refresh(weights, device)
         self.builds += building.result()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, chain, groupby
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +25,14 @@ from anydnn.network.arenas import Arenas
 from anydnn.network.store import WeightStore
 from anydnn.runtime import Device, DeviceArray, Launch, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
+from anydnn.runtime.launch import Effects
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
 _OFFSET_BYTES = 4
+
+Receipt = list[Mapping[str, Any]]
+"""A run adds its outputs to it in the instant in which it updates its variables."""
 
 
 class UnservedError(Exception):
@@ -46,6 +52,9 @@ class Run:
     """Those of its inputs, and then its own too."""
     launches: int = 0
     timings: list[tuple[Kernel, float]] | None = None
+    is_awaited: bool = False
+    """Whether its caller reads the results before doing anything else."""
+    receipt: Receipt | None = None
 
 
 class _Batch:
@@ -61,23 +70,28 @@ class _Batch:
         sizes.append(total(k.problem.operations if k.problem else k.groups for k in parts))
         self._evaluate = compile_sizes(sizes)
         self._symbols = list(symbols_in(sizes))
-        self._sized_for: list[int] | None = None
         ends = list(accumulate(1 + len(kernel.sizes) for kernel in kernels))
         self._spans = list(map(slice, [0, *ends], ends))
-        self._set_to: dict[Launch, list[int]] = {}
         self.active: list[Launch] = []
         self.operations = 0
+        self.forget()
+
+    def forget(self) -> None:
+        self._sized_for: list[int] | None = None
+        self._set_to: dict[Launch, list[int]] = {}
+        for launch in self.launches:
+            launch.forget()
 
     def set_sizes(self, values: Mapping[str, int]) -> None:
         present = [values[symbol] for symbol in self._symbols]
         if present == self._sized_for:
             return
-        numbers, self._sized_for, self.active = self._evaluate(values), None, []
+        numbers, self.active = self._evaluate(values), []
         for kernel, launch, span in zip(self.kernels, self.launches, self._spans, strict=True):
             if numbers[span.start] > 0:
-                if self._set_to.pop(launch, None) != (own := numbers[span]):
+                if self._set_to.get(launch) != (own := numbers[span]):
                     _set_sizes(kernel, launch, *own)
-                self._set_to[launch] = own
+                    self._set_to[launch] = own
                 self.active.append(launch)
         self._sized_for, self.operations = present, numbers[-1]
 
@@ -147,7 +161,11 @@ class _BoundStage:
 
 
 class Executable:
-    """Only one thread may run it at a time. Its kernels must have been built."""
+    """Only one thread may run it at a time. Its kernels must have been built.
+
+    It notes what each kernel was given, so that a run sets only what changed. A run that an
+    exception cuts short may leave any note wrong, so the next one starts by forgetting them all.
+    """
 
     def __init__(
         self, program: Program, device: Device, store: WeightStore, arenas: Arenas
@@ -158,6 +176,8 @@ class Executable:
         """The memory's serial number, and the offset."""
         self._input_names = {buffer: name for name, buffer in program.inputs.items()}
         self._input_serials: list[int] | None = None
+        self._is_running = False
+        self._batches: list[_Batch] = []
         self._kernel_of: dict[Launch, Kernel] = {}
         self._tenants: dict[Buffer, tuple[int, int, int]] = {}
         """The stage, arena and offset of each."""
@@ -173,6 +193,10 @@ class Executable:
             self._stages.append(
                 _BoundStage(stage, self._bound(stage.steps), {n: waiting.pop(n) for n in ready})
             )
+        steps = self._stages[-1].steps
+        last = steps.pop() if steps and isinstance(steps[-1], _Batch) else None
+        self._closing = last if isinstance(last, _Batch) else self._batch([])
+        """The compiler puts every write to a variable here, so that all happen or none."""
 
         self._weights = {
             buffer: store.prepared(*weight, device) for buffer, weight in program.weights.items()
@@ -185,23 +209,38 @@ class Executable:
         if program.counters in self._arguments:
             self.fixed[program.counters] = device.allocate(4 * COUNTERS)
             device.zero(self.fixed[program.counters])
-        for buffer, memory in self.fixed.items():
-            self._bind(buffer, memory)
         self._by_thread = threading.local()
         self._word: FaultWord | None = None
         self._use_own_fault_word()
+        self._bind_fixed()
+
+    def _bind_fixed(self) -> None:
+        for buffer, memory in self.fixed.items():
+            self._bind(buffer, memory)
+
+    def _recover(self) -> None:
+        for batch in self._batches:
+            batch.forget()
+        for stage in self._stages:
+            stage.placed_for = stage.housed_for = None
+        self._bound_to, self._input_serials = {}, None
+        self._bind_fixed()
+        if self._word:
+            self._word.doubt()  # Some of that run's kernels may have been queued.
+            self._word = None
 
     def _use_own_fault_word(self) -> None:
         """Each thread has one, so that its bad index neither fails nor stalls another's runs."""
         buffer, word = self.program.fault_word, getattr(self._by_thread, "word", None)
         if buffer not in self._arguments:
             return
+        if word and word.is_awaited and word.queued > word.cleared:
+            word.dismiss()
         if word is None or word.message:
             word = self._by_thread.word = FaultWord(self.device, self.program.faults)
         if word is not self._word:
-            self._word, self.fixed[buffer] = None, word.memory
+            self._word, self.fixed[buffer] = word, word.memory
             self._bind(buffer, word.memory)
-            self._word = word
 
     def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
         bound: list[_Bound] = []
@@ -220,7 +259,7 @@ class Executable:
         return bound
 
     def _batch(self, kernels: Sequence[Kernel]) -> _Batch:
-        batch = _Batch(kernels, self.device)
+        self._batches.append(batch := _Batch(kernels, self.device))
         for kernel, launch in zip(kernels, batch.launches, strict=True):
             self._kernel_of[launch] = kernel
             for position, buffer in enumerate(kernel.buffers):
@@ -232,7 +271,6 @@ class Executable:
     def _bind(self, buffer: Buffer, memory: Memory, offset: int = 0) -> None:
         if self._bound_to.get(buffer) == (place := (memory.serial, offset)):
             return
-        self._bound_to.pop(buffer, None)  # An interrupt may leave it half bound.
         for launch, position, takes_offset in self._arguments.get(buffer, ()):
             launch.set_memory(position << takes_offset, memory)
             if takes_offset:
@@ -242,7 +280,6 @@ class Executable:
     def _bind_inputs(self, inputs: Mapping[str, Memory]) -> None:
         serials = [inputs[name].serial for name in self.program.inputs]
         if serials != self._input_serials:
-            self._input_serials = None
             for name, buffer in self.program.inputs.items():
                 self._bind(buffer, inputs[name])
             self._input_serials = serials
@@ -258,15 +295,25 @@ class Executable:
         """Raises UnservedError if the inputs' sizes alone rule this program out."""
         self._stages[0].check_guards(values)
 
-    def refresh_weights(self) -> None:
+    def run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
+        """Queues the program. If it raises UnservedError, no variable has changed."""
+        if self._is_running:
+            self._recover()
+        self._is_running = True
+        try:
+            self._run(run, inputs)
+        except UnservedError:
+            self._is_running = False
+            raise
+        self._is_running = False
+
+    def _run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
         if self._weights_version != self.store.version:
             self.store.refresh(self._weights.values(), self.device)
             self._weights_version = self.store.version
-
-    def run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
-        """Queues the program. If it raises UnservedError, no variable has changed."""
-        self.refresh_weights()
         self._use_own_fault_word()
+        if word := self._word:
+            word.is_awaited = run.is_awaited and word.queued == word.cleared
         self._bind_inputs(inputs)
         run.inputs, made = inputs, {}
         for number, stage in enumerate(self._stages):
@@ -277,20 +324,36 @@ class Executable:
                 memory = run.made[buffer] = self.device.allocate(nbytes)
                 made[name] = layout, memory
                 self._bind(buffer, memory)
-            if stage is self._stages[-1] and self.program.variables:
-                self.store.changed(self.program.variables)
-                self._weights_version = self.store.version
-            self._execute(stage.steps, run)
-        self.device.flush()
-        own = [self._word.doubt()] if self._word else []
-        if self._word and self.program.variables:
-            self.store.watch(self._word)
+            if stage.steps:
+                self._execute(stage.steps, run)
+
+        if self.program.variables:
+            self.store.changed(self.program.variables)
+            self._weights_version = self.store.version
+            if word:
+                self.store.watch(word)
+        own = [Doubt(word, word.queued + 1)] if word else []
         run.doubts = unsettled([*run.doubts, *self.store.doubts(), *own])
         for name, (layout, memory) in made.items():
             run.outputs[name] = DeviceArray(self.device, layout, memory, run.doubts)
+        effects = [partial(setattr, word, "queued", word.queued + 1)] if word else []
+        if run.receipt is not None:
+            effects.append(partial(run.receipt.append, run.outputs))
+        self._queue(self._closing, run, effects)
+        self.device.flush()
+
+    def _queue(self, batch: _Batch, run: Run, effects: Effects = ()) -> None:
+        batch.set_sizes(run.values)
+        run.launches += len(batch.active)
+        if run.timings is None:
+            self.device.backlog.add(batch.operations)
+            self.device.replay(batch.active, effects)
+        else:
+            kernels = map(self._kernel_of.__getitem__, batch.active)
+            run.timings += zip(kernels, self.device.time(batch.active, effects), strict=True)
 
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
-        stage.placed_for = None
+        stage.placed_for = None  # Either check may refuse the sizes.
         stage.check_guards(values)
         sizes = [tenant_bytes(values) for tenant_bytes in stage.tenant_bytes]
         if stage.housed_for != (sizes, self.arenas.generation):
@@ -315,17 +378,7 @@ class Executable:
     def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
         for step in steps:
             if isinstance(step, _Batch):
-                step.set_sizes(run.values)
-                run.launches += len(step.active)
-                if run.timings is None:
-                    self.device.backlog.add(step.operations)
-                    self.device.replay(step.active)
-                else:
-                    run.timings += zip(
-                        map(self._kernel_of.__getitem__, step.active),
-                        self.device.time(step.active),
-                        strict=True,
-                    )
+                self._queue(step, run)
             elif isinstance(step, _BoundRepeat):
                 for counter in range(Scope(run.values).present(step.step.count)):
                     if step.step.until and self._read(step.step.until, 1, run)[0]:

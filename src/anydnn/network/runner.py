@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +12,7 @@ import numpy as np
 from anydnn.compiler.program import Implementation
 from anydnn.errors import DeviceError, InputError, OutOfMemoryError
 from anydnn.expr.size import Scope, present
+from anydnn.graph.ambient import isolated
 from anydnn.graph.custom import Custom
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Input, Stored
@@ -22,14 +22,14 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
 from anydnn.network.description import describe
-from anydnn.network.executable import Executable, Run, UnservedError
+from anydnn.network.executable import Executable, Receipt, Run, UnservedError
 from anydnn.network.feed import Tensor, check_names, checked_feed, dimension_names, dimensions
 from anydnn.network.inspection import KEPT, check_node_names, with_chosen_outputs
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
 from anydnn.network.plan import plan
 from anydnn.network.store import WeightStore
-from anydnn.runtime import DeviceArray, Memory, select_device, to_device
+from anydnn.runtime import DeviceArray, Event, Memory, select_device, to_device
 from anydnn.runtime.faults import Doubt
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout, Padding
@@ -97,7 +97,7 @@ class Runner:
         self._building = Building(self.device, store, self._arenas, options)
         self.tuned = self._building.tuned
         """What `tune` has measured: each problem, its fastest kernel, and both times."""
-        self._programs: deque[_Compiled] = deque(maxlen=MOST_PROGRAMS)
+        self._programs: list[_Compiled] = []
         """The one that ran last comes first."""
         self._first_sizes: dict[str, int] = {}
         self._changing: set[str] = set()
@@ -120,8 +120,7 @@ class Runner:
         """The outputs by name: arrays, or at once device arrays if every input is one."""
         tensors = checked_feed(self.inputs, feed, self.device)
         stays_on_device = set(map(type, tensors.values())) == {DeviceArray}
-        with self._store.lock:
-            outputs, doubts = self._run(tensors)
+        outputs, doubts = self._store.in_turn(self._run, tensors, not stays_on_device)
         if stays_on_device:
             return {name: self._on_device(x) for name, x in outputs.items()}
         if not outputs:
@@ -132,13 +131,15 @@ class Runner:
         """Queues a run and returns at once. It starts `after` these runs and pyopencl Events."""
         tensors = checked_feed(self.inputs, feed, self.device)
         events = [as_event(dependency) for dependency in after]
-        with self._store.lock:
-            if events:  # Compiling may use the queue, so it comes before the queue is held up.
-                next(self._candidates(tensors))
-                self.device.wait_for(events)
-            outputs, doubts = self._run(tensors)
-            on_device = {name: self._on_device(x) for name, x in outputs.items()}
-            return Pending(on_device, doubts, self.device.mark())
+        return self._store.in_turn(self._submit, tensors, events)
+
+    def _submit(self, tensors: Mapping[str, Tensor], events: Sequence[Event]) -> Pending:
+        if events:  # Compiling may use the queue, so it comes before the queue is held up.
+            next(self._candidates(tensors))
+            self.device.wait_for(events)
+        outputs, doubts = self._run(tensors)
+        on_device = {name: self._on_device(x) for name, x in outputs.items()}
+        return Pending(on_device, doubts, self.device.mark())
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Compiles for inputs of these shapes now. Inputs of a fixed shape may be left out."""
@@ -157,8 +158,7 @@ class Runner:
         zeros = {
             p.name: np.broadcast_to(np.zeros((), p.dtype), shapes[p.name]) for p in self.inputs
         }
-        with self._store.lock:
-            next(self._candidates(zeros))
+        self._store.in_turn(next, self._candidates(zeros))
 
     def read(self, name: str) -> Array:
         """A copy of a variable's contents."""
@@ -215,9 +215,14 @@ class Runner:
     def _on_device(self, x: Tensor) -> DeviceArray:
         return x if isinstance(x, DeviceArray) else to_device(x, self.device)
 
-    def _run(self, tensors: Mapping[str, Tensor]) -> _Results:
+    def _run(
+        self,
+        tensors: Mapping[str, Tensor],
+        is_awaited: bool = False,
+        receipt: Receipt | None = None,
+    ) -> _Results:
         try:
-            outputs, doubts = self._compute(tensors)
+            outputs, doubts = self._compute(tensors, is_awaited, receipt)
         except (MemoryError, OutOfMemoryError) as error:
             self._arenas.release()  # What the run did get would be missed by everything else.
             self._count_memory()
@@ -235,13 +240,16 @@ class Runner:
         self._fixed_bytes = sum(memory.nbytes for memory in held)
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
 
-    def _compute(self, tensors: Mapping[str, Tensor]) -> _Results:
+    def _compute(
+        self, tensors: Mapping[str, Tensor], is_awaited: bool, receipt: Receipt | None
+    ) -> _Results:
         candidates = self._candidates(tensors)
         compiled, sizes = next(candidates)
         memories = self._upload(tensors) if compiled.executable else {}
         doubts = tuple(d for x in tensors.values() if isinstance(x, DeviceArray) for d in x.doubts)
         while executable := compiled.executable:
             run = Run(dict(sizes), doubts=doubts, timings=[] if self._options.profile else None)
+            run.is_awaited, run.receipt = is_awaited, receipt
             try:
                 executable.run(run, memories)
             except UnservedError as error:
@@ -253,7 +261,7 @@ class Runner:
             self.stats.kernels = run.launches
             self._last = compiled, Run(run.values, timings=run.timings)
             return {name: run.outputs[name] for name in compiled.graph.outputs}, run.doubts
-        return self._evaluate(compiled, tensors), ()
+        return self._evaluate(compiled, tensors, receipt), ()
 
     def _layout(self, port: Port, tensor: Tensor) -> Layout:
         return tensor.layout if isinstance(tensor, DeviceArray) else port.layout(tensor.shape)
@@ -287,26 +295,28 @@ class Runner:
             )
         _, sizes, arrangements = self._last_call
         reasons = []
-        for compiled in list(self._programs):
+        for compiled in self._programs:
             try:
                 compiled.check(sizes, arrangements)
             except UnservedError as error:
                 reasons.append(str(error))
                 continue
             if compiled.executable or not compiled.graph.readings:
-                self._programs.remove(compiled)
-                self._programs.appendleft(compiled)
+                if compiled is not self._programs[0]:
+                    self._programs = [compiled, *(x for x in self._programs if x is not compiled)]
                 reasons.append((yield compiled, sizes))
         _log.debug(
             "compiling for %s: %s",
             sizes or "fixed shapes",
             "; ".join(dict.fromkeys(reasons)) or "the first call",
         )
-        self._programs.appendleft(self._compile(tensors, sizes, arrangements))
+        compiled = self._compile(tensors, sizes, arrangements)
+        self._programs = [compiled, *self._programs[: MOST_PROGRAMS - 1]]
         self._count_memory()
-        reason = yield self._programs[0], sizes
+        reason = yield compiled, sizes
         raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
 
+    @isolated
     def _compile(
         self, tensors: Mapping[str, Tensor], sizes: Mapping[str, int], arrangements: _Arrangements
     ) -> _Compiled:
@@ -363,7 +373,10 @@ class Runner:
             self._executable(graph).run(run, self._upload(tensors))
         return run.outputs.popitem()[1].numpy()
 
-    def _evaluate(self, compiled: _Compiled, tensors: Mapping[str, Tensor]) -> dict[str, Array]:
+    @isolated
+    def _evaluate(
+        self, compiled: _Compiled, tensors: Mapping[str, Tensor], receipt: Receipt | None
+    ) -> dict[str, Array]:
         graph = compiled.graph
         results = evaluate(
             [*graph.outputs.values(), *graph.updates.values()], self._contents(tensors)
@@ -371,8 +384,16 @@ class Runner:
         outputs = {
             name: np.array(x, order="C") for name, x in zip(graph.outputs, results, strict=False)
         }
-        for name, x in zip(graph.updates, results[len(outputs) :], strict=True):
-            self._store.write(name, x)
+        # Copies, since a next value may be a view of the caller's input.
+        updates = dict(zip(graph.updates, map(np.array, results[len(outputs) :]), strict=True))
+
+        def update() -> None:
+            for name, x in updates.items():
+                self._store.write(name, x)
+            if receipt is not None and not any(x is outputs for x in receipt):
+                receipt.append(outputs)
+
+        self._store.wholly(update)
         self.stats.host_nodes = len({node.label for node in graph.nodes() if node.operands})
         self._last = compiled, Run({})
         return outputs

@@ -8,24 +8,27 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
 from anydnn.compiler.markers import Weight
-from anydnn.errors import InputError
+from anydnn.errors import Error, InputError
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Constant, Variable
 from anydnn.graph.node import Value, in_order
 from anydnn.network.feed import converted
-from anydnn.runtime import Device, DeviceArray, Memory
+from anydnn.runtime import Background, Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
+from anydnn.runtime.locks import holding
 from anydnn.tensor.dtype import Array, saturate
 from anydnn.tensor.layout import Format, Layout
+
+T = TypeVar("T")
 
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
@@ -70,7 +73,7 @@ _stores: WeakSet[WeightStore] = WeakSet()
 def _renew_locks() -> None:
     """A thread that held one at the fork is not there to release it."""
     for store in _stores:
-        store.lock = threading.RLock()
+        store.lock, store._changing = threading.RLock(), threading.RLock()
 
 
 if sys.platform != "win32":
@@ -82,6 +85,10 @@ class WeightStore:
         self.version = 0
         """Grows with every change to any weight."""
         self.lock = threading.RLock()
+        self._repairs: list[Callable[[], object]] = []
+        """For changes that were begun and have not ended, the innermost last."""
+        self._changing = threading.RLock()
+        """Held during a change, which tells one that is under way from one that was cut short."""
         self._fault_words: set[FaultWord] = set()
         _stores.add(self)
         self._entries: dict[str, _Entry] = {}
@@ -93,6 +100,41 @@ class WeightStore:
     def names(self) -> list[str]:
         return list(self._entries)
 
+    def in_turn(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Calls it while no other thread uses the store, and with no change left half made."""
+        result: T = holding(self.lock, self._after_repairs, function, arguments)
+        return result
+
+    def attempt(self, change: Callable[[], T], repair: Callable[[], object]) -> T:
+        """If an exception cuts `change` short, the store's next user first calls `repair`.
+
+        No handler is involved, so a second exception does no harm. It only makes `repair` start
+        again, which must therefore be safe to repeat.
+        """
+        result: T = self.in_turn(holding, self._changing, self._attempt, change, repair)
+        return result
+
+    def wholly(self, change: Callable[[], object]) -> None:
+        """For a change that is safe to repeat: once it has begun, no one sees a part of it."""
+        self.attempt(change, change)
+
+    def _attempt(self, change: Callable[[], T], repair: Callable[[], object]) -> T:
+        self._repairs.append(repair)
+        result = change()
+        self._repairs.remove(repair)
+        return result
+
+    def _after_repairs(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> T:
+        while self._repairs and not self._changing._is_owned():  # type: ignore[attr-defined]
+            repair = self._repairs[-1]
+            try:
+                holding(self._changing, repair)
+            except Error:  # It would fail again, and the weights could never be saved.
+                self._repairs.remove(repair)
+                raise
+            self._repairs.remove(repair)
+        return function(*arguments)
+
     def watch(self, word: FaultWord) -> None:
         """While this word is set the variables stand still, which their readers have to learn."""
         self._fault_words = {word, *(doubt.word for doubt in unreported(self._fault_words))}
@@ -102,8 +144,8 @@ class WeightStore:
 
     def add(self, name: str, array: Array, layout: Layout | None = None) -> None:
         """The store keeps the array itself, and never writes to it."""
-        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape))
         self._on_host[name] = array
+        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape))
 
     def arrange(self, name: str, format: Format) -> None:
         """Stores a variable in another format, unless a program already holds it on the device."""
@@ -118,8 +160,7 @@ class WeightStore:
     def derive(self, name: str, source: Callable[[], Array]) -> None:
         """The variable now holds what `source` gives, which is called only if that is wanted."""
         if self._entry(name).resident is None:
-            self.changed([name])
-            self._on_host[name] = source
+            self.wholly(partial(self._put, name, source))
         else:
             self.write(name, source())
 
@@ -139,6 +180,9 @@ class WeightStore:
 
     def contents(self, name: str) -> Array:
         """The store's own array, which must not be changed."""
+        return self.in_turn(self._contents, name)
+
+    def _contents(self, name: str) -> Array:
         resident, held = self._entry(name).resident, self._on_host.get(name)
         if held is None:
             assert resident is not None
@@ -149,21 +193,24 @@ class WeightStore:
         return held
 
     def read(self, name: str) -> Array:
-        with self.lock:
-            return self.contents(name).copy()
+        return self.contents(name).copy()
 
     def write(self, name: str, data: Any) -> None:
-        with self.lock:
-            entry = self._entry(name)
-            array = np.array(converted(f"the variable {name!r}", data, entry.layout.dtype))
-            if array.shape != entry.layout.shape:
-                raise InputError(
-                    f"the variable {name!r} has the shape {entry.layout.shape}, not {array.shape}"
-                )
-            if entry.resident is not None:
-                entry.resident.device.write(entry.resident.memory, entry.layout.pack(array))
-            self.changed([name])
-            self._on_host[name] = array
+        layout = self.layout(name)
+        array = np.array(converted(f"the variable {name!r}", data, layout.dtype))
+        if array.shape != layout.shape:
+            raise InputError(
+                f"the variable {name!r} has the shape {layout.shape}, not {array.shape}"
+            )
+        self.wholly(partial(self._put, name, array))
+
+    def _put(self, name: str, contents: Array | Callable[[], Array]) -> None:
+        entry = self._entries[name]
+        if entry.resident is not None:
+            contents = contents() if callable(contents) else contents
+            entry.resident.device.write(entry.resident.memory, entry.layout.pack(contents))
+        self.changed([name])
+        self._on_host[name] = contents
 
     def changed(self, names: Iterable[str]) -> None:
         """Notes that the device's copies of these variables are about to be the newer."""
@@ -202,14 +249,13 @@ class WeightStore:
             return copy.layout.pack(saturate(array, copy.layout.dtype))
 
         # This thread uploads: Intel's CPU runtime keeps memory for each new one that does.
-        with ThreadPoolExecutor(_PREPARING_THREADS) as pool:
-            started = (pool.submit(prepare, copy) for copy in stale)
-            coming = deque(islice(started, _PREPARING_THREADS))
-            for copy in stale:
-                device.write(copy.memory, coming.popleft().result())
-                coming.extend(islice(started, 1))
-                copy.versions = self._versions(copy)
-                _release_leaves(copy.weight.recipe, sources)
+        started = map(partial(Background, prepare), stale)
+        coming = deque(islice(started, _PREPARING_THREADS))
+        for copy in stale:
+            device.write(copy.memory, coming.popleft().result())
+            coming.extend(islice(started, 1))
+            copy.versions = self._versions(copy)
+            _release_leaves(copy.weight.recipe, sources)
 
     def _versions(self, copy: Prepared) -> tuple[int, ...]:
         return tuple(self._entries[name].version for name in copy.weight.variables)

@@ -90,8 +90,9 @@ class HostRunner:
             part = replace(part, initializers=self._body.initializers)
             options = Options.parse(device="reference") if on_host else self._options
             ports, build = interface(part, self._weights, entries, exits)
-            self._runners[key] = Runner(ports, build, self._weights, options)
-            self._runners[key].stats = Stats() if on_host else self._stats
+            runner = Runner(ports, build, self._weights, options)
+            runner.stats = Stats() if on_host else self._stats
+            self._runners[key] = runner
         self.latest = self._runners[key]
         encoded, texts = dict(feed), dict(self._constants)
         for entry in entries:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 
 import numpy as np
 
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Size, count
+from anydnn.graph.ambient import setting
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
@@ -32,14 +33,9 @@ def mixed(key: Value, counter: Value) -> Value:
     return z ^ (z >> 31)
 
 
-@contextmanager
-def dropping_out(key: Value) -> Iterator[None]:
+def dropping_out(key: Value) -> AbstractContextManager[None]:
     """Inside, each dropout that has no key of its own draws one from this one."""
-    token = _keys.set(mixed(key, constant(draw)) for draw in itertools.count())
-    try:
-        yield
-    finally:
-        _keys.reset(token)
+    return setting(_keys, (mixed(key, constant(draw)) for draw in itertools.count()))
 
 
 @primitive

@@ -14,10 +14,11 @@ from anydnn.runtime.selection import (
     select_device,
     skipped_devices,
 )
-from anydnn.runtime.waiting import in_background
+from anydnn.runtime.waiting import Background
 
 __all__ = [
     "INSTALL_ADVICE",
+    "Background",
     "Device",
     "DeviceArray",
     "Event",
@@ -27,7 +28,6 @@ __all__ = [
     "adopt",
     "cache_directory",
     "devices",
-    "in_background",
     "select_device",
     "skipped_devices",
     "to_device",

@@ -79,7 +79,7 @@ class Executable:
         return log.value.decode(errors="replace").strip()
 
     def __del__(self) -> None:
-        if not api.forked:
+        if hasattr(self, "handle") and not api.forked:
             self._api.clReleaseProgram(self.handle)
 
 

@@ -21,7 +21,8 @@ from anydnn.runtime.binary import OPTIONS, BuildError, Executable
 from anydnn.runtime.cache import DiskCache, cache_directory
 from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.launch import Launch
-from anydnn.runtime.waiting import in_background
+from anydnn.runtime.locks import holding
+from anydnn.runtime.waiting import Background
 from anydnn.runtime.workers import compile_in_worker
 
 if TYPE_CHECKING:
@@ -55,27 +56,30 @@ class Builder:
         self._lock = threading.RLock()
 
     def build(self, sources: Iterable[Source]) -> int:
-        distinct = {source.digest: source for source in sources}
-        with self._lock:
-            loaded: dict[str, Executable | None] = {}
-            missing = [source for source in distinct.values() if not self._find(source, loaded)]
-            for source in missing:
-                if isinstance(source, UserSource):
-                    self._compile_users(source)
-            if generated := [source for source in missing if not isinstance(source, UserSource)]:
-                with progress(f"building {len(generated)} kernels", len(generated)) as advance:
-                    self._compile_all(generated, advance)
-            return len(missing)
+        return holding(self._lock, self._build, sources)
 
     def wait(self) -> None:
         """For a build that goes on after Ctrl-C took its caller away."""
-        with self._lock:
-            pass
+        self.build([])
 
     def kernel(self, source: Source) -> Launch:
-        with self._lock:
-            self.build([source])  # It may have been evicted.
-            return Launch(*self._built[source.digest])
+        return holding(self._lock, self._kernel, source)
+
+    def _build(self, sources: Iterable[Source]) -> int:
+        distinct = {source.digest: source for source in sources}
+        loaded: dict[str, Executable | None] = {}
+        missing = [source for source in distinct.values() if not self._find(source, loaded)]
+        for source in missing:
+            if isinstance(source, UserSource):
+                self._compile_users(source)
+        if generated := [source for source in missing if not isinstance(source, UserSource)]:
+            with progress(f"building {len(generated)} kernels", len(generated)) as advance:
+                self._compile_all(generated, advance)
+        return len(missing)
+
+    def _kernel(self, source: Source) -> Launch:
+        self._build([source])  # It may have been evicted.
+        return Launch(*self._built[source.digest])
 
     def _find(self, source: Source, loaded: dict[str, Executable | None]) -> bool:
         if source.digest in self._built:
@@ -125,7 +129,7 @@ class Builder:
         _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
         identity = self._listing.identity
         workers = [
-            in_background(compile_in_worker, identity, list(map(translation_unit, batches)))
+            Background(compile_in_worker, identity, list(map(translation_unit, batches)))
             for batches in others
         ]
         for batch in own:

@@ -15,7 +15,7 @@ from anydnn.errors import InputError
 from anydnn.kernels.source import Source
 from anydnn.runtime.event import Event
 from anydnn.runtime.faults import FaultWord, settle, unreported
-from anydnn.runtime.launch import Launch
+from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.waiting import Backlog
 from anydnn.target import Target
@@ -141,11 +141,11 @@ class Device(ABC):
         """A new kernel object, with no argument set."""
 
     @abstractmethod
-    def replay(self, launches: Sequence[Launch]) -> None:
-        """Queues the launches with their present arguments, and does not wait."""
+    def replay(self, launches: Sequence[Launch], effects: Effects = ()) -> None:
+        """Queues all the launches or none, with their present arguments, and does not wait."""
 
     @abstractmethod
-    def time(self, launches: Sequence[Launch]) -> list[float]:
+    def time(self, launches: Sequence[Launch], effects: Effects = ()) -> list[float]:
         """Runs the launches, and returns the seconds that the device spent on each."""
 
     @abstractmethod

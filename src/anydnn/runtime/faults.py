@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ class FaultWord:
         """So many of the queued runs are known to have met no fault."""
         self.message: str | None = None
         """The fault, once it has been raised."""
+        self.is_awaited = False
+        """Whether the only run in doubt is one whose caller waits for it."""
         self._device, self._messages = device, messages
         device.fault_words.add(self)
 
@@ -45,6 +48,11 @@ class FaultWord:
                 self.cleared = max(self.cleared, queued)
         if runs > self.cleared:
             raise InputError(self.message)
+
+    def dismiss(self) -> None:
+        """For a run whose caller was interrupted while waiting. Its fault concerns no one else."""
+        with suppress(InputError):
+            self.check(self.queued)
 
     @property
     def is_ours(self) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_size_t, c_uint32, c_void_p
 from functools import partial
-from itertools import starmap
-from operator import length_hint
+from itertools import chain, starmap
+from operator import call, length_hint
 from typing import TYPE_CHECKING
 
 from anydnn.errors import DeviceError
@@ -23,21 +23,28 @@ _KERNEL_NUM_ARGS = 0x1191
 _NO_EVENTS = (0, None, None)
 _POINTER_BYTES = ctypes.sizeof(c_void_p)
 
+Effects = Iterable[Callable[[], None]]
+"""What the host notes if and only if some launches were queued. Each must be written in C, as a
+partial of `setattr` is, since an exception can come between any two steps of Python's."""
+
 
 class Launch:
-    """It does not keep its memories alive, and only one thread may use it at a time."""
+    """It does not keep its memories alive, and only one thread may use it at a time.
+
+    It sets only what differs from its notes. After an exception those may be wrong: call `forget`.
+    """
 
     __slots__ = ("_api", "_arguments", "_bound", "_kernel", "_work", "max_group_size", "name")
 
     def __init__(self, executable: Executable, name: str) -> None:
         self.name = name
         self._api = api.library()
-        self._kernel = c_void_p()  # For `__del__`, should the next call fail.
-        self._kernel.value = api.create(
+        handle = api.create(
             self._api.clCreateKernel, executable.handle, name.encode(), action=f"creating {name}"
         )
+        self._kernel = c_void_p(handle)
         self._bound: dict[int, int] = {}
-        self._work: tuple[object, object] = (0, 0)
+        self._work: tuple[object, object] | None = None
         self._arguments: tuple[object, ...] = ()
 
         limit = c_size_t()
@@ -45,6 +52,9 @@ class Launch:
         status = self._api.clGetKernelWorkGroupInfo(*query, _POINTER_BYTES, byref(limit), None)
         api.check(status, f"querying {name}")
         self.max_group_size = limit.value
+
+    def forget(self) -> None:
+        self._bound, self._work = {}, None
 
     def set_memory(self, position: int, memory: Memory) -> None:
         # Drivers reuse the handles of released buffers, so it is the serial number that identifies.
@@ -93,23 +103,27 @@ class Launch:
         return f"{self.name} with the work sizes {self._work}"
 
     def __del__(self) -> None:
-        if self._kernel and not api.forked:
+        if hasattr(self, "_kernel") and not api.forked:
             self._api.clReleaseKernel(self._kernel)
 
 
-def enqueue(queue: c_void_p, launches: Iterable[Launch]) -> None:
-    """No Python runs between the calls, so Ctrl-C cannot leave half the variables updated."""
-    active = [launch for launch in launches if launch._arguments]
-    waiting = iter([launch._arguments for launch in active])
+def enqueue(
+    queue: c_void_p,
+    launches: Sequence[Launch],
+    effects: Effects = (),
+    events: Sequence[c_void_p] = (),
+) -> None:
+    """No Python runs between the calls, so Ctrl-C cannot leave half the variables updated.
+
+    `events`, one for each launch, receive their handles. Asking makes a launch cost far more.
+    """
+    if events:
+        pairs = zip(launches, events, strict=True)
+        calls = [(*x._arguments[:-1], byref(event)) for x, event in pairs if x._arguments]
+    else:
+        calls = [launch._arguments for launch in launches if launch._arguments]
+    waiting = iter(calls)
     statuses = starmap(partial(api.library().clEnqueueNDRangeKernel, queue), waiting)
-    if status := next(filter(None, statuses), 0):
+    if status := next(filter(None, chain(statuses, map(call, effects))), 0):
+        active = [launch for launch in launches if launch._arguments]
         raise api.failure(status, f"launching {active[-1 - length_hint(waiting)]}")
-
-
-def enqueue_with_event(queue: c_void_p, launch: Launch) -> int | None:
-    """Gives the event's handle. Asking for one makes a launch cost far more."""
-    event = c_void_p()
-    if launch._arguments:
-        call = api.library().clEnqueueNDRangeKernel
-        api.check(call(queue, *launch._arguments[:-1], byref(event)), f"launching {launch}")
-    return event.value

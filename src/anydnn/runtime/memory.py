@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import itertools
+import os
+import sys
 import threading
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from weakref import WeakSet, ref
 
 from anydnn.errors import OutOfMemoryError
-from anydnn.runtime import api
+from anydnn.runtime.locks import holding
 
 _SMALLEST_BLOCK = 256
 
 _serials = itertools.count()
-_inherited: list[Block] = []
-"""Blocks from before a fork. Releasing one could wait for a thread that is gone."""
+_pools: WeakSet[Pool] = WeakSet()
+_inherited: list[object] = []
+"""Memory from before a fork. Releasing it could wait for a thread that is gone."""
 
 
-class Block(NamedTuple):
+def _keep_inherited() -> None:
+    for pool in _pools:
+        _inherited.extend([pool, *(memory() for memory in pool._in_use)])
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_keep_inherited)
+
+
+@dataclass(eq=False, slots=True)
+class Block:
     owner: object
     """The memory is released when this is dropped."""
     handle: int
@@ -29,18 +44,17 @@ class Block(NamedTuple):
 class Memory:
     """Bytes on a device, of undefined contents. They return to the pool with the last reference."""
 
-    __slots__ = ("__weakref__", "_block", "_pool", "handle", "nbytes", "serial")
+    __slots__ = ("__weakref__", "_block", "handle", "nbytes", "serial")
 
-    def __init__(self, pool: Pool, block: Block, nbytes: int) -> None:
-        self._pool = pool
+    def __init__(self, block: Block, nbytes: int) -> None:
         self._block = block
         self.nbytes = nbytes
         self.handle = block.handle
         self.serial = block.serial
 
     def lend(self) -> object:
-        """The driver's buffer. Its holder may outlive this object, so the pool never gets it."""
-        self._block = self._block._replace(is_lent=True)
+        """The driver's buffer. Its holder may outlive this object, so it is never reused."""
+        self._block.is_lent = True
         return self._block.owner
 
     def check_range(self, offset: int, nbytes: int) -> None:
@@ -50,15 +64,12 @@ class Memory:
     def __repr__(self) -> str:
         return f"Memory(nbytes={self.nbytes})"
 
-    def __del__(self) -> None:
-        if api.forked:
-            _inherited.append(self._block)
-        else:
-            self._pool.recycle(self._block, self.nbytes)
-
 
 class Pool:
-    """Keeps freed blocks by size class, up to a bound.
+    """Keeps the blocks that it handed out last, up to a bound, and reuses those that are free.
+
+    Any other block goes back to the driver with its Memory. So freeing runs no Python, which
+    matters because a Ctrl-C that lands in a finaliser is lost.
 
     A block may be handed out while kernels that used it are still queued: the queue is in order, so
     they end before anything that the next owner asks for begins.
@@ -76,10 +87,27 @@ class Pool:
         self._total_bytes = total_bytes
         self._max_block_bytes = max_block_bytes
         self._max_spare_bytes = max_spare_bytes
-        self._spare: dict[int, list[Block]] = {}  # The class freed longest ago comes first.
-        self.lock = threading.RLock()  # The garbage collector may recycle during an allocation.
-        self.allocated_bytes = 0
-        self.spare_bytes = 0
+        self.lock = threading.RLock()
+        self._in_use: dict[ref[Memory], tuple[int, int]] = {}
+        """The bytes and the serial number of each."""
+        self._freed: list[ref[Memory]] = []
+        self._start_afresh()
+        self._is_changing = False
+        _pools.add(self)
+
+    def _start_afresh(self) -> None:
+        """Everything else follows from the memories that are alive."""
+        self._in_use = {memory: use for memory, use in self._in_use.items() if memory()}
+        self._allocated_bytes = sum(nbytes for nbytes, _ in self._in_use.values())
+        self._kept: OrderedDict[int, Block] = OrderedDict()
+        """By serial number. The one handed out longest ago comes first."""
+        self._kept_bytes = 0
+        self._spare: defaultdict[int, dict[int, Block]] = defaultdict(dict)
+        """Those of them that are free, by size class."""
+
+    @property
+    def allocated_bytes(self) -> int:
+        return holding(self.lock, self._collect)
 
     def allocate(self, nbytes: int) -> Memory:
         if nbytes > self._max_block_bytes:
@@ -87,41 +115,56 @@ class Pool:
                 f"a buffer of {nbytes:,} bytes is needed, and the largest available on this "
                 f"device is {self._max_block_bytes:,} bytes"
             )
-        size = min(size_class(nbytes), self._max_block_bytes)
-        with self.lock:
-            block = self._take(size) or self._new_block(size, nbytes)
-            self.allocated_bytes += nbytes
-        return Memory(self, block, nbytes)
+        return holding(self.lock, self._hand_out, nbytes)
 
     def borrow(self, owner: object, handle: int, nbytes: int) -> Memory:
         """Memory that someone else allocated."""
-        with self.lock:
-            self.allocated_bytes += nbytes
-        return Memory(self, Block(owner, handle, nbytes, next(_serials), is_lent=True), nbytes)
+        block = Block(owner, handle, nbytes, next(_serials), is_lent=True)
+        return holding(self.lock, self._hand_out, nbytes, block)
 
-    def recycle(self, block: Block, nbytes: int) -> None:
-        with self.lock:
-            self.allocated_bytes -= nbytes
-            if block.nbytes <= self._max_spare_bytes and not block.is_lent:
-                blocks = self._spare[block.nbytes] = self._spare.pop(block.nbytes, [])
-                blocks.append(block)
-                self.spare_bytes += block.nbytes
-                self._trim(self._max_spare_bytes)
+    def _collect(self) -> int:
+        """Takes back what was freed, and gives the bytes that are still in use."""
+        if self._is_changing:  # An exception cut the last change short.
+            self._start_afresh()
+        self._is_changing = True
+        while self._freed:
+            nbytes, serial = self._in_use.pop(self._freed.pop(), (0, -1))
+            self._allocated_bytes -= nbytes
+            if (block := self._kept.get(serial)) and not block.is_lent:
+                self._spare[block.nbytes][serial] = block
+        self._is_changing = False
+        return self._allocated_bytes
 
-    def _take(self, size: int) -> Block | None:
-        if blocks := self._spare.get(size):
-            self.spare_bytes -= size
-            return blocks.pop()
-        return None
+    def _hand_out(self, nbytes: int, block: Block | None = None) -> Memory:
+        self._collect()
+        self._is_changing = True
+        memory = Memory(block or self._take(nbytes), nbytes)
+        self._in_use[ref(memory, self._freed.append)] = nbytes, memory.serial
+        self._allocated_bytes += nbytes
+        self._is_changing = False
+        return memory
+
+    def _take(self, nbytes: int) -> Block:
+        size = min(size_class(nbytes), self._max_block_bytes)
+        if spare := self._spare.get(size):
+            serial, block = spare.popitem()
+            self._kept.move_to_end(serial)
+            return block
+        block = self._new_block(size, nbytes)
+        if size <= self._max_spare_bytes:
+            self._trim(self._max_spare_bytes - size)
+            self._kept[block.serial] = block
+            self._kept_bytes += size
+        return block
 
     def _trim(self, limit: int) -> None:
-        if self.spare_bytes > limit:
-            for size in list(self._spare):
-                while self.spare_bytes > limit and self._take(size):
-                    pass
+        while self._kept_bytes > limit:
+            serial, block = self._kept.popitem(last=False)
+            self._spare[block.nbytes].pop(serial, None)
+            self._kept_bytes -= block.nbytes
 
     def _new_block(self, size: int, needed: int) -> Block:
-        available = self._total_bytes - self.allocated_bytes
+        available = self._total_bytes - self._allocated_bytes
         # CPU drivers overcommit, and would leave it to the system to kill the process.
         if needed <= available:
             for spare_limit in (available - needed, 0):
@@ -132,7 +175,7 @@ class Pool:
                     continue
         raise OutOfMemoryError(
             f"{needed:,} bytes of device memory are needed, and at most {available:,} are "
-            f"available: this process holds {self.allocated_bytes:,} of {self._total_bytes:,}"
+            f"available: this process holds {self._allocated_bytes:,} of {self._total_bytes:,}"
         )
 
 

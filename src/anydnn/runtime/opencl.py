@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import math
 import sys
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
 from functools import cached_property, partial
@@ -21,7 +20,8 @@ from anydnn.runtime.build import Builder
 from anydnn.runtime.device import Device
 from anydnn.runtime.drivers import Listing, listing_of
 from anydnn.runtime.event import Event
-from anydnn.runtime.launch import Launch, enqueue, enqueue_with_event
+from anydnn.runtime.launch import Effects, Launch, enqueue
+from anydnn.runtime.locks import holding
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.probe import probe
 from anydnn.runtime.staging import StagingRing
@@ -48,6 +48,9 @@ class _Session:
         """For the thread whose turn it is. A second ring would be freed while still being read."""
         # A device with little memory gets less of it pinned.
         return StagingRing(self.queue, min(8 * 2**20, self.queue.device.global_mem_size // 512))
+
+    def upload(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+        self.staging.upload(handle, offset, address, nbytes)
 
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
@@ -79,17 +82,23 @@ class OpenCLDevice(Device):
         self._api = api.library()
         self._opened = _Session(listing, queue) if queue else None
         self._latest_mark = Event(None)
-        self._opening = threading.Lock()
+        self._timing: cl.CommandQueue | None = None
+        """The queue of timed launches, while it may hold some. All other work waits for them."""
         # Queues should be thread-safe, but NVIDIA's driver 580 crashes if threads call one at once.
-        # The garbage collector can take the pool's lock anywhere, so a second one could deadlock.
+        # Allocating calls the queue too, so the pool's lock serves for both.
         self._turn = pool.lock
 
     @property
     def _session(self) -> _Session:
-        api.refuse_if_forked()
-        if self._opened is None:
-            with self._opening:
-                self._opened = self._opened or _Session(self._listing)
+        if api.forked or self._opened is None or self._timing:
+            api.refuse_if_forked()
+            if queue := self._timing:
+                self._end_timing(queue)
+            return holding(self._turn, self._open)
+        return self._opened
+
+    def _open(self) -> _Session:
+        self._opened = self._opened or _Session(self._listing)
         return self._opened
 
     @property
@@ -98,29 +107,34 @@ class OpenCLDevice(Device):
         return self._session.queue
 
     def mark(self) -> Event:
-        with self._turn, api.translated("queueing an event"):
-            self._latest_mark = Event(
-                cl.enqueue_marker(self.queue), self.backlog, self.backlog.queued
-            )
-            self.flush()
-            return self._latest_mark
+        return holding(self._turn, self._mark)
+
+    def _mark(self) -> Event:
+        with api.translated("queueing an event"):
+            marker = cl.enqueue_marker(self.queue)
+        self._latest_mark = Event(marker, self.backlog, self.backlog.queued)
+        self.flush()
+        return self._latest_mark
 
     def wait_for(self, events: Iterable[Event]) -> None:
         context = self._session.context
         waiting: list[Any] = [event.opencl for event in events if event.opencl and not event.done]
         super().wait_for(Event(event) for event in waiting if event.context != context)
         if own := [event for event in waiting if event.context == context]:
-            with self._turn, api.translated("queueing a dependency"):
-                _ = self._session.staging  # Setting it up waits for the queue, which is to stop.
-                self._latest_mark = Event(cl.enqueue_barrier(self.queue, own))
+            holding(self._turn, self._hold_up, own)
+
+    def _hold_up(self, events: list[cl.Event]) -> None:
+        with api.translated("queueing a dependency"):
+            _ = self._session.staging  # Setting it up waits for the queue, which is to stop.
+            self._latest_mark = Event(cl.enqueue_barrier(self.queue, events))
 
     def allocate(self, nbytes: int) -> Memory:
         api.refuse_if_forked()
         return super().allocate(nbytes)
 
     def flush(self) -> None:
-        with self._turn:
-            api.check(self._api.clFlush(self._session.queue_handle), "submitting work")
+        status = holding(self._turn, self._api.clFlush, self._session.queue_handle)
+        api.check(status, "submitting work")
 
     def build(self, sources: Iterable[Source]) -> int:
         return interruptibly(self._session.builder.build, list(sources))
@@ -129,19 +143,22 @@ class OpenCLDevice(Device):
         self.backlog.short = 0  # Some drivers finish compiling a kernel at its first launch.
         return self._session.builder.kernel(source)
 
-    def replay(self, launches: Sequence[Launch]) -> None:
-        with self._turn:
-            enqueue(self._session.queue_handle, launches)
+    def replay(self, launches: Sequence[Launch], effects: Effects = ()) -> None:
+        holding(self._turn, enqueue, self._session.queue_handle, launches, effects)
 
-    def time(self, launches: Sequence[Launch]) -> list[float]:
-        self._wait()  # With the wait below, this keeps the two queues in order.
+    def time(self, launches: Sequence[Launch], effects: Effects = ()) -> list[float]:
+        self._wait()
         with api.translated("timing kernels"):
-            queue = self._session.profiling_queue
-            try:
-                events = [_enqueue_with_event(queue, launch) for launch in launches]
-            finally:
-                interruptibly(queue.finish)
+            queue, handles = self._session.profiling_queue, [c_void_p() for _ in launches]
+            self._timing = queue
+            enqueue(c_void_p(queue.int_ptr), launches, effects, handles)
+            events = [x.value and cl.Event.from_int_ptr(x.value, retain=False) for x in handles]
+            self._end_timing(queue)
             return [(e.profile.end - e.profile.start) * 1e-9 if e else 0.0 for e in events]
+
+    def _end_timing(self, queue: cl.CommandQueue) -> None:
+        interruptibly(queue.finish)
+        self._timing = None
 
     def _borrow(self, buffer: Any, nbytes: int) -> Memory:
         if not isinstance(buffer, cl.MemoryObjectHolder) or buffer.context != self.queue.context:
@@ -179,8 +196,7 @@ class OpenCLDevice(Device):
         session = self._session
         # A direct write waits for the queue, which is what marking it is meant to avoid.
         if self.kind == "gpu" or not self._latest_mark.done:
-            with self._turn:
-                session.staging.upload(handle, offset, address, nbytes)
+            holding(self._turn, session.upload, handle, offset, address, nbytes)
         else:
             write = self._api.clEnqueueWriteBuffer
             api.check(self._transfer(write, handle, offset, address, nbytes), "uploading")
@@ -196,30 +212,25 @@ class OpenCLDevice(Device):
         queue, position = self._session.queue_handle, self.backlog.queued
         if self.backlog.is_long(position) or not self._latest_mark.done:
             self._wait()
-        with self._turn:
-            status = call(queue, handle, True, offset, nbytes, address, *_NO_EVENTS)
+        status = holding(
+            self._turn, call, queue, handle, True, offset, nbytes, address, *_NO_EVENTS
+        )
         self.backlog.reach(position)
         return status
 
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
         transfer = self._session.queue_handle, source, destination, start, to, nbytes
-        with self._turn:
-            api.check(self._api.clEnqueueCopyBuffer(*transfer, *_NO_EVENTS), "copying")
+        status = holding(self._turn, self._api.clEnqueueCopyBuffer, *transfer, *_NO_EVENTS)
+        api.check(status, "copying")
 
     def _zero(self, handle: int, nbytes: int) -> None:
         pattern = bytes(math.gcd(nbytes, 16))  # Some drivers fill one pattern at a time.
         fill = self._session.queue_handle, handle, pattern, len(pattern), 0, nbytes
-        with self._turn:
-            api.check(self._api.clEnqueueFillBuffer(*fill, *_NO_EVENTS), "zeroing")
+        api.check(holding(self._turn, self._api.clEnqueueFillBuffer, *fill, *_NO_EVENTS), "zeroing")
 
     def _wait(self) -> None:
         finish = partial(self._api.clFinish, self._session.queue_handle)
         api.check(self.backlog.wait(self.backlog.queued, finish), "waiting for kernels")
-
-
-def _enqueue_with_event(queue: cl.CommandQueue, launch: Launch) -> cl.Event | None:
-    event = enqueue_with_event(c_void_p(queue.int_ptr), launch)
-    return cl.Event.from_int_ptr(event, retain=False) if event else None
 
 
 def on_queue(queue: Any) -> OpenCLDevice:

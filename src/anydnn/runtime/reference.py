@@ -12,7 +12,7 @@ import numpy as np
 from anydnn.errors import OutOfMemoryError, UnsupportedError
 from anydnn.kernels.source import Source
 from anydnn.runtime.device import Device
-from anydnn.runtime.launch import Launch
+from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Pool
 from anydnn.target import Target
 
@@ -35,10 +35,10 @@ class ReferenceDevice(Device):
     def kernel(self, source: Source) -> Launch:
         _refuse()
 
-    def replay(self, launches: Sequence[Launch]) -> None:
+    def replay(self, launches: Sequence[Launch], effects: Effects = ()) -> None:
         _refuse()
 
-    def time(self, launches: Sequence[Launch]) -> list[float]:
+    def time(self, launches: Sequence[Launch], effects: Effects = ()) -> list[float]:
         _refuse()
 
     def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:

@@ -14,6 +14,7 @@ from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
 from anydnn.runtime.device import Device
 from anydnn.runtime.drivers import Listing, listings
+from anydnn.runtime.locks import holding
 from anydnn.runtime.reference import ReferenceDevice
 
 INSTALL_ADVICE = (
@@ -91,13 +92,11 @@ def _working(candidates: Iterable[Listing]) -> Iterator[Device]:
 
 def _listings() -> tuple[Listing, ...]:
     api.refuse_if_forked()
-    with _lock:
-        return listings()
+    return holding(_lock, listings)
 
 
 def _verdict(listing: Listing) -> Device | SkippedDevice:
-    with _lock:
-        return _tested(listing)
+    return holding(_lock, _tested, listing)
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 
 import numpy as np
 import pyopencl as cl
@@ -13,7 +12,10 @@ from anydnn.runtime.event import Event
 
 
 class StagingRing:
-    """Fills its segments in turn, and waits only on coming round to one still being read."""
+    """Fills its segments in turn, and waits only on coming round to one still being read.
+
+    Only one thread may use it at a time.
+    """
 
     def __init__(
         self, queue: cl.CommandQueue, segment_bytes: int = 8 * 2**20, segments: int = 8
@@ -23,7 +25,6 @@ class StagingRing:
         self._drained: list[Event | None] = [None] * segments
         self._segment = 0
         self._used = 0
-        self._lock = threading.Lock()
         size = segment_bytes * segments
         with api.translated("pinning host memory"):
             self._buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
@@ -34,13 +35,12 @@ class StagingRing:
 
     def upload(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         write, queue = api.library().clEnqueueWriteBuffer, self._queue.int_ptr
-        with self._lock:
-            for start in range(0, nbytes, self._segment_bytes):
-                size = min(self._segment_bytes, nbytes - start)
-                staged = self._reserve(size)
-                ctypes.memmove(staged, address + start, size)
-                status = write(queue, handle, False, offset + start, size, staged, 0, None, None)
-                api.check(status, "uploading")
+        for start in range(0, nbytes, self._segment_bytes):
+            size = min(self._segment_bytes, nbytes - start)
+            staged = self._reserve(size)
+            ctypes.memmove(staged, address + start, size)
+            status = write(queue, handle, False, offset + start, size, staged, 0, None, None)
+            api.check(status, "uploading")
 
     def _reserve(self, nbytes: int) -> int:
         if self._used + nbytes > self._segment_bytes:
@@ -50,7 +50,7 @@ class StagingRing:
                 self._queue.flush()
                 if (event := self._drained[following]) and not event.done:
                     event.wait()
-            self._segment, self._used = following, 0
+            vars(self).update(_segment=following, _used=0)  # Both or neither.
         address = self._address + self._segment * self._segment_bytes + self._used
         self._used += -(-nbytes // 256) * 256  # Copy engines are fastest from aligned addresses.
         return address

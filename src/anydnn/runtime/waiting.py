@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import _thread
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -14,24 +14,37 @@ _SHORT_SECONDS = 0.25
 _MOST_GROWTH = 4
 
 
-def in_background(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Unlike an executor's, this thread holds up neither an interrupted caller nor the exit."""
-    future: Future[T] = Future()
+class Background(Generic[T]):
+    """A call on a thread of its own, which holds up neither an interrupted caller nor the exit.
 
-    def work() -> None:
+    Threads and futures wait on conditions, which an exception in the wrong place leaves locked.
+    """
+
+    def __init__(self, function: Callable[..., T], *arguments: Any) -> None:
+        self._error: BaseException | None = None
+        self._running = threading.Lock()
+        self._running.acquire()
+        _thread.start_new_thread(self._work, (function, arguments))
+
+    def _work(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
         try:
-            future.set_result(function(*arguments))
+            self._result = function(*arguments)
         except BaseException as error:
-            future.set_exception(error)
+            self._error = error
+        self._running.release()
 
-    threading.Thread(target=work, name="anydnn", daemon=True).start()
-    return future
+    def result(self) -> T:
+        """Waits for it. This can be asked only once."""
+        self._running.acquire()
+        if self._error:
+            raise self._error
+        return self._result
 
 
 def interruptibly(function: Callable[..., T], *arguments: Any) -> T:
     """On Ctrl-C the caller leaves at once. The call goes on, so it may borrow no host memory."""
-    if threading.current_thread() is threading.main_thread():
-        return in_background(function, *arguments).result()
+    if threading.get_ident() == threading.main_thread().ident:
+        return Background(function, *arguments).result()
     return function(*arguments)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from anydnn.errors import InputError
 from anydnn.graph.topology import Port
-from anydnn.network.feed import Tensor
+from anydnn.network.executable import Receipt
+from anydnn.network.feed import Tensor, checked_feed
 from anydnn.network.options import Options
 from anydnn.network.runner import Build, Runner, Stats
 from anydnn.network.store import WeightStore
@@ -19,29 +20,39 @@ from anydnn.runtime import DeviceArray, to_device
 MOST_EXACT_SHAPES = 4
 
 
+class _Runner(Runner):
+    def queue(self, feed: Mapping[str, DeviceArray], receipt: Receipt | None) -> dict[str, Any]:
+        tensors = checked_feed(self.inputs, feed, self.device)
+        outputs, _ = self._store.in_turn(self._run, tensors, False, receipt)
+        return {name: self._on_device(x) for name, x in outputs.items()}
+
+
 class Programs:
     def __init__(self, inputs: Mapping[str, Port], store: WeightStore, options: Options) -> None:
         self.stats = Stats()
-        self._last: Runner | None = None
+        self._last: _Runner | None = None
         self._inputs, self._store, self._options = inputs, store, options
         self._shapes: dict[Build, set[tuple[tuple[int, ...], ...]]] = {}
-        self._runners: dict[Build, dict[tuple[Port, ...], Runner]] = {}
+        self._runners: dict[Build, dict[tuple[Port, ...], _Runner]] = {}
 
-    def run(self, build: Build, feed: Mapping[str, Tensor]) -> dict[str, Any]:
+    def run(
+        self, build: Build, feed: Mapping[str, Tensor], receipt: Receipt | None = None
+    ) -> dict[str, Any]:
         """Queues a graph, and returns its outputs as device arrays."""
         shapes, runners = self._shapes.setdefault(build, set()), self._runners.setdefault(build, {})
         if len(shapes) <= MOST_EXACT_SHAPES:
-            shapes.add(tuple(x.shape for x in feed.values()))
-            if len(shapes) > MOST_EXACT_SHAPES:
+            shape = tuple(x.shape for x in feed.values())
+            if len(shapes) == MOST_EXACT_SHAPES and shape not in shapes:
                 runners.clear()
+            shapes.add(shape)
         ports = tuple(self._inputs.get(name) or self._port(name, feed) for name in feed)
         if ports not in runners:
             is_exact = self._options.exact_shapes or len(shapes) <= MOST_EXACT_SHAPES
             options = replace(self._options, exact_shapes=is_exact)
-            runners[ports] = Runner(ports, build, self._store, options)
-            runners[ports].stats = self.stats
+            runners[ports] = _Runner(ports, build, self._store, options)
         self._last = runners[ports]
-        return self._last.run({port.name: self._uploaded(port, feed[port.name]) for port in ports})
+        self._last.stats = self.stats
+        return self._last.queue({p.name: self._uploaded(p, feed[p.name]) for p in ports}, receipt)
 
     def last(self) -> Runner:
         if self._last is None:
