@@ -96,3 +96,10 @@ def smallest_target(target):
         max_argument_bytes=1024,
         float64=False,
     )
+
+
+def assert_alike(got, wanted, tolerance):
+    """The same NaNs and infinities, and a small relative error in the rest."""
+    is_number = np.isfinite(wanted)
+    np.testing.assert_array_equal(np.where(is_number, 0, got), np.where(is_number, 0, wanted))
+    assert error(got[is_number], wanted[is_number]) <= tolerance

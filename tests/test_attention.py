@@ -5,7 +5,7 @@ import pytest
 
 import anydnn
 from anydnn import ops
-from tests.support import Case, error, members, noise, short_id
+from tests.support import Case, assert_alike, error, members, noise, short_id
 
 LOWEST = np.finfo(np.float32).min
 TOLERANCES = {"float32": 3e-6, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -114,6 +114,23 @@ def test_a_nan_or_an_empty_row_shows_as_it_would_unfused(device, form, dtype):
     network = anydnn.Network(t, device=device, kernels={"attention": form})
     y = network.run(dict(zip("qkv", arrays, strict=True)))["y"].astype(np.float32)
     assert (np.isnan(y) == np.isin(np.arange(16), [3, 7, 9])[:, None]).all()
+
+
+@each_form
+def test_replacing_nan_weights_hides_no_value_that_is_not_finite(device, form, dtype):
+    t, arrays, mask = anydnn.Topology(), operands(16, 70, 16, 16, dtype), np.zeros((16, 70), "f")
+    mask[3], mask[7, 66], mask[9, 2] = -np.inf, np.nan, np.inf
+    arrays[2][..., 5, 4], arrays[2][..., 69, 11] = np.nan, np.inf
+    q, k, v = (t.input(name, x.shape, dtype) for name, x in zip("qkv", arrays, strict=True))
+    weights = ops.softmax(q @ k.transpose(0, 1, 3, 2) / 4 + mask).astype(dtype)
+    t.output("y", ops.where(ops.isnan(weights), 0, weights) @ v)
+    network = anydnn.Network(t, device=device, kernels={"attention": form})
+    y = network.run(dict(zip("qkv", arrays, strict=True)))["y"].astype(np.float32)
+    assert network.stats.kernels == 1
+    with np.errstate(invalid="ignore"):
+        weights = by_formula(*arrays[:2], np.eye(70), mask)
+        wanted = np.nan_to_num(weights) @ arrays[2].astype(np.float64)
+    assert_alike(y, wanted, TOLERANCES[dtype])
 
 
 @each_form

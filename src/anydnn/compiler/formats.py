@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from anydnn.compiler.markers import Attend, Part, Weight
+from anydnn.compiler.markers import Attend, Part, Redone, Weight
 from anydnn.expr.index import product
 from anydnn.expr.size import Shape, indices_of, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce
@@ -62,7 +62,7 @@ def _preference(node: Node, value: Value, given: Sequence[_Preference]) -> _Pref
         best = max(zip(spans, given, strict=True), key=lambda pair: (pair[0], pair[1].firmness))[1]
         firmness = best.firmness if len(best.order) == value.ndim else 0
         return _Preference(firmness, _widened(best.order, value.ndim))
-    if not isinstance(op, View | Reduce | Gather):
+    if not isinstance(op, View | Reduce | Gather | Redone):
         return _Preference(
             2 if isinstance(op, Matmul | Attend) else 1 if node.operands else 0, plain
         )

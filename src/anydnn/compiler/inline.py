@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from anydnn.compiler.homes import Buffers
-from anydnn.compiler.markers import Recomputed
+from anydnn.compiler.markers import Blanked, Recomputed, Redone
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, Symbol
+from anydnn.expr.index import Index, Symbol, Variable
 from anydnn.expr.scalar import Scalar
-from anydnn.expr.size import index_of
+from anydnn.expr.size import index_of, indices_of
 from anydnn.graph.compute import Bitcast, Cast, CheckIndex, Elementwise, Gather, Map, Select
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Constant, Iota, SizeValue
@@ -60,6 +60,12 @@ class Inliner:
                     for x in operands
                 )
                 return self._elementwise(value, list(inputs), conditions)
+            case Blanked():
+                inside = scalar.holds(op.conditions(at, value.shape))
+                zero = scalar.literal(0, value.dtype)
+                return scalar.select(inside, self.element(operands[0], at, conditions), zero)
+            case Redone():
+                return self._redone(value, at, conditions)
             case View():
                 filler = scalar.literal(op.fill, dtypes.computed_as(value.dtype))
                 (x,) = operands
@@ -105,6 +111,14 @@ class Inliner:
             op.message or f"an index is out of range for an axis of size {op.size}",
         )
         return scalar.check(inputs[0], index_of(op.size), conditions, self.buffers.fault_word, code)
+
+    def _redone(self, value: Value, at: At, conditions: Conditions) -> Scalar:
+        product, a, b = value.operands
+        summed = [Variable(f"term{n}", size) for n, size in enumerate(indices_of(b.shape[:-1]))]
+        k = tuple(axis.index for axis in summed)
+        left = self.element(a, (*at[:-1], *k), conditions)
+        term = scalar.call("multiply", left, self.element(b, (*k, at[-1]), conditions))
+        return scalar.redone(self.element(product, at, conditions), term, summed)
 
     def _either(
         self, value: Value, at: At, outer: Conditions, own: Conditions, otherwise: Scalar

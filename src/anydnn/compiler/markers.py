@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from anydnn.graph.movement import Arrange
+import numpy as np
+
+from anydnn.expr.size import Shape
+from anydnn.graph.movement import Arrange, At, Conditions, View
 from anydnn.graph.node import CoreOp, Label, Op, TensorType, Value
-from anydnn.tensor.dtype import DType, float32
+from anydnn.tensor.dtype import Array, DType, float32
 from anydnn.tensor.layout import Layout
 
 
@@ -48,6 +51,38 @@ class Part(Placed):
 
 class KernelEnd(Arrange):
     """A value that takes a kernel of its own, which can write it, and an epilogue, anywhere."""
+
+
+@dataclass(frozen=True)
+class Blanked(View):
+    """Zeros in place of each line's elements from `length` on. Unlike padding, those exist, so a
+    kernel may load whole vectors across them."""
+
+    length: int
+
+    def result_type(self, x: Value) -> TensorType:
+        return x.shape, x.dtype
+
+    def evaluate(self, x: Array) -> Array:
+        return np.where(np.arange(x.shape[-1]) < self.length, x, 0)
+
+    def source(self, at: At, shape: Shape) -> At:
+        return at
+
+    def conditions(self, at: At, shape: Shape) -> Conditions:
+        return (self.length - 1 - at[-1],)
+
+
+@dataclass(frozen=True)
+class Redone(CoreOp):
+    """A product that was computed by a shortcut, and then its two factors: a (..., k...) and
+    b (k..., n). Each element that came out NaN or infinite is summed again, term by term."""
+
+    def result_type(self, product: Value, a: Value, b: Value) -> TensorType:
+        return product.shape, product.dtype
+
+    def evaluate(self, product: Array, a: Array, b: Array) -> Array:
+        return np.where(np.isfinite(product), product, np.tensordot(a, b, b.ndim - 1))
 
 
 @dataclass(frozen=True)

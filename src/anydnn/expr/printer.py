@@ -183,7 +183,7 @@ class Printer:
 
     def scalar(self, x: Scalar) -> str:
         if x not in self._names:
-            for step in scalar.operands_first([x]):
+            for step in scalar.operands_first([x], into_sums=False):
                 if step.kind == "literal":
                     self._names[step] = c_literal(step.detail, step.dtype)
                 elif step.kind == "parameter":
@@ -210,6 +210,8 @@ class Printer:
                 return self._select(x.operands[0], chosen, other, x.dtype)
             case "check":
                 return self._check(x, width)
+            case "redone":
+                return self._redone(x, width)
         source, operands = x.operands[0].dtype, [self.vector(y, width) for y in x.operands]
         match x.kind:
             case "round":
@@ -249,6 +251,20 @@ class Printer:
         word = f"(__global int *){self.signature.pointer(fault, writes=True)}"
         self.lines.append(f"if ({'any' if width > 1 else ''}{bad}) atomic_max({word}, {code});")
         return f"max(min({wrapped}, {extent} - 1), ({result})0)"
+
+    def _redone(self, x: Scalar, width: int) -> str:
+        first, result = self.vector(x.operands[0], width), c_type(x.dtype, width)
+        is_spoilt = self._define(c_type(_INT32, width), f"{first} - {first} != 0")
+        total, outside = f"total{len(self.lines)}", dict(self._names)
+        self.lines += [f"{result} {total} = 0;", f"if ({'any' * (width > 1)}({is_spoilt}))"]
+        for axis in x.detail:
+            name = self._names[axis] = axis.name
+            steps = f"index_t {name} = 0; {name} < {self.index(axis.extent)}; {name}++"
+            self.lines.append(f'_Pragma("unroll 1") for ({steps}) {{')
+        term = self.vector(x.operands[1], width)
+        self.lines.append(f"{total} += {term}; {'}' * len(x.detail)}")
+        self._names = outside
+        return f"{is_spoilt} ? {total} : {first}"
 
     def _load(self, buffer: Buffer, offset: Index, conditions: Sequence[Index], width: int) -> str:
         pointer, stored = self.signature.pointer(buffer), stored_dtype(buffer.dtype)

@@ -25,6 +25,7 @@ Kind = Literal[
     "round",
     "bitcast",
     "check",
+    "redone",
 ]
 _BOOL, _FLOAT32 = np.dtype(bool), np.dtype(np.float32)
 
@@ -68,6 +69,8 @@ class Scalar:
         self.leaves: frozenset[Atom] = frozenset().union(
             *(operand.leaves for operand in operands), *map(index.leaves, indices)
         )
+        if kind == "redone":
+            self.leaves -= frozenset(detail)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -178,6 +181,11 @@ def check(
     return Scalar("check", x.dtype, [x, holds(conditions)], [extent], (fault, code))
 
 
+def redone(total: Scalar, term: Scalar, over: Sequence[index.Variable]) -> Scalar:
+    """`total` if it is finite, and otherwise the sum of `term` over these coordinates."""
+    return Scalar("redone", total.dtype, [total, term], detail=tuple(over))
+
+
 def _rebuild(x: Scalar, operands: Sequence[Scalar], indices: Sequence[Index]) -> Scalar:
     match x.kind:
         case "load":
@@ -203,7 +211,7 @@ def substitute(roots: Iterable[Scalar], values: Substitution) -> list[Scalar]:
     return [done[root] for root in roots]
 
 
-def operands_first(roots: Iterable[Scalar]) -> Iterator[Scalar]:
+def operands_first(roots: Iterable[Scalar], *, into_sums: bool = True) -> Iterator[Scalar]:
     seen: set[Scalar] = set()
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
@@ -212,7 +220,8 @@ def operands_first(roots: Iterable[Scalar]) -> Iterator[Scalar]:
             yield x
         elif x not in seen:
             seen.add(x)
-            stack += [(x, True), *((operand, False) for operand in reversed(x.operands))]
+            operands = x.operands if into_sums or x.kind != "redone" else x.operands[:1]
+            stack += [(x, True), *((operand, False) for operand in reversed(operands))]
 
 
 def lookups(position: Index) -> list[Lookup]:

@@ -59,6 +59,18 @@ def _coordinates(walks: Sequence[Walk]) -> dict[Atom, Index]:
     return {axis: position for walk in walks for axis, position in walk.coordinates.items()}
 
 
+def _before_zeros(x: Scalar, lane: Variable | None) -> tuple[Scalar, list[Index]]:
+    """If x is some lanes of a vector and then zeros: that vector, and where those lanes end."""
+    if lane and x.kind == "select" and x.operands[2] == scalar.literal(0, x.dtype):
+        condition, vector, _ = x.operands
+        ends = list(condition.indices)
+        if condition.kind == "holds" and all(
+            lane not in index.leaves(c + lane.index) for c in ends
+        ):
+            return vector, ends
+    return x, []
+
+
 def _indented(lines: Sequence[str]) -> list[str]:
     return ["  " + line for line in lines]
 
@@ -142,10 +154,11 @@ class KernelBuilder:
         to read; the others are zeros.
         """
         lane, (load,) = _lane(walks), scalar.substitute([value], _coordinates(walks))
+        load, ends = _before_zeros(load, lane)
         # Behind an edge, an index that comes from data would itself be read out of bounds.
         if load.kind != "load" or lane is None or len(scalar.loads([load])) > 1:
             return False
-        edges = [without_lane(edge, lane) for walk in walks for edge in walk.edges]
+        edges = [without_lane(edge, lane) for walk in walks for edge in walk.edges] + ends
         masks = [without_lane(condition, lane) for condition in load.indices[1:]]
         if access_pattern(load.indices[0], lane) != "aligned" or any(
             lane in index.leaves(c) for c in masks

@@ -1,7 +1,8 @@
 """Makes a convolution over few features, such as an image's three, load whole vectors.
 
 In channels-last a window's last axis and the features form one contiguous run. The input is stored
-once with its padding, and zero weights round that run up to a multiple of the vector width.
+once with its padding, and zero weights round that run up to a multiple of the vector width. The
+pixels under those are blanked as they are loaded, since an infinity times zero would be NaN.
 """
 
 from __future__ import annotations
@@ -10,15 +11,17 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
+from anydnn.compiler.markers import Blanked
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import ceil_divide
 from anydnn.graph import movement
+from anydnn.graph.compute import Matmul
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
-from anydnn.ops.convolution import correlate, correlate_with_gradient
+from anydnn.ops.convolution import correlate, correlate_with_gradient, from_pixel_matrix
 from anydnn.tensor.dtype import HALVES
 from anydnn.tensor.layout import Format, Padding
 
@@ -26,8 +29,7 @@ from anydnn.tensor.layout import Format, Padding
 def _extras(
     features: int, taps: int, stride: int, is_dense: bool, width: int, aligned: bool
 ) -> tuple[int, int]:
-    """The fewest features and taps to add. Extra taps read real neighbouring pixels, so an infinity
-    in the input turns one more output into NaN than it would otherwise."""
+    """The fewest features and taps to add."""
     fitting = (
         (f, t)
         for f, t in product(range(width), range(width if is_dense else 1))
@@ -48,6 +50,17 @@ def _padded_input(
     x = movement.pad(x, [(0, 0), (0, extra_features), *outer, (lower, upper + extra_taps + spare)])
     x = Arrange(Format.channels_last(x.ndim), required=True)(x)
     return movement.narrow(x, x.ndim - 1, 0, line)
+
+
+def _blanking(convolution: Value, real: int, extra: int) -> Value:
+    """Its product, with the last elements of each run of the windows blanked."""
+    (result,) = convolution.node.expansion
+    while not isinstance(result.op, Matmul):
+        (result,) = result.operands
+    patches, weights = result.operands
+    runs = patches.reshape(*patches.shape[:2], patches.shape[2] // (real + extra), real + extra)
+    product = result.op(Blanked(real)(runs).reshape(patches.shape), weights)
+    return from_pixel_matrix(product, convolution.shape)
 
 
 def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
@@ -73,7 +86,9 @@ def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
         given["padding"] = ((0, 0),) * (x.ndim - 2)
         if is_forward:
             zeros = [(0, 0), (0, extra_features), *[(0, 0)] * len(outer_taps), (0, extra_taps)]
-            return correlate.apply(given | {"weights": movement.pad(operands[1], zeros)})
+            widened = correlate.apply(given | {"weights": movement.pad(operands[1], zeros)})
+            depth = features + extra_features
+            return _blanking(widened, depth * taps, depth * extra_taps) if extra_taps else widened
         widened = correlate_with_gradient.apply(given | {"taps": (*outer_taps, taps + extra_taps)})
         return movement.narrow(movement.narrow(widened, 1, 0, features), x.ndim - 1, 0, taps)
 

@@ -2,7 +2,8 @@
 
 Along one axis, the inputs (d0 - d2, d1 + d2, d2 - d1, d3 - d1) are multiplied by the taps
 (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2). Of these products, the outputs are m0 + m1 + m2
-and m1 - m2 + m3. No output meets an input from outside its window, but an infinite one may be NaN.
+and m1 - m2 + m3. No output meets an input from outside its window. But infinities cancel to NaN on
+the way, so an output that is not finite is computed again, directly.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from operator import add
 
 import numpy as np
 
-from anydnn.compiler.markers import KernelEnd
+from anydnn.compiler.markers import KernelEnd, Redone
 from anydnn.compiler.rewrite import known_before_the_run, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import ceil_divide, count, same, same_shape
@@ -82,15 +83,18 @@ def _convolve(x: Value, weights: Value, padding: Padding) -> Value:
     height, width = (size + a + b - 2 for size, (a, b) in zip(sizes, padding, strict=True))
     down, across = ceil_divide(height, 2), ceil_divide(width, 2)
     spare = 2 * down - height, 2 * across - width
-    padding = tuple((a, b + more) for (a, b), more in zip(padding, spare, strict=True))
-    tiles = spatial.windows(spatial.channels_last(x), (4, 4), (2, 2), (1, 1), padding)
+    margins = tuple((a, b + more) for (a, b), more in zip(padding, spare, strict=True))
+    x, taps = spatial.channels_last(x), weights.transpose(2, 3, 1, 0)
+    tiles = spatial.windows(x, (4, 4), (2, 2), (1, 1), margins)
     inputs = _transformed_inputs(tiles.transpose(4, 5, 0, 2, 3, 1))
     products = compute.Matmul(float32)(
         inputs.reshape(16, batch * down * across, depth),
-        _transformed_taps(weights.transpose(2, 3, 1, 0)).reshape(16, depth, features),
+        _transformed_taps(taps).reshape(16, depth, features),
     )
     y = _outputs(products.reshape(4, 4, batch, down, across, features)).transpose(2, 3, 0, 4, 1, 5)
     y = y.reshape(batch, 2 * down, 2 * across, features)[:, :height, :width]
+    patches = spatial.windows(x, (3, 3), (1, 1), (1, 1), padding).transpose(0, 2, 3, 4, 5, 1)
+    y = Redone()(y, patches, Arrange(Format.row_major(4), required=True)(taps))
     return KernelEnd(Format.channels_last(4))(y.transpose(0, 3, 1, 2))
 
 

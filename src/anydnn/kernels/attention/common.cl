@@ -11,4 +11,7 @@
 #define ORIGIN(highest) ((highest) == -INFINITY ? 0.0f : (highest))
 
 // A row's softmax is all NaN or has none: its sum is NaN, or zero because every score was masked.
-#define NORMALISED(total, sum) (!SOFTMAX ? (total) : ZEROES_NAN_ROWS && !((sum) > 0) ? 0.0f : (total) * (1 / (sum)))
+// Where zeros replace such a row, its totals are kept free of those NaNs. Times zero, they are then
+// NaN just where a value is not finite, as the product with the zeros would be.
+#define WEIGHT(power) (ZEROES_NAN_ROWS ? fmax(power, 0.0f) : (power))
+#define NORMALISED(total, sum) (!SOFTMAX ? (total) : (total) * (ZEROES_NAN_ROWS && !((sum) > 0) ? 0.0f : 1 / (sum)))

@@ -57,9 +57,9 @@ KERNEL(1) ENTRY(PARAMETERS) {
       for (int column = 0; column < count; column++) next = weights[column][j] > next ? weights[column][j] : next;
       for (int column = 0; column < count; column++) {
         const vector_t powers = exp(weights[column][j] - ORIGIN(next));
-        sum += powers, weights[column][j] = HAS_FACTOR ? powers * factors[column][j] : powers;
+        sum += powers, weights[column][j] = HAS_FACTOR ? WEIGHT(powers) * factors[column][j] : WEIGHT(powers);
       }
-      decay[j] = exp(highest[j] - ORIGIN(next));
+      decay[j] = WEIGHT(exp(highest[j] - ORIGIN(next)));
       highest[j] = next, sums[j] = sums[j] * decay[j] + sum;
 #endif
     }

@@ -83,13 +83,13 @@ INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t
     }
 #if SOFTMAX
     const float next = fmax(highest[lower], across_row(false, across_vectors(false, scores[0][0], scores[1][0])));
-    const float decay = EXP(highest[lower] - ORIGIN(next));
+    const float decay = WEIGHT(EXP(highest[lower] - ORIGIN(next)));
     UNROLL for (int run = 0; run < 2; run++) scores[run][0] = run < runs ? exp_of_run(scores[run][0] - ORIGIN(next)) : 0;
     highest[lower] = next, sums[lower] = sums[lower] * decay + across_vectors(true, scores[0][0], scores[1][0]);
     UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
 #endif
     UNROLL for (int run = 0; run < 2; run++)
-      weights[lower][run] = as_uint4(NARROW(HAS_FACTOR ? scores[run][0] * scores[run][1] : scores[run][0]));
+      weights[lower][run] = as_uint4(NARROW(HAS_FACTOR ? WEIGHT(scores[run][0]) * scores[run][1] : WEIGHT(scores[run][0])));
   }
 
   UNROLL for (uint k = 0; k < STEP / 16; k++)

@@ -57,11 +57,11 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
     }
     across_rows(false, next, left + down * PITCH, across);
     UNROLL for (int i = 0; i < 4; i++) {
-      const float decay = exp(highest[i] - ORIGIN(next[i]));
+      const float decay = WEIGHT(exp(highest[i] - ORIGIN(next[i])));
       const float4 powers = exp(scores[i][0] - ORIGIN(next[i]));
       highest[i] = next[i], sums[i] = sums[i] * decay + (powers.s0 + powers.s1 + powers.s2 + powers.s3);
       UNROLL for (int block = 0; block < BLOCKS; block++) totals[i][block] *= decay;
-      scores[i][0] = HAS_FACTOR ? powers * scores[i][1] : powers;
+      scores[i][0] = HAS_FACTOR ? WEIGHT(powers) * scores[i][1] : WEIGHT(powers);
     }
 #endif
 

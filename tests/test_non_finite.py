@@ -1,0 +1,59 @@
+"""NaN and infinity reach exactly the outputs that the definition gives them, in each fast form."""
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn import ops
+from tests.support import assert_alike, convolve, noise
+
+SPECIALS = [np.nan, np.inf, -np.inf]
+
+
+def convolved(x, weights, stride, padding, **options):
+    t = anydnn.Topology()
+    given = t.input("x", x.shape)
+    t.output("y", ops.convolution(given, t.variable("w", weights), None, stride, padding))
+    with np.errstate(invalid="ignore"):
+        wanted = convolve(x, weights, stride, padding, [1] * len(stride), 1)
+    network = anydnn.Network(t, **options)
+    return network, network.run({"x": x})["y"], wanted
+
+
+@pytest.mark.parametrize("portable", [False, True])
+def test_a_causal_convolution_does_not_see_a_nan_in_the_future(each_device, portable):
+    x = noise(1, 1, 40)
+    x[0, 0, 16] = np.nan
+    _, y, wanted = convolved(
+        x, noise(5, 1, 3), [1], [(2, 0)], device=each_device, portable=portable
+    )
+    assert np.isnan(y).any((0, 1)).nonzero()[0].tolist() == [16, 17, 18]
+    assert_alike(y, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+@pytest.mark.parametrize(
+    ("features", "taps", "stride"), [(3, 7, 2), (3, 3, 1), (1, 5, 4), (6, 3, 2)]
+)
+def test_convolutions_over_few_features(device, features, taps, stride, precision):
+    x = noise(3, features, 21, 26)
+    x[range(3), -1, 9, [0, 12, 25]] = SPECIALS
+    weights, padding = noise(24, features, taps, taps), [(taps // 2, taps // 2)] * 2
+    _, y, wanted = convolved(x, weights, [stride] * 2, padding, device=device, precision=precision)
+    assert_alike(y, wanted, 2e-3 if precision else 1e-5)
+
+
+@pytest.mark.parametrize("spoilt", ["input", "weights", "neither"])
+def test_winograds_form(each_device, spoilt):
+    x, weights = noise(2, 128, 13, 11), noise(132, 128, 3, 3)
+    if spoilt == "input":
+        x[0, 7, 4, 5], x[0, 9, 5, 7], x[1, 0, 12, 10], x[1, 3, 0, 0] = np.inf, *SPECIALS
+        weights[5, 7, 1, 1] = 0
+    elif spoilt == "weights":
+        weights[[0, 64, 131], 3, 1, [0, 1, 2]] = SPECIALS
+    else:  # The transforms overflow, though no term or sum of the definition does.
+        x[0, 0, 4, 4], x[0, 0, 4, 6], weights = 3e38, -3e38, weights / 64
+    network, y, wanted = convolved(x, weights, [1, 1], [(1, 1)] * 2, device=each_device)
+    assert_alike(y, wanted, 1e-5)
+    flops = sum(kernel["flops"] for kernel in network.plan()["kernels"])
+    assert each_device.kind != "cpu" or flops < 0.6 * 2 * wanted.size * 128 * 9
