@@ -26,6 +26,7 @@ from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.weights import extract_weights
+from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
 from anydnn.compiler.program import Implementation, Program, Read, Stage, Step
@@ -41,12 +42,11 @@ Pass = Callable[[Graph, Settings], Graph]
 
 ALWAYS, WHEN_OPTIMIZING = True, False
 PASSES: tuple[tuple[Pass, bool], ...] = (
-    (expand_primitives, ALWAYS),
     (simplify, WHEN_OPTIMIZING),
     (fold_scales, WHEN_OPTIMIZING),
+    (drop_centres, WHEN_OPTIMIZING),
     (widen_thin_inputs, WHEN_OPTIMIZING),
     (use_winograd, WHEN_OPTIMIZING),
-    (drop_centres, WHEN_OPTIMIZING),
     (expand_whole_primitives, ALWAYS),
     (remove_empty_tensors, ALWAYS),
     (simplify, WHEN_OPTIMIZING),
@@ -63,13 +63,16 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
 def compile_graph(
     graph: Graph, settings: Settings, after_pass: Callable[[str, Graph], None] | None = None
 ) -> Program:
-    if after_pass:
-        after_pass("as_written", graph)
+    after_pass = after_pass or (lambda name, graph: None)
+    after_pass("as_written", graph)
+    graph = expand_primitives(graph, settings)
+    after_pass("expand_primitives", graph)
+    graph, settings = keep_delicate_values_wide(graph, settings)
+    after_pass("keep_delicate_values_wide", graph)
     for run_pass, is_required in PASSES:
         if is_required or settings.optimize:
             graph = run_pass(graph, settings)
-            if after_pass:
-                after_pass(run_pass.__name__, graph)
+            after_pass(run_pass.__name__, graph)
 
     buffers = Buffers(choose_formats(graph.nodes()), storage_types(graph, settings))
     stored = choose_stored(graph, buffers.formats, buffers.types, settings)

@@ -7,74 +7,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from anydnn.compiler.markers import Attend, Delivery, Part, Weight
-from anydnn.compiler.rewrite import SEALED, factors_of, keeps_elements
+from anydnn.compiler.delicacy import Delicacy, has_halves
+from anydnn.compiler.markers import Delivery, Part, Weight
+from anydnn.compiler.rewrite import SEALED, factors_of
 from anydnn.compiler.settings import Settings
-from anydnn.expr.size import same
-from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Map, Reduce
+from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
-from anydnn.graph.movement import Concat, View, Window
+from anydnn.graph.movement import Concat, View
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
-_AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
-_DIVIDING = ("divide", "divide_to_nearest")
-_TAMING = (*_DIVIDING, "tanh", "erf", "erf_plus_one", "log", "log1p", "log2", "sqrt", "rsqrt")
-
-
-def _is_function(node: Node, *names: str) -> bool:
-    return isinstance(node.op, Map) and node.op.function in names
-
-
-def _is_square(node: Node) -> bool:
-    return _is_function(node, "multiply") and node.operands[0] is node.operands[1]
-
-
-def _needing_float32(nodes: Sequence[Node]) -> set[Value]:
-    """Statistics, what lies between a square or an exp and its sum, and a softmax's scores."""
-    amplified: set[Value] = set()
-    windowed: set[Value] = set()
-    statistics: set[Value] = set()
-    for node in nodes:
-        value, is_pointwise = node.results[0], isinstance(node.op, Elementwise | View)
-        grows = _is_square(node) or _is_function(node, *_AMPLIFYING)
-        if grows or (
-            is_pointwise
-            and not _is_function(node, *_TAMING)
-            and amplified.intersection(node.operands)
-        ):
-            amplified.add(value)
-        if isinstance(node.op, Window) or (is_pointwise and windowed.intersection(node.operands)):
-            windowed.add(value)
-        if isinstance(node.op, Reduce):
-            if node.operands[0] not in windowed or node.operands[0] in amplified:
-                statistics.add(value)
-        elif isinstance(node.op, Attend):
-            statistics.update(x for x in node.results if same(x.shape[2], 1))
-        elif is_pointwise:
-            aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]
-            if aligned and statistics.issuperset(aligned):
-                statistics.add(value)
-
-    summed: set[Value] = set()
-    scores: set[Value] = set()
-    for node in reversed(nodes):
-        value, is_pointwise = node.results[0], isinstance(node.op, Elementwise | View)
-        if isinstance(node.op, Reduce) or (is_pointwise and value in summed and value in amplified):
-            summed.update(node.operands)
-        # A mask's lowest float must survive until the row's maximum has been subtracted.
-        is_softmax = _is_function(node, "exp") and _is_function(node.operands[0].node, "subtract")
-        if (is_softmax and value in summed) or (is_pointwise and value in scores):
-            scores.update(node.operands)
-        # A maximum that is compared with its candidates must equal one of them.
-        if _is_function(node, "equal"):
-            statistics.update(x for x in node.operands if isinstance(x.op, Reduce))
-    # What a product reads has to fit 16 bits in any case.
-    multiplied = {x for value in _factors(nodes) for x in value.operands}
-    return statistics | ((summed & amplified) - multiplied) | scores
+# A table with shorter rows holds coordinates, not embeddings.
+_SHORTEST_EMBEDDING = 17
 
 
 def _leading_to(updates: Iterable[Value]) -> set[Value]:
@@ -106,6 +53,7 @@ def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
             isinstance(node.op, Gather)
             and isinstance(node.operands[0].op, Weight)
             and node.operands[0].ndim > 1
+            and node.operands[0].shape[-1] >= _SHORTEST_EMBEDDING
         ):
             chosen.add(node.operands[0])
     downstream: set[Value] = set()
@@ -125,9 +73,32 @@ def _kept(nodes: Sequence[Node], settings: Settings) -> set[Value]:
     return kept
 
 
+def _read_by(products: Iterable[Node]) -> set[Value]:
+    nodes = in_order(
+        (x for node in products for x in factors_of(node)),
+        lambda node: node.operands if isinstance(node.op, View | Cast) else (),
+    )
+    return {value for node in nodes for value in node.results}
+
+
+def _needing_float32(graph: Graph, settings: Settings) -> set[Value]:
+    delicacy = Delicacy(graph)
+    products = (n for n in delicacy.nodes if n.label and n.label.id in settings.wide_products)
+    # A 16-bit result that is only moved loses nothing, and may be written where it belongs.
+    results = {
+        x
+        for x in delicacy.results
+        if not isinstance(x.op, Weight) and (x.dtype == dtypes.float32 or x in delicacy.computed_on)
+    }
+    wide = delicacy.values | delicacy.scores | results | _leading_to(graph.updates.values())
+    return (wide - _factors(delicacy.nodes)) | _read_by(products)
+
+
 def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
     nodes, precision = graph.nodes(), settings.precision
-    wide = (_needing_float32(nodes) | _leading_to(graph.updates.values())) - _factors(nodes)
+    if not (precision or has_halves(nodes)):
+        return {value: value.dtype for node in nodes for value in node.results}
+    wide = _needing_float32(graph, settings)
     narrowed = _worth_narrowing(nodes) - wide - _kept(nodes, settings) if precision else set()
     types: dict[Value, DType] = {}
     for node in nodes:

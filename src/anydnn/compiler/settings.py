@@ -35,6 +35,8 @@ class Settings:
     """Keeps written kernels from one process to the next, for this target and these sources."""
     chains: bool = True
     """Whether small kernels may share a launch, in which they cannot be timed apart."""
+    wide_products: frozenset[str] = frozenset()
+    """The ids of the products that the compiler has found to need float32."""
 
     @property
     def forced_templates(self) -> set[str]:
@@ -43,7 +45,11 @@ class Settings:
     def precision_of(self, label: Label | None) -> DType | None:
         name = label.id.removesuffix(":grad") if label else ""
         is_kept = any(name == p or fnmatchcase(name, p) for p in self.keep_float32)
-        return None if is_kept else self.precision
+        is_wide = label is not None and label.id in self.wide_products
+        return None if is_kept or is_wide else self.precision
+
+    def forces_product(self, label: Label | None) -> bool:
+        return "gemm" in self.kernels or (label is not None and label.id in self.kernels)
 
     def sums_in_epilogues(self, label: Label | None) -> bool:
         """Only the tensor-core members can, so no other may be forced."""

@@ -1,0 +1,348 @@
+"""Finds the values that 16 bits would spoil, by what each is and where it goes.
+
+An activation may lose its last digits. An angle, an index or a coordinate may not, since what
+follows needs its absolute value; and a sum or a square may not fit, though what follows would.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from enum import Flag, auto
+from functools import cached_property
+
+from anydnn.compiler.markers import Attend, Weight
+from anydnn.compiler.rewrite import factors_of, keeps_elements
+from anydnn.expr.functions import FUNCTIONS
+from anydnn.expr.size import count, same
+from anydnn.graph.compute import Cast, Elementwise, Gather, Map, Reduce, Scan, Scatter, Select, Sort
+from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.leaves import Constant, Input, Iota, SizeValue, Variable, is_weak
+from anydnn.graph.movement import Concat, Packed, Slice, Unwindow, View, Window
+from anydnn.graph.node import Node, Value
+from anydnn.graph.primitive import Call
+from anydnn.graph.trace import Graph
+from anydnn.ops.convolution import correlate, correlate_with_gradient
+from anydnn.tensor import dtype as dtypes
+
+_AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
+_DIVIDING = ("divide", "divide_to_nearest")
+_TAMING = (*_DIVIDING, "tanh", "erf", "erf_plus_one", "log", "log1p", "log2", "sqrt", "rsqrt")
+_PERIODIC = ("sin", "cos", "tan", "fmod")
+_ROUNDING = ("floor", "ceil", "trunc", "round")
+_ON_BITS = ("and", "or", "xor", "shift_left", "shift_right")
+
+# A product of so few terms is geometry, not a layer: it spreads positions over rates, or moves
+# points. Only as a part of a result, it counts up to the four coordinates of a point in space.
+_FEW_TERMS, _COORDINATES = 16, 4
+_MANY_TERMS = 64
+
+
+class _Origin(Flag):
+    """What a value is made from, besides single numbers."""
+
+    NUMBERS = 0
+    COUNTS = auto()
+    TABLES = auto()
+    DATA = auto()
+
+
+def _is_function(node: Node, *names: str) -> bool:
+    return isinstance(node.op, Map) and node.op.function in names
+
+
+def _is_pointwise(node: Node) -> bool:
+    return isinstance(node.op, Elementwise | View | Loop | Cond | Carried)
+
+
+def _is_wide_integer(x: Value) -> bool:
+    return dtypes.is_integer(x.dtype) and x.dtype.itemsize >= 4
+
+
+def has_halves(nodes: Sequence[Node]) -> bool:
+    return any(x.dtype in dtypes.HALVES for node in nodes for x in node.results)
+
+
+def factors(node: Node) -> Sequence[Value]:
+    """As `factors_of`, but also of a convolution that is still whole."""
+    if isinstance(node.op, Call) and node.op.primitive in (correlate, correlate_with_gradient):
+        return node.operands
+    return factors_of(node)
+
+
+def _terms(node: Node) -> float:
+    """In each sum of a product or a reduction."""
+    if isinstance(node.op, Reduce):
+        terms = count(node.operands[0].shape[axis] for axis in node.op.axes)
+    elif isinstance(node.op, Call):
+        terms = count(node.operands[1].shape[1:])
+    else:
+        terms = node.operands[1].shape[1]
+    return terms if isinstance(terms, int) else math.inf
+
+
+def _base(x: Value) -> Value:
+    while isinstance(x.op, View | Cast):
+        x = x.operands[0]
+    return x
+
+
+def _slots(nodes: Iterable[Node]) -> list[tuple[list[Value], list[Value]]]:
+    """For each place through which a loop or a branch hands on: what enters, and what leaves."""
+    slots: list[tuple[list[Value], list[Value]]] = []
+    leaves: dict[tuple[object, int], list[Value]] = defaultdict(list)
+    for node in nodes:
+        if isinstance(node.op, Carried):
+            leaves[node.op.loop, node.op.position - 1] += node.results
+        elif isinstance(node.op, Loop):
+            initial, following, outputs = node.op.split(node.operands)
+            entering = [*map(list, zip(initial, following, strict=True)), *([x] for x in outputs)]
+            slots += [
+                (given, [result, *leaves[node.op.loop, n]])
+                for n, (given, result) in enumerate(zip(entering, node.results, strict=True))
+            ]
+        elif isinstance(node.op, Cond):
+            chosen = zip(*node.op.branches(node.operands), node.results, strict=True)
+            slots += [([a, b], [result]) for a, b, result in chosen]
+    return slots
+
+
+class Delicacy:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self.nodes = graph, graph.nodes()
+        self.slots = _slots(self.nodes)
+        self._entering = {x: entering for entering, leaving in self.slots for x in leaving}
+        self._values = [value for node in self.nodes for value in node.results]
+
+    @cached_property
+    def values(self) -> set[Value]:
+        """Those that keep float32's range and precision, even through a cast to 16 bits."""
+        found = self._positions | self._steering | self._statistics | self._outsized
+        return {x for x in found if x in self.computed_on or not isinstance(x.op, Cast)}
+
+    @cached_property
+    def products(self) -> set[Node]:
+        """Those that multiply such values, and are no layers of a network."""
+        found = set()
+        for node in filter(factors, self.nodes):
+            result = node.results[0]
+            if (
+                any(self._origins[x] == _Origin.COUNTS for x in factors(node))
+                or (result in self._steering and _terms(node) <= _FEW_TERMS)
+                or (result in self._angles and self._is_first(node))
+                or (result in self.results and _terms(node) <= _COORDINATES)
+            ):
+                found.add(node)
+        return found
+
+    @cached_property
+    def products_of_sums(self) -> set[Node]:
+        """Those whose factor is a long sum that nothing has divided, as in linear attention."""
+
+        def is_outsized(x: Value, node: Node) -> bool:
+            if isinstance(x.op, Reduce):
+                is_sum = x.op.combine == "add" and x in self._statistics
+                is_spread = isinstance(x.operands[0].op, Unwindow)
+                return is_sum and not is_spread and _terms(x.node) >= _MANY_TERMS
+            return self._multiplies_data(x.node) and self._multiplies_data(node)
+
+        return {n for n in self.nodes if any(is_outsized(_base(x), n) for x in factors(n))}
+
+    @cached_property
+    def scores(self) -> set[Value]:
+        """A softmax's, in which a mask's lowest float must survive until the maximum is taken."""
+        powers = (
+            x
+            for x in self._summed
+            if _is_function(x.node, "exp") and _is_function(x.operands[0].node, "subtract")
+        )
+        return self._behind(
+            (x.operands[0] for x in powers), lambda x: _is_pointwise(x.node) and bool(x.operands)
+        )
+
+    @cached_property
+    def results(self) -> set[Value]:
+        """What goes on to outputs alone, past every layer: a detector's coordinates, for one."""
+        layers = (n for n in self.nodes if factors(n) and _terms(n) > _COORDINATES)
+        feeding = [*(x for node in layers for x in node.operands), *self._graph.updates.values()]
+        return set(self._values) - self._behind(feeding, lambda x: True)
+
+    @cached_property
+    def computed_on(self) -> set[Value]:
+        """What arithmetic reads, as it is or after it has been moved and cast."""
+        moving = (View, Cast, Concat, Gather, Loop, Cond, Carried)
+        read = (x for n in self.nodes if not isinstance(n.op, moving) for x in n.operands)
+        truncated = (x for x in self._values if isinstance(x.op, Cast) and _is_wide_integer(x))
+        return self._behind([*read, *truncated], lambda x: isinstance(x.op, moving))
+
+    def _sources(self, x: Value) -> Sequence[Value]:
+        return self._entering.get(x, x.operands)
+
+    def _behind(self, ends: Iterable[Value], passes: Callable[[Value], bool]) -> set[Value]:
+        """These values, and the sources of each one found that `passes`."""
+        found = set(ends)
+        waiting = list(found)
+        while waiting:
+            if passes(x := waiting.pop()):
+                new = set(self._sources(x)) - found
+                found |= new
+                waiting += new
+        return found
+
+    def _origin(self, x: Value, origins: dict[Value, _Origin]) -> _Origin:
+        op = x.op
+        if x.dtype == dtypes.bool_:
+            return _Origin.NUMBERS
+        if isinstance(op, Constant | Variable | Weight):
+            if x.dtype == dtypes.int64 and not is_weak(x):
+                return _Origin.COUNTS
+            return _Origin.NUMBERS if same(x.size, 1) else _Origin.TABLES
+        is_counter = isinstance(op, Input | Carried | Scan | Reduce) and _is_wide_integer(x)
+        if is_counter or isinstance(op, Iota | SizeValue | Sort):
+            return _Origin.COUNTS
+        if isinstance(op, Gather):
+            is_position = _Origin.COUNTS in origins[x.operands[0]]
+            return origins[x.operands[0]] if is_position else _Origin.DATA
+        if not x.operands or isinstance(op, Packed) or _is_function(x.node, *_ON_BITS):
+            return _Origin.DATA
+        origin = _Origin.NUMBERS
+        for source in self._sources(x):
+            origin |= origins[source]
+        is_deep = factors(x.node) and _terms(x.node) > _FEW_TERMS
+        if origin and (is_deep or _is_function(x.node, *_PERIODIC[:3])):
+            return _Origin.DATA
+        return origin
+
+    @cached_property
+    def _origins(self) -> dict[Value, _Origin]:
+        origins: dict[Value, _Origin] = {}
+        for x in self._values:
+            origins[x] = self._origin(x, origins)
+        return origins
+
+    @cached_property
+    def _positions(self) -> set[Value]:
+        """What is computed from counts and tables, and has met no data."""
+        return {
+            x
+            for x, origin in self._origins.items()
+            if _Origin.DATA not in origin
+            and (_Origin.COUNTS in origin or (origin and isinstance(x.op, Map)))
+        }
+
+    @cached_property
+    def _after_layers(self) -> set[Value]:
+        found: set[Value] = set()
+        for node in self.nodes:
+            if (factors(node) and _terms(node) > _FEW_TERMS) or found.intersection(node.operands):
+                found.update(node.results)
+        return found
+
+    def _is_first(self, product: Node) -> bool:
+        return self._after_layers.isdisjoint(product.operands)
+
+    def _multiplies_data(self, node: Node) -> bool:
+        is_product = bool(factors_of(node)) and not isinstance(node.op, Attend)
+        return is_product and all(
+            _Origin.DATA in self._origins[x] and not isinstance(_base(x).op, Variable | Weight)
+            for x in node.operands
+        )
+
+    @cached_property
+    def _angles(self) -> set[Value]:
+        def passes(x: Value) -> bool:
+            is_product = bool(factors(x.node))
+            return not is_product or _terms(x.node) <= _FEW_TERMS or self._is_first(x.node)
+
+        turning = (node for node in self.nodes if _is_function(node, *_PERIODIC))
+        return self._behind((x for node in turning for x in node.operands), passes)
+
+    @cached_property
+    def _steering(self) -> set[Value]:
+        """Angles, and all that decides an index, a size or a rounding, back to the layers."""
+        ends = [reading.value for reading in self._graph.readings]
+        compared: set[Value] = set()
+        for node in self.nodes:
+            op, result = node.op, node.results[0]
+            if isinstance(op, Gather | Scatter):
+                ends.append(node.operands[1])
+            elif isinstance(op, Sort) or _is_function(node, *_ROUNDING):
+                ends += node.operands
+            elif isinstance(op, Cast) and _is_wide_integer(result):
+                ends += filter(lambda x: dtypes.is_float(x.dtype), node.operands)
+            elif isinstance(op, Map) and FUNCTIONS[op.function].is_predicate:
+                # A number has been rounded as the 16-bit value that it is compared with was.
+                compared.update(x for x in node.operands if isinstance(x.op, Cast))
+        found = self._behind(ends, lambda x: not factors(x.node) or _terms(x.node) <= _FEW_TERMS)
+        return (found | self._angles) - compared
+
+    def _grows(self, node: Node) -> bool:
+        if _is_function(node, "multiply"):
+            first, second = node.operands
+            is_of_data = all(_Origin.DATA in self._origins[x] for x in node.operands)
+            return first is second or (is_of_data and same(first.size, second.size))
+        return _is_function(node, *_AMPLIFYING) or self._multiplies_data(node)
+
+    @cached_property
+    def _amplified(self) -> set[Value]:
+        """Squares, exponentials and products of data, until something brings them down again."""
+        found: set[Value] = set()
+        for x in self._values:
+            follows = _is_pointwise(x.node) and not _is_function(x.node, *_TAMING)
+            if self._grows(x.node) or (follows and found.intersection(self._sources(x))):
+                found.add(x)
+        return found
+
+    def _leading_to(self, is_end: Callable[[Node], bool]) -> set[Value]:
+        """The amplified values on their way to such nodes."""
+        ends = (x for node in filter(is_end, self.nodes) for x in node.operands)
+        found = self._behind(ends, lambda x: x in self._amplified and _is_pointwise(x.node))
+        return found & self._amplified
+
+    @cached_property
+    def _summed(self) -> set[Value]:
+        return self._leading_to(lambda node: isinstance(node.op, Reduce | Scan))
+
+    @cached_property
+    def _outsized(self) -> set[Value]:
+        """But what a product reads has to fit 16 bits in any case, and so does what leads to it."""
+        tamed = self._leading_to(lambda node: _is_function(node, *_TAMING))
+        read = self._behind(
+            (x for node in self.nodes for x in factors(node)),
+            lambda x: isinstance(x.op, View | Concat | Cast | Select),
+        )
+        return (self._summed | tamed) - read
+
+    @cached_property
+    def _statistics(self) -> set[Value]:
+        """Sums and extremes, but for those of pooling windows, and what is made of them alone."""
+        windowed: set[Value] = set()
+        found: set[Value] = set()
+        for node in self.nodes:
+            op, value, is_pointwise = node.op, node.results[0], _is_pointwise(node)
+            if isinstance(op, Window) or (is_pointwise and windowed.intersection(node.operands)):
+                windowed.add(value)
+            if isinstance(op, Reduce | Scan):
+                (x,) = node.operands
+                if x not in windowed or _is_function(x.node, *_AMPLIFYING) or _is_square(x):
+                    found.add(value)
+            elif isinstance(op, Attend):
+                found.update(x for x in node.results if same(x.shape[2], 1))
+            elif isinstance(op, Slice | Concat | Gather | Loop | Cond):
+                for x in node.results:
+                    moved = x.operands[:1] if isinstance(op, Gather) else self._sources(x)
+                    found.update([x] * found.issuperset(moved))
+            elif is_pointwise:
+                aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]
+                if aligned and found.issuperset(aligned):
+                    found.add(value)
+            # A maximum that is compared with its candidates must equal one of them.
+            if _is_function(node, "equal"):
+                found.update(x for x in node.operands if isinstance(x.op, Reduce))
+        return found
+
+
+def _is_square(x: Value) -> bool:
+    x = _base(x)
+    return _is_function(x.node, "multiply") and x.operands[0] is x.operands[1]
