@@ -16,6 +16,7 @@ from anydnn.graph.node import CoreOp, TensorType, Value
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import Layout
+from anydnn.tensor.lazy import LazyArray
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class Constant(CoreOp):
         return self.array.shape, self.array.dtype
 
     def evaluate(self) -> Array:
-        return self.array
+        return np.asarray(self.array)
 
 
 @dataclass(frozen=True)
@@ -106,8 +107,9 @@ def as_array(data: Any, dtype: DTypeLike | None = None) -> Array:
 
 
 def constant(data: Any, dtype: DTypeLike | None = None) -> Value:
-    """A constant that shares the array's memory."""
-    return Constant(as_array(data, dtype))()
+    """A constant that shares the array's memory, or like it has none until it is used."""
+    is_kept = isinstance(data, LazyArray) and dtype is None
+    return Constant(data if is_kept else as_array(data, dtype))()
 
 
 def as_value(data: Any, floats: DType = dtypes.float32) -> Value:

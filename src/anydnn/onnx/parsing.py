@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, helper
 
 from anydnn.errors import ModelError, UnsupportedError
@@ -247,7 +248,7 @@ class Parser:
                 inner = Context(context.opsets, context.arguments, context.depth + 1)
                 return self._graph(attribute.g, inner)
             case AttributeProto.TENSOR:
-                return self._tensors.dense(attribute.t)
+                return np.asarray(self._tensors.dense(attribute.t))
             case AttributeProto.SPARSE_TENSOR:
                 return self._tensors.sparse(attribute.sparse_tensor)
             case AttributeProto.STRING:

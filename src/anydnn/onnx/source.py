@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import warnings
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TypeAlias
 
@@ -13,10 +13,12 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from anydnn.errors import InputError, ModelError
+from anydnn.onnx import hub
+from anydnn.onnx.opened import OpenedFile
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
 
-_HUB = "hf://"
+_CONFIGS = ("config.json", "preprocessor_config.json")
 _IMPOSTORS = {
     (b"version https://git-lfs",): "a Git LFS pointer; `git lfs pull` fetches the model itself",
     (b"<!doctype", b"<html", b"<?xml"): "an HTML page; download the file, not the page about it",
@@ -28,20 +30,14 @@ _IMPOSTORS = {
 }
 
 
-class _AbsentError(ModelError):
-    """The hub has no such file."""
-
-
-class _UnreachableError(ModelError):
-    """The hub did not answer, and the download cache does not know whether it has the file."""
-
-
 @dataclass(frozen=True)
 class Origin:
     """Where a model came from, and so where its external data lies."""
 
     path: Path | None = None
-    address: str | None = None
+    address: hub.Address | None = None
+    data_files: set[Path] = field(default_factory=set, compare=False)
+    """Those that have been located."""
 
     def locate(self, location: str) -> Path:
         if self.path is None:
@@ -51,24 +47,26 @@ class Origin:
         if relative.is_absolute() or ".." in relative.parts or "\0" in location:
             raise outside
         if self.address:
-            return _download(f"{self.address.rpartition('/')[0]}/{relative}")
-        found = Path(os.path.realpath(self.path.parent / relative))
-        # A download cache links a model and its data alike into one other folder.
-        folders = (self.path.parent.resolve(), self.path.resolve().parent)
-        if not any(found.is_relative_to(folder) for folder in folders):
-            raise outside
+            found = self.address.at(self.address.path.parent / relative).download()
+        else:
+            found = Path(os.path.realpath(self.path.parent / relative))
+            # A store of files may link a model and its data alike into one other folder.
+            folder, linked = self.path.parent.resolve(), self.path.resolve().parent
+            is_inside = found.is_relative_to(folder) or found.is_relative_to(linked)
+            if not is_inside and not hub.is_blob_of(folder, found):
+                raise outside
         if not os.path.isfile(found):  # noqa: PTH113  (Path.is_file raises if the name is too long)
             raise ModelError(f"its external data file {self.path.parent / relative} is missing")
+        self.data_files.add(found)
         return found
 
     def beside(self, name: str) -> Path | None:
         """A file in the model's folder or, if that is called onnx, in the one above; or None."""
+        if self.address:
+            return _download_any(_beside(self.address, name))
         if self.path is None:
             return None
-        is_nested = Path(self.address or self.path.absolute()).parent.name == "onnx"
-        depths = range(1 + is_nested)
-        if self.address:
-            return _download_any([f"{self.address.rsplit('/', 1 + n)[0]}/{name}" for n in depths])
+        depths = range(1 + (self.path.absolute().parent.name == "onnx"))
         paths = (self.path.parent / (".." * n) / name for n in depths)
         return next(filter(Path.is_file, paths), None)
 
@@ -83,50 +81,39 @@ def read(source: Source) -> tuple[ModelProto, Origin]:
         return _parse(memoryview(source), "the model given as bytes"), Origin()
     if not isinstance(source, str | os.PathLike):
         raise InputError(
-            f"a model is a path, bytes, a ModelProto or an {_HUB} address, "
+            f"a model is a path, bytes, a ModelProto or an {hub.SCHEME} address, "
             f"not a {type(source).__name__}"
         )
-    address = source if isinstance(source, str) and source.startswith(_HUB) else None
-    path = _download(address) if address else Path(source)
-    return _parse(_contents(path), str(source)), Origin(path, address)
+    is_address = isinstance(source, str) and source.startswith(hub.SCHEME)
+    path, address = _download(str(source)) if is_address else (Path(source), None)
+    return _parse(OpenedFile(path).whole(), str(source)), Origin(path, address)
 
 
-def _contents(path: Path) -> memoryview:
-    try:
-        with path.open("rb") as file:
-            if not os.fstat(file.fileno()).st_size:
-                return memoryview(file.read())
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+def _download(source: str) -> tuple[Path, hub.Address]:
+    """A new model brings its configs, so that it gives the same results offline."""
+    address = hub.Address.parse(source)
+    earlier, path = address.cached(), address.download()
+    address = address.pinned_to(path)
+    for name in _CONFIGS if earlier != str(path) else ():
+        for config in _beside(address, name):
+            with suppress(ModelError):  # Whoever needs it will ask again.
+                config.download()
+    return path, address
 
 
-def _download(address: str) -> Path:
-    parts = address.removeprefix(_HUB).split("/", 2)
-    if len(parts) < 3 or not all(parts):
-        raise InputError(f"{address!r} must have the form {_HUB}owner/repo/path.onnx")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    repository, _, revision = f"{parts[0]}/{parts[1]}".partition("@")
-    try:
-        return Path(hf_hub_download(repository, parts[2], revision=revision or None))
-    except (EntryNotFoundError, OSError, ValueError) as error:
-        kind = _AbsentError if isinstance(error, EntryNotFoundError) else ModelError
-        if isinstance(error, LocalEntryNotFoundError):
-            known = try_to_load_from_cache(repository, parts[2], revision=revision or None)
-            kind = _UnreachableError if known is None else _AbsentError
-        raise kind(f"{address} cannot be downloaded: {error}") from None
+def _beside(model: hub.Address, name: str) -> list[hub.Address]:
+    folders = model.path.parents[: 1 + (model.path.parent.name == "onnx")]
+    return [model.at(folder / name) for folder in folders]
 
 
-def _download_any(addresses: list[str]) -> Path | None:
-    unreachable = ""
+def _download_any(addresses: list[hub.Address]) -> Path | None:
+    unreachable = None
     for address in addresses:
         try:
-            return _download(address)
-        except _UnreachableError:
+            return address.download()
+        except hub.UnreachableError:
             unreachable = address
-        except (_AbsentError, InputError):
+        except hub.AbsentError:
             pass
     if unreachable:
         warnings.warn(

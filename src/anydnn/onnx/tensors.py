@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from functools import cache
-from pathlib import Path
+from typing import cast
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
@@ -14,12 +14,15 @@ from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.topology import Port
 from anydnn.onnx import limits
 from anydnn.onnx.items import STRING
+from anydnn.onnx.opened import OpenedFile
 from anydnn.onnx.source import Origin
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.lazy import LazyArray
 
 NOT_A_TENSOR: DType = np.dtype(object)
 """The type of a port that holds a sequence or an optional, or that declares no type."""
+_LARGEST_READ_AT_ONCE = 1 << 14
 
 
 @cache
@@ -44,11 +47,11 @@ def code_of(dtype: DType) -> int:
 
 
 class TensorReader:
-    """Makes arrays of one model's tensors. External data is mapped, not read."""
+    """Makes arrays of one model's tensors. Large external ones are read when they are used."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._files: dict[str, Array] = {}
+        self._files: dict[str, OpenedFile] = {}
         self._sparse_elements = 0
 
     def dense(self, tensor: TensorProto) -> Array:
@@ -58,7 +61,7 @@ class TensorReader:
             raise type(error)(f"the tensor {tensor.name!r}: {error}") from None
 
     def sparse(self, tensor: SparseTensorProto) -> Array:
-        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        values, indices = (np.asarray(self.dense(x)) for x in (tensor.values, tensor.indices))
         name, shape = tensor.values.name, _shape(tuple(tensor.dims))
         self._sparse_elements += math.prod(shape)
         what = f"the number of elements in sparse tensors, {name!r} among them,"
@@ -80,12 +83,19 @@ class TensorReader:
         is_external = tensor.data_location == TensorProto.EXTERNAL
         if dtype in dtypes.ALL and (is_external or tensor.HasField("raw_data")):
             size = math.prod(shape) * dtype.itemsize
-            raw = self._external(tensor, size) if is_external else memoryview(tensor.raw_data)
-            if len(raw) != size:
-                raise ModelError(f"{needs} {size} bytes, but it holds {len(raw)}")
+            if is_external:
+                file, offset, length = self._external(tensor, size)
+            else:
+                length = len(raw := tensor.raw_data)
+            if length != size:
+                raise ModelError(f"{needs} {size} bytes, but it holds {length}")
+            if is_external and size > _LARGEST_READ_AT_ONCE:
+                return cast("Array", LazyArray(shape, dtype, file.reader(offset, size)))
+            raw = file.read(offset, size).tobytes() if is_external else raw
             return np.require(np.frombuffer(raw, dtype).reshape(shape), requirements="A")
         if is_external:
-            raw_data = bytes(self._external(tensor, None))
+            file, offset, length = self._external(tensor, None)
+            raw_data = file.read(offset, length).tobytes()
             tensor = TensorProto(data_type=tensor.data_type, dims=shape, raw_data=raw_data)
         try:
             return numpy_helper.to_array(tensor)
@@ -94,7 +104,8 @@ class TensorReader:
                 f"{needs} {math.prod(shape)} elements, which it does not hold"
             ) from None
 
-    def _external(self, tensor: TensorProto, size: int | None) -> memoryview:
+    def _external(self, tensor: TensorProto, size: int | None) -> tuple[OpenedFile, int, int]:
+        """The file, the offset and the length."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
         length = entries.get("length", str(size or 0))
@@ -103,18 +114,12 @@ class TensorReader:
         if not all(re.fullmatch("[0-9]{1,19}", str(number)) for number in (offset, length)):
             raise ModelError(f"its external data has the offset {offset!r} and length {length!r}")
         if location not in self._files:
-            self._files[location] = _mapped(self._origin.locate(location))
-        contents = self._files[location][int(offset) :]
-        if len(contents) < int(length):
+            self._files[location] = OpenedFile(self._origin.locate(location))
+        file = self._files[location]
+        left = max(file.size - int(offset), 0)
+        if left < int(length):
             raise ModelError(f"its external data file {location!r} is truncated")
-        return contents.data if size is None and not int(length) else contents[: int(length)].data
-
-
-def _mapped(path: Path) -> Array:
-    try:
-        return np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
-    except OSError as error:
-        raise ModelError(f"{path} cannot be read: {error.strerror}") from None
+        return file, int(offset), left if size is None and not int(length) else int(length)
 
 
 def _shape(dims: tuple[int, ...]) -> tuple[int, ...]:
