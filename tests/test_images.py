@@ -14,7 +14,8 @@ import pytest
 from PIL import Image
 
 import anydnn
-from anydnn.images import Preprocessing, preprocessing_of, read_labels
+from anydnn.images import Preprocessing, images_in, preprocessing_of
+from tests.onnx_helpers import parse
 
 COLOURS = {"red": (250, 10, 10), "green": (10, 250, 10), "blue": (10, 10, 250)}
 PLAIN = Preprocessing(2, 4, (2, 4), False, "nearest", (0, 0, 0), (1 / 255,) * 3)
@@ -122,7 +123,7 @@ def test_labels_of_another_model_are_not_used(command):
     ("name", "text", "arguments", "message"),
     [
         ("config.json", "{'a': 1}", "", "config.json is not valid JSON"),
-        ("config.json", '{"id2label": {"1": "a"}}', "", "config.json lacks '0'"),
+        ("config.json", '{"id2label": {"0": "a", "7": "b"}}', "", "but no name has 1"),
         ("preprocessor_config.json", '{"size": "8"}', "", "size must be one whole number"),
         ("preprocessor_config.json", '{"image_mean": 0, "image_std": 0}', "", "must be above 0"),
         ("preprocessor_config.json", '{"do_normalize": "false"}', "", "must be true or false"),
@@ -142,12 +143,79 @@ def test_a_bad_setting_is_named(command, name, text, arguments, message):
     assert message in errors
 
 
+def test_a_linked_folder_is_searched_once():
+    Path("all").mkdir()
+    for name, target in {"a": "../photos", "b": "../photos", "up": "..", "same": "."}.items():
+        Path("all", name).symlink_to(target)
+    assert list(map(str, images_in("all"))) == [
+        "all/a/blå.png",
+        "all/a/green.JPG",
+        "all/a/red.jpeg",
+    ]
+
+
 @pytest.mark.parametrize(
-    "contents", ['["a", "b"]', '{"1": "b", "0": "a"}', '{"0": ["n01", "a"], "1": ["n02", "b"]}']
+    ("end", "logits", "expected"),
+    [
+        ("Identity", [0.3], [1 / (1 + np.exp(-0.3))]),
+        ("Identity", [0.75, 0.25], [1 / (1 + np.exp(-0.5)), 1 / (1 + np.exp(0.5))]),
+        ("Sigmoid", [2, 1], [1 / (1 + np.exp(-2)), 1 / (1 + np.exp(-1))]),
+        ("Softmax", [np.log(3), 0], [0.75, 0.25]),
+    ],
 )
-def test_labels_may_be_json(contents):
-    Path("labels.json").write_text(contents, "utf-16")
-    assert read_labels("labels.json") == ["a", "b"]
+def test_the_graph_tells_logits_from_probabilities(command, device, end, logits, expected):
+    graph = f"""g (float[n, 3, 8, 8] x) => (float[n, {len(logits)}] y) {{
+        f = Flatten(x)  p = MatMul(f, w)  z = Add(p, b)  y = {end}(z)
+    }}"""
+    model = parse(graph, w=np.zeros((192, len(logits)), "f"), b=np.float32(logits))
+    onnx.save(model, "model.onnx")
+    printed = command(f"run model.onnx photos/red.jpeg --json -d {device.kind}")[1]
+    found = [item["probability"] for item in json.loads(printed)["images"][0]["classes"]]
+    assert found == pytest.approx(expected, 1e-5)
+
+
+def test_an_ultralytics_classifier_brings_its_names_and_takes_plain_pixels(command, device):
+    own = {"author": "Ultralytics", "task": "classify", "imgsz": "[6, 4]"}
+    model = brightest_channel("n, 3, h, w", names="{0: 'r', 1: \"g's\", 2: 'b'}", **own)
+    onnx.save(model, "model.onnx")
+    printed = command(f"run model.onnx photos --json -o y.npy -d {device.kind}")[1]
+    assert best(printed) == ["b", "g's", "r"]
+    assert [json.loads(printed)["preprocessing"][side] for side in ("height", "width")] == [6, 4]
+    np.testing.assert_allclose(np.load("y.npy")[0], np.array(COLOURS["blue"]) / 255, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("labels.json", '{"blue": 2, "red": 0, "green": 1}'),
+        ("labels.json", '{"1": "red", "2": "green", "3": "blue"}'),
+        ("labels.txt", "0 red\n1 green\n2 blue\n"),
+        ("data.yaml", "train: images\nnc: 3\nnames: [red, green, blue]\n"),
+    ],
+)
+def test_a_label_file_names_the_classes(command, device, name, text):
+    Path(name).write_text(text)
+    printed = command(f"run model.onnx photos --json --labels {name} -d {device.kind}")[1]
+    assert best(printed) == ["blue", "green", "red"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "run model.onnx x.npy -o x.npy",
+        "run model.onnx x=x.npy -o linked.npy",
+        "inspect model.onnx --html model.onnx",
+        "inspect model.onnx photos --trace photos/red.jpeg",
+    ],
+)
+def test_no_output_replaces_an_input(command, line):
+    np.save("x.npy", np.ones((1, 3, 8, 8), "f"))
+    Path("linked.npy").symlink_to("x.npy")
+    inputs = [Path(name) for name in ("x.npy", "model.onnx", "photos/red.jpeg")]
+    before = [path.read_bytes() for path in inputs]
+    status, _, errors = command(line)
+    assert (status, "is an input too" in errors) == (1, True)
+    assert [path.read_bytes() for path in inputs] == before
 
 
 @pytest.mark.parametrize("name", ["run", "bench -n 1", "inspect", "verify", "tune -n 1", "train"])

@@ -11,16 +11,21 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.images import labels_of, read_labels
 from anydnn.images.configs import config_beside
+from anydnn.images.labels import class_count
 from anydnn.onnx import Model
 from anydnn.tensor.dtype import Array, is_float
 
 _UNNAMED = "none found; --labels names the classes"
+_REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout")
+_LINEAR = ("Gemm", "MatMul", "Conv")
 
 
 class Classes:
     def __init__(self, model: Model, file: Path | None) -> None:
-        self._names, self.origin = (read_labels(file), str(file)) if file else labels_of(model)
-        self._were_given = file is not None
+        self._file, self._last_operator = file, _last_operator(model)
+        self._names, self.origin = (
+            (read_labels(file, class_count(model)), str(file)) if file else labels_of(model)
+        )
         config = {} if "labels" in model.metadata else config_beside(model, "config.json")[0]
         self._are_independent = config.get("problem_type") == "multi_label_classification"
 
@@ -48,7 +53,9 @@ class Classes:
         if len(self._names) == classes:
             return self._names
         problem = f"{self.origin} names {len(self._names)} classes, but the model has {classes}"
-        if self._were_given:
+        if classes == len(self._names) + 1:
+            problem += "; if its first is a background class, the labels must start with that"
+        if self._file:
             raise InputError(problem)
         if self._names:
             warnings.warn(problem, stacklevel=1)
@@ -58,7 +65,25 @@ class Classes:
     def _probabilities(self, scores: Array) -> Array:
         is_single = self._are_independent or scores.shape[1] == 1
         is_in_range = ((scores >= 0) & (scores <= 1)).all()
-        if is_in_range and (is_single or np.allclose(scores.sum(1), 1, atol=0.01)):
+        is_whole = is_single or np.allclose(scores.sum(1), 1, atol=0.01)
+        last = self._last_operator
+        if is_in_range and (last == "Sigmoid" or (is_whole and last not in _LINEAR)):
             return scores
         total = np.logaddexp(0, scores) if is_single else np.logaddexp.reduce(scores, 1)[:, None]
         return np.exp(scores - total)  # type: ignore[no-any-return]
+
+
+def _last_operator(model: Model) -> str:
+    """What computes the first output, short of a bias: logits can look like probabilities."""
+    body = model.body
+    producers = {name: step for step in body.steps for name in step.outputs}
+    step = producers.get(body.outputs[0])
+    while step:
+        computed = [name for name in step.inputs if name not in body.initializers]
+        if step.operator in _REARRANGING:
+            step = producers.get(step.inputs[0])
+        elif step.operator == "Add" and len(computed) == 1:
+            step = producers.get(computed[0])
+        else:
+            return step.operator
+    return ""

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from anydnn.errors import InputError
 from anydnn.files import replacing
+from anydnn.onnx import Model
 from anydnn.tensor.dtype import Array, bfloat16
 
 _NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK")
@@ -22,9 +24,7 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Arr
     named: dict[str, Array] = {}
     unnamed: list[Array] = []
     for argument in arguments:
-        label, separator, file = argument.partition("=")
-        if not separator or os.path.exists(argument):  # noqa: PTH110 - Path.exists can raise.
-            label, file = "", argument
+        label, file = _named(argument)
         contents = _read(Path(file))
         if isinstance(contents, dict):
             if label:
@@ -42,6 +42,25 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Arr
         given = len(named) + len(unnamed)
         raise InputError(f"the model has the inputs {list(names)}, but got {given} arrays")
     return named | dict(zip(free, unnamed, strict=False))
+
+
+def _named(argument: str) -> tuple[str, str]:
+    label, separator, file = argument.partition("=")
+    is_plain = not separator or os.path.exists(argument)  # noqa: PTH110 - Path.exists can raise.
+    return ("", argument) if is_plain else (label, file)
+
+
+def check_spares_inputs(
+    output: Path | None, model: Model | None, inputs: Iterable[str | Path | None]
+) -> None:
+    """Refuses to write over one of the model's files or another input, under whatever name."""
+    if output is None or not os.path.exists(output):  # noqa: PTH110
+        return
+    own = [model.origin.path, *model.origin.data_files] if model else []
+    for given in filter(None, (*own, *inputs)):
+        with suppress(OSError):
+            if output.samefile(_named(str(given))[1]):
+                raise InputError(f"{output} is an input too, and would be lost; name another file")
 
 
 def _read(path: Path) -> Array | dict[str, Array]:

@@ -12,9 +12,10 @@ import typer
 
 from anydnn import report
 from anydnn.cli import options
-from anydnn.cli.feeds import example_feed
+from anydnn.cli.feeds import example_feed, image_paths
+from anydnn.cli.files import check_spares_inputs
 from anydnn.cli.printing import format_bytes, print_facts, print_json, print_table, printable
-from anydnn.errors import Error, UnsupportedError
+from anydnn.errors import Error, InputError, UnsupportedError
 from anydnn.files import replacing
 from anydnn.onnx import load
 from anydnn.onnx.survey import survey
@@ -42,6 +43,8 @@ def inspect(
 
     Only --html and --trace use a device. Inputs not given are made up.
     """
+    if html and trace and html.resolve() == trace.resolve():
+        raise InputError(f"--html and --trace both name {html}")
     sizes = options.dimensions(dimensions)
     facts = survey(source) | {"unchecked": None}
     if not facts["unsupported"]:
@@ -51,6 +54,8 @@ def inspect(
     if html or trace:
         chosen = options.for_load(device, precision, portable, keep_float32)
         model = load(source, **chosen, profile=True)
+        for output in (html, trace):
+            check_spares_inputs(output, model, [*(inputs or ()), *image_paths(inputs or [])])
         feed, profiles = example_feed(model, inputs or [], sizes), []
         model.run(feed)
         for _ in range(_PROFILED_RUNS if model.device.kind != "reference" else 0):

@@ -15,7 +15,7 @@ import typer
 from anydnn.cli import options
 from anydnn.cli.classes import Classes
 from anydnn.cli.feeds import image_paths
-from anydnn.cli.files import read_inputs, write_outputs
+from anydnn.cli.files import check_spares_inputs, read_inputs, write_outputs
 from anydnn.cli.printing import (
     device_record,
     device_title,
@@ -42,7 +42,7 @@ def run(
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show for an image.")] = 5,
     labels: Annotated[
-        Path | None, typer.Option(help="The classes' names: one on each line, or JSON.")
+        Path | None, typer.Option(help="The classes' names: lines of text, CSV, JSON or YAML.")
     ] = None,
     batch_size: Annotated[int, typer.Option(min=1, help="Images in each run.")] = 8,
     image_size: options.SizeOption = None,
@@ -69,6 +69,7 @@ def run(
     paths = image_paths(inputs or [])
     chosen = options.for_load(device, precision, portable, keep_float32)
     model = load(source, **chosen, tuning_file=tuning_file)
+    check_spares_inputs(output, model, [*(inputs or ()), *paths, labels, tuning_file])
     if output and output.suffix == ".npy" and len(model.outputs) > 1:
         raise InputError(f"the model has {len(model.outputs)} outputs, so they need a .npz file")
     facts = {"device": device_title(model.device)}

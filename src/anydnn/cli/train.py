@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import json
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from anydnn.cli import options
-from anydnn.cli.files import read_inputs
+from anydnn.cli.files import check_spares_inputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
-from anydnn.errors import InputError
-from anydnn.images import preprocessing_of
+from anydnn.cli.samples import read_samples
 from anydnn.onnx import Model, load
 from anydnn.train import Ranks
 from anydnn.train.checkpoint import Progress
-from anydnn.train.data import ArraySamples, Samples
+from anydnn.train.classes import match_classes
 from anydnn.train.images import ImageSamples
 from anydnn.train.job import Job, Recipe
+from anydnn.train.provenance import CLASSES_BY_NAME, check_unchanged, notes_in, provenance
 
 OptimizerName = StrEnum("OptimizerName", ["adamw", "adam", "sgd"])
 ScheduleName = StrEnum("ScheduleName", ["cosine", "constant"])
@@ -46,10 +49,17 @@ def train(
     optimizer: OptimizerName = OptimizerName.adamw,
     weight_decay: Annotated[float | None, Option(help="Default: 0.01 for adamw, else 0.")] = None,
     schedule: ScheduleName = ScheduleName.cosine,
-    validation: Annotated[float, Option(help="The share of the samples to hold out.")] = 0.1,
+    validation: Annotated[
+        str | None,
+        Option(
+            metavar="SHARE|DATA",
+            help="The share of the samples to hold out, or other data to validate on. "
+            "Default: the data's own validation folder, else 0.1.",
+        ),
+    ] = None,
     loss: LossName = LossName.cross_entropy,
     keep_head: Annotated[
-        bool, Option("--keep-head", help="Even if the data has another number of classes.")
+        bool, Option("--keep-head", help="Even if the data has only some of its classes.")
     ] = False,
     batch_norm: BatchNorm = BatchNorm.train,
     lora: Annotated[int | None, Option(min=1, help="Train adapters of this rank.")] = None,
@@ -81,7 +91,7 @@ def train(
         optimizer=optimizer.value,
         weight_decay=weight_decay,
         schedule=schedule.value,
-        validation=validation,
+        validation=0.0,
         loss=loss.value,
         keep_head=keep_head,
         batch_norm="train" if batch_norm is BatchNorm.train else "frozen",
@@ -97,8 +107,8 @@ def train(
         model = load(source, device=ranks.device(device), precision=narrowed, portable=portable)
         if lr is None:
             recipe = recipe.with_usual_lr(model)
-        job = Job(model, _samples(data, model, settings), recipe, output, resume=resume)
-        history = _run(job, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
+        job, part = _job(model, data, validation, settings, recipe, output, resume=resume)
+        history = _run(job, part, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
     except Exception:
         ranks.fail()
         raise
@@ -106,16 +116,61 @@ def train(
         _report(job, history, as_json)
 
 
-def _samples(data: Path, model: Model, image_settings: dict[str, Any]) -> Samples:
-    names = [port.name for port in model.inputs]
-    if not data.exists() or not (data.is_dir() or data.suffix.lower() == ".npz"):
-        raise InputError(f"{data} is neither a folder nor an .npz file")
-    if not data.is_dir():
-        return ArraySamples(read_inputs([str(data)], names), names)
-    return ImageSamples(data, names[0], preprocessing_of(model, **image_settings))
+def _job(
+    model: Model,
+    data: Path,
+    validation: str | None,
+    image_settings: dict[str, Any],
+    recipe: Recipe,
+    output: Path,
+    *,
+    resume: bool,
+) -> tuple[Job, Path | None]:
+    """Also the folder or file of the samples that are held out, if they have one of their own."""
+    checkpoint = output.parent / f"{output.name}.checkpoint.safetensors"
+    earlier = notes_in(checkpoint) if resume else None
+    # A run goes on with the numbers that it gave its classes.
+    is_by_name = earlier is None or CLASSES_BY_NAME in earlier
+    samples, held_out, part = read_samples(data, validation, model, image_settings, is_by_name)
+    images = samples.paths if isinstance(samples, ImageSamples) else []
+    check_spares_inputs(output, model if is_by_name else None, [data, part, *images])
+    recipe, has_names = replace(recipe, validation=held_out), "names" in model.metadata
+    notes = {CLASSES_BY_NAME: "yes"} if is_by_name else {}
+    if is_by_name and recipe.loss == "cross_entropy":
+        notes["choice of --keep-head"] = str(recipe.keep_head)
+        recipe = replace(
+            recipe, keep_head=match_classes(model, samples, keep_head=recipe.keep_head)
+        )
+    notes |= provenance(model, samples)
+    check_unchanged(checkpoint, earlier or {}, notes)
+    job = Job(model, samples, recipe, output, resume=resume)
+    job.trainer.progress.notes |= notes
+    if samples.class_names is not None:
+        model.metadata["labels"] = json.dumps(samples.class_names)
+    if has_names and (job.new_classes or samples.class_names):  # Ultralytics reads these.
+        model.metadata.pop("names", None)
+        if samples.class_names:
+            model.metadata["names"] = repr(dict(enumerate(samples.class_names)))
+    return job, part
 
 
-def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
+def _class_counts(job: Job) -> list[dict[str, Any]]:
+    if not (names := job.samples.class_names):
+        return []
+    training, held_out = (
+        np.bincount(job.samples.targets[part], minlength=len(names)).tolist()
+        for part in (job.training, job.held_out)
+    )
+    return [
+        {"name": name, "training": count, "held_out": others}
+        for name, count, others in zip(names, training, held_out, strict=True)
+        if count or others
+    ]
+
+
+def _run(
+    job: Job, part: Path | None, checkpoint_seconds: float, *, is_quiet: bool
+) -> list[dict[str, float]]:
     def say(text: str) -> None:
         if not is_quiet:
             print(printable(text), file=sys.stderr)
@@ -130,6 +185,10 @@ def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[st
         f"({len(job.held_out):,} held out) at a rate of {job.recipe.lr:g}, "
         f"on {job.model.device.name}"
     )
+    for row in _class_counts(job):
+        say(f"  {row['name']}: {row['training']:,} ({row['held_out']:,} held out)")
+    if part:
+        say(f"Validating on {part}")
     if isinstance(job.samples, ImageSamples):
         say(f"Preprocessing: {job.samples.preprocessing} ({job.samples.preprocessing.origin})")
     if job.new_classes:
@@ -153,8 +212,10 @@ def _title(key: str) -> str:
 def _report(job: Job, history: list[dict[str, float]], as_json: bool) -> None:
     if as_json:
         files = {"output": str(job.output), "curves": str(job.picture)}
-        labels = {"labels": job.samples.class_names, "history": history}
-        print_json({"device": device_record(job.model.device), **files, **labels})
+        labels = {"labels": job.samples.class_names, "classes": _class_counts(job)}
+        print_json(
+            {"device": device_record(job.model.device), **files, **labels, "history": history}
+        )
         return
     print_table(
         [_title(key) for key in history[0]], ([f"{x:.4g}" for x in row.values()] for row in history)

@@ -38,8 +38,14 @@ def images_in(folder: str | os.PathLike[str]) -> list[Path]:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}")
 
     found: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = filter(is_visible, folders)
+    top = Path(os.path.realpath(folder))
+    seen = {top, *top.parents}  # A link may lead back.
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        candidates, folders[:] = sorted(filter(is_visible, folders)), []
+        for name in candidates:
+            if (target := Path(os.path.realpath(Path(parent, name)))) not in seen:
+                seen.add(target)
+                folders.append(name)
         found += (Path(parent, n) for n in names if is_visible(n) and n.lower().endswith(SUFFIXES))
     return sorted(found)
 

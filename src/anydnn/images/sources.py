@@ -103,6 +103,10 @@ def _stated(model: Model) -> tuple[_Settings, str]:
     if "preprocessing" in model.metadata:
         with interpreting("the model's own `preprocessing`"):
             return {**json.loads(model.metadata["preprocessing"])}, "the model's metadata"
+    if (model.metadata.get("author"), model.metadata.get("task")) == ("Ultralytics", "classify"):
+        with interpreting("the model's own `imgsz`"):
+            height, width = _sides(json.loads(model.metadata.get("imgsz", str(_USUAL_SIZE))))
+        return {"mean": 0, "std": 1, "height": height, "width": width}, "the model's metadata"
     config, origin = config_beside(model, "preprocessor_config.json")
     if config:
         with interpreting(origin):
