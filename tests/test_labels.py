@@ -47,6 +47,9 @@ def read(tmp_path):
         ("csv", "My classes,\n,\nid,name\n0,cat\n1,sea lion\n2,no\n"),
         ("csv", 'name;id\n"cat";0\n"sea lion";1\n"no";2\n'),
         ("csv", "index,mid,display_name\n0,/m/1,cat\n1,/m/2,sea lion\n2,/m/3,no\n"),
+        ("csv", "id,name,class colour\n0.0,cat,red\n1.0,sea lion,\n2.0,no,blue\n"),
+        ("csv", "label,images\ncat,120\nsea lion,80\nno,95\n"),
+        ("csv", "nr,dyr\n1,cat\n2,sea lion\n3,no\n"),
         ("csv", '"cat","sea lion","no"\n'),
     ],
 )
@@ -75,6 +78,7 @@ def test_names_that_only_look_like_more_stay_whole(read, names):
 def test_the_models_count_settles_what_is_left_out(read):
     assert read("json", '{"1": "cat", "2": "dog"}', 3) == ["class 0", "cat", "dog"]
     assert read("txt", "0 cat\n1 dog\n3 eel", 4) == ["cat", "dog", "class 2", "eel"]
+    assert read("txt", "Classes\n0 cat\n1 dog", 3) == ["cat", "dog"]
     assert read("csv", "Class name\ncat\ndog", 2) == ["cat", "dog"]
     assert read("txt", "background\nn01440764 tench, Tinca", 2) == ["background", "tench, Tinca"]
 
@@ -92,7 +96,7 @@ def test_json_may_be_utf_16(read):
         ("json", '[{"name": "cat"}]', "lacks 'id'"),
         ("txt", "0 cat\n1 dog\n1 eel", "two names have the number 1"),
         ("txt", "n02119789 1 kit_fox\nn02100735 2 setter", "give different orders"),
-        ("csv", "0,cat,red\n1,dog,blue", "more than two columns"),
+        ("csv", "0,cat,red\n1,dog,blue", "several columns could be the names"),
         ("yaml", "train: images\nnc: 2", "needs a list under `names`"),
         ("yaml", "names: [cat", "is not valid YAML"),
         ("yaml", "names: [[[cat]]]", "a name must be text"),

@@ -127,6 +127,7 @@ def test_validation_may_name_a_folder_and_each_class_is_printed(train):
         (["train/red", "train/blue", "val"], "", "val cannot validate"),
         (["train/red", "train/blue", "holdout/red"], "", "may be a class beside holdout"),
         (["red", "blue", "out/red"], "--validation photos/out", "all of photos is trained on"),
+        (["red", "blue", "val/red"], "", "val holds the classes that lie beside it"),
         (["red", "blue"], "--validation absent", "no folder and no file"),
         (["red", "eel"], "--keep-head", "it has no class 'eel', only 'red', 'grön', 'blue'"),
         (["red", "blue"], "-o model.onnx", "is an input too"),

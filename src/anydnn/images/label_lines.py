@@ -14,7 +14,8 @@ _NUMBERED = (
     re.compile(rf"(?P<number>\d{{1,9}}){_BETWEEN}(?P<name>.+)"),
     re.compile(r"(?P<name>.*[^\s:;,=|])[\s:;,=|]+(?P<number>\d{1,9})"),
 )
-_HEADERS = re.compile(r"(?i)((class|label|category|display)(es|s)?[ _]?)?(names?)?:?")
+_NAME_HEADER = re.compile(r"(?i)(?=.)((class|label|category|display)(es|s)?[ _]?)?(names?)?:?")
+_WHOLE_NUMBER = re.compile(r"\d+(\.0*)?")
 _MOST_TITLE_LINES = 3
 
 
@@ -37,41 +38,55 @@ def names_in_lines(text: str, classes: int | None, *, is_table: bool) -> list[st
     lines = [line.strip() for line in text.splitlines()]
     lines = [line for line in lines if line and not line.startswith("# ")]
     if is_table:
-        lines = _without_columns(lines)
+        numbers, lines = _columns(lines)
+        if numbers:
+            return in_order(list(zip(numbers, lines, strict=True)), classes)
     elif len(lines) == 1 and classes != 1:
         lines = [name.strip() for name in lines[0].split(",")]
     lines = _without_synsets(lines)
-    has_room = classes is None or len(lines) != classes
-    for titles in range(1 + _MOST_TITLE_LINES * has_room):
-        if numbered := _numbered(lines[:titles], lines[titles:], classes):
+    for titles in range(1 + _MOST_TITLE_LINES):
+        numbered = _numbered(lines[:titles], lines[titles:], classes)
+        # With a line for each class, the first ones may be classes too, unless a later one is 0.
+        if numbered and (not titles or len(lines) != classes or not min(numbered)[0]):
             return in_order(numbered, classes)
-    has_header = classes == len(lines) - 1 and _HEADERS.fullmatch(lines[0])
+    has_header = classes == len(lines) - 1 and _NAME_HEADER.fullmatch(lines[0])
     return lines[1:] if has_header else lines
 
 
-def _without_columns(lines: Sequence[str]) -> list[str]:
-    """Of each row the number, if it has one, and the last of its other cells."""
-    sample = "".join(lines[-1:]).split('"')
-    delimiter = next((sign for sign in "\t;" if sign in "".join(sample[::2])), ",")
+def _columns(lines: Sequence[str]) -> tuple[list[int], list[str]]:
+    """The numbers, if a column has them, and the names."""
+    unquoted = "".join("".join(lines[-1:]).split('"')[::2])
+    delimiter = next((sign for sign in "\t;" if sign in unquoted), ",")
     try:
-        table = list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+        table = list(
+            csv.reader((f"{x} " for x in lines), delimiter=delimiter, skipinitialspace=True)
+        )
     except csv.Error as error:
         raise ValueError(error) from None
-    rows = [cells for row in table if (cells := [cell.strip() for cell in row if cell.strip()])]
-    if len(rows) == 1:
-        return rows[0]
-    is_numbered = bool(rows) and len(rows[-1]) > 1 and any(map(str.isdecimal, rows[-1]))
-    if not is_numbered:  # Commas then belong to the names.
-        return [", ".join(row) for row in rows]
-    if max(map(len, rows)) > 2 and not re.search("(?i)name|label|class", rows[0][-1]):
-        raise ValueError("it has more than two columns; keep only the numbers and the names")
-    place = next(place for place, cell in enumerate(rows[-1]) if cell.isdecimal())
-    return [
-        f"{row[place]}: {row[-2 if place == len(row) - 1 else -1]}"
-        if len(row) > max(place, 1)
-        else row[0]
-        for row in rows
-    ]
+    rows = [[cell.strip() for cell in row] for row in table if "".join(row).strip()]
+    if len(rows) < 2:
+        return [], [cell for row in rows for cell in row if cell]
+    last = rows[-1]
+    numbers = [n for n, cell in enumerate(last) if _WHOLE_NUMBER.fullmatch(cell)]
+    texts = [n for n, cell in enumerate(last) if cell and n not in numbers]
+    for place, row in enumerate(rows[: min(1 + _MOST_TITLE_LINES, len(rows) - 1)]):
+        named = [n for n in texts if n < len(row) and _NAME_HEADER.fullmatch(row[n])]
+        if named and not any(map(_WHOLE_NUMBER.fullmatch, row)):
+            rows, texts = rows[place + 1 :], named
+            break
+    else:
+        if not numbers or not texts:  # Commas then belong to the names.
+            return [], [", ".join(filter(None, row)) for row in rows]
+    if len(texts) > 1:
+        raise ValueError("several columns could be the names; head just one of them `name`")
+    rows = [row + [""] * len(last) for row in rows]
+    for n in numbers:
+        first = next(place for place, row in enumerate(rows) if _WHOLE_NUMBER.fullmatch(row[n]))
+        numbered = rows[first:]
+        found = [int(row[n].partition(".")[0]) for row in numbered]
+        if min(found) <= 1:  # Any other column counts something.
+            return found, [row[texts[0]] for row in numbered]
+    return [], [row[texts[0]] for row in rows]
 
 
 def _without_synsets(lines: list[str]) -> list[str]:
@@ -90,7 +105,7 @@ def _without_synsets(lines: list[str]) -> list[str]:
 def _numbered(
     titles: Sequence[str], lines: Sequence[str], classes: int | None
 ) -> list[tuple[int, str]]:
-    """None where the numbers are part of the names, as in `1 star` or `20 km/h`."""
+    """Empty where the numbers are part of the names, as in `1 star` or `20 km/h`."""
     for pattern in _NUMBERED:
         found = [match for line in lines if (match := pattern.fullmatch(line))]
         if len(found) < max(len(lines), len(titles) + 1) or any(map(pattern.fullmatch, titles)):

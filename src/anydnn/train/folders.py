@@ -49,6 +49,13 @@ def parts_of(root: Path) -> tuple[Path, Path | None]:
             f"classes: {trainings[0] if trainings else root / 'train'} must hold a folder of "
             "images for each of two or more classes"
         )
+    for part in sorted(parts):
+        others = [folder.name for folder in folders if folder != part]
+        if any(places_among([folder.name for folder in folders_in(part)], others)):
+            raise InputError(
+                f"{part} holds the classes that lie beside it, and so is none itself: "
+                f"move those into {root / 'train'}, or it out of {root}"
+            )
     return root, None
 
 
