@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from anydnn.errors import DeviceError
+from anydnn.errors import DeviceError, OutOfMemoryError
 from anydnn.kernels.source import HOPPER_MARK, Source
-from anydnn.runtime import build, to_device
+from anydnn.runtime import build, mappings, to_device
 from anydnn.runtime.binary import retarget_to_sm90a
 
 
@@ -52,6 +52,18 @@ def test_kernels_built_together_are_cached_one_by_one(each_device, capfd, recwar
     assert [stored_by(each_device, source) for source in (a, b, c, renamed)] == [1, 2, 3, 1]
     assert capfd.readouterr() == ("", "")
     assert not recwarn
+
+
+def test_pocl_is_stopped_before_it_runs_out_of_mappings(each_device, tmp_path, monkeypatch):
+    each_device.build([storing(20)])
+    (limit := tmp_path / "limit").write_text("2000\n")
+    monkeypatch.setattr(mappings, "_LIMIT", limit)
+    assert stored_by(each_device, storing(20)) == 20
+    if "PoCL" in each_device.driver:
+        with pytest.raises(OutOfMemoryError, match="of the 2,000 memory mappings"):
+            each_device.build([storing(21)])
+    else:
+        assert stored_by(each_device, storing(21)) == 21
 
 
 def test_a_corrupt_cache_costs_only_time(each_device, cache):

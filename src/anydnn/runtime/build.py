@@ -22,6 +22,7 @@ from anydnn.runtime.cache import DiskCache, cache_directory
 from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.locks import holding
+from anydnn.runtime.mappings import check_room_for
 from anydnn.runtime.waiting import Background
 from anydnn.runtime.workers import compile_in_worker
 
@@ -67,6 +68,8 @@ class Builder:
 
     def _build(self, sources: Iterable[Source]) -> int:
         distinct = {source.digest: source for source in sources}
+        if self._listing.is_pocl and (new := sum(x not in self._built for x in distinct)):
+            check_room_for(new)
         loaded: dict[str, Executable | None] = {}
         missing = [source for source in distinct.values() if not self._find(source, loaded)]
         for source in missing:
