@@ -13,7 +13,7 @@ from typing import BinaryIO
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from anydnn.errors import InputError
-from anydnn.files import replacing
+from anydnn.files import check_writable, replacing
 from anydnn.network.store import release_pages
 from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor.dtype import Array
@@ -45,14 +45,22 @@ def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
 def save(
     skeleton: bytes, initializers: Mapping[str, Array], metadata: Mapping[str, str], path: Path
 ) -> None:
+    target = check_writable(path)
     proto = ModelProto.FromString(skeleton)
     helper.set_model_props(proto, dict(metadata))
     tensors = (_copied(array, name) for name, array in initializers.items())
-    outdated, data = _own_data_files(path), None
+    outdated, data = _own_data_files(target), None
+    for old in outdated:
+        check_writable(old)
     if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
+        if target.parent != path.parent.resolve():
+            raise InputError(
+                f"{path} cannot be written: it links into another folder, and a model of this size "
+                f"needs a file of data beside it; save to {target} itself"
+            )
         # A fresh name, so that the model being replaced keeps its own data until it is.
-        data = path.parent / f"{path.name}.{uuid.uuid4().hex[:8]}.data"
-        with replacing(data) as file:
+        data = target.parent / f"{target.name}.{uuid.uuid4().hex[:8]}.data"
+        with replacing(data, like=target) as file:
             proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
     else:
         proto.graph.initializer.extend(tensors)
