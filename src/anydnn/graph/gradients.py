@@ -34,6 +34,7 @@ from anydnn.graph.movement import (
     Window,
 )
 from anydnn.graph.node import Node, Value, with_axis
+from anydnn.graph.singularities import is_least_at_zero, may_meet_infinity
 from anydnn.tensor import dtype as dtypes
 
 Gradients = Sequence["Value | None"]
@@ -62,7 +63,9 @@ _FUNCTION_RULES: dict[str, Callable[..., Gradients]] = {
         _where(b != 0, g * b * a ** (b - 1)),
         _where(a != 0, g * y * _log(a)),
     ),
-    "atan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
+    "atan2": lambda g, y, a, b: [
+        _where(a * a + b * b != 0, g * x / (a * a + b * b)) for x in (b, -a)
+    ],
     "maximum": lambda g, y, a, b: (_share(g, a > b, a == b), _share(g, b > a, a == b)),
     "minimum": lambda g, y, a, b: (_share(g, a < b, a == b), _share(g, b < a, a == b)),
     "negative": lambda g, y, x: (-g,),
@@ -89,6 +92,17 @@ _FUNCTION_RULES: dict[str, Callable[..., Gradients]] = {
     "atanh": lambda g, y, x: (g / (1 - x * x),),
     **dict.fromkeys(("floor", "ceil", "trunc", "round"), lambda g, y, x: (None,)),
 }
+
+
+def _of_map(op: Map, g: Value, y: Value, operands: Sequence[Value]) -> Gradients:
+    grads = list(_FUNCTION_RULES[op.function](g, y, *operands))
+    if may_meet_infinity(y, g):
+        grads = [None if x is None else _where(g != 0, x) for x in grads]
+    if op.function in ("sqrt", "power") and is_least_at_zero(operands[0]):
+        # A power of 1 has a slope at 0, and a greater one has none anyway.
+        is_root = op.function == "sqrt" or operands[1] < 1
+        grads[0] = None if grads[0] is None else _where((operands[0] == 0) & is_root, 0, grads[0])
+    return grads
 
 
 def zeros_like(x: Value) -> Value:
@@ -226,7 +240,7 @@ def core_gradients(node: Node, g: Value) -> Gradients:
     x = operands[0]
     match op:
         case Map():
-            return _FUNCTION_RULES[op.function](g, y, *operands)
+            return _of_map(op, g, y, operands)
         case Select():
             return None, _where(x, g), _where(x, 0, g)
         case Cast() | Broadcast() | Arrange() | Packed():
