@@ -7,13 +7,16 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from anydnn.errors import InputError
+from anydnn.network.executable import Receipt
 from anydnn.progress import progress as progress_bar
 from anydnn.train.checkpoint import Progress
+from anydnn.train.loss import Loss
 
 if TYPE_CHECKING:
     from anydnn.train.trainer import Trainer
@@ -32,15 +35,37 @@ def pairs(batches: Iterable[Batch], start: int = 0) -> Iterator[Batch]:
         yield batch[0], batch[1]
 
 
+class Count:
+    """A batch's entry in the progress. It may be made twice, so an interrupt cannot lose it."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.receipt: Receipt = []
+        self._progress, self._before = progress, replace(progress)
+
+    def enter(self) -> None:
+        """Waits for the batch's loss. Nothing is entered if its step was not taken."""
+        if self.receipt:
+            try:
+                total, terms = Loss(self.receipt).totals()
+            except InputError:
+                self.receipt.clear()
+                raise
+            old = self._before
+            entry = {"loss_sum": old.loss_sum + total, "terms": old.terms + terms}
+            vars(self._progress).update(entry, batch=old.batch + 1)
+            self.receipt.clear()
+
+
 class Fit:
     def __init__(
         self,
         trainer: Trainer,
+        step: Callable[[Batch], Count],
         checkpoint: Path | None,
         checkpoint_seconds: float,
         on_batch: Callable[[Progress], None] | None,
     ) -> None:
-        self._trainer, self._on_batch = trainer, on_batch
+        self._trainer, self._step, self._on_batch = trainer, step, on_batch
         self._checkpoint, self._interval = checkpoint, checkpoint_seconds
         self._saved_at = time.monotonic()
         self._is_interrupted = False
@@ -67,11 +92,11 @@ class Fit:
                     record |= {
                         f"validation_{k}": x for k, x in trainer.evaluate(validation).items()
                     }
-                progress.history.append(record)
-                progress.epoch, progress.batch = progress.epoch + 1, 0
-                progress.loss_sum = progress.terms = 0.0
+                # In one assignment, which no interrupt can split.
+                following = {"history": [*progress.history, record], "epoch": progress.epoch + 1}
+                vars(progress).update(following, batch=0, loss_sum=0.0, terms=0.0)
                 self._pause(must_save=True)
-        trainer.progress = Progress(progress.steps, notes=progress.notes)
+        trainer.progress = Progress(trainer.progress.steps, notes=progress.notes)
         return progress.history
 
     def _train(self, batches: Iterable[Batch], title: str) -> None:
@@ -83,14 +108,9 @@ class Fit:
         with progress_bar(title, len(batches) if isinstance(batches, Sized) else None) as advance:
             advance(progress.batch)
             while batch is not None:
-                loss = self._trainer.step(*batch)
-                try:
-                    batch = next(waiting, None)  # It loads while the device works.
-                finally:
-                    total, terms = loss.totals()
-                    progress.loss_sum = progress.loss_sum + total
-                    progress.terms = progress.terms + terms
-                    progress.batch += 1
+                count = self._step(batch)
+                batch = next(waiting, None)  # It loads while the device works.
+                count.enter()
                 advance(1, f"{title}, loss {progress.loss_sum / max(progress.terms, 1):.4f}")
                 self._pause(must_save=False)
 

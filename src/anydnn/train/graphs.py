@@ -23,19 +23,21 @@ from anydnn.graph.leaves import Variable, constant
 from anydnn.graph.node import Label, Value, in_order
 from anydnn.graph.trace import Graph, Trace
 from anydnn.ops.random import dropping_out, mixed
+from anydnn.target import Kind
 from anydnn.tensor import dtype as dtypes
+from anydnn.train import checks
 from anydnn.train.forward import Forward
 from anydnn.train.objective import Objective
 from anydnn.train.optimizers import Optimizer, Rule
 from anydnn.train.state import State
+from anydnn.train.tally import TALLY
 
 LEARNING_RATE = "the learning rate"
+GATHERED = "the batches gathered"
 
 _FIRST_SCALE, _HIGHEST_SCALE = 2.0**12, 2.0**24
 _STEPS_TO_DOUBLE_THE_SCALE = 1000
-_NOT_FINITE = (
-    "is not finite, so the step changed nothing; lower the learning rate, or check the data"
-)
+_LARGEST_FLOAT16 = 65504.0
 
 Updates = dict[str, Value]
 
@@ -51,6 +53,9 @@ class Graphs:
     """Whether gradients pass through float16, in which they would underflow."""
     dropout: bool
     rank: int
+    device_kind: Kind
+    checks_updates: bool = False
+    """Whether the next weights are first computed on trial, because they could overflow."""
 
     def add_state(self, seed: int) -> None:
         self.state.add("updates", np.zeros((), np.int64))
@@ -66,9 +71,9 @@ class Graphs:
     def add_sums(self) -> None:
         """What `gather` fills and `apply` empties."""
         if "terms" not in self.state.names:
-            self.state.add("terms", np.zeros(len(self.forward.weights), np.float32))
             for name in self.forward.weights:
                 self.state.add_beside(name, "sum")
+            self.state.add("terms", np.zeros(len(self.forward.weights), np.float32))
 
     @property
     def sums(self) -> list[str]:
@@ -78,12 +83,19 @@ class Graphs:
 
     def step(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         outputs, grads, updates = self._differentiate(trace, inputs)
-        return trace.finish(
-            outputs, updates | self._update(trace, grads, inputs[LEARNING_RATE], {})
-        )
+        if not self._needs_norm:
+            outputs, grads = self._checked(trace, outputs, grads)
+        following, is_finite = self._update(trace, grads, inputs[LEARNING_RATE], {})
+        with trace.node(Label("tally", "optimizer")):
+            updates[self.state.names[TALLY]] = self.state[TALLY] + constant([1, 0], np.int64)
+            statistics = {name: updates[name] for name in self.forward.statistics}
+            updates |= self._only_if(is_finite, statistics)
+        return trace.finish(_with_checked_loss(trace, outputs), updates | following)
 
     def gather(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         outputs, grads, updates = self._differentiate(trace, inputs)
+        if not self.scales_loss:  # An overflow has to reach `apply`, which lowers the scale.
+            outputs, grads = self._checked(trace, outputs, grads)
         names, terms = self.state.names, outputs["terms"]
         for name, grad in grads.items():
             with trace.node(Label(f"{name}:sum", "accumulate")):
@@ -94,21 +106,26 @@ class Graphs:
         with trace.node(Label("terms", "accumulate")):
             reached = constant([name in grads for name in self.forward.weights], np.float32)
             updates[names["terms"]] = self.state["terms"] + reached * terms
-        return trace.finish(outputs, updates)
+            updates[names[TALLY]] = self.state[TALLY] + constant([0, 1], np.int64)
+        return trace.finish(_with_checked_loss(trace, outputs), updates)
 
     def apply(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        """If a batch that the host counted has met a fault, the others wait for another one."""
         with trace.node(Label("mean gradient", "accumulate")):
             terms, *sums = map(self.state.store.variable, self.sums)
+            tally = self.state[TALLY]
+            is_due = tally[1] >= inputs[GATHERED]
             emptied = {
                 n: ops.zeros(x.shape, x.dtype)
                 for n, x in zip(self.sums, [terms, *sums], strict=True)
             }
+            emptied[self.state.names[TALLY]] = (tally + 1) * constant([1, 0], np.int64)
+            emptied = self._only_if(is_due, emptied)
             count = ops.maximum(ops.max(terms), 1.0)
             grads = {name: x / count for name, x in zip(self.forward.weights, sums, strict=True)}
-            reached = {name: terms[n] > 0 for n, name in enumerate(self.forward.weights)}
-        return trace.finish(
-            {}, emptied | self._update(trace, grads, inputs[LEARNING_RATE], reached)
-        )
+            reached = {name: is_due & (terms[n] > 0) for n, name in enumerate(self.forward.weights)}
+        updates, _ = self._update(trace, grads, inputs[LEARNING_RATE], reached, is_due)
+        return trace.finish({"applied": is_due}, emptied | updates)
 
     def evaluate(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         outputs = self.forward.build(trace, inputs, training=False).outputs
@@ -137,57 +154,111 @@ class Graphs:
             with trace.node(Label("loss", "loss")):
                 outputs = self._loss(forward.outputs, inputs)
                 loss = outputs["loss"]
-                outputs["loss"] = loss + require(ops.isfinite(loss), f"the loss {_NOT_FINITE}")
                 scaled = loss * self.state["loss scale"] if self.scales_loss else loss
         with trace.active():
             grads = _gradients_by_name(trace, scaled, self.forward.weights)
         if not grads:
             raise ModelError("the loss depends on none of the weights that are being trained")
-        return outputs, grads, {**forward.updates, **advanced}
+        updates = {**forward.updates, **advanced}
+        # A variance that overflows leaves the loss and the gradients finite.
+        with trace.node(Label("statistics", "check")):
+            for name in self.forward.statistics:
+                is_sound = checks.stays_finite(self.state.store.variable(name), updates[name])
+                format = self.state.store.layout(name).format
+                updates[name] = checks.stored_if(
+                    is_sound, updates[name], format, checks.STATISTIC_FAULT
+                )
+        return outputs, grads, updates
+
+    def _checked(
+        self, trace: Trace, outputs: Mapping[str, Value], grads: Mapping[str, Value]
+    ) -> tuple[dict[str, Value], dict[str, Value]]:
+        """The same values, and a fault if a gradient is not sound."""
+        loss, stored, verdicts = outputs["loss"], {}, []
+        # They share a label, and so a fault's number: otherwise no two layers would share kernels.
+        with trace.node(Label("gradients", "check")):
+            for name, grad in grads.items():
+                is_large = int(grad.size) >= checks.worth_bounding(self.device_kind)
+                if is_large and (factors := checks.Factors.of(grad)):
+                    verdicts.append(factors.is_sound())
+                else:
+                    is_sound = abs(grad) < checks.largest_gradient(grad.dtype)
+                    format = self.state.store.layout(name).format
+                    stored[name] = checks.stored_if(is_sound, grad, format, checks.GRADIENT_FAULT)
+            if verdicts:
+                loss = loss + require(reduce(ops.logical_and, verdicts), checks.GRADIENT_FAULT)
+        if stored:
+            with trace.node(Label("checked gradients", "check")):
+                one = checks.one_after(stored.values())
+                stored = {name: grad * one for name, grad in stored.items()}
+        return {**outputs, "loss": loss}, {**grads, **stored}
 
     def _update(
-        self, trace: Trace, grads: Mapping[str, Value], lr: Value, reached: Mapping[str, Value]
-    ) -> Updates:
-        """The next weights and optimiser state. A weight stays where `reached` has a false."""
+        self,
+        trace: Trace,
+        grads: Mapping[str, Value],
+        lr: Value,
+        reached: Mapping[str, Value],
+        is_due: Value | None = None,
+    ) -> tuple[Updates, Value | None]:
+        """The next weights and optimiser state, and with a scale, whether no gradient overflowed.
+
+        A weight stays where `reached` has a false, and the rest unless it `is_due`.
+        """
         with trace.node(Label("optimizer", "optimizer")):
             factor, is_finite = self._gradient_factor(list(grads.values()))
             done = self.state["updates"]
             rule = self.optimizer.rule(lr, cast(done + 1, lr.dtype))
-            taken = 1 if is_finite is None else cast(is_finite, dtypes.int64)
-            updates = {self.state.names["updates"]: done + taken}
+            updates = self._only_if(is_finite, {self.state.names["updates"]: done + 1})
             if is_finite is not None:
                 updates |= self._next_scale(is_finite)
-        for name, grad in grads.items():
-            with trace.node(Label(f"{name}:update", "update")):
-                following = self._next_weight(rule, name, grad if factor is None else grad * factor)
-                for condition in (is_finite, reached.get(name)):
-                    if condition is not None:
-                        following = {
-                            n: ops.where(condition, x, self.state.store.variable(n))
-                            for n, x in following.items()
-                        }
-                updates |= following
-        return updates
+            updates = self._only_if(is_due, updates)
+
+        def next_weights(factor: Value | None) -> Updates:
+            found: Updates = {}
+            for name, grad in grads.items():
+                with trace.node(Label(f"{name}:update", "update")):
+                    own = self._next_weight(rule, name, grad if factor is None else grad * factor)
+                    found |= self._only_if(reached.get(name), self._only_if(is_finite, own))
+            return found
+
+        if self.checks_updates:
+            trial = next_weights(factor)
+            with trace.node(Label("updates", "check")):
+                one = checks.one_if_finite({n: self.state.store.variable(n) for n in trial}, trial)
+                factor = one if factor is None else factor * one
+        return updates | next_weights(factor), is_finite
+
+    def _only_if(self, condition: Value | None, updates: Updates) -> Updates:
+        if condition is None:
+            return updates
+        variable = self.state.store.variable
+        return {name: ops.where(condition, x, variable(name)) for name, x in updates.items()}
+
+    @property
+    def _needs_norm(self) -> bool:
+        """The norm of all gradients then serves as their check."""
+        return self.scales_loss or self.clip_norm is not None
 
     def _gradient_factor(self, grads: Sequence[Value]) -> tuple[Value | None, Value | None]:
         """What unscales and clips the gradients, and with a scale, whether none overflowed."""
-        if not self.scales_loss and self.clip_norm is None:
+        if not self._needs_norm:
             return None, None
         unscale = 1.0 / self.state["loss scale"] if self.scales_loss else constant(1.0)
         norm = ops.sqrt(reduce(ops.add, (ops.sum(ops.square(grad * unscale)) for grad in grads)))
-        factor, is_finite = unscale, ops.isfinite(norm)
+        factor, is_finite = unscale, norm < checks.largest_gradient(norm.dtype)
         if self.clip_norm is not None:
             factor = factor * ops.minimum(self.clip_norm / (norm + 1e-6), 1.0)
         if self.scales_loss:
             return factor, is_finite
-        return factor + require(is_finite, f"the gradient {_NOT_FINITE}"), None
+        return factor + require(is_finite, checks.GRADIENT_FAULT), None
 
     def _next_scale(self, is_finite: Value) -> Updates:
         scale, steps = self.state["loss scale"], self.state["steps at this scale"] + 1
         is_due = steps >= _STEPS_TO_DOUBLE_THE_SCALE
         grown = ops.where(is_due, ops.minimum(scale * 2, _HIGHEST_SCALE), scale)
         # With no scale left to blame, skipping steps would only hide the fault.
-        steps = steps + require(is_finite | (scale > 2.0**-10), f"the gradient {_NOT_FINITE}")
+        steps = steps + require(is_finite | (scale > 2.0**-10), checks.GRADIENT_FAULT)
         return {
             self.state.names["loss scale"]: ops.where(is_finite, grown, scale / 2),
             self.state.names["steps at this scale"]: ops.where(is_finite & ~is_due, steps, 0),
@@ -202,9 +273,20 @@ class Graphs:
             exact = ops.where(cast(kept, weight.dtype) == weight, kept, widen(weight))
         moments = [names[self.state.key(name, role)] for role in self.optimizer.moments]
         following, *rest = rule(exact, grad, [store.variable(moment) for moment in moments])
+        if weight.dtype == dtypes.float16 and not self.checks_updates:
+            # Changes that the largest weight would lose in rounding could add up in its master.
+            following = ops.where(abs(following) > _LARGEST_FLOAT16, exact, following)
         values = {name: following, **dict(zip(moments, rest, strict=True))}
         values |= {master: following} if master else {}
         return {n: cast(value, store.layout(n).dtype) for n, value in values.items()}
+
+
+def _with_checked_loss(trace: Trace, outputs: Mapping[str, Value]) -> dict[str, Value]:
+    """Of several faults, the last to be compiled is reported, and this one causes the others."""
+    with trace.node(Label("loss", "loss")):
+        loss = outputs["loss"].reshape(1)  # A single number would be compiled as early as it can.
+        loss = loss + require(ops.isfinite(loss), checks.LOSS_FAULT)
+        return {**outputs, "loss": loss.reshape(())}
 
 
 def _gradients_by_name(trace: Trace, loss: Value, names: Sequence[str]) -> dict[str, Value]:

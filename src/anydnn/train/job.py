@@ -12,13 +12,14 @@ from typing import Literal
 import numpy as np
 
 from anydnn.errors import InputError
-from anydnn.files import replacing
+from anydnn.files import check_writable, replacing
 from anydnn.onnx.model import Model
 from anydnn.tensor.dtype import is_integer
 from anydnn.train import checkpoint, curves, schedules
 from anydnn.train.data import Loader, Samples, split
 from anydnn.train.images import ImageSamples
 from anydnn.train.optimizers import SGD, Adam, AdamW, Optimizer, Schedule, check_range
+from anydnn.train.ranks import Ranks
 from anydnn.train.trainer import Trainer
 
 
@@ -94,6 +95,9 @@ class Job:
             raise InputError(
                 f"{output} cannot be written: it must be a file in a folder that exists"
             )
+        with Ranks.world().together():
+            for path in (output, self.checkpoint, self.picture) * (Ranks.world().rank == 0):
+                check_writable(path)
         if self.checkpoint.exists() and not resume:
             raise InputError(f"{self.checkpoint} holds an unfinished run: resume it, or delete it")
         is_classifying = recipe.loss == "cross_entropy" and not recipe.keep_head

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from anydnn.tensor.dtype import Array
-from anydnn.train.ranks import Ranks
 
 
 class Loss:
@@ -24,13 +23,6 @@ class Loss:
         self._parts = [{k: float(np.asarray(x)) for k, x in part.items()} for part in self._parts]
         total = sum(part["loss"] * part["terms"] for part in self._parts)
         return float(total), float(sum(part["terms"] for part in self._parts))
-
-    def over(self, ranks: Ranks) -> Loss:
-        """The loss of all the ranks' samples. With several ranks, this waits."""
-        if ranks.size == 1:
-            return self
-        total, terms = ranks.sum(self.totals())
-        return Loss([{"loss": total / max(terms, 1), "terms": terms}])
 
     def __float__(self) -> float:
         total, terms = self.totals()

@@ -12,6 +12,8 @@ from typing import TypeAlias
 from anydnn import ops
 from anydnn.errors import InputError
 from anydnn.graph.node import Value
+from anydnn.tensor.dtype import float32
+from anydnn.train.checks import largest_gradient
 
 Schedule: TypeAlias = "Callable[[int], float]"
 """The learning rate for each step. The first step is 0."""
@@ -23,6 +25,11 @@ def check_range(name: str, number: object, below: float = math.inf) -> None:
     if not isinstance(number, Real) or not 0 <= float(number) < below:
         bound = "finite" if below == math.inf else f"below {below}"
         raise InputError(f"{name} must be a number, at least 0 and {bound}; got {number!r}")
+
+
+def _decaying(weight: Value) -> Value:
+    """What weight decay acts on. It leaves a mask's lowest floats and infinities as they are."""
+    return ops.where(abs(weight) < largest_gradient(weight.dtype), weight, 0.0)
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,11 @@ class Optimizer(ABC):
     def rule(self, lr: Value, step: Value) -> Rule:
         """The update of step number `step`, a float that counts from 1."""
 
+    def reach(self, lr: float) -> float:
+        """A bound on how much a step can add to a weight's magnitude, given gradients that pass
+        their check. Infinity if there is none, or if a moment could overflow."""
+        return math.inf
+
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
@@ -73,7 +85,7 @@ class SGD(Optimizer):
     def rule(self, lr: Value, step: Value) -> Rule:
         def update(weight: Value, grad: Value, moments: Sequence[Value]) -> Sequence[Value]:
             if self.weight_decay:
-                grad = grad + weight * self.weight_decay
+                grad = grad + _decaying(weight) * self.weight_decay
             if not self.momentum:
                 return [weight - lr * grad]
             velocity = moments[0] * self.momentum + grad
@@ -81,6 +93,12 @@ class SGD(Optimizer):
             return [weight - lr * direction, velocity]
 
         return update
+
+    def reach(self, lr: float) -> float:
+        if self.momentum >= 1 or type(self).rule is not SGD.rule:
+            return math.inf
+        velocity = largest_gradient(float32) * (1 + self.weight_decay) / (1 - self.momentum)
+        return max(lr, 1) * velocity
 
 
 @dataclass(frozen=True)
@@ -105,7 +123,7 @@ class Adam(Optimizer):
         return ("adam m", "adam v")
 
     def _decayed(self, weight: Value, grad: Value, lr: Value) -> tuple[Value, Value]:
-        return weight, grad + weight * self.weight_decay
+        return weight, grad + _decaying(weight) * self.weight_decay
 
     def rule(self, lr: Value, step: Value) -> Rule:
         # In float32, 1 - 0.999 ** t has four digits left. So the bias corrections come from expm1,
@@ -121,6 +139,15 @@ class Adam(Optimizer):
 
         return update
 
+    def reach(self, lr: float) -> float:
+        first, second = self.betas
+        is_usual = first**2 < second and self.weight_decay <= 2 and lr * self.weight_decay <= 2
+        # Epsilon has to stand in for the root of squares that are too small for float32.
+        if not is_usual or self.eps < 1e-16 or type(self).rule is not Adam.rule:
+            return math.inf
+        # By Cauchy and Schwarz, on the sums that the two moments are.
+        return lr / math.sqrt((1 - second) * (1 - first**2 / second))
+
 
 @dataclass(frozen=True)
 class AdamW(Adam):
@@ -129,4 +156,4 @@ class AdamW(Adam):
     weight_decay: float = 0.01
 
     def _decayed(self, weight: Value, grad: Value, lr: Value) -> tuple[Value, Value]:
-        return weight - weight * (lr * self.weight_decay), grad
+        return weight - _decaying(weight) * (lr * self.weight_decay), grad

@@ -5,20 +5,21 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
 
-from anydnn.errors import UnsupportedError
+from anydnn.errors import InputError
 from anydnn.network.store import WeightStore
 from anydnn.runtime import Device, devices, select_device
 from anydnn.tensor.dtype import Array
+from anydnn.train.launchers import joined_job
 
 S = TypeVar("S", Array, range)
 
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _BUCKET_BYTES = 1 << 24
 
 
@@ -37,13 +38,9 @@ class Ranks:
     @cache
     def world() -> Ranks:
         """The job that this process is part of. From now on, an uncaught error ends all of it."""
-        if all(os.environ.get(name, "1") == "1" for name in _SIZE_VARIABLES):
+        if (communicator := joined_job()) is None:
             return Ranks()
-        try:
-            mpi = import_module("mpi4py.MPI")
-        except (ImportError, RuntimeError):
-            raise UnsupportedError("training under mpiexec needs anydnn's `mpi` extra") from None
-        world, report = Ranks(mpi.COMM_WORLD), sys.excepthook
+        world, report = Ranks(communicator), sys.excepthook
 
         def report_and_fail(*error: Any) -> None:
             report(*error)
@@ -81,6 +78,20 @@ class Ranks:
         if self.size > 1:
             self._communicator.Allreduce(totals.copy(), totals)
         return [float(total) for total in totals]
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An InputError that any rank meets inside is raised by all, so that they stay in step."""
+        own = None
+        try:
+            yield
+        except InputError as error:
+            own = error
+        if self.size > 1 and self.sum([own is not None])[0]:
+            messages = self._communicator.allgather(own and f"rank {self.rank}: {own}")
+            raise own or InputError(next(filter(None, messages)))
+        if own:
+            raise own
 
     def sum_variables(self, store: WeightStore, names: Sequence[str], factor: float = 1.0) -> None:
         """Every rank's variables become the sum over ranks of `factor` times theirs."""

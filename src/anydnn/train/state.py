@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from anydnn.graph.node import Value
 from anydnn.network.store import WeightStore
+from anydnn.runtime import Device, DeviceArray
 from anydnn.tensor.dtype import Array, computed_as
+from anydnn.tensor.layout import Layout
 
 _serials = itertools.count(1)
 
@@ -30,19 +33,31 @@ class State:
     def __getitem__(self, key: str) -> Value:
         return self.store.variable(self.names[key])
 
-    def add(self, key: str, array: Array) -> str:
+    def add(self, key: str, array: Array, layout: Layout | None = None) -> str:
         """Returns the variable's name in the store."""
+        self.store.add(self._prefix + key, array, layout)
         self.names[key] = self._prefix + key
-        self.store.add(self.names[key], array)
         return self.names[key]
 
     def add_beside(self, weight: str, role: str) -> None:
         """Zeros that are laid out as the weight is, in float32 or better."""
         key, layout = self.key(weight, role), self.store.layout(weight)
         layout = replace(layout, dtype=computed_as(layout.dtype))
-        self.names[key] = self._prefix + key
-        zeros = np.zeros([int(size) for size in layout.shape], layout.dtype)
-        self.store.add(self.names[key], zeros, layout)
+        self.add(key, np.zeros([int(size) for size in layout.shape], layout.dtype), layout)
+
+    def remember(self, names: Iterable[str], device: Device) -> Callable[[], None]:
+        """Copies variables of the store within the device, and gives what writes them back."""
+        copies = {}
+        for name in names:
+            layout = self.store.layout(name)
+            copies[name] = DeviceArray(device, layout, device.allocate(int(layout.nbytes)))
+            device.copy(self.store.resident(name, device), copies[name].memory, int(layout.nbytes))
+
+        def write_back() -> None:
+            for name, copy in copies.items():
+                self.store.write(name, copy.numpy())
+
+        return write_back
 
     def key(self, weight: str, role: str) -> str:
         return f"{role}/{weight.removeprefix(self._prefix)}"

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.files import check_writable
+from anydnn.network.executable import Receipt
 from anydnn.network.feed import Tensor, checked_feed, dimensions
 from anydnn.network.network import Network
 from anydnn.network.options import Options
 from anydnn.network.runner import Stats
 from anydnn.onnx.model import Model
-from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor import dtype as dtypes
 from anydnn.train import checkpoint as checkpoints
-from anydnn.train import fitting
+from anydnn.train import checks, fitting
 from anydnn.train.built import BuiltForward
 from anydnn.train.checkpoint import Progress
 from anydnn.train.fitting import Batch, Batches
 from anydnn.train.forward import Choices, Forward
-from anydnn.train.graphs import LEARNING_RATE, Graphs
+from anydnn.train.graphs import Graphs
 from anydnn.train.loaded import LoadedForward, restore_parameters
 from anydnn.train.loss import Loss
 from anydnn.train.objective import LossFunction, Objective, as_inputs
@@ -31,6 +33,8 @@ from anydnn.train.optimizers import Adam, Optimizer, check_range
 from anydnn.train.programs import Programs
 from anydnn.train.ranks import Ranks
 from anydnn.train.state import State
+from anydnn.train.stepping import Stepper
+from anydnn.train.tally import TALLY
 
 
 def _check_count(name: str, number: object, least: int = 1) -> None:
@@ -75,7 +79,7 @@ class Trainer:
         if isinstance(model, Model):
             restore_parameters(model)
         self.model, self.optimizer, self.accumulate = model, optimizer or Adam(), accumulate
-        self.ranks, self.progress = ranks or Ranks.world(), Progress()
+        self.ranks = ranks or Ranks.world()
         self._store, self._state = model.store, State(model.store)
         self._forward: Forward = (
             LoadedForward(model, choices, self._state)
@@ -93,14 +97,35 @@ class Trainer:
             scales_loss=options.precision == "float16" or dtypes.float16 in types,
             dropout=dropout,
             rank=self.ranks.rank,
+            device_kind=model.device.kind,
         )
         self._graphs.add_state(seed)
         self._programs = Programs({p.name: p for p in self._forward.inputs}, self._store, options)
-        self._lr: tuple[float, DeviceArray] | None = None
+        self._stepper = Stepper(
+            self._graphs, self._programs, self.ranks, model.device, self._floats
+        )
+        self._uncounted: fitting.Count | None = None
+        """The batch that `fit` is at, until the progress has its loss."""
         if self.ranks.size > 1:
             self._graphs.add_sums()
             self.ranks.copy_first(self._store, list(self._variables(with_sums=False).values()))
             self._forward.weights_changed()
+        self._masks = self._not_finite()
+        """What was not finite before training, as a mask is not."""
+
+    @property
+    def progress(self) -> Progress:
+        """The steps taken, not counting any that raised, and the position in a `fit`."""
+        progress = self._store.in_turn(self._stepper.progress)
+        if count := self._uncounted:
+            count.enter()
+            self._uncounted = None
+        return progress
+
+    @progress.setter
+    def progress(self, progress: Progress) -> None:
+        self._uncounted = None
+        self._store.wholly(partial(self._stepper.set_progress, progress))
 
     @property
     def weights(self) -> list[str]:
@@ -129,35 +154,23 @@ class Trainer:
         `inputs` is a dict by name, or the array of a model's only input. With `accumulate`, the
         weights change at every such number of calls. Each MPI rank gives its own samples.
         """
-        with self._store.lock:
+        return self._store.in_turn(self._step, inputs, targets, [])
+
+    def _step(self, inputs: Any, targets: Any, receipt: Receipt) -> Loss:
+        with self.ranks.together():
             parts = list(self._parts(inputs, targets))
-            if len(parts) == self.accumulate == self.ranks.size == 1:
-                feed = {**parts[0], LEARNING_RATE: self._learning_rate()}
-                try:
-                    results = [self._programs.run(self._graphs.step, feed)]
-                except KeyboardInterrupt:  # The step may have been queued.
-                    self._forward.weights_changed()
-                    raise
-                self._stepped()
-                return Loss(results)
-            if not parts and self.ranks.size == 1:
-                raise InputError("the batch is empty")
-            self._graphs.add_sums()
-            loss = Loss([self._programs.run(self._graphs.gather, part) for part in parts])
-            loss = loss.over(self.ranks)
-            self.progress.gathered += 1
-            if self.progress.gathered >= self.accumulate:
-                self.flush()
-            return loss
+        if not parts and self.ranks.size == 1:
+            raise InputError("the batch is empty")
+        return self._stepper.step(parts, self.accumulate, receipt)
+
+    def _step_of_fit(self, batch: Batch) -> fitting.Count:
+        count = self._uncounted = fitting.Count(self.progress)
+        self._store.in_turn(self._step, *batch, count.receipt)
+        return count
 
     def flush(self) -> None:
         """Updates the weights now from the gradients accumulated so far, if there are any."""
-        with self._store.lock:
-            if self.progress.gathered:
-                self.ranks.sum_variables(self._store, self._graphs.sums)
-                self.ranks.sum_variables(self._store, self._forward.statistics, 1 / self.ranks.size)
-                self._programs.run(self._graphs.apply, {LEARNING_RATE: self._learning_rate()})
-                self._stepped()
+        self._store.in_turn(self._stepper.flush)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
         """The mean `loss`, and for cross-entropy the `accuracy`, with the model as it infers."""
@@ -191,58 +204,62 @@ class Trainer:
         """
         _check_count("epochs", epochs, least=0)
         path = None if checkpoint is None else Path(checkpoint)
-        return fitting.Fit(self, path, checkpoint_seconds, on_batch).run(
-            batches, epochs, validation
-        )
+        with self.ranks.together():
+            if path and self.ranks.rank == 0:
+                check_writable(path)
+        fit = fitting.Fit(self, self._step_of_fit, path, checkpoint_seconds, on_batch)
+        return fit.run(batches, epochs, validation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, whole or not at all. All MPI ranks call it, and rank 0 writes."""
-        with self._store.lock:
-            if self.progress.gathered and self.ranks.size > 1:
-                self.ranks.sum_variables(self._store, self._graphs.sums)
-                self._keep_sums_once()
+        self._store.in_turn(self._save, Path(path))
+
+    def _save(self, path: Path) -> None:
+        if self.progress.gathered and self.ranks.size > 1:
+            self.ranks.sum_variables(self._store, self._graphs.sums)
+            self._stepper.keep_sums_once()
+        with self.ranks.together():  # No rank goes on until the file is there.
             if self.ranks.rank == 0:
-                variables = self._variables(with_sums=self.progress.gathered > 0)
-                arrays = {key: self._store.contents(name) for key, name in variables.items()}
-                for name in self.weights:
-                    if not np.isfinite(self._store.contents(name)).all():
-                        raise InputError(
-                            f"the weight {name!r} is not finite, so {path} is left as it was"
-                        )
-                checkpoints.write(Path(path), arrays, self.progress)
-        self.ranks.sum([0])  # No rank goes on until the file is there.
+                self._write_checkpoint(path)
+
+    def _write_checkpoint(self, path: Path) -> None:
+        for name, found in self._not_finite().items():
+            if found != self._masks.get(name):
+                raise InputError(f"the weight {name!r} is not finite, so {path} is left as it was")
+        variables = self._variables(with_sums=self.progress.gathered > 0)
+        arrays = {key: self._store.contents(name) for key, name in variables.items()}
+        checkpoints.write(path, arrays, self.progress)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Takes up a checkpoint's state. If the file does not fit, nothing changes."""
         arrays, progress = checkpoints.read(Path(path))
-        with self._store.lock:
-            if progress.gathered:
-                self._graphs.add_sums()
-            variables = self._variables(with_sums=progress.gathered > 0)
-            layouts = {key: self._store.layout(name) for key, name in variables.items()}
-            arrays = checkpoints.fitted(Path(path), arrays, layouts)
-            self._clear_sums()
+        if progress.gathered:
+            self._store.in_turn(self._graphs.add_sums)
+        variables = self._variables(with_sums=progress.gathered > 0)
+        layouts = {key: self._store.layout(name) for key, name in variables.items()}
+        arrays = checkpoints.fitted(Path(path), arrays, layouts)
+
+        def take_up() -> None:
+            self._stepper.clear_sums()
             for key, name in variables.items():
                 self._store.write(name, arrays[key])
-            self._keep_sums_once()
-            self.progress = progress
+            self._stepper.keep_sums_once()
+            self.progress, self._masks = progress, self._not_finite()
             self._forward.weights_changed()
+
+        self._store.wholly(take_up)
 
     def _variables(self, *, with_sums: bool) -> dict[str, str]:
         """The store's names, by their keys in a checkpoint."""
         self._check_model()
-        left_out = set(() if with_sums else self._graphs.sums)
+        left_out = {self._state.names[TALLY], *(() if with_sums else self._graphs.sums)}
         own = {f"trainer/{key}": n for key, n in self._state.names.items() if n not in left_out}
         return {f"model/{name}": name for name in self._forward.saved} | own
 
-    def _clear_sums(self) -> None:
-        for name in self._graphs.sums:
-            self._store.write(name, np.zeros([int(n) for n in self._store.layout(name).shape]))
-
-    def _keep_sums_once(self) -> None:
-        """After every rank was given the whole sums, which the next step would add up again."""
-        if self.ranks.rank:
-            self._clear_sums()
+    def _not_finite(self) -> dict[str, bytes]:
+        learned = [*self._forward.weights, *self._forward.statistics]
+        found = {name: checks.not_finite(self._store.contents(name)) for name in learned}
+        return {name: places for name, places in found.items() if places}
 
     def _check_model(self) -> None:
         if self.model.store is not self._store:
@@ -267,14 +284,3 @@ class Trainer:
             raise InputError(f"the inputs and targets differ in their first sizes: {sorted(sizes)}")
         for sample in range(len(arrays[ports[0].name])):
             yield {name: x[sample : sample + 1] for name, x in arrays.items()}
-
-    def _learning_rate(self) -> DeviceArray:
-        lr = self.optimizer.lr_at(self.progress.steps)
-        if self._lr is None or self._lr[0] != lr:
-            self._lr = lr, to_device(np.array(lr, self._floats), self.model.device)
-        return self._lr[1]
-
-    def _stepped(self) -> None:
-        self.progress.steps += 1
-        self.progress.gathered = 0
-        self._forward.weights_changed()
