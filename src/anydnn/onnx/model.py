@@ -14,7 +14,7 @@ from anydnn.errors import InputError, UnsupportedError
 from anydnn.network.options import Options
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
-from anydnn.onnx import editing, saving
+from anydnn.onnx import editing, heads, saving
 from anydnn.onnx.boundary import Crossing, interface
 from anydnn.onnx.host import HostRunner, needs_host
 from anydnn.onnx.parsing import Body, Parser, opsets_of
@@ -41,6 +41,8 @@ class Model(Runner):
         self.weight_names = self._weights.names
         self.fresh_weights: set[str] = set()
         """Those of a head that was replaced or added."""
+        self.after_write: Callable[[str], None] | None = None
+        """Set by a Trainer, which may derive one weight from others."""
         self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
         """The file's own notes, which `save` writes back."""
         declared = [Crossing.of(declaration) for declaration in proto.graph.input]
@@ -144,9 +146,22 @@ class Model(Runner):
         with self._weights.lock:
             return {name: self._weights.contents(name) for name in self.weight_names}
 
+    def write(self, name: str, array: Any) -> None:
+        """Replaces a weight's contents with an array of the same shape."""
+        follow = partial(self.after_write or (lambda name: None), name)
+
+        def change() -> None:
+            self._weights.write(name, array)
+            follow()
+
+        self._weights.attempt(change, follow)
+
     def replace_head(self, classes: int, *, seed: int = 0) -> None:
-        """Gives the last linear layer behind the first output fresh weights for `classes`."""
-        self.edit(partial(editing.replace_head, classes, seed))
+        """Gives the last linear layer behind the first output fresh weights for `classes`.
+
+        The old head's labels leave the metadata.
+        """
+        self.edit(partial(heads.replace_head, classes, seed))
 
     def add_head(self, classes: int, *, pooling: str = "mean", seed: int = 0) -> None:
         """Puts a linear layer after the first output. Its `logits` become the first output.
@@ -154,15 +169,17 @@ class Model(Runner):
         Tokens are pooled by their "mean" (over `attention_mask`, if that is an input), by taking
         the "first", or with "none" not at all. Feature maps are averaged.
         """
-        self.edit(partial(editing.add_head, classes, pooling, seed))
+        self.edit(partial(heads.add_head, classes, pooling, seed))
 
     def edit(self, change: Callable[[editing.Draft], None]) -> None:
         """Changes the graph, keeping the present weights. If it raises, the model is as it was."""
         initializers = {**self._body.initializers, **self.weights}
         proto = ModelProto.FromString(self._skeleton)
-        change(draft := editing.Draft(proto, initializers, set(self.fresh_weights)))
+        change(
+            draft := editing.Draft(proto, initializers, {*self.fresh_weights}, {**self.metadata})
+        )
         edited = Model(draft.finished(), self._options)
-        edited.fresh_weights, edited.metadata = draft.fresh, self.metadata
+        edited.fresh_weights, edited.metadata = draft.fresh, draft.metadata
         edited.origin = self.origin
         vars(self).update(vars(edited))
 
