@@ -4,12 +4,14 @@ import copy
 from itertools import cycle, islice
 
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file
 
 import anydnn
 from anydnn import ops
 from tests.support import error, noise
+from tests.train_helpers import with_constant_nodes
 
 TOKENS = np.random.default_rng(0).integers(1000, 30000, (2, 12))
 TOLERANCE = 1e-3
@@ -194,3 +196,60 @@ def test_optimizers_on_identical_gradients(name, options, device):
         theirs.grad = torch.tensor(gradient, dtype=torch.float64)
         optimizer.step()
     assert error(network.read("w") - start, theirs.numpy() - start) < 1e-5
+
+
+ARCHITECTURES = (
+    *("llama", "qwen2", "gemma", "gpt2", "bloom", "bert", "t5", "whisper", "vit", "swin"),
+    *("resnet", "convnext", "mobilenet", "lstm", "gru", "tutorial", "filters"),
+)
+QUICK = ("llama-dynamo-fixed", "filters-dynamo-fixed", "llama-script-free", "tutorial-script-fixed")
+EXPORTS = [
+    f"{name}-{exporter}-{sizes}"
+    for name in ARCHITECTURES
+    for exporter in ("dynamo", "script")
+    for sizes in ("fixed", "free")
+]
+
+
+def assert_parameters_learn(model, parameters):
+    """Exporters rename, transpose, slice and fold parameters, but their random values stay."""
+    learning = anydnn.Trainer(model).weights
+    values = np.concatenate(list(parameters.values()), None)
+    values = np.setdiff1d([values, values + 1], [0, 1])  # Gemma's gains are stored less 1.
+    wanted = {name for name, x in model.weights.items() if np.isin(x, values).mean() > 0.3}
+    if has_batch_norm := any("normalization" in name for name in parameters):
+        wanted |= {n for s in model.body.steps if s.operator == "Conv" for n in s.inputs[1:]}
+    # A tied matrix that is stored twice learns through one of its names.
+    tied = [model.weights[name].T for name in learning]
+    copies = {n for n in wanted if any(np.array_equal(model.weights[n], x) for x in tied)}
+    assert set(learning) <= wanted
+    assert wanted - set(learning) <= copies
+    learned = np.concatenate(tied, None)
+    for name, x in parameters.items():
+        is_folded = has_batch_norm and "classifier" not in name
+        assert is_folded or np.isin([x, x + 1], learned).any(), name
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        pytest.param(x, marks=pytest.mark.peers if x in QUICK else pytest.mark.large)
+        for x in EXPORTS
+    ],
+)
+def test_what_pytorch_calls_parameters_learns_and_nothing_else(export, device, tmp_path):
+    from tests.train_architectures import exported
+
+    (name, exporter, sizes), path = export.split("-"), tmp_path / "model.onnx"
+    parameters, inputs = exported(name, path, dynamo=exporter == "dynamo", free=sizes == "free")
+    model, bare = anydnn.load(path, device=device), with_constant_nodes(onnx.load(path))
+    bare.graph.ClearField("metadata_props")
+    bare.ClearField("producer_name")
+    assert_parameters_learn(anydnn.load(bare, device=device), parameters)
+    assert_parameters_learn(model, parameters)
+    if export in QUICK:
+        feed, start = dict(zip("xy", inputs, strict=False)), model.weights
+        trainer = anydnn.Trainer(model, optimizer=anydnn.AdamW(0.01))
+        trainer.step(feed, np.ones(model(*inputs).shape[:-1], np.int64))
+        moved = {name for name, x in model.weights.items() if (x != start[name]).any()}
+        assert moved == set(trainer.weights)

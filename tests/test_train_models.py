@@ -18,6 +18,7 @@ from tests.train_helpers import (
     load,
     perceptron,
     perceptron_gradients,
+    with_constant_nodes,
 )
 
 IMAGE = (3, 6, 5)
@@ -54,12 +55,7 @@ def test_a_model_with_nothing_to_learn_is_refused():
 
 
 def test_weights_in_constant_nodes_learn(tmp_path):
-    proto, batch = perceptron(), batch_of(6)
-    for tensor in proto.graph.initializer:
-        proto.graph.node.insert(
-            0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
-        )
-    proto.graph.ClearField("initializer")
+    proto, batch = with_constant_nodes(perceptron()), batch_of(6)
     model, twin = load(proto), load(perceptron())
     for subject in (model, twin):
         Trainer(subject).step(*batch)

@@ -79,3 +79,13 @@ def assert_saved_file_agrees(model, path, feed, tolerance=1e-5):
     onnx.checker.check_model(path, full_check=True)
     for ours, theirs in zip(model.run(feed).values(), by_onnxruntime(path, feed), strict=True):
         np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
+
+
+def with_constant_nodes(proto, names=None):
+    """These initializers, or all, become Constant nodes, as Paddle's exporter has them."""
+    for tensor in list(proto.graph.initializer):
+        if names is None or tensor.name in names:
+            node = onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+            proto.graph.node.insert(0, node)
+            proto.graph.initializer.remove(tensor)
+    return proto

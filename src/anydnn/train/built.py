@@ -14,6 +14,8 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.network.network import Network
 from anydnn.tensor.dtype import is_float
 from anydnn.train.forward import Choices, Forward
+from anydnn.train.logits import with_logits
+from anydnn.train.summary import what_learns
 
 
 class BuiltForward(Forward):
@@ -29,14 +31,16 @@ class BuiltForward(Forward):
         free = [name for name in floats if name not in topology.updates]
         given = set(_given_statistics(topology))
         self.inputs = network.inputs
-        self.weights = choices.selected([name for name in free if name not in given], free)
+        learnable = [name for name in free if name not in given]
+        self.weights = choices.selected(learnable, free)
         self.statistics = [name for name in floats if name in topology.updates]
         self.saved = list(topology.variables)
-        for name, output in list(topology.outputs.items())[:1]:
-            topology.outputs[name] = _without(choices.activation, output)
+        self.summary = what_learns(network.store, self.weights, learnable)
+        self._store, self._activation = network.store, choices.activation
 
     def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
-        return self._topology.build(trace, {port.name: inputs[port.name] for port in self.inputs})
+        graph = self._topology.build(trace, {port.name: inputs[port.name] for port in self.inputs})
+        return with_logits(graph, trace, self._activation, self._store, self.weights)
 
 
 def _given_statistics(topology: Topology) -> Iterator[str]:
@@ -45,11 +49,3 @@ def _given_statistics(topology: Topology) -> Iterator[str]:
             arguments = node.op.arguments(node.operands)
             leaves = (arguments["mean"].op, arguments["variance"].op)
             yield from (leaf.name for leaf in leaves if isinstance(leaf, Variable))
-
-
-def _without(activation: str | None, output: Value) -> Value:
-    if isinstance(output.op, Call) and output.op.primitive.name == activation:
-        arguments = output.op.arguments(output.operands)
-        if arguments.get("axis", -1) in (-1, output.ndim - 1):
-            return output.operands[0]
-    return output

@@ -24,7 +24,7 @@ class Choices:
     lora: int | None
     seed: int
     activation: str | None
-    """Left off the first output, because the loss applies it."""
+    """What the loss applies, so that it must get the first output's logits."""
 
     def selected(self, learnable: Sequence[str], weights: Sequence[str]) -> list[str]:
         """Patterns choose among the learnable weights. A whole name may be any weight's."""
@@ -60,6 +60,8 @@ class Forward(ABC):
     """The running averages that the pass updates."""
     saved: Sequence[str]
     """The model's variables that a checkpoint holds."""
+    summary: str
+    """A few lines that say what learns, and what was left out and why."""
 
     @abstractmethod
     def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph: ...

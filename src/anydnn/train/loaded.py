@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from anydnn import ops
-from anydnn.errors import ModelError, UnsupportedError
+from anydnn.errors import InputError, ModelError, UnsupportedError
 from anydnn.graph.node import Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
@@ -18,22 +18,29 @@ from anydnn.network.feed import Tensor
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx import randomness
+from anydnn.onnx.editing import Draft
 from anydnn.onnx.importer import import_graph
 from anydnn.onnx.model import Model
 from anydnn.onnx.parsing import Body
-from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format
-from anydnn.train import lora, sharing, steps, widening
+from anydnn.train import lora, sharing, steps, summary, widening
 from anydnn.train.forward import Choices, Forward
-from anydnn.train.learnable import learnable_weights
+from anydnn.train.learnable import find_weights
+from anydnn.train.logits import with_logits
+from anydnn.train.ownership import Claim
 from anydnn.train.state import State
 
 
 def restore_parameters(model: Model) -> None:
     """Makes each parameter of the original network an initializer of its own."""
-    if inlined := sharing.inlined_weights(model.body, model.weights):
+    findings = find_weights(model)
+    if sharing.has_functions(model, findings):
+        model.edit(Draft.expand_functions)
+        findings = find_weights(model)
+    if inlined := sharing.inlined_weights(model, findings):
         model.edit(partial(sharing.hoist, inlined))
-    if merged := sharing.merged_weights(model.body, model.weights):
+        findings = find_weights(model)
+    if merged := sharing.merged_weights(model.body, findings):
         model.edit(partial(sharing.separate, merged))
 
 
@@ -44,11 +51,7 @@ class LoadedForward(Forward):
         if names != list(body.inputs):
             raise UnsupportedError("a model that takes a sequence or an optional cannot be trained")
         self._options = replace(model.options, device=model.device, precision=None)
-        self._derived: dict[str, Callable[[], Array]] = {}
-        rank = None if (shape := model.outputs[0].shape) is None else len(shape)
-        self._outputs = {name: name for name in body.outputs}
-        self._outputs[body.outputs[0]] = steps.before_activation(body, choices.activation, rank)
-
+        self._activation = choices.activation
         body = self._choose_weights(model, choices, state)
         self._declared = model.inputs
         self._is_narrow = widening.is_for_one_sample(model.inputs)
@@ -62,7 +65,8 @@ class LoadedForward(Forward):
                 self._inference, set(self._store.names)
             )
         self.statistics = list(self._averages)
-        self.saved = [name for name in model.weight_names if name not in self._derived]
+        derived = {*self._claim.ties, *self._claim.adapters}
+        self.saved = [name for name in model.weight_names if name not in derived]
         self.saved.append(_seed_random_nodes(self._store, choices.seed))
         for step in body.steps:
             if step.operator == "Conv" and step.inputs[1] in self.weights:
@@ -71,11 +75,19 @@ class LoadedForward(Forward):
 
     def _choose_weights(self, model: Model, choices: Choices, state: State) -> Body:
         body, arrays = model.body, model.weights
-        chosen = choices.selected(learnable_weights(body, arrays), list(arrays))
+        findings = find_weights(model)
+        learnable = [name for name in findings.learnable if name in arrays]
+        if findings.quantised and not learnable and choices.trainable is None:
+            raise ModelError(
+                "the model has no learnable weights, because it is quantised. "
+                "Start from its float export, or give it a head to train with add_head"
+            )
+        chosen = choices.selected(learnable, list(arrays))
         copies = sharing.transposed_copies({name: arrays[name] for name in chosen})
         ties = [steps.computing(copy, ops.transpose, name) for copy, name in copies.items()]
         body = steps.with_computed_weights(body, ties)
         self.weights = chosen = [name for name in chosen if name not in copies]
+        adapters: dict[str, lora.Adapter] = {}
         if choices.lora:
             pretrained = [name for name in chosen if name not in model.fresh_weights]
             body, adapters = lora.with_adapters(body, pretrained, choices.lora, choices.seed, state)
@@ -86,8 +98,10 @@ class LoadedForward(Forward):
             whole = chosen if choices.trainable else [n for n in chosen if n not in pretrained]
             self.weights = [name for name in whole if name not in adapters]
             self.weights += [name for a in adapters.values() for name in (a.left, a.right)]
-            self._derived |= {name: adapter.merged for name, adapter in adapters.items()}
-        self._derived |= {copy: partial(_transposed, self._store, n) for copy, n in copies.items()}
+        self._claim = Claim(model, self.weights, copies, adapters)
+        own = [name for name in learnable if name not in copies and name not in adapters]
+        left_out = summary.what_is_left_out(findings, chosen, model.fresh_weights)
+        self.summary = f"{summary.what_learns(self._store, self.weights, own)}\n{left_out}".strip()
         return body
 
     def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
@@ -98,13 +112,18 @@ class LoadedForward(Forward):
     def _import(
         self, body: Body, averages: Mapping[str, str], trace: Trace, inputs: Mapping[str, Value]
     ) -> Graph:
-        body = replace(body, outputs=[*self._outputs.values(), *averages.values()])
+        names, body = body.outputs, replace(body, outputs=[*body.outputs, *averages.values()])
         items, updates = import_graph(body, self._store, trace, {n: inputs[n] for n in body.inputs})
         values = {name: item for name, item in items.items() if isinstance(item, Value)}
-        outputs = {name: values[own] for name, own in self._outputs.items() if own in values}
-        return trace.finish(outputs, updates | {n: values[own] for n, own in averages.items()})
+        outputs = {name: values[name] for name in names if name in values}
+        graph = trace.finish(outputs, updates | {n: values[own] for n, own in averages.items()})
+        return with_logits(graph, trace, self._activation, self._store, self.weights)
 
     def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
+        if self._claim.is_outdated:
+            raise InputError(
+                "another Trainer has untied the model's weights, so it needs a new one"
+            )
         if not self._is_narrow or feed[self.inputs[0].name].shape[0] == 1:
             return True
         if self._can_widen is None:
@@ -127,12 +146,7 @@ class LoadedForward(Forward):
         return Runner(ports, partial(self._import, body, {}), self._store, self._options)
 
     def weights_changed(self) -> None:
-        for name, source in self._derived.items():
-            self._store.derive(name, source)
-
-
-def _transposed(store: WeightStore, name: str) -> Array:
-    return np.ascontiguousarray(store.contents(name).T)
+        self._claim.stepped()
 
 
 def _seed_random_nodes(store: WeightStore, seed: int) -> str:

@@ -13,6 +13,7 @@ import numpy as np
 from anydnn import ops
 from anydnn.graph.compute import cast
 from anydnn.graph.node import Value
+from anydnn.network.store import WeightStore
 from anydnn.onnx.parsing import Body, Step
 from anydnn.onnx.registry import Converter
 from anydnn.tensor.dtype import Array, computed_as
@@ -20,18 +21,66 @@ from anydnn.train.state import State
 from anydnn.train.steps import computing, converted_by, with_computed_weights
 
 
-@dataclass(frozen=True)
 class Adapter:
-    """The weight is `base` plus the product of `left` (rows, rank) and `right` (rank, ...)."""
+    """The model's weight is `base` plus the product of `left` (rows, rank) and `right` (rank, ...).
 
-    state: State
-    base: str
-    left: str
-    right: str
+    Neither side is worked out from the other until it is wanted, so a step copies nothing.
+    """
 
-    def merged(self) -> Array:
-        base, left, right = map(self.state.store.contents, (self.base, self.left, self.right))
-        return np.asarray(base + np.tensordot(left, right, 1), base.dtype)
+    def __init__(self, state: State, weight: str, base: str, left: str, right: str) -> None:
+        self.base, self.left, self.right = base, left, right
+        self._state, self._weight = state, weight
+        self._rebased: _Rebased | None = None
+
+    def publish(self) -> None:
+        """The factors have changed, so the model's weight follows them."""
+        store = self._state.store
+        store.contents(self.base)  # It may still have to be worked out from the present weight.
+        if self._rebased and self._rebased.wanted is None:  # A checkpoint has replaced the base.
+            self._rebased = None
+        store.derive(self._weight, self._merged)
+
+    def follow(self) -> None:
+        """Someone else may have changed the model's weight, so the base makes up the difference."""
+        store = self._state.store
+        if self._rebased is None or self._rebased.wanted is not None:
+            store.contents(self._weight)  # It may still have to be worked out from the base.
+            self._rebased = _Rebased(store, self._weight, *self._parts())
+        store.derive(self.base, self._rebased)
+
+    def _parts(self) -> list[Array]:
+        return [self._state.store.contents(name) for name in (self.base, self.left, self.right)]
+
+    def _merged(self) -> Array:
+        parts, rebased = self._parts(), self._rebased
+        # Taking the product off and adding it again would round what was written.
+        if (
+            rebased
+            and rebased.wanted is not None
+            and all(map(np.array_equal, parts, rebased.parts))
+        ):
+            return rebased.wanted
+        return _sum(*parts)
+
+
+def _sum(base: Array, left: Array, right: Array) -> Array:
+    return np.asarray(base + np.tensordot(left, right, 1), base.dtype)
+
+
+class _Rebased:
+    """Gives the base with which these factors make the weight. It does not keep a Trainer alive."""
+
+    def __init__(self, store: WeightStore, weight: str, *parts: Array) -> None:
+        self._store, self._weight, self.parts = store, weight, parts
+        self.wanted: Array | None = None
+        """The weight as it was found. None until then."""
+
+    def __call__(self) -> Array:
+        wanted, (base, left, right) = self._store.contents(self._weight), self.parts
+        if not np.array_equal(wanted, _sum(base, left, right)):
+            self.parts = _sum(wanted, -left, right), left, right
+        self.wanted = wanted
+        return self.parts[0]
 
 
 @dataclass(frozen=True)
@@ -105,7 +154,7 @@ def with_adapters(
         down[...] = random.uniform(-1, 1, down.shape) / math.sqrt(inputs)
         parts = {"lora base": weight, "lora left": left, "lora right": right}
         adapters[name] = Adapter(
-            state, *(state.add(state.key(name, r), x) for r, x in parts.items())
+            state, name, *(state.add(state.key(name, r), x) for r, x in parts.items())
         )
         adapted |= {id(layer.step): _adapted(layer, adapters[name]) for layer in layers}
 

@@ -2,50 +2,96 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
+from itertools import count
 
 import numpy as np
-from onnx import ModelProto, NodeProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from anydnn.onnx.editing import Draft
+from anydnn.onnx.editing import Draft, graphs_in
+from anydnn.onnx.model import Model
 from anydnn.onnx.parsing import Body
 from anydnn.tensor.dtype import Array, is_float
-from anydnn.train.learnable import learnable_weights
+from anydnn.train.flattening import own_name
+from anydnn.train.formulas import is_uniform
+from anydnn.train.learnable import Findings
 
 _SMALLEST_TIED = 64
 
 
-def _is_uniform(array: Array) -> bool:
-    return bool(array.size and (array == array.flat[0]).all())
+def inlined_weights(model: Model, findings: Findings) -> set[str]:
+    """Learnable weights and running averages that are Constant nodes, or lie in a subgraph."""
+    floats = {n for n, x in findings.tensors.items() if x.ndim and is_float(x.dtype)}
+    held = set(model.weight_names)
+    inlined = (floats & {*findings.learnable, *findings.statistics}) - held
+    if inlined and held.intersection(findings.learnable) <= model.fresh_weights:
+        # The file keeps everything in nodes, so `trainable` must be able to name any of them.
+        inlined |= {name for name in floats - held if name == own_name(name)}
+    return set(map(own_name, inlined))
 
 
-def inlined_weights(body: Body, weights: Mapping[str, Array]) -> set[str]:
-    """Learnable weights and running averages that are Constant nodes, in a file with no others."""
-    if learnable_weights(body, weights):
-        return set()
-    values = (
-        (s.outputs[0], s.attributes.get("value")) for s in body.steps if s.operator == "Constant"
-    )
-    return {name for name, x in values if x is not None and x.ndim and is_float(x.dtype)}
+def has_functions(model: Model, findings: Findings) -> bool:
+    """Whether it has any, and a weight that may lie in one."""
+    is_nested = any(name != own_name(name) for name in findings.learnable)
+    return is_nested and bool(ModelProto.FromString(model.skeleton).functions)
 
 
 def hoist(names: set[str], draft: Draft) -> None:
-    for node in list(draft.graph.node):
-        if node.op_type == "Constant" and node.output[0] in names:
-            draft.weights[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
-            draft.graph.node.remove(node)
+    """Makes initializers of the main graph, which every subgraph can read, of these tensors."""
+    graphs = graphs_in(draft.graph)
+    defined = Counter([*draft.weights, *(name for graph in graphs for name in _defined_in(graph))])
+    for graph in graphs:
+        outputs = {port.name for port in graph.output}
+        for name, array in _taken_from(graph, names).items():
+            own = name
+            # Two branches may use one name, and a graph must define its outputs itself.
+            if name in outputs or (graph is not graphs[0] and defined[name] > 1):
+                own = next(n for k in count() if (n := f"{name}_{k}") not in defined)
+                defined[own] = 1
+                _rename(graph, name, own)
+            if name in outputs:
+                graph.node.append(helper.make_node("Identity", [own], [name]))
+            draft.weights[own] = array
 
 
-def merged_weights(body: Body, weights: Mapping[str, Array]) -> set[str]:
+def _defined_in(graph: GraphProto) -> set[str]:
+    computed = (name for node in graph.node for name in node.output)
+    return {*computed, *(port.name for port in graph.input), *(t.name for t in graph.initializer)}
+
+
+def _taken_from(graph: GraphProto, names: set[str]) -> dict[str, Array]:
+    """Those that are its initializers or Constant nodes. It loses them."""
+    taken = {t.name: numpy_helper.to_array(t) for t in graph.initializer if t.name in names}
+    for node in graph.node:
+        if (
+            node.op_type == "Constant"
+            and node.output[0] in names
+            and node.attribute[0].HasField("t")
+        ):
+            taken[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
+    for items in (graph.initializer, graph.input):
+        for place in reversed(range(len(items))):
+            if items[place].name in taken:
+                del items[place]
+    for place in reversed(range(len(graph.node))):
+        if not taken.keys().isdisjoint(graph.node[place].output):
+            del graph.node[place]
+    return taken
+
+
+def _rename(graph: GraphProto, old: str, new: str) -> None:
+    for node in (node for inner in graphs_in(graph) for node in inner.node):
+        node.input[:] = [new if name == old else name for name in node.input]
+
+
+def merged_weights(body: Body, findings: Findings) -> set[str]:
     """Vectors of one value with several readers: an untrained network's ones and zeros."""
-    readers: dict[str, int] = defaultdict(int)
-    for step in body.steps:
-        for name in step.inputs:
-            readers[name] += 1
-    shared = {n: x for n, x in weights.items() if readers[n] > 1 and _is_uniform(x)}
-    averages = (n for s in body.steps if s.operator == "BatchNormalization" for n in s.inputs[1:])
-    return shared.keys() & {*learnable_weights(body, weights), *averages}
+    readers = Counter(name for step in body.steps for name in step.inputs)
+    held = (
+        name for name in (*findings.learnable, *findings.statistics) if name in body.initializers
+    )
+    return {name for name in held if readers[name] > 1 and is_uniform(findings.tensors[name])}
 
 
 def separate(names: set[str], draft: Draft) -> None:
