@@ -20,11 +20,11 @@ class Interruption:
     """Raises `error` at the point of this number, counting from 0. With None it only counts.
 
     `again` raises a second one, at that call or return from C after the first. Those are the
-    places where Python runs a signal's handler.
+    places where Python runs a signal's handler. `within` keeps to the files whose path holds it.
     """
 
-    def __init__(self, point=None, error=KeyboardInterrupt, again=None):
-        self._point, self._error, self._again = point, error, again
+    def __init__(self, point=None, error=KeyboardInterrupt, again=None, within=""):
+        self._point, self._error, self._again, self._within = point, error, again, within
         self._skipping = None
         self.points = 0
         self.where = None
@@ -72,6 +72,8 @@ class Interruption:
         return self._step
 
     def _reach(self, frame):
+        if self._within not in frame.f_code.co_filename:
+            return
         self.points += 1
         if self.points - 1 == self._point:
             self.where = f"{frame.f_code.co_filename}:{frame.f_lineno}"
@@ -86,9 +88,9 @@ class Interruption:
                 raise self._error
 
 
-def points_in(call):
+def points_in(call, within=""):
     """Makes the call, and counts the points at which it could be interrupted."""
-    counting = Interruption()
+    counting = Interruption(within=within)
     counting.run(call)
     return counting.points
 
