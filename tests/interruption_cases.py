@@ -10,10 +10,12 @@ import gc
 import random
 import signal
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -329,6 +331,9 @@ class Accumulating(Case):
 
     def check(self):
         weights = self.runner.weights if self.order else None
+        if self.trainer.progress.gathered == self.accumulate:  # Memory ran out for the update.
+            self.trainer.flush()
+            weights = None
         if self.done(self.trainer) > self.done(self.twin):
             self.step(self.twin)
         assert self.trainer.progress == self.twin.progress
@@ -370,9 +375,42 @@ class Fitting(Accumulating):
         assert_weights(self.runner.weights, self.twin.model.weights, 0)
 
 
+class Restoring(Accumulating):
+    """Of a checkpoint with accumulated gradients, which the twin is at as well."""
+
+    def make(self):
+        model = super().make()
+        self.folder = tempfile.TemporaryDirectory()
+        self.path = Path(self.folder.name, "checkpoint")
+        for trainer in (self.trainer, self.twin) * 3:
+            self.step(trainer)
+        self.trainer.save(self.path)
+        return model
+
+    def call(self):
+        self.trainer.restore(self.path)
+
+    def check(self):
+        if self.done(self.trainer) == 3:
+            self.twin.restore(self.path)
+        super().check()
+
+
+class FirstStep(Accumulating):
+    """It adds the sums' variables, and compiles."""
+
+    def check(self):
+        for trainer in (self.trainer, self.twin):
+            while trainer.progress.steps < 1:
+                self.step(trainer)
+        assert_weights(self.runner.weights, self.twin.model.weights, 0)
+        self.trainer = self.new_trainer()
+        self.runner = self.trainer.model
+
+
 RUNS = FixedShapes, Profiled, SizesFromData, Loops, BadIndex, StateUpdates, Writes
 CHANGING = ChangingShapes, FedBack
-TRAINING = Training, Accumulating, Adapters, SampleBySample, Fitting
+TRAINING = Training, Accumulating, Adapters, SampleBySample, Fitting, Restoring
 
 
 def warmed(kind, device):

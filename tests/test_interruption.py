@@ -2,9 +2,11 @@
 
 import gc
 
+import numpy as np
 import pytest
 
-from anydnn.runtime import select_device
+from anydnn.runtime import select_device, to_device
+from anydnn.runtime.staging import StagingRing
 from tests import interruption_cases as cases
 from tests.interrupting import at_every_point, points_in
 
@@ -74,6 +76,20 @@ def test_no_memory_is_lost_track_of(device):
         assert len({x.handle for x in [device.allocate(1000) for _ in range(3)]}) == 3, where
 
 
+def test_uploads_through_the_staging_ring_stay_whole(device):
+    ring = StagingRing(device._session.queue, segment_bytes=1024, segments=2)
+    arrays = [to_device(np.zeros(size, np.int32), device) for size in (600, 100, 300)]
+
+    def upload(array, first):
+        contents = first + np.arange(array.shape[0], dtype=np.int32)
+        ring.upload(array.memory.handle, 0, contents.ctypes.data, contents.nbytes)
+        return contents
+
+    for number, where in enumerate(at_every_point(lambda: upload(arrays[0], -999))):
+        wanted = [upload(array, number) for array in arrays]
+        assert all(map(np.array_equal, arrays, wanted)), where
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("kind", WARM)
 def test_at_every_point(device, kind):
@@ -81,8 +97,10 @@ def test_at_every_point(device, kind):
 
 
 @pytest.mark.large
-def test_throughout_the_first_compilation(device):
-    sweep(cases.FirstCompilation, device, 500, orders=[0])
+@pytest.mark.parametrize("kind", [cases.FirstCompilation, cases.FirstStep])
+@pytest.mark.parametrize("within", ["", "/network/", "/runtime/"])
+def test_throughout_the_first_compilation(device, kind, within):
+    sweep(kind, device, 200, orders=[0], within=within)
 
 
 @pytest.mark.large

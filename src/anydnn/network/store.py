@@ -159,8 +159,9 @@ class WeightStore:
 
     def derive(self, name: str, source: Callable[[], Array]) -> None:
         """The variable now holds what `source` gives, which is called only if that is wanted."""
-        if self._entry(name).resident is None:
-            self.wholly(partial(self._put, name, source))
+        if (entry := self._entry(name)).resident is None:
+            self.version = entry.version = self.version + 1
+            self._on_host[name] = source
         else:
             self.write(name, source())
 
@@ -204,10 +205,9 @@ class WeightStore:
             )
         self.wholly(partial(self._put, name, array))
 
-    def _put(self, name: str, contents: Array | Callable[[], Array]) -> None:
+    def _put(self, name: str, contents: Array) -> None:
         entry = self._entries[name]
         if entry.resident is not None:
-            contents = contents() if callable(contents) else contents
             entry.resident.device.write(entry.resident.memory, entry.layout.pack(contents))
         self.changed([name])
         self._on_host[name] = contents
