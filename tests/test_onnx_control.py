@@ -43,6 +43,22 @@ GRAPHS = {
     }""",
     "a loop that stops, bounded": DOUBLING.replace("TRIPS", "n"),
     "a loop that stops, unbounded": DOUBLING.replace("TRIPS", '""'),
+    "a break, as onnxscript writes it": DOUBLING.replace("TRIPS, yes", 'n, ""'),
+    "a break in a loop with no count": DOUBLING.replace("TRIPS, yes", '"", ""'),
+    "a break in the first step": """(float[] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[3] a) => (bool d, float[3] s) {
+            d = Not(yes)
+            s = Add(a, a)
+        }>
+    }""",
+    "a break while a value grows": """(float[] y) {
+        y = Loop(n, "", x) <body = b (int64 i, bool c, float[k] a) => (bool d, float[m] s) {
+            total = ReduceL1(a)
+            s = Concat <axis = 0> (a, total)
+            size = ReduceL1 <keepdims = 0> (s)
+            d = Less(size, limit)
+        }>
+    }""",
     "a loop whose value grows": """(float[] y) {
         y = Loop(n, "", x) <body = b (int64 i, bool c, float[k] a) => (bool d, float[m] s) {
             d = Identity(c)
@@ -74,8 +90,17 @@ def test_against_onnxruntime(case, on_opencl, device):
     for x, trips in [([1, -2, 4], 3), ([-9, 20, -30], 4), ([0.5, 0.25, 2], 9)]:
         feed = {"x": np.float32(x), "n": np.array(trips)}
         assert_same(list(model.run(feed).values()), by_onnxruntime(proto, feed))
-    if on_opencl and case not in ("branches of different shapes", "a loop whose value grows"):
+    if on_opencl and not case.endswith(("different shapes", "value grows")):
         assert model.stats.compilations == 1
+
+
+def test_a_loop_with_a_count_and_no_condition_stops_when_its_body_says(each_device):
+    graph = GRAPHS["a break, as onnxscript writes it"]
+    model = anydnn.load(
+        parse(f"g (float[3] x, int64 n) => {graph}", **CONSTANTS), device=each_device
+    )
+    x = np.float32([1, -2, 4])
+    assert_same(model(x, 9), [x * 16, np.stack([-x * 2**step for step in range(1, 5)])])
 
 
 def test_random_numbers_have_the_right_distribution(device):

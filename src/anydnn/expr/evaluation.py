@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
+from anydnn.expr.floats import calculate
 from anydnn.expr.index import Atom, Binary, Index, Symbol, leaves, terms_of
 
 
@@ -37,6 +38,6 @@ def compile_sizes(sizes: Sequence[Index]) -> Callable[[Mapping[str, int]], list[
     results = {size: of_size(size) for size in dict.fromkeys(sizes)}
     body = [f"{name} = {text}" for text, name in lines.items()]
     body.append(f"return [{', '.join(results[size] for size in sizes)}]")
-    namespace: dict[str, Any] = {"names": names}
+    namespace: dict[str, Any] = {"names": names, "calculate": calculate}
     exec("def evaluate(values):\n    " + "\n    ".join(body), namespace)
     return cast(Callable[[Mapping[str, int]], list[int]], namespace["evaluate"])

@@ -60,7 +60,14 @@ def _shift(numpy: Callable[..., Any], sign: str, unsigned_only: bool = False) ->
 _TRAPS = "(({1} == ({T})0) | ({1} == ({T})(-1)))"
 _SAFE_SIGNED = "(" + _TRAPS + " ? ({T})1 : {1})"
 _SAFE_UNSIGNED = "({1} == ({T})0 ? ({T})1 : {1})"
-_LEFT_OVER = "fma(-({0} / {1}), {1}, {0})"
+
+
+def _corrected(first: str, left_over: str, slope: str) -> dict[str, str]:
+    """A step of Newton's method. Its `fma` keeps a driver from fusing the rounding of `first`."""
+    return {
+        "f": f"isnormal({left_over} * ({slope})) ? fma({left_over}, {slope}, {first}) : {first}"
+    }
+
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(np.add, {"fiu": "{0} + {1}", "b": "{0} | {1}"}),
@@ -79,7 +86,7 @@ FUNCTIONS: dict[str, Function] = {
     # The compiler alone writes this one. What the first quotient leaves over corrects it.
     "divide_to_nearest": Function(
         np.divide,
-        {"f": f"isnormal({_LEFT_OVER}) ? {{0}} / {{1}} + {_LEFT_OVER} / {{1}} : {{0}} / {{1}}"},
+        _corrected("{0} / {1}", "fma(-({0} / {1}), {1}, {0})", "({T})1 / {1}"),
         2 * DIVISION,
     ),
     "fmod": Function(
@@ -115,6 +122,12 @@ FUNCTIONS: dict[str, Function] = {
     "trunc": _rounding("trunc", np.trunc),
     "round": _rounding("rint", np.rint),
     "sqrt": _builtin("sqrt", np.sqrt, DIVISION),
+    # As with "divide_to_nearest".
+    "sqrt_to_nearest": Function(
+        np.sqrt,
+        _corrected("sqrt({0})", "fma(-sqrt({0}), sqrt({0}), {0})", "({T})0.5f / sqrt({0})"),
+        3 * DIVISION,
+    ),
     "rsqrt": _builtin("rsqrt", lambda x: 1 / np.sqrt(x), DIVISION),
     "exp": _builtin("exp", np.exp),
     "expm1": _builtin("expm1", np.expm1),

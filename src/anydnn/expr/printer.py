@@ -196,6 +196,8 @@ class Printer:
     def _expression(self, x: Scalar, width: int) -> str:
         result = c_type(x.dtype, width)
         match x.kind:
+            case "index" if index.is_size(x.indices[0]):
+                return f"convert_{result}({self._size_as_data(x.indices[0], x.dtype)})"
             case "index":
                 return f"convert_{result}({self._index_as(x.indices[0], width)})"
             case "holds":
@@ -233,6 +235,13 @@ class Printer:
         assert form is not None
         text = form.format(*operands, T=c_type(source, width), bits=8 * source.itemsize)
         return f"convert_{result}({text})" if function.is_predicate else text
+
+    def _size_as_data(self, size: Index, dtype: np.dtype[Any]) -> str:
+        """Unlike an extent, it may be anything that an int64 holds, however narrow the indices."""
+        low = f"(uint){self.signature.size(size, 'low')}"
+        if dtype == _INT32:
+            return f"as_int({low})"
+        return f"as_long((ulong)(uint){self.signature.size(size, 'high')} << 32 | {low})"
 
     def _select(self, condition: Scalar, chosen: str, other: str, dtype: np.dtype[Any]) -> str:
         if self._width(condition) == 1:

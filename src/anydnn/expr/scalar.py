@@ -163,7 +163,9 @@ def convert(x: Scalar, dtype: np.dtype[Any]) -> Scalar:
     wide = in_registers(dtype)
     if x.dtype != wide:
         is_position = x.kind == "index" and min(x.dtype.itemsize, wide.itemsize) >= 4
-        if is_position and x.dtype.kind == wide.kind == "i":
+        # A size need not have fitted the narrower type.
+        may_have_wrapped = is_position and x.dtype.itemsize == 4 and index.is_size(x.indices[0])
+        if is_position and x.dtype.kind == wide.kind == "i" and not may_have_wrapped:
             return from_index(x.indices[0], wide)
         x = Scalar("convert", wide, [x])
     is_exact = x.kind == "load" and x.detail.dtype == dtype

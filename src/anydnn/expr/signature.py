@@ -14,6 +14,8 @@ from anydnn.expr.scalar import Buffer, is_half
 OFFSET_UNIT = 256
 """A buffer is an allocation and an offset into it, counted in units of this many bytes."""
 
+Role = Literal["value", "low", "high", "multiplier", "shift"]
+
 _C_TYPES = {
     "i1": "char",
     "i2": "short",
@@ -42,14 +44,16 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class SizeArgument:
-    """A size that the host evaluates, or one half of the recipe for dividing by it."""
+    """A size that the host evaluates, or a half of its int64 or of the recipe to divide by it."""
 
     size: Index
-    role: Literal["value", "multiplier", "shift"] = "value"
+    role: Role = "value"
 
     def number(self, size: int) -> int:
         if self.role == "value":
             return size
+        if self.role in ("low", "high"):
+            return (size if self.role == "low" else size >> 32) & 0xFFFFFFFF
         # x / d is (2x * ceil(2^(31 + s) / d)) >> (32 + s), where 2^s >= d, for every x below 2^31.
         divisor = max(size, 1)
         shift = (divisor - 1).bit_length()
@@ -74,7 +78,7 @@ class Signature:
             self.written.add(buffer)
         return f"BUFFER{self.buffers.setdefault(buffer, len(self.buffers))}"
 
-    def size(self, size: Index, role: Literal["value", "multiplier", "shift"] = "value") -> str:
+    def size(self, size: Index, role: Role = "value") -> str:
         if isinstance(size, int):
             return str(size) if size >= 0 else f"({size})"
         return f"size{self.sizes.setdefault(SizeArgument(size, role), len(self.sizes))}"

@@ -19,6 +19,9 @@ At: TypeAlias = "tuple[Index, ...]"
 Conditions: TypeAlias = "tuple[Index, ...]"
 """Each holds where it is not negative."""
 
+# A step like this would not fit a kernel's indices, but is taken only in a tensor with wide ones.
+_LONG_STEP = 2**30
+
 
 class View(CoreOp):
     """Each element of the result is one element of the operand, or a filler."""
@@ -300,6 +303,8 @@ def broadcast(x: Value, shape: Sequence[Size]) -> Value:
 
 
 def narrow(x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value:
+    if abs(step) >= _LONG_STEP and size <= 1:
+        step = 1
     is_whole = step == 1 and same(start, 0) and same(size, x.shape[axis])
     return x if is_whole else Slice(axis, start, size, step)(x)
 

@@ -1,81 +1,31 @@
 """The partial evaluator: works out on the host whatever depends on sizes and constants alone.
 
 It evaluates core ops, not ONNX operators, so converters need know nothing of it. An array that
-holds a symbolic size has the dtype `object`.
+holds a symbolic size has the dtype `object`, and its elements are those of `symbolic_numbers`.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from anydnn.expr import size as sizes
-from anydnn.expr.size import Size, SymbolicSize, same
+from anydnn.expr.size import Size, SymbolicSize
 from anydnn.graph import compute, movement
 from anydnn.graph.evaluate import evaluate_node
 from anydnn.graph.leaves import Constant, SizeValue, Stored, Variable, constant
 from anydnn.graph.node import CoreOp, Node, Value, in_order
+from anydnn.onnx import symbolic_numbers as numbers
+from anydnn.onnx.symbolic_numbers import UnknownError
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
 _LARGEST_RESULT = 64
 _LARGEST_STEP = 1 << 16
-# Exporters scale sizes in floating point. Where that is exact, it is done here in fixed point.
-_ONE = 1 << 10
-
-
-class _UnknownError(Exception):
-    """Only a run can tell."""
-
-
-def _exactly(a: Size, b: Size) -> Size:
-    if same(b, 0) or not same(a // b * b, a):
-        raise _UnknownError
-    return a // b
-
-
-def _unchanged(a: Size) -> Size:
-    return a
-
-
-def _toward_zero(a: Size, b: Size) -> Size:
-    if b == 0:
-        return 0
-    return abs(a) // abs(b) * (1 if (a >= 0) == (b >= 0) else -1)
-
-
-_Functions = dict[str, Callable[..., Any]]
-_ON_ANY_NUMBER: _Functions = {
-    "add": operator.add,
-    "subtract": operator.sub,
-    "negative": operator.neg,
-    "abs": abs,
-    "maximum": sizes.maximum,
-    "minimum": sizes.minimum,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-}
-_ON_INTEGERS: _Functions = {
-    **_ON_ANY_NUMBER,
-    "multiply": operator.mul,
-    "divide": _toward_zero,
-    "fmod": lambda a, b: 0 if b == 0 else a - _toward_zero(a, b) * b,
-    "floor": _unchanged,
-    "ceil": _unchanged,
-}
-_ON_FIXED_POINT: _Functions = {
-    **_ON_ANY_NUMBER,
-    "multiply": lambda a, b: _exactly(a * b, _ONE),
-    "divide": lambda a, b: _exactly(a * _ONE, b),
-    "floor": lambda a: a // _ONE * _ONE,
-    "ceil": lambda a: sizes.ceil_divide(a, _ONE) * _ONE,
-}
 
 
 def _each(function: Callable[..., Any], *arrays: Array) -> Array:
@@ -83,37 +33,27 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
 
 
 def _as_objects(array: Array) -> Array:
-    if array.dtype.kind != "f":
-        return array.astype(object)
-    scaled = array.astype(np.float64) * _ONE
-    if not np.all((scaled == np.floor(scaled)) & (np.abs(array) < 1 << 24)):
-        raise _UnknownError
-    return np.asarray(scaled).astype(np.int64).astype(object)
+    return _each(numbers.from_float, array) if array.dtype.kind == "f" else array.astype(object)
+
+
+def _specialised(array: Array, dtype: DType) -> Array:
+    """The present values, which alone the program then serves."""
+    return _each(numbers.to_float if dtypes.is_float(dtype) else int, array).astype(dtype)
 
 
 def _settled(array: Array, dtype: DType) -> Array:
     """An ordinary array, if no symbol is left in this one."""
-    if any(isinstance(item, SymbolicSize) for item in array.flat):
-        return array.astype(object)
-    return np.asarray(array / _ONE if dtypes.is_float(dtype) else array).astype(dtype)
-
-
-def _cast(array: Array, source: DType, target: DType) -> Array:
-    if target == dtypes.bool_:
-        return _each(bool, array)
-    if target.itemsize < 4:
-        raise _UnknownError
-    if dtypes.is_float(source) == dtypes.is_float(target):
+    array = np.asarray(array, object)
+    if any(map(numbers.is_symbolic, array.flat)):
         return array
-    return _each(lambda a: a * _ONE if dtypes.is_float(target) else _toward_zero(a, _ONE), array)
+    return _specialised(array, dtypes.computed_as(dtype))
 
 
 def _with_symbols(node: Node, arrays: Sequence[Array]) -> Array:
-    op, first, source = node.op, _as_objects(arrays[0]), node.operands[0].dtype
-    functions = _ON_FIXED_POINT if dtypes.is_float(source) else _ON_INTEGERS
+    op, source = node.op, node.operands[0].dtype
     match op:
         case movement.Pad() if dtypes.is_float(source):
-            raise _UnknownError
+            raise UnknownError
         case movement.View() | movement.Concat():
             return op.evaluate(*map(_as_objects, arrays))
         case compute.Gather() if arrays[1].dtype != object:
@@ -121,15 +61,16 @@ def _with_symbols(node: Node, arrays: Sequence[Array]) -> Array:
         case compute.Select():
             return op.evaluate(arrays[0], *map(_as_objects, arrays[1:]))
         case compute.Cast():
-            return _cast(first, source, op.dtype)
-        case compute.Map() if op.function in functions:
-            return _each(functions[op.function], *map(_as_objects, arrays))
+            return _each(partial(numbers.cast, source, op.dtype), arrays[0])
+        case compute.Map():
+            return _each(partial(numbers.apply, op.function, source), *map(_as_objects, arrays))
         case compute.Reduce() if arrays[0].size:
-            combine: Any = np.frompyfunc(functions[op.combine], 2, 1)
+            combine: Any = np.frompyfunc(partial(numbers.apply, op.combine, source), 2, 1)
+            reduced = arrays[0]
             for axis in op.axes:
-                first = combine.reduce(first, axis, keepdims=True)
-            return first
-    raise _UnknownError
+                reduced = combine.reduce(reduced, axis, keepdims=True)
+            return reduced
+    raise UnknownError
 
 
 def _is_concrete(op: CoreOp) -> bool:
@@ -149,38 +90,54 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> Array:
     if isinstance(op, Constant):
         return np.asarray(op.array, dtypes.computed_as(result.dtype))
     if not (isinstance(op, CoreOp) and _is_concrete(op) and _is_within(result, _LARGEST_STEP)):
-        raise _UnknownError
+        raise UnknownError
     if any(array.dtype == object for array in arrays):
         return _settled(_with_symbols(node, arrays), result.dtype)
     return evaluate_node(node, arrays)[0]
 
 
-def contents(value: Value, weights: Mapping[str, Callable[[], Array]] = {}) -> Array | None:
-    """What a value holds, or None if only a run can tell. Only the variables in `weights` count."""
-
+def _worked_out(value: Value, weights: Mapping[str, Callable[[], Array]]) -> Array:
     def needs(node: Node) -> Sequence[Value]:
         is_readable = isinstance(node.op, Variable) and node.op.name in weights
         if node.loops or (isinstance(node.op, Stored) and not is_readable):
-            raise _UnknownError
+            raise UnknownError
         return node.expansion or node.operands
 
     if _is_within(value, 0):
         return np.zeros([int(size) for size in value.shape], value.dtype)
     arrays: dict[Value, Array] = {}
-    try:
-        for node in in_order([value], needs):
-            operands = [arrays[operand] for operand in needs(node)]
-            if isinstance(node.op, Variable):
-                results = [weights[node.op.name]()]
-            else:
-                results = operands if node.expansion else [_evaluate(node, operands)]
-            arrays.update(zip(node.results, results, strict=True))
-        array = arrays[value]
-        if array.dtype == object and dtypes.is_float(value.dtype):
-            return _each(lambda a: _exactly(a, _ONE), array)
-    except _UnknownError:
-        return None
+    for node in in_order([value], needs):
+        operands = [arrays[operand] for operand in needs(node)]
+        if isinstance(node.op, Variable):
+            results = [weights[node.op.name]()]
+        else:
+            results = operands if node.expansion else [_evaluate(node, operands)]
+        arrays.update(zip(node.results, results, strict=True))
+    array = arrays[value]
     return array if array.dtype == object else array.astype(value.dtype)
+
+
+def contents(value: Value, weights: Mapping[str, Callable[[], Array]] = {}) -> Array | None:
+    """What a value holds, or None if only a run can tell. Only the variables in `weights` count.
+
+    The elements of an array of objects are sizes, so floats that change must be whole numbers.
+    """
+    try:
+        array = _worked_out(value, weights)
+        if array.dtype == object and dtypes.is_float(value.dtype):
+            return _each(numbers.whole, array)
+    except UnknownError:
+        return None
+    return array
+
+
+def present_contents(value: Value, weights: Mapping[str, Callable[[], Array]] = {}) -> Array | None:
+    """As `contents`, but as plain numbers, which alone the program then serves."""
+    try:
+        array = _worked_out(value, weights)
+    except UnknownError:
+        return None
+    return _specialised(array, value.dtype) if array.dtype == object else array
 
 
 def from_sizes(items: Sequence[Size]) -> Value:

@@ -29,6 +29,9 @@ from anydnn.onnx.tensors import TensorReader, code_of
 
 Names = MutableMapping[str, Item]
 
+_COMPARING = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
+_ROUNDING = frozenset(["Cast", "CastLike", "Ceil", "Floor", "Round", *_COMPARING])
+
 
 class MisfitError(ModelError, ShapeError):
     """A node's operands and attributes do not fit together, by the model's fault or an input's."""
@@ -136,13 +139,20 @@ def _ends_of(items: Sequence[Item]) -> list[Value]:
     return [value for item in items for value in values_of(item)[-8:]]
 
 
+def _may_fold(step: Step, inputs: Sequence[Value]) -> bool:
+    """Fractions of sizes stay as they are written, until something makes whole numbers of them."""
+    if step.operator in _ROUNDING:
+        return limits.budget.get().are_constants(inputs)
+    return all(map(folding.is_known, inputs))
+
+
 def _run(step: Step, names: Names) -> None:
     inputs = [names[name] if name else None for name in step.inputs]
     try:
         outputs = _convert(step, inputs, names)
         if any(step.outputs[len(outputs) :]):
             raise UnsupportedError(f"it gives {len(outputs)} outputs, not {len(step.outputs)}")
-        if all(map(folding.is_known, _ends_of(inputs))):
+        if _may_fold(step, _ends_of(inputs)):
             outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
         needed = _ends_of([names[name] for name in step.needs])
         limits.budget.get().add_node(needed, _ends_of(outputs))

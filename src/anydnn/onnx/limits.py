@@ -45,10 +45,13 @@ class Budget:
         self._trips = 1
         """The most steps that a loop at this level takes, times those of the loops inside it."""
 
+    def are_constants(self, values: Sequence[Value]) -> bool:
+        return all(x in self.constants or is_known(x) for x in values)
+
     def add_node(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._nodes += 1
         check(self._nodes, NODES, "the number of nodes, with loops written out,")
-        is_constant = all(x in self.constants or is_known(x) for x in inputs)
+        is_constant = self.are_constants(inputs)
         for value in outputs:
             check(value.ndim, RANK, "the rank of a tensor")
             check(max(map(present, value.shape), default=0), ELEMENTS, "the length of an axis")

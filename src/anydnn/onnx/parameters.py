@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import TypeAlias
 
-import numpy as np
-
 from anydnn.expr.size import Size, SymbolicSize
+from anydnn.graph.compute import cast
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Trace
 from anydnn.onnx import folding, limits
-from anydnn.tensor.dtype import Array
+from anydnn.tensor.dtype import Array, int64, is_float
 
 Sizes: TypeAlias = "list[Size]"
 Ints: TypeAlias = "list[int]"
@@ -25,7 +24,8 @@ weight_readers: ContextVar[Mapping[str, Callable[[], Array]]] = ContextVar("weig
 def as_sizes(value: Value) -> Sizes:
     """The elements as sizes. They stay symbolic, also where they come from data."""
     limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
-    array = folding.contents(value, weight_readers.get())
+    integers = cast(value, int64) if is_float(value.dtype) else value
+    array = folding.contents(integers, weight_readers.get())
     if array is None:
         return Trace.current().read_sizes(value)
     return [item if isinstance(item, SymbolicSize) else int(item) for item in array.flat]
@@ -34,9 +34,5 @@ def as_sizes(value: Value) -> Sizes:
 def as_array(value: Value) -> Array:
     """The contents. The program then serves these contents alone."""
     limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
-    array = folding.contents(value, weight_readers.get())
-    if array is None:
-        return Trace.current().read_array(value)
-    if array.dtype == object:
-        return np.array([int(item) for item in array.flat], value.dtype).reshape(array.shape)
-    return array
+    array = folding.present_contents(value, weight_readers.get())
+    return Trace.current().read_array(value) if array is None else array

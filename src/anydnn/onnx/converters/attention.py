@@ -71,9 +71,11 @@ def multi_head_attention(
     if padding_mask is not None:
         penalty = ops.where(_is_visible(padding_mask, batch, keys), 0, mask_filter_value)
         mask = penalty if mask is None else mask + penalty
-    if unidirectional:
+    if unidirectional == 1:
         past = 0 if past_key is None else past_key.shape[2]
         is_past = ops.arange(keys) <= ops.arange(queries)[:, None] + past
+        if keys > past + queries:  # onnxruntime hides nothing from the last query
+            is_past |= ops.arange(queries)[:, None] == queries - 1
         mask = is_past if mask is None else ops.where(is_past, mask, -math.inf)
     return (
         _joined(ops.scaled_dot_product_attention(query, key, value, mask, scale=scale or None)),
@@ -93,6 +95,7 @@ def attend_to_projections(
     mask_filter_value: float = -10000.0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Ints | None = None,
+    rotary_embedding_dim: int = 0,
     scale: float = 0.0,
     unidirectional: int = 0,
     outputs: int,
@@ -194,7 +197,8 @@ def group_query_attention(
     softcap: float = 0.0,
 ) -> tuple[Value, Value, Value]:
     require_defaults(smooth_softmax=(smooth_softmax == 1, False))
-    if last_places is None or total_length is None or (do_rotary and (cos is None or sin is None)):
+    rotates = do_rotary == 1
+    if last_places is None or total_length is None or (rotates and (cos is None or sin is None)):
         raise ShapeError("it needs seqlens_k, total_sequence_length, and angles if it rotates")
     if key is None or value is None:
         packed = _by_head(query, num_heads + 2 * kv_num_heads)
@@ -205,7 +209,7 @@ def group_query_attention(
     length, ends = query.shape[2], ops.flatten(last_places).astype("int64") + 1
     starts = ops.maximum(ends - length, 0)  # a first prompt may be padded on its right
     places = starts[:, None] + ops.arange(length)
-    if do_rotary and cos is not None and sin is not None:
+    if rotates and cos is not None and sin is not None:
         turns = places
         if positions is not None:  # of a first prompt's positions only the first counts
             is_first = as_value(total_length) == length
@@ -216,11 +220,12 @@ def group_query_attention(
     value = _written_into(past_value, value, starts, capacity)
     age = places[:, None, :, None] - ops.arange(capacity)
     is_visible = (age >= 0) & (ops.arange(capacity) < along(ends, 0, 4))
-    if local_window_size >= 0:
+    if local_window_size > 0:
         is_visible &= (age < local_window_size) | (places >= ends[:, None])[:, None, :, None]
     mask = is_visible
     if attention_bias is not None:
         spare = (0, capacity - attention_bias.shape[3])
         mask = ops.where(is_visible, ops.pad(attention_bias, [0, 0, 0, spare]), -math.inf)
-    y = ops.scaled_dot_product_attention(query, key, value, mask, False, scale or None, softcap)
+    cap = max(softcap, 0.0)
+    y = ops.scaled_dot_product_attention(query, key, value, mask, False, scale or None, cap)
     return _joined(y), key, value

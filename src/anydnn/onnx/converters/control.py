@@ -83,7 +83,7 @@ def _same_types(before: Sequence[Value], after: Sequence[Value]) -> Sequence[Val
 
 
 def _counted_loop(
-    body: Subgraph, trips: Size, going: Value, initial: Sequence[Value], may_ignore: bool
+    body: Subgraph, trips: Size, going: Value, initial: Sequence[Value], may_ignore: bool = False
 ) -> tuple[Value, ...]:
     """Runs all its trips, so the body's condition must be constantly true unless it is ignored."""
 
@@ -120,21 +120,19 @@ def _stopping_loop(
 def _loop_on_device(
     body: Subgraph,
     trips: Size | None,
-    condition: Value | None,
+    condition: Value,
     initial: Sequence[Any],
     outputs: int,
 ) -> tuple[Value, ...] | None:
-    going = constant(True) if condition is None else ops.full(condition.shape, True)
+    going = ops.full(condition.shape, True)
     if trips is not None and trips <= limits.TRIPS:
-        counted = _attempt(lambda: _counted_loop(body, trips, going, initial, condition is None))
-        if counted or condition is None:
+        if counted := _attempt(lambda: _counted_loop(body, trips, going, initial)):
             return counted
         stopped = _attempt(lambda: _stopping_loop(body, trips, going, initial, True))
         return stopped and stopped[1:]
     stream = randomness.current.get()
     draws = stream.draws
-    never_stops = _attempt(lambda: _counted_loop(body, 1, going, initial, condition is None))
-    if condition is None or never_stops:
+    if _attempt(lambda: _counted_loop(body, 1, going, initial)):
         raise limits.LimitError(f"it does not end within {limits.TRIPS:,} steps")
     # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
     stream.draws = draws
@@ -154,15 +152,14 @@ def _loop_on_device(
 def _loop_written_out(
     body: Subgraph,
     trips: Size | None,
-    condition: Value | None,
+    going: Any,
     carried: Sequence[Item],
     outputs: int,
 ) -> tuple[Item, ...]:
     rows: list[list[Any]] = []
     decided = 0
-    going: Any = constant(True) if condition is None else condition
-    while (trips is None or len(rows) < trips) and (condition is None or _is_true(going)):
-        decided += condition is not None and folding.contents(going) is None
+    while (trips is None or len(rows) < trips) and _is_true(going):
+        decided += folding.contents(going) is None
         limits.check(decided, limits.DECIDED_TRIPS, "the number of steps that the host waits for")
         going, *results = body(constant(len(rows), dtypes.int64), going, *carried)
         carried = results[: len(carried)]
@@ -182,8 +179,11 @@ def loop(
     outputs: int,
 ) -> tuple[Item, ...]:
     trips = None if trips is None else sizes.maximum(trips, 0)
-    if condition is not None and not _is_true(condition):
-        trips, condition = 0, None
+    # The standard ignores the body's condition if there is no first one. Exporters write `break`
+    # that way all the same, and onnxruntime obeys it.
+    condition = constant(True) if condition is None else condition
+    if not _is_true(condition):
+        trips = 0
     may_stay = trips != 0 and all(isinstance(item, Value) for item in initial)
     if may_stay and (on_device := _loop_on_device(body, trips, condition, initial, outputs)):
         return on_device
@@ -207,7 +207,7 @@ def _scan(
 
     if on_device := _attempt(lambda: ops.loop(length, step, states)):
         return on_device
-    results: Any = _loop_written_out(as_loop_body, length, None, states, outputs=-1)
+    results: Any = _loop_written_out(as_loop_body, length, constant(True), states, outputs=-1)
     return results[: len(states)], results[len(states) :]
 
 

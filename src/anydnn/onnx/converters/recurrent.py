@@ -73,6 +73,9 @@ def layer(
         raise ShapeError(
             f"the weights {recurrence.shape} do not fit {direction} and {hidden_size} units"
         )
+    if clip is not None and not clip >= 0:
+        raise ShapeError(f"clip must be positive, or 0 for no clipping; got {clip}")
+    clip = clip or None
     x = ops.swapaxes(x, 0, 1) if layout else x
     lengths = None if lengths is None else checked_lengths(lengths, x.shape[1], x.shape[0])
     names = activations or [*defaults] * len(backward)

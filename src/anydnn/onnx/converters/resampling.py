@@ -14,6 +14,7 @@ from anydnn.expr import size as sizes_
 from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute
 from anydnn.graph.compute import widen
+from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.converters.spatial import geometry, taps_of
 from anydnn.onnx.parameters import Floats, Ints, Sizes, as_array, as_sizes
@@ -28,11 +29,12 @@ Ratio = tuple[Size, Size]
 
 _ROUNDINGS = {name: name for name in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")}
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_FINEST_RATIO = 1 << 12
 
 
 def _intended(number: float) -> Fraction:
     """The simple ratio that was rounded to this float32, so that 0.7 of 10 is 7 and not 6."""
-    simple = Fraction(number).limit_denominator(1 << 12)
+    simple = Fraction(number).limit_denominator(_FINEST_RATIO)
     return simple if np.float32(simple) == np.float32(number) else Fraction(number)
 
 
@@ -62,6 +64,16 @@ def _cropping_sources(old: Size, new: Size, start: float, end: float) -> Sources
     return Sources(new, 0, low + high, 2 * unit)
 
 
+def _scaled(old: Size, scale: float) -> tuple[Size, Ratio]:
+    p, q = _intended(scale).as_integer_ratio()
+    if scale * _FINEST_RATIO % 1 == 0:
+        return old * p // q, (p, q)
+    # The scale was rounded, maybe from a ratio too fine to be recognised. onnxruntime's product in
+    # float32 mostly undoes that, and where it falls short of a simple ratio's, that one was meant.
+    (product,) = as_sizes(as_value(old).astype(dtypes.float32) * scale)
+    return sizes_.maximum(product, old * p // q), (p, q)
+
+
 def _targets(old: Sizes, scales: Floats, sizes: Sizes, policy: str) -> list[tuple[Size, Ratio]]:
     """Each resized axis's new size and scale."""
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(old):
@@ -71,8 +83,7 @@ def _targets(old: Sizes, scales: Floats, sizes: Sizes, policy: str) -> list[tupl
     if not all(0 < scale < math.inf for scale in scales):
         raise ShapeError(f"the scales {scales} must be positive")
     if scales:
-        ratios = [_intended(scale).as_integer_ratio() for scale in scales]
-        return [(size * p // q, (p, q)) for size, (p, q) in zip(old, ratios, strict=True)]
+        return list(map(_scaled, old, scales))
     direction = choose(
         "keep_aspect_ratio_policy", policy, {"stretch": 0, "not_larger": -1, "not_smaller": 1}
     )
@@ -110,13 +121,15 @@ def resize(
         transformation, scales = "asymmetric", as_array(roi).tolist()
     elif opset < 11:
         transformation = "asymmetric"
-    chosen = normalize_axes(axes, x.ndim)
+    chosen = normalize_axes(axes or None, x.ndim)
     is_crop = transformation == "tf_crop_and_resize"
     region = (
         as_array(roi).reshape(2, len(chosen)).T.tolist() if is_crop and roi is not None else None
     )
     olds = [x.shape[axis] for axis in chosen]
     targets = _targets(olds, scales or [], sizes or [], keep_aspect_ratio_policy)
+    if scales and not is_crop and [new for new, _ in targets] == olds:
+        return x  # whatever the scales, as in onnxruntime and PyTorch
     y, is_inside = x if mode == "nearest" else widen(x), ops.full((), True)
     for number, (axis, old, (new, (p, q))) in enumerate(zip(chosen, olds, targets, strict=True)):
         start, end = region[number] if region else (0, 1)

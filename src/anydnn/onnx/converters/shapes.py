@@ -23,6 +23,7 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
 _UNBOUNDED = 1 << 62
+_GREATEST_INTEGERS = 2**31 - 1, 2**63 - 1
 
 
 @converts("Identity")
@@ -74,6 +75,10 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     steps = (
         ops.ceil((limit - start) / delta) if dtypes.is_float(dtype) else -((start - limit) // delta)
     )
+    if dtypes.is_float(dtype):  # onnxruntime counts in float64, which a device may lack
+        first, last, step = (x.astype(dtypes.float64) for x in (start, limit, delta))
+        precise = ops.ceil((last - first) / step)
+        steps = steps if contents(precise) is None else precise
     (length,) = as_sizes(ops.maximum(steps, 0))
     return (ops.arange(length, dtype=start.dtype) * delta.reshape(()) + start.reshape(())).astype(
         dtype
@@ -108,7 +113,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @converts("Squeeze", moves=True)
 def squeeze(x: Value, axes: Ints | None = None) -> Value:
-    return ops.squeeze(x, axes)
+    return ops.squeeze(x, axes or None)
 
 
 @converts("Unsqueeze", moves=True)
@@ -171,6 +176,8 @@ def slice_(
         if step < 0 and start < -x.shape[axis]:
             start = 0  # Python would give nothing here
         is_open = isinstance(end, int) and (end if step > 0 else -end) >= _UNBOUNDED
+        # To onnxruntime these mean "to the end" in either direction.
+        is_open |= step < 0 and any(same(end, greatest) for greatest in _GREATEST_INTEGERS)
         x = slice_axis(x, axis, start, None if is_open else end, step)
     return x
 

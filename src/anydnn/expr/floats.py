@@ -1,0 +1,62 @@
+"""Floating-point arithmetic on sizes. The host does it in each run, so no device has a say in it.
+
+A float stands in an `Index` as the bits of its float64, which holds every narrower float exactly.
+"""
+
+from __future__ import annotations
+
+import struct
+from functools import lru_cache
+
+import numpy as np
+
+from anydnn.expr import index
+from anydnn.expr.functions import FUNCTIONS
+from anydnn.expr.index import Binary, Index, Substitution
+
+NOT_AN_INTEGER = -(2**63)
+"""What "to_integer" makes of a NaN, and of a float beyond int64."""
+
+
+def bits_of(number: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", number))[0])
+
+
+def number_of(bits: int) -> float:
+    return float(struct.unpack("d", struct.pack("q", bits))[0])
+
+
+@lru_cache(maxsize=4096)
+def calculate(function: str, dtype: str, left: int, right: int) -> int:
+    """One of the scalar functions or a conversion, in `dtype`. A unary one ignores `right`."""
+    if function == "to_integer":
+        return int(number_of(left)) if abs(number_of(left)) < 2**63 else NOT_AN_INTEGER
+    with np.errstate(all="ignore"):
+        if function == "from_integer":
+            return bits_of(float(np.asarray(left).astype(dtype)))
+        a, b = (np.asarray(number_of(bits)).astype(dtype) for bits in (left, right))
+        if function == "convert":
+            return bits_of(float(a))
+        definition = FUNCTIONS[function]
+        is_binary = "{1}" in str(definition.form("f"))
+        result = definition.numpy(a, b) if is_binary else definition.numpy(a)
+    return int(result) if definition.is_predicate else bits_of(float(result))
+
+
+class Calculated(Binary):
+    """What `calculate` gives for sizes that may change."""
+
+    def __init__(self, function: str, dtype: str, left: Index, right: Index) -> None:
+        self.function, self.dtype, self.sign = function, dtype, f"{function}.{dtype}"
+        self.python = f"calculate({function!r}, {dtype!r}, {{0}}, {{1}})"
+        super().__init__(left, right)
+
+    def substitute(self, values: Substitution) -> Index:
+        left, right = (index.substitute(side, values) for side in (self.left, self.right))
+        return applied(self.function, self.dtype, left, right)
+
+
+def applied(function: str, dtype: str, left: Index, right: Index) -> Index:
+    if isinstance(left, int) and isinstance(right, int):
+        return calculate(function, dtype, left, right)
+    return Calculated(function, dtype, left, right).index
