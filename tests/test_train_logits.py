@@ -8,6 +8,7 @@ import pytest
 
 import anydnn
 from anydnn import SGD, Trainer, ops
+from anydnn.images import labels_of
 from tests.onnx_helpers import by_onnxruntime, ints, parse
 from tests.train_helpers import (
     assert_saved_file_agrees,
@@ -176,3 +177,12 @@ def test_the_old_labels_go_with_the_old_head(edit, device, tmp_path):
     getattr(model, edit)(3)
     model.save(tmp_path / "new.onnx")
     assert load(tmp_path / "new.onnx").metadata == {"author": "me"}
+
+
+def test_a_config_beside_the_source_does_not_name_a_new_head(tmp_path):
+    onnx.save(perceptron(), tmp_path / "model.onnx")
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": dict(enumerate("abc"))}))
+    model = load(tmp_path / "model.onnx")
+    assert labels_of(model)[0] == ["a", "b", "c"]
+    model.replace_head(3)
+    assert labels_of(model)[0] == []

@@ -123,7 +123,7 @@ def test_rotary_rates_stay_and_a_sine_layer_learns(device):
     trainer = Trainer(model)
     trainer.step({"x": x, "positions": np.arange(6)[None]}, labels)
     assert [name for name, w in model.weights.items() if (w != start[name]).any()] == ["w"]
-    assert "rates of rotation: 1 tensor ('rates')" in trainer._forward.summary
+    assert "rates of rotation: 1 tensor ('rates')" in trainer.summary
 
 
 def test_a_number_added_after_a_pointwise_convolution_is_no_bias():
@@ -156,8 +156,8 @@ def test_a_quantised_model_says_that_only_a_new_head_learns(device, tmp_path):
         Trainer(model)
     model.replace_head(4)
     trainer = Trainer(model, optimizer=SGD(0.5))
-    assert "Learning: 2 tensors with 32 numbers" in trainer._forward.summary
-    assert "Only the new head can learn" in trainer._forward.summary
+    assert "Learning: 2 tensors with 32 numbers" in trainer.summary
+    assert "Only the new head can learn" in trainer.summary
     assert float(trainer.step(x, labels)) > float(trainer.step(x, labels))
     assert_saved_file_agrees(model, tmp_path / "tuned.onnx", {"x": x}, 0.05)
 
@@ -165,5 +165,5 @@ def test_a_quantised_model_says_that_only_a_new_head_learns(device, tmp_path):
 def test_scales_and_what_lies_before_a_quantiser_do_not_learn(tmp_path):
     trainer = Trainer(load(quantised(tmp_path / "m.onnx", "dynamic")))
     assert trainer.weights == ["b2"]
-    assert "they are quantised: 2 tensors" in trainer._forward.summary
-    assert "quantisers after them: 1 tensor ('b1')" in trainer._forward.summary
+    assert "they are quantised: 2 tensors" in trainer.summary
+    assert "quantisers after them: 1 tensor ('b1')" in trainer.summary

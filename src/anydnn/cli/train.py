@@ -185,6 +185,8 @@ def _run(
         f"({len(job.held_out):,} held out) at a rate of {job.recipe.lr:g}, "
         f"on {job.model.device.name}"
     )
+    for line in job.trainer.summary.splitlines():
+        say(line)
     for row in _class_counts(job):
         say(f"  {row['name']}: {row['training']:,} ({row['held_out']:,} held out)")
     if part:

@@ -81,19 +81,6 @@ def with_dropout(body: Body) -> Body:
     return replace(body, steps=steps)
 
 
-def before_activation(body: Body, activation: str | None, rank: int | None) -> str:
-    """The first output, or what it is the softmax or the sigmoid of."""
-    producers = {name: step for step in body.steps for name in step.outputs}
-    step = producers.get(body.outputs[0])
-    while step and step.operator == "Identity":
-        step = producers.get(step.inputs[0])
-    if step and step.operator.lower() == activation:
-        axis = step.attributes.get("axis", -1 if step.opset >= 13 else 1)
-        if activation == "sigmoid" or axis in (-1, (rank or 2) - 1):
-            return step.inputs[0]
-    return body.outputs[0]
-
-
 def with_computed_weights(body: Body, steps: Sequence[Step]) -> Body:
     """The outputs of `steps` take the place of the initializers of the same names."""
     computed = {name for step in steps for name in step.outputs}

@@ -132,6 +132,11 @@ class Trainer:
         """The names of the variables that the optimiser updates."""
         return list(self._forward.weights)
 
+    @property
+    def summary(self) -> str:
+        """A few lines that say what learns, and what was left out and why."""
+        return self._forward.summary
+
     def __repr__(self) -> str:
         return f"Trainer({len(self.weights)} weight tensors, {self.progress.steps} steps taken)"
 
