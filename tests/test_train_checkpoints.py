@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import anydnn
 from anydnn import SGD, Adam, Trainer
 from anydnn.train import schedules
-from tests.train_helpers import assert_weights, batch_of, convnet, load, perceptron
+from tests.onnx_helpers import parse
+from tests.train_helpers import assert_weights, batch_of, convnet, draws, load, perceptron
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "checkpoint-format-1.safetensors"
 BATCHES = [batch_of(size, (3, 6, 5), seed) for seed, size in enumerate((4, 4, 3))]
@@ -97,3 +99,27 @@ def test_weights_that_are_not_finite_spare_the_last_checkpoint(tmp_path):
     with pytest.raises(anydnn.InputError, match="'b2' is not finite"):
         trainer.save(path)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (contents, [path])
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_checkpoint_from_when_other_tensors_learned_still_opens(accumulate, tmp_path):
+    def trainer(**options):
+        graph = """g (float[N, 5] x) => (float[N, 3] y) {
+            p = Gemm(x, w, b)  h = Tanh(p)  y = Add(h, grid)
+        }"""
+        weights = {"w": draws()(5, 3), "b": draws()(3), "grid": np.arange(3, dtype="f")}
+        return Trainer(load(parse(graph, **weights)), accumulate=accumulate, **options)
+
+    earlier, path = trainer(trainable=["w", "grid"]), tmp_path / "run.safetensors"
+    for _ in range(3):
+        earlier.step(*batch_of(6))
+    earlier.save(path)
+    with pytest.raises(anydnn.InputError, match="choice of weights"):
+        trainer().restore(path)
+    with safe_open(path, "numpy") as file:
+        notes = {key: file.metadata()[key] for key in ("anydnn_checkpoint_format", "progress")}
+    save_file(load_file(path), path, notes)
+    (restored := trainer()).restore(path)
+    assert restored.weights == ["w", "b"]
+    assert_weights(restored.model.weights, earlier.model.weights, 0)
+    assert float(restored.step(*batch_of(6))) == float(earlier.step(*batch_of(6)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from anydnn.tensor.layout import Layout
 
 FORMAT = 1
 _FORMAT_KEY = "anydnn_checkpoint_format"
+_RULES_KEY = "anydnn_learning_rules"
+"""Absent from the first checkpoints, whose Trainers chose what learns by other rules."""
 
 
 @dataclass
@@ -43,7 +45,8 @@ def write(path: Path, arrays: Mapping[str, Array], progress: Progress) -> None:
     stored = {key: np.asarray(x, order="C") for key, x in arrays.items()}
     # NumPy has no bfloat16 of its own, so safetensors could not hand one back.
     stored |= {key: x.view(np.uint16) for key, x in stored.items() if x.dtype == dtypes.bfloat16}
-    contents = save(stored, {_FORMAT_KEY: str(FORMAT), "progress": json.dumps(asdict(progress))})
+    notes = {_FORMAT_KEY: str(FORMAT), _RULES_KEY: "2", "progress": json.dumps(asdict(progress))}
+    contents = save(stored, notes)
     with replacing(path) as file:
         file.write(contents)
 
@@ -75,6 +78,28 @@ def _checked(progress: Progress) -> Progress:
         if type(given) is not type(default) or (isinstance(given, int) and given < 0):
             raise ValueError(f"its {name} is {given!r}")
     return progress
+
+
+def under_present_rules(
+    path: Path, arrays: Mapping[str, Array], keys: Collection[str], present: Callable[[str], Array]
+) -> dict[str, Array]:
+    """Under other rules a buffer may have moments, and a weight none. Every weight is kept."""
+
+    def role(key: str) -> str | None:
+        owner, *rest = key.split("/", 2)
+        return rest[0] if owner == "trainer" and len(rest) == 2 else None
+
+    with safe_open(path, "numpy") as file:
+        if _RULES_KEY in file.metadata() or set(map(role, arrays)) != set(map(role, keys)):
+            return dict(arrays)
+    kept = {key: x for key, x in arrays.items() if key in keys or not role(key)}
+    for key in (key for key in keys if key not in kept):
+        is_weight = key.startswith(("model/", "trainer/lora "))
+        if is_weight or role(key):
+            kept[key] = present(key) if is_weight else np.zeros_like(present(key))
+    if (key := "trainer/terms") in keys and key in kept and kept[key].shape != present(key).shape:
+        kept[key] = np.full_like(present(key), kept[key].max())
+    return kept
 
 
 def fitted(

@@ -79,6 +79,7 @@ class Trainer:
         if isinstance(model, Model):
             restore_parameters(model)
         self.model, self.optimizer, self.accumulate = model, optimizer or Adam(), accumulate
+        self._chooses_by_rules = isinstance(model, Model) and trainable is None
         self.ranks = ranks or Ranks.world()
         self._store, self._state = model.store, State(model.store)
         self._forward: Forward = (
@@ -242,6 +243,10 @@ class Trainer:
             self._store.in_turn(self._graphs.add_sums)
         variables = self._variables(with_sums=progress.gathered > 0)
         layouts = {key: self._store.layout(name) for key, name in variables.items()}
+        if self._chooses_by_rules:
+            arrays = checkpoints.under_present_rules(
+                Path(path), arrays, variables, lambda key: self._store.contents(variables[key])
+            )
         arrays = checkpoints.fitted(Path(path), arrays, layouts)
 
         def take_up() -> None:
