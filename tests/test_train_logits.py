@@ -93,11 +93,12 @@ def test_a_sigmoid_is_applied_once(name, device):
     assert trainer.weights == list(WEIGHTS)
 
 
-def test_the_mean_of_two_softmaxes_has_the_loss_of_its_probabilities():
+def test_the_mean_of_two_softmaxes_has_the_loss_of_its_probabilities(each_device):
     end = "a = Softmax(z)  n = Neg(z)  b = Softmax(n)  s = Add(a, b)  y = Mul(s, half)"
     (x, labels), proto = batch_of(6), ending_in(end)
     wanted = -np.log(by_onnxruntime(proto, {"x": x})[0][range(len(x)), labels]).mean()
-    assert float(Trainer(load(proto)).step(x, labels)) == pytest.approx(wanted, 1e-5)
+    loss = Trainer(load(proto, each_device)).step(x, labels)
+    assert float(loss) == pytest.approx(wanted, 1e-5)
 
 
 @pytest.mark.parametrize(

@@ -230,6 +230,9 @@ class Printer:
             case "convert":
                 saturates = source.kind == "f" and x.dtype.kind != "f"
                 return f"convert_{result}{'_sat' if saturates else ''}({operands[0]})"
+        if x.detail == "log" and width == 2:
+            # Intel's CPU runtime crashes on some kernels that take two logarithms of pairs.
+            return f"log(({operands[0]}).xyxy).xy"
         function = FUNCTIONS[x.detail]
         form = function.form(source.kind)
         assert form is not None
