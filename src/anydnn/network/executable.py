@@ -301,13 +301,13 @@ class Executable:
             self._recover()
         self._is_running = True
         try:
-            self._run(run, inputs)
+            self._bind_and_queue(run, inputs)
         except UnservedError:
             self._is_running = False
             raise
         self._is_running = False
 
-    def _run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
+    def _bind_and_queue(self, run: Run, inputs: Mapping[str, Memory]) -> None:
         if self._weights_version != self.store.version:
             self.store.refresh(self._weights.values(), self.device)
             self._weights_version = self.store.version
