@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.errors import Error, InputError
+from anydnn.errors import InputError
 from anydnn.network.executable import Receipt
 from anydnn.network.feed import Tensor
 from anydnn.runtime import Device, DeviceArray, to_device
@@ -83,7 +83,7 @@ class Stepper:
             self._progress.gathered += 1
             try:
                 return Loss([outputs | ({} if lr is None else self._apply(lr))])
-            except Error:
+            except InputError:
                 is_refused = True
                 raise
 
