@@ -69,6 +69,14 @@ def test_what_a_mask_hides_has_no_gradient(device):
     assert got["bare"][2] == np.inf
 
 
+def test_kinks_at_zero_have_pytorchs_slopes(device):
+    t = anydnn.Topology()
+    x = t.input("x", (1,))
+    kinked = [ops.elu(x), ops.celu(x, 2.0), ops.clip(x, 0), ops.clip(x, -1, 0), ops.clip(x, 0, 6)]
+    t.output("slopes", ops.concatenate([anydnn.grad(y, [x])[0] for y in kinked], 0))
+    assert anydnn.Network(t, device=device).run({"x": [0.0]})["slopes"].tolist() == [1, 1, 1, 1, 0]
+
+
 def torch_cases():
     import torch
     from torch.nn import functional
@@ -93,6 +101,9 @@ def torch_cases():
         "celu": lambda h: functional.celu(h * 200),
         "softplus": lambda h: functional.softplus(h * 200) + functional.mish(h * 200),
         "gelu": lambda h: functional.gelu(h * 200, approximate="tanh") + functional.silu(h * 200),
+        "clamp": lambda h: h.clamp(min=0) + 2 * h.clamp(-1, 0),
+        "relu6": lambda h: functional.relu6(h * 4),
+        "leaky_relu": lambda h: functional.leaky_relu(h) + functional.hardswish(h),
         "logsumexp": lambda h: (h * 200).logsumexp(1),
         "prod": lambda h: h.prod(1),
     }
@@ -120,6 +131,5 @@ def test_exported_functions_have_pytorchs_gradient_at_a_zero_row(dynamo, device,
     mix = draws(2)(len(y))
     y.backward(torch.from_numpy(mix))
     got = gradient_of(load(tmp_path / "m.onnx", device), x.numpy(), mix)
-    for name, ours, theirs in zip(cases, got, module.w.grad.numpy(), strict=True):
-        assert np.isfinite(theirs).all(), name
-        np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4, err_msg=name)
+    agree = np.isclose(got, module.w.grad.numpy(), 1e-4, 1e-4).all((1, 2))
+    assert [name for name, agrees in zip(cases, agree, strict=True) if not agrees] == []

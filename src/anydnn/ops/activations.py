@@ -9,7 +9,7 @@ from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops.choices import check_choice
-from anydnn.ops.elementwise import clip, erf, exp, expm1, log1p, maximum, minimum, tanh, where
+from anydnn.ops.elementwise import clip, erf, exp, expm1, log1p, maximum, tanh, where
 
 
 @primitive
@@ -72,16 +72,21 @@ def gelu(x: Value, approximate: Literal["none", "tanh"] = "none") -> Value:
     return typed_like(wide * sigmoid(doubled), x)
 
 
+def _up_to_zero(x: Value) -> Value:
+    """At 0 `minimum` would pass on half of the gradient."""
+    return where(x > 0, 0, x)
+
+
 @primitive
 def elu(x: Value, alpha: float = 1.0) -> Value:
     """x, or alpha * (exp(x) - 1) where it is negative."""
-    return where(x > 0, x, alpha * expm1(minimum(x, 0)))
+    return where(x > 0, x, alpha * expm1(_up_to_zero(x)))
 
 
 @primitive
 def celu(x: Value, alpha: float = 1.0) -> Value:
     """x, or alpha * (exp(x / alpha) - 1) where it is negative."""
-    return where(x > 0, x, alpha * expm1(minimum(x, 0) / alpha))
+    return where(x > 0, x, alpha * expm1(_up_to_zero(x) / alpha))
 
 
 @primitive

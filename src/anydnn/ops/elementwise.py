@@ -7,7 +7,7 @@ import math
 from numpy.typing import DTypeLike
 
 from anydnn.graph import compute
-from anydnn.graph.leaves import as_value
+from anydnn.graph.leaves import as_value, constant, single_number
 from anydnn.graph.node import Value
 from anydnn.graph.operators import binary, unary
 from anydnn.graph.primitive import primitive
@@ -54,6 +54,23 @@ def clip(x: Value, min: Value | None = None, max: Value | None = None) -> Value:
     """x, raised to `min` and then lowered to `max`."""
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
+
+
+@clip.define_gradient
+def _(
+    grad: Value, result: Value, x: Value, min: Value | None, max: Value | None
+) -> dict[str, Value]:
+    # On a bound, PyTorch's clamp passes the gradient on, and its ReLU6 does not.
+    is_kept = constant(True) if min is None else x >= min
+    is_kept = is_kept if max is None else is_kept & (x <= max)
+    if min is not None and max is not None and (single_number(min), single_number(max)) == (0, 6):
+        is_kept = (result > 0) & (result < 6)
+    rest = where(is_kept, 0, grad)
+    if min is None or max is None:
+        return {"x": where(is_kept, grad, 0), "min": rest, "max": rest}
+    is_lowered = maximum(x, min) >= max
+    bounds = {"min": where(is_lowered, 0, rest), "max": where(is_lowered, rest, 0)}
+    return {"x": where(is_kept, grad, 0), **bounds}
 
 
 @primitive
