@@ -168,11 +168,13 @@ def test_frozen_batch_norm_keeps_its_statistics_and_learns_its_scale():
     assert changed == {"w", "scale", "shift", "head", "bias"}
 
 
-def test_one_sample_of_one_place_leaves_a_finite_running_variance():
+def test_one_sample_of_one_place_is_normalised_by_the_running_averages(device):
     graph = "g (float[N, 3] x) => (float[N, 3] y) { y = BatchNormalization(x, s, b, m, v) }"
-    model = load(parse(graph, **{name: abs(draws(n)(3)) for n, name in enumerate("sbmv")}))
-    Trainer(model).step(*batch_of(1, (3,)))
-    assert error(model.read("v"), 0.9 * abs(draws(3)(3))) < 1e-6
+    proto = parse(graph, **{name: abs(draws(n)(3)) for n, name in enumerate("sbmv")})
+    model, (x, labels) = load(proto, device), batch_of(1, (3,))
+    before, loss = model.weights, float(Trainer(model).step(x, labels))
+    assert loss == pytest.approx(cross_entropy(by_onnxruntime(proto, {"x": x})[0], labels), 1e-5)
+    assert {name for name, x in model.weights.items() if (x != before[name]).any()} == {"s", "b"}
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,12 @@ def _batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
 ) -> tuple[Value, ...]:
+    if x.size == x.shape[1]:
+        # One number has no variance: the layer would give its shift, and its averages decay.
+        return ops.batch_norm(x, mean, variance, scale, shift, epsilon), mean, variance
     batch = ops.batch_norm_training(x, scale, shift, epsilon)
-    # As in PyTorch, the running variance is the unbiased one. One sample has none, and adds 0.
     samples = widen(as_value(x.size // x.shape[1]))
-    unbiased = batch.variance * (samples / ops.maximum(samples - 1, 1))
+    unbiased = batch.variance * (samples / (samples - 1))  # as in PyTorch
     running = (
         (widen(old) * momentum + new * (1 - momentum)).astype(old.dtype)
         for old, new in ((mean, batch.mean), (variance, unbiased))
