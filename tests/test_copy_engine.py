@@ -8,8 +8,8 @@ import pytest
 
 import anydnn
 from anydnn import ops
-from anydnn.kernels.gemm import copy_engine
-from anydnn.kernels.gemm.tensor_cores import PARAMETERS
+from anydnn.kernels.nvidia import copy_engine
+from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
 from anydnn.network import building
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target

@@ -28,7 +28,9 @@ def emulated(monkeypatch, tmp_path):
         where + Path(__file__).with_name("emulated_nvidia.cl").read_text(),
         accessors.template_text,
     )
-    monkeypatch.setattr(accessors, "template_text", lambda f: text if f == "nvidia.cl" else real(f))
+    monkeypatch.setattr(
+        accessors, "template_text", lambda f: text if f == "nvidia/instructions.cl" else real(f)
+    )
     target = replace(
         device.target.portable(), nvidia_sm=80, local_bytes=163 * 1024, compute_units=2
     )

@@ -7,7 +7,8 @@ import pytest
 
 import anydnn
 from anydnn import ops
-from anydnn.kernels.gemm import portable, tensor_cores
+from anydnn.kernels.nvidia import tensor_cores
+from anydnn.kernels.portable import gemm as portable
 from tests.support import Case, convolve, error, kernels_of, members, noise, short_id
 
 # Operands are rounded before the reference sees them, so only the result's own rounding is left.

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from anydnn import ops
-from anydnn.kernels.gemm import copy_engine, portable
-from anydnn.kernels.gemm.portable import PortableGemm
-from anydnn.kernels.gemm.tensor_cores import MmaGemm, WgmmaGemm
+from anydnn.kernels.nvidia import copy_engine
+from anydnn.kernels.nvidia.tensor_cores import MmaGemm, WgmmaGemm
+from anydnn.kernels.portable import gemm as portable
+from anydnn.kernels.portable.gemm import PortableGemm
 from anydnn.network import tuning
 from anydnn.network.tuning_file import shipped_table
 from anydnn.target import Target

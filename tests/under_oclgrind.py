@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 import anydnn
-from anydnn.kernels.gemm.portable import PARAMETERS, TILES
+from anydnn.kernels.portable.gemm import PARAMETERS, TILES
 from anydnn.kernels.selector import TEMPLATES
 from anydnn.network.self_check import TENSOR_CORE_TEMPLATES
 from anydnn.runtime import select_device

@@ -14,7 +14,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import Signature
 from anydnn.expr.size import Scope
 from anydnn.kernels.accessors import Kernel, KernelBuilder
-from anydnn.kernels.map import bisecting
+from anydnn.kernels.portable.map import bisecting
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.source import RESIDENT_MARK, Source, global_names_in, macros_in
 from anydnn.kernels.template import COUNTERS
@@ -86,7 +86,7 @@ def _weights(link: Kernel | None) -> Buffer | None:
 
 
 def chain(links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index]) -> Kernel:
-    builder = KernelBuilder(Signature(wide=False, aliases={}), ["nvidia.cl"])
+    builder = KernelBuilder(Signature(wide=False, aliases={}), ["nvidia/instructions.cl"])
     bodies, size = {link.source: link for link in links}, builder.signature.size
     numbers = {source: number for number, source in enumerate(bodies)}
     groups = [link.groups for link in links]

@@ -8,19 +8,21 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.attention.forms import CpuAttention, MmaAttention, PortableAttention
-from anydnn.kernels.gemm.copy_engine import WgmmaWithCopyEngine
-from anydnn.kernels.gemm.cpu import CpuGemm
-from anydnn.kernels.gemm.gemv import Gemv
-from anydnn.kernels.gemm.portable import PortableGemm
-from anydnn.kernels.gemm.scales import for_every_scale
-from anydnn.kernels.gemm.tensor_cores import MmaGemm
-from anydnn.kernels.map import Map
-from anydnn.kernels.ordering import Scan, Scatter, Sort
+from anydnn.kernels.cpu.attention import CpuAttention
+from anydnn.kernels.cpu.gemm import CpuGemm
+from anydnn.kernels.nvidia.attention import MmaAttention
+from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
+from anydnn.kernels.nvidia.tensor_cores import MmaGemm
+from anydnn.kernels.portable.attention import PortableAttention
+from anydnn.kernels.portable.gemm import PortableGemm
+from anydnn.kernels.portable.gemv import Gemv
+from anydnn.kernels.portable.map import Map
+from anydnn.kernels.portable.ordering import Scan, Scatter, Sort
+from anydnn.kernels.portable.reduce import Reduce, Row
+from anydnn.kernels.portable.window import Depthwise, Pooling
 from anydnn.kernels.problems import GemmProblem, Problem
-from anydnn.kernels.reduce import Reduce, Row
+from anydnn.kernels.scales import for_every_scale
 from anydnn.kernels.template import Context, Parameters, Template
-from anydnn.kernels.window import Depthwise, Pooling
 
 Override: TypeAlias = "str | tuple[str, Parameters]"
 """A template's name, alone or with values for some of its parameters."""

@@ -64,7 +64,10 @@ class Context:
         return self.scope.present(size)
 
     def builder(self) -> KernelBuilder:
-        usable = {"nvidia.cl": self.target.nvidia_sm >= 80, "intel.cl": self.target.intel_subgroups}
+        usable = {
+            "nvidia/instructions.cl": self.target.nvidia_sm >= 80,
+            "intel/subgroups.cl": self.target.intel_subgroups,
+        }
         headers = [name for name in usable if usable[name]]
         return KernelBuilder(Signature(self.wide, self.aliases), headers)
 

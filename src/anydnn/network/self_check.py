@@ -13,7 +13,7 @@ from anydnn import ops
 from anydnn.errors import DeviceError
 from anydnn.graph.topology import Topology
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm import copy_engine
+from anydnn.kernels.nvidia import copy_engine
 from anydnn.kernels.problems import AttentionProblem, GemmProblem
 from anydnn.kernels.selector import Override
 from anydnn.kernels.source import generator_version

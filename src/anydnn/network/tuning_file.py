@@ -47,7 +47,7 @@ def _parse(contents: bytes, origin: object) -> dict[str, Result]:
 def shipped_table(target: Target) -> dict[str, Result]:
     """Cards of one architecture and size share a table."""
     name = f"sm{target.nvidia_sm}-{target.compute_units}.json"
-    table = resources.files("anydnn.network").joinpath("tables", name)
+    table = resources.files("anydnn.kernels.nvidia").joinpath("tables", name)
     return _parse(table.read_bytes(), name) if table.is_file() else {}
 
 

@@ -1,4 +1,4 @@
-"""Descriptor of portable.cl."""
+"""Descriptor of gemm.cl."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm.common import (
+from anydnn.kernels.gemm import (
     LAUNCH_CYCLES,
     OPERANDS,
     GemmMember,
@@ -108,4 +108,4 @@ class PortableGemm(GemmMember):
             builder.define(**{f"{which.upper()}_K_MAJOR": side.k_major})
             builder.read(f"load_{which}", side.walks(4, extent, depth), side.value)
         tile = Tile(rows, columns, depth, parameters["splits"], _threads(parameters), store_width=4)
-        return self.finish(builder, ["gemm/portable.cl"], problem, tile, context)
+        return self.finish(builder, ["portable/gemm.cl"], problem, tile, context)

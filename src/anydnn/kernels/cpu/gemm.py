@@ -1,4 +1,4 @@
-"""Descriptor of cpu.cl."""
+"""Descriptor of gemm.cl."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from anydnn.expr import scalar
 from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm.common import (
+from anydnn.kernels.gemm import (
     GemmMember,
     Side,
     Tile,
@@ -155,4 +155,4 @@ class CpuGemm(GemmMember):
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
-        return self.finish(builder, ["gemm/cpu.cl"], problem, tile, context)
+        return self.finish(builder, ["cpu/gemm.cl"], problem, tile, context)

@@ -12,7 +12,7 @@ from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.chain import fits_a_chain
-from anydnn.kernels.gemm.common import (
+from anydnn.kernels.gemm import (
     LAUNCH_CYCLES,
     OPERANDS,
     GemmMember,
@@ -23,7 +23,7 @@ from anydnn.kernels.gemm.common import (
     packed_side,
     split_counts,
 )
-from anydnn.kernels.nvidia import CHUNK_BYTES, define_fetch, define_types, ptx_types
+from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
 from anydnn.kernels.source import HOPPER_MARK, RESIDENT_MARK
 from anydnn.kernels.template import COUNTERS, Context, Parameters
@@ -121,12 +121,17 @@ class TensorCoreGemm(GemmMember):
     def define_instruction(
         self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
     ) -> None:
-        """Whatever it needs beyond nvidia.cl."""
+        """Whatever it needs beyond instructions.cl."""
 
     @property
     def files(self) -> list[str]:
         """All but the pipeline."""
-        return ["fragments.cl", "gemm/tensor_tiles.cl", self.file, "gemm/tensor_epilogue.cl"]
+        return [
+            "nvidia/fragments.cl",
+            "nvidia/tensor_tiles.cl",
+            self.file,
+            "nvidia/tensor_epilogue.cl",
+        ]
 
     def define_multiplication(
         self,
@@ -251,12 +256,12 @@ class TensorCoreGemm(GemmMember):
         )
         resident = self._resident(problem, parameters, context)
         self.define_multiplication(builder, problem, parameters, a, b, resident)
-        files = [*self.files, "gemm/tensor_pipeline.cl"]
+        files = [*self.files, "nvidia/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, context)
 
 
 class MmaGemm(TensorCoreGemm):
-    name, file, rate = "gemm_mma", "gemm/mma.cl", 1000.0
+    name, file, rate = "gemm_mma", "nvidia/mma.cl", 1000.0
     tiles = (
         (128, 256, 256, 3, 0),
         (256, 128, 256, 3, 0),
@@ -283,7 +288,7 @@ class MmaGemm(TensorCoreGemm):
 
 
 class WgmmaGemm(TensorCoreGemm):
-    name, file, rate = "gemm_wgmma", "gemm/wgmma.cl", 1900.0
+    name, file, rate = "gemm_wgmma", "nvidia/wgmma.cl", 1900.0
     tiles = (
         (128, 256, 256, 4, 1),
         (256, 128, 512, 4, 1),

@@ -12,7 +12,7 @@ from anydnn.expr import index
 from anydnn.expr.index import Index, one_if_positive
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm.gemv import MOST_VECTORS, Gemv
+from anydnn.kernels.portable.gemv import MOST_VECTORS, Gemv
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Memory, Parameters, Template
 from anydnn.tensor.dtype import DType

@@ -1,4 +1,4 @@
-"""What a template that multiplies on tensor cores defines for nvidia.cl."""
+"""What a template that multiplies on tensor cores defines for instructions.cl."""
 
 from __future__ import annotations
 

@@ -10,8 +10,8 @@ from anydnn.expr import scalar
 from anydnn.expr.index import Index, Variable, ceil_divide, minimum
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.portable.reduce import finishing_kernel, partial_totals
 from anydnn.kernels.problems import GemmProblem, Reduction
-from anydnn.kernels.reduce import finishing_kernel, partial_totals
 from anydnn.kernels.template import Context, Template
 from anydnn.kernels.walk import Walk, access_cost, accesses
 from anydnn.tensor.layout import Format, Layout
@@ -180,7 +180,7 @@ class GemmMember(Template[GemmProblem]):
         builder.write("store", walks, stores, [problem.total])
         groups = row_tiles * column_tiles * problem.batch.extent * splits
         groups = minimum(groups, tile.most_groups) if tile.most_groups else groups
-        return [builder.kernel(self.name, ["gemm/tiles.cl", *files], groups, tile.threads), *later]
+        return [builder.kernel(self.name, ["gemm.cl", *files], groups, tile.threads), *later]
 
 
 def split_counts(tiles: int, steps: int, slots: int, fewest_steps: int) -> list[int]:

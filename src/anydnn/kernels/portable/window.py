@@ -8,7 +8,7 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Index, Variable, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.map import elementwise_dispatch, vector_walk
+from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ReduceProblem, Store
 from anydnn.kernels.template import Context, Parameters, Template
 from anydnn.kernels.walk import Walk, accesses
@@ -113,7 +113,7 @@ class Pooling(Template[ReduceProblem]):
         builder.read_many("load_line", [walk, lines], terms, [reduction.identity] * len(terms))
         builder.write("store", [walk, Walk("step", (within,))], stores, [result])
         groups = ceil_divide(walk.vectors, threads * run)
-        return [builder.kernel(self.name, ["window.cl"], groups, threads)]
+        return [builder.kernel(self.name, ["portable/window.cl"], groups, threads)]
 
 
 class Depthwise(Pooling):

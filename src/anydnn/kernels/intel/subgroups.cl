@@ -1,4 +1,4 @@
-// cl_intel_subgroups, under the names that nvidia.cl has for a warp. The compiler picks the size.
+// cl_intel_subgroups, under the names that nvidia/instructions.cl has for a warp. The compiler picks the size.
 
 #define SUBGROUP_SIZE ((int)get_max_sub_group_size())
 // Unlike the local id, this is sure to count through one subgroup after another.

@@ -48,7 +48,7 @@ class Map(Template[MapProblem]):
             cases.append(f"PART(compute{n}, {', '.join(sizes)})")
             starts.append(starts[-1] + ceil_divide(walk.vectors, threads * run))
         builder.define(PARTS=bisecting("group", cases, starts), BACKWARDS=not context.on_cpu)
-        return [builder.kernel(self.name, ["map.cl"], starts[-1], threads)]
+        return [builder.kernel(self.name, ["portable/map.cl"], starts[-1], threads)]
 
 
 def bisecting(number: str, cases: Sequence[str], starts: Sequence[Index | str]) -> str:

@@ -11,8 +11,9 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm.common import LAUNCH_CYCLES, OPERANDS, Side, Tile
-from anydnn.kernels.gemm.tensor_cores import (
+from anydnn.kernels.gemm import LAUNCH_CYCLES, OPERANDS, Side, Tile
+from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, as_stored
+from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
     PARAMETERS,
     WgmmaGemm,
@@ -20,7 +21,6 @@ from anydnn.kernels.gemm.tensor_cores import (
     stays_inside,
     tensor_core_side,
 )
-from anydnn.kernels.nvidia import CHUNK_BYTES, as_stored
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Context, Parameters, Unplaced
 from anydnn.tensor import dtype as dtypes
@@ -145,4 +145,4 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
         inside = stays_inside(problem, rows, columns, a, context)
         tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
-        return self.finish(builder, [*self.files, "gemm/copy_engine.cl"], problem, tile, context)
+        return self.finish(builder, [*self.files, "nvidia/copy_engine.cl"], problem, tile, context)

@@ -11,7 +11,7 @@ from anydnn.expr.index import Index, Variable, ceil_divide
 from anydnn.expr.printer import access_pattern
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.map import vector_walk
+from anydnn.kernels.portable.map import vector_walk
 from anydnn.kernels.problems import ReduceProblem, Reduction, Store
 from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
 from anydnn.kernels.walk import Access, Walk, accesses
@@ -201,7 +201,7 @@ class Reduce(Template[ReduceProblem]):
         builder.write("store_row", [Walk("split", (split,)), rows], stores, results)
         if problem.element_stores:
             builder.write("store_elements", [rows, columns], problem.element_stores, results)
-        return builder.kernel(self.name, ["reduce.cl"], row_groups * split.extent, threads)
+        return builder.kernel(self.name, ["portable/reduce.cl"], row_groups * split.extent, threads)
 
 
 class Row(Reduce):

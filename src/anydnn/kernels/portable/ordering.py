@@ -5,7 +5,7 @@ from __future__ import annotations
 from anydnn.expr.index import ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.map import elementwise_dispatch, vector_walk
+from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ScanProblem, ScatterProblem, SortProblem
 from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
 from anydnn.kernels.walk import Walk, accesses
@@ -35,7 +35,7 @@ class Scan(Template[ScanProblem]):
         builder.read("load", walks, reduction.term)
         builder.write("store", walks, problem.stores, [reduction.result])
         threads = _threads_for_a_row(walks[1], 8, context)
-        return [builder.kernel(self.name, ["scan.cl"], problem.row.extent, threads)]
+        return [builder.kernel(self.name, ["portable/scan.cl"], problem.row.extent, threads)]
 
 
 class Sort(Template[SortProblem]):
@@ -61,7 +61,7 @@ class Sort(Template[SortProblem]):
         builder.read("load", walks, problem.key)
         builder.write("store", walks, problem.stores, [problem.position])
         threads = _threads_for_a_row(walks[1], 1, context)
-        return [builder.kernel(self.name, ["sort.cl"], problem.row.extent, threads)]
+        return [builder.kernel(self.name, ["portable/sort.cl"], problem.row.extent, threads)]
 
 
 class Scatter(Template[ScatterProblem]):
@@ -89,4 +89,4 @@ class Scatter(Template[ScatterProblem]):
         builder.read("load_update", [entries, columns], problem.update)
         builder.write("store", [rows, columns], problem.stores, [problem.total])
         groups = ceil_divide(rows.vectors * columns.vectors, threads * run)
-        return [builder.kernel(self.name, ["scatter.cl"], groups, threads)]
+        return [builder.kernel(self.name, ["portable/scatter.cl"], groups, threads)]

@@ -9,10 +9,10 @@ from anydnn.expr import scalar
 from anydnn.expr.index import Variable
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm.common import OPERANDS, GemmMember, Which, packed_side
-from anydnn.kernels.gemm.tensor_cores import takes_tensor_cores, tensor_core_side
+from anydnn.kernels.gemm import OPERANDS, GemmMember, Which, packed_side
+from anydnn.kernels.nvidia.tensor_cores import takes_tensor_cores, tensor_core_side
+from anydnn.kernels.portable.reduce import Reduce
 from anydnn.kernels.problems import GemmProblem, ReduceProblem, Reduction
-from anydnn.kernels.reduce import Reduce
 from anydnn.kernels.template import Context, Parameters, Unplaced
 
 MOST_VECTORS = 2

@@ -1,0 +1,1 @@
+"""Templates for CPU drivers: one thread in a group, which works in explicit vectors."""

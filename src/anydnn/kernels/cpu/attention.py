@@ -1,0 +1,47 @@
+"""Descriptor of attention.cl."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from anydnn.expr.signature import c_type
+from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.attention import (
+    AttentionForm,
+    Tile,
+    define_by_product,
+    padded,
+    padded_depth,
+)
+from anydnn.kernels.problems import AttentionProblem
+from anydnn.kernels.template import Context, Parameters
+from anydnn.tensor.dtype import float32
+
+
+class CpuAttention(AttentionForm):
+    name, files = "attention_cpu", ("cpu/attention.cl",)
+
+    def refusal(self, problem: AttentionProblem, context: Context) -> str | None:
+        return None if context.on_cpu else "it is written for a CPU"
+
+    def candidates(self, problem: AttentionProblem, context: Context) -> Iterator[Parameters]:
+        """As many as leave room in 32 registers, or in 16, for four times as many sums."""
+        most = 5 if context.target.vector_width >= 16 else 2
+        return ({"vectors": vectors} for vectors in range(1, most + 1))
+
+    def tile(self, problem: AttentionProblem, parameters: Parameters, context: Context) -> Tile:
+        width = max(context.vector_width(4), 4)
+        rows, features = parameters["vectors"] * width, padded([problem.feature], width)
+        return Tile(rows, 64, padded_depth(problem, width), features, 1, width, width, True)
+
+    def estimate(
+        self, problem: AttentionProblem, parameters: Parameters, context: Context
+    ) -> float:
+        tile = self.tile(problem, parameters, context)
+        loads = tile.load_width / tile.rows
+        return self.work(problem, tile, context) * (1 + loads) / tile.load_width / 2
+
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        width = tile.load_width
+        builder.define(vector_t=c_type(float32, width), WIDTH=width, VECTORS=tile.rows // width)
+        define_by_product(builder, "load", "batch, line, depth", len(problem.products))

@@ -1,1 +1,0 @@
-"""The GEMM family. With other accessors it is also convolution, and the gradients of both."""

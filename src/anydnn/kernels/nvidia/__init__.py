@@ -1,0 +1,1 @@
+"""Templates for NVIDIA's tensor cores, in inline PTX."""

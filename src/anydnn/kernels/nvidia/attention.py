@@ -1,0 +1,78 @@
+"""Descriptor of attention.cl."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from anydnn.expr.index import Variable
+from anydnn.expr.printer import encode
+from anydnn.expr.scalar import Scalar
+from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.attention import (
+    AttentionForm,
+    Tile,
+    define_by_product,
+    define_score,
+    padded,
+    padded_depth,
+)
+from anydnn.kernels.nvidia.instructions import define_fetch, define_types
+from anydnn.kernels.problems import AttentionProblem
+from anydnn.kernels.template import Context, Parameters
+from anydnn.kernels.walk import Walk
+from anydnn.tensor.dtype import HALVES
+
+
+class MmaAttention(AttentionForm):
+    name, files = "attention_mma", ("nvidia/fragments.cl", "nvidia/attention.cl")
+
+    def refusal(self, problem: AttentionProblem, context: Context) -> str | None:
+        if context.target.nvidia_sm < 80:
+            return "it needs an NVIDIA GPU from sm_80, and `portable` off"
+        if problem.dtype not in HALVES:
+            return f"it multiplies float16 or bfloat16, not {problem.dtype}"
+        return None if list(self.candidates(problem, context)) else "it lacks the local memory"
+
+    def candidates(self, problem: AttentionProblem, context: Context) -> Iterator[Parameters]:
+        choices = [4, 2]  # Rows that change may be few, and four warps fit a chain.
+        if isinstance(problem.row.extent, int):
+            needed = math.ceil(problem.row.extent / 16)
+            choices = [4, 8, 2, max(math.ceil(needed / max(math.ceil(needed / 8), 1)), 4)]
+        for warps in dict.fromkeys(choices):
+            tile = self.tile(problem, {"warps": warps}, context)
+            lines = len(problem.products) * (tile.rows + 2 * tile.step)
+            nbytes = lines * (2 * tile.depth + 16) + 2 * tile.step * (2 * tile.features + 16)
+            if nbytes <= context.target.local_bytes:
+                yield {"warps": warps}
+
+    def tile(self, problem: AttentionProblem, parameters: Parameters, context: Context) -> Tile:
+        warps, features = parameters["warps"], padded([problem.feature], 32)
+        return Tile(16 * warps, 64, padded_depth(problem, 16), features, 32 * warps, 8, 8)
+
+    def estimate(
+        self, problem: AttentionProblem, parameters: Parameters, context: Context
+    ) -> float:
+        """Fewer than four warps leave tensor cores idle, and more share the columns' fetching."""
+        tile, warps = self.tile(problem, parameters, context), int(parameters["warps"])
+        return self.work(problem, tile, context) * (2.1 if warps < 4 else 0.9 + 0.4 / warps) / 512
+
+    def define_operand(
+        self,
+        builder: KernelBuilder,
+        name: str,
+        walks: list[Walk],
+        value: Scalar,
+        problem: AttentionProblem,
+    ) -> None:
+        define_fetch(builder, name, walks, value, problem.dtype)
+
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        define_types(builder, problem.dtype, problem.dtype)
+        columns = problem.column.extent
+        whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
+        builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
+        inside = Variable("inside", whole * tile.step) if whole else problem.column
+        define_score(builder, "score_inside", problem, tile, inside)
+        builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
+        define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
