@@ -52,6 +52,51 @@ def assert_like_eager(function, *inputs, **options):
     )
 
 
+def sampled(x, grid):
+    return [
+        F.grid_sample(x, grid, mode, padding, align_corners=mode == "nearest")
+        for mode in ("bilinear", "nearest", "bicubic")
+        for padding in ("zeros", "border", "reflection")
+    ]
+
+
+def test_grid_sampling_and_its_gradients():
+    assert_like_eager(sampled, *leaves((2, 3, 5, 7), (2, 4, 6, 2)))
+
+
+def test_what_is_not_finite_reaches_the_same_outputs(device):
+    def spread(x, grid):
+        return [
+            F.grid_sample(x, grid, align_corners=False),
+            F.interpolate(x, (8, 11), mode="nearest"),
+            F.interpolate(x, (3, 4), mode="bilinear").isfinite(),  # NaN may stand for infinity
+            F.adaptive_avg_pool2d(x, (2, 3)),
+            F.max_pool2d(x, 2, 2, 1, ceil_mode=True),
+            F.avg_pool2d(x, 2, 2, 1, ceil_mode=True),
+            F.fold(x.reshape(1, 6, 35), (10, 14), 1, stride=2),
+            x.triu(1),
+            x.cumsum(3),
+            x.clamp(0, 1),
+            x[0, 0, :, :5].diagonal(1).diag_embed(),
+            F.nll_loss(x[0, 0], torch.tensor([-100, 1, 0, 6, 2]), reduction="none"),
+        ]
+
+    function, grid = compiled(spread, device), 2 * torch.randn(2, 4, 6, 2)
+    for number in (torch.nan, torch.inf, -torch.inf):
+        x = torch.randn(2, 3, 5, 7)
+        x[0, 0, 0, 0] = number
+        torch.testing.assert_close(function(x, grid), spread(x, grid), equal_nan=True)
+
+
+def test_an_integer_divided_by_zero_is_an_error(device):
+    a = torch.tensor([7, -7, 5])
+    for divide in (lambda a, b: a // b, lambda a, b: a % b):
+        function = compiled(divide, device)
+        assert torch.equal(function(a, a.flip(0)), divide(a, a.flip(0)))
+        with pytest.raises(anydnn.InputError, match="divided by zero"):
+            function(a, a - 5)
+
+
 def pointwise(a, b, n):
     activations = [F.gelu, F.silu, F.elu, F.softplus, F.hardswish, F.leaky_relu, F.relu6, F.mish]
     return [

@@ -59,7 +59,7 @@ def _sampled(
     The work lies on the axes (box, y, x, neighbour y, neighbour x), as do `images`, the row at
     which each sample's image starts, and that image's `extents`.
     """
-    places, weights = [], []
+    places, weights, are_inside = [], [], []
     for axis, (samples, extent) in enumerate(zip(bins, extents, strict=True)):
         shares = np.linspace(0, 1, samples) if samples > 1 else [0.5]
         share = along(constant(shares, boxes.dtype), 1 + axis, 5)
@@ -70,8 +70,10 @@ def _sampled(
         at = where(is_inside, at, 0) * (extent - 1)
         beyond = at - floor(at)
         places.append(minimum(at.astype(dtypes.int64) + neighbour, extent - 1))
-        weights.append(where(is_inside, where(neighbour == 0, 1 - beyond, beyond), 0))
+        weights.append(where(neighbour == 0, 1 - beyond, beyond))
+        are_inside.append(is_inside)
     seen = compute.Gather(0)(pixels, images + places[0] * extents[1] + places[1])
+    seen = where((are_inside[0] & are_inside[1])[..., None], seen, 0)
     return reductions.sum(seen * (weights[0] * weights[1])[..., None], (3, 4))
 
 

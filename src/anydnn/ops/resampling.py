@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from itertools import product
-from operator import add
+from operator import add, and_, mul
 from typing import Literal, NamedTuple, get_args
 
 from anydnn.errors import ShapeError
@@ -89,13 +89,16 @@ def filter_along(
     places = numerators // sources.divisor + arange(1 - radius, radius + 1)
     distance = ((places * sources.divisor - numerators) * stretch[1]).astype(x.dtype)
     weights = _weight(distance / (sources.divisor * stretch[0]), mode, cubic)
-    if exclude_outside:
-        weights = where((places >= 0) & (places < x.shape[axis]), weights, 0)
+    seen, shape = compute.Gather(axis)(x, places), (*weights.shape, *[1] * (x.ndim - axis - 1))
     if exclude_outside or not same(*stretch):
+        is_read = abs(distance) < _RADIUS[mode] * sources.divisor * stretch[0]
+        if exclude_outside:
+            is_read &= (places >= 0) & (places < x.shape[axis])
+        # A weight of zero would not keep out a NaN or an infinity.
+        seen, weights = where(is_read.reshape(shape), seen, 0), where(is_read, weights, 0)
         total = reductions.sum(weights, 1, keepdims=True)
         weights = weights / where(total == 0, 1, total)
-    weights = weights.reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-    return reductions.sum(compute.Gather(axis)(x, places) * weights, axis + 1)
+    return reductions.sum(seen * weights.reshape(shape), axis + 1)
 
 
 @primitive
@@ -109,6 +112,8 @@ def interpolate(
         old = x.shape[axis]
         if mode == "nearest":
             y = nearest_along(y, axis, Sources(new, old, 0, new), "floor")
+        elif new == old:
+            y = movement.reshape(y, with_axis(y.shape, axis, new))
         elif align_corners:
             y = filter_along(y, axis, Sources(new, old - 1, 0, sizes.maximum(new - 1, 1)), mode)
         else:
@@ -124,6 +129,7 @@ def _blended_along(x: Value, axis: int, scale: Size) -> Value:
     )
     numerators = along(arange(scale) * 2 + (1 - scale), axis + 1, x.ndim + 1)
     lean = abs(numerators).astype(x.dtype) / (2 * scale)
+    after = after if same(scale % 2, 0) else where(numerators == 0, 0, after)
     y = own * (1 - lean) + where(numerators < 0, before, after) * lean
     return y.reshape(with_axis(x.shape, axis, size * scale))
 
@@ -150,6 +156,12 @@ def _reflected(place: Value, size: Size, align_corners: bool) -> Value:
     return minimum(phase, period - phase) - margin
 
 
+class _Neighbour(NamedTuple):
+    at: Value
+    weight: Value
+    is_inside: Value
+
+
 def sample_terms(
     x: Value,
     images: Value,
@@ -163,25 +175,32 @@ def sample_terms(
     `images` picks from x's batch, and `places` has the pixel coordinates on each spatial axis.
     """
 
-    def neighbours(place: Value, size: Size) -> Iterator[tuple[Value, Value | float]]:
+    def neighbours(place: Value, size: Size) -> Iterator[_Neighbour]:
         if mode == "nearest" and outside == "reflection":
             place = _reflected(place, size, align_corners)
+        elif mode != "nearest" and outside == "border":  # so that an infinite place has weights
+            place = clip(place, -_RADIUS[mode], size + _RADIUS[mode])
         first = elementwise.round(place) if mode == "nearest" else floor(place)
         for offset in [0] if mode == "nearest" else range(1 - _RADIUS[mode], _RADIUS[mode] + 1):
             at = first + offset
-            weight = 1.0 if mode == "nearest" else _weight(at - place, mode, _PYTORCH_CUBIC)
+            is_inside = (at >= 0) & (at <= size - 1)
+            weight = _weight(first - place + offset, mode, _PYTORCH_CUBIC)
             if outside == "zeros":
-                weight = where((at >= 0) & (at <= size - 1), weight, 0)
+                weight = where(is_inside, weight, 0)
             elif outside == "reflection":
                 at = _reflected(at, size, align_corners)
-            yield clip(at.astype(dtypes.int64), 0, size - 1), weight
+            yield _Neighbour(clip(at.astype(dtypes.int64), 0, size - 1), weight, is_inside)
 
     extents = (x.shape[0], *x.shape[2:])
     pixels = movement.move_axis(x, 1, x.ndim - 1).reshape(count(extents), x.shape[1])
     for corner in product(*map(neighbours, places, x.shape[2:])):
-        term = compute.Gather(0)(pixels, flat_index([images, *(at for at, _ in corner)], extents))
-        weights = [weight for _, weight in corner if isinstance(weight, Value)]
-        yield term * reduce(Value.__mul__, weights)[..., None] if weights else term
+        ats, weights, are_inside = zip(*corner, strict=True)
+        term = compute.Gather(0)(pixels, flat_index([images, *ats], extents))
+        if outside == "zeros":  # a weight of zero would not keep out a NaN or an infinity
+            term = where(reduce(and_, are_inside)[..., None], term, 0)
+        if mode != "nearest":
+            term = term * reduce(mul, weights)[..., None]
+        yield term
 
 
 @primitive

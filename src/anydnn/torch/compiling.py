@@ -28,7 +28,6 @@ _ALSO_DECOMPOSED = (
     "_upsample_nearest_exact3d",
     "addmv",
     "col2im",
-    "grid_sampler_2d",
     "index_add",
     "linalg_vector_norm",
     "native_batch_norm",

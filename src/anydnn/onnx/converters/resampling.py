@@ -133,7 +133,8 @@ def resize(
     y, is_inside = x if mode == "nearest" else widen(x), ops.full((), True)
     for number, (axis, old, (new, (p, q))) in enumerate(zip(chosen, olds, targets, strict=True)):
         start, end = region[number] if region else (0, 1)
-        if same(p, q) and (start, end) == (0, 1):
+        # A filter would read an unchanged axis's neighbours, even other samples, at weight zero.
+        if (same(p, q) if mode == "nearest" else p == q) and (start, end) == (0, 1):
             continue
         if is_crop:
             sources = _cropping_sources(old, new, start, end)

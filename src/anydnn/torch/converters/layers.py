@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from anydnn import ops
 from anydnn.errors import UnsupportedError
@@ -17,12 +17,15 @@ from anydnn.graph.node import Value
 from anydnn.ops import spatial
 from anydnn.ops.channels import other_axes
 from anydnn.ops.pooling import with_overhang
+from anydnn.ops.resampling import Outside
 from anydnn.ops.shapes import positions
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Padding
 from anydnn.torch.converters.registry import converts
 
 Ints = Sequence[int]
+
+_SAMPLING = "linear", "nearest", "cubic"
 
 converts("mm", "bmm")(lambda a, b: a @ b)
 
@@ -177,6 +180,18 @@ for _rank in (2, 3):
     converts(f"avg_pool{_rank}d_backward")(_batched(_average_pool_backward, _rank))
     converts(f"_adaptive_avg_pool{_rank}d")(_adaptive_pool)
     converts(f"_adaptive_avg_pool{_rank}d_backward")(partial(_adaptive_pool_backward, _rank))
+
+
+@converts("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    """PyTorch's decomposition reads the first pixel, at weight zero, for every point outside."""
+    return ops.grid_sample(x, grid, _SAMPLING[mode], get_args(Outside)[padding], align_corners)
+
+
+@converts("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def _grid_sample_backward(grad: Value, x: Value, grid: Value, *rest: Any) -> list[Value]:
+    *settings, _ = rest
+    return pull_back(lambda x, grid: _grid_sample(x, grid, *settings), [x, grid], grad)
 
 
 @converts("_native_batch_norm_legit_no_training")

@@ -9,7 +9,7 @@ from typing import Any
 from anydnn import ops
 from anydnn.expr.size import Size, same
 from anydnn.graph import compute
-from anydnn.graph.leaves import constant
+from anydnn.graph.leaves import constant, single_number
 from anydnn.graph.node import Value
 from anydnn.ops.random import mixed
 from anydnn.tensor import dtype as dtypes
@@ -33,8 +33,8 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "minimum": ops.minimum,
     "mul.Tensor mul.Scalar": ops.multiply,
     "div.Tensor div.Scalar": ops.divide,
-    "fmod.Tensor fmod.Scalar": ops.fmod,
-    "remainder.Tensor remainder.Scalar": ops.remainder,
+    "fmod.Tensor fmod.Scalar": lambda a, b: ops.fmod(a, _divisor(b)),
+    "remainder.Tensor remainder.Scalar": lambda a, b: a % _divisor(b),
     "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": ops.power,
     "bitwise_not": ops.invert,
     "bitwise_and.Tensor bitwise_and.Scalar": ops.bitwise_and,
@@ -54,6 +54,12 @@ _COMPARISONS = {
     "ge": ops.greater_equal,
 }
 _PREDICATES = "isnan isinf logical_not logical_and logical_or logical_xor"
+
+
+def _divisor(b: Value) -> Value:
+    if dtypes.is_float(b.dtype) or single_number(b):
+        return b
+    return b + compute.require(b != 0, "an integer is divided by zero").astype(b.dtype)
 
 
 def _positional(function: Callable[..., Value]) -> Callable[..., Value]:
@@ -86,6 +92,7 @@ def _subtract(a: Value, b: Value, factor: Value | None = None, *, alpha: Any = 1
 
 @converts("div.Tensor_mode", "div.Scalar_mode", promotion="to result")
 def _divide(a: Value, b: Value, *, rounding_mode: str | None) -> Value:
+    b = _divisor(b)
     if rounding_mode == "trunc":
         return ops.trunc(compute.elementwise("divide", a, b))
     return a // b if rounding_mode == "floor" else a / b
