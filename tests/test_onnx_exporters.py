@@ -1,5 +1,7 @@
 """What exporters mean by an attribute at zero or an empty list, which is what onnxruntime does."""
 
+import io
+
 import numpy as np
 import pytest
 from onnx import AttributeProto, helper
@@ -104,3 +106,24 @@ def test_edges_that_the_standard_leaves_open(name, device):
     case, wanted = EDGES[name]
     assert_same(by_anydnn(*case, device), [wanted], 0)
     assert_same(by_onnxruntime(*case), [wanted], 0)
+
+
+@pytest.mark.peers
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("opset", [9, 10])
+def test_pytorchs_resize_to_another_tensors_size(opset, device):
+    torch = pytest.importorskip("torch")
+
+    class Fit(torch.nn.Module):
+        def forward(self, x, like):
+            return torch.nn.functional.interpolate(x, size=like.shape[2:])
+
+    file, free = io.BytesIO(), {"x": {2: "h", 3: "w"}, "like": {2: "a", 3: "b"}}
+    examples = torch.zeros(1, 2, 7, 13), torch.zeros(1, 1, 13, 25)
+    options = {"input_names": list(free), "dynamic_axes": free, "opset_version": opset}
+    torch.onnx.export(Fit(), examples, file, dynamo=False, **options)
+    model = anydnn.load(file.getvalue(), device=device)
+    for old, new in [((7, 13), (13, 25)), ((9, 11), (17, 23)), ((41, 15), (47, 31))]:
+        x, like = normal(1, 2, *old), normal(1, 1, *new)
+        assert_same([model(x, like)], [Fit()(torch.tensor(x), torch.tensor(like)).numpy()], 0)
+        assert model.stats.kernels == 1
