@@ -130,7 +130,6 @@ def test_validation_may_name_a_folder_and_each_class_is_printed(train):
         (["red", "blue", "val/red"], "", "val holds the classes that lie beside it"),
         (["red", "blue"], "--validation absent", "no folder and no file"),
         (["red", "eel"], "--keep-head", "it has no class 'eel', only 'red', 'grön', 'blue'"),
-        (["red", "blue"], "-o model.onnx", "is an input too"),
         (["red", "blue"], "-o photos/red/0.png", "is an input too"),
     ],
 )

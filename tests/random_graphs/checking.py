@@ -1,5 +1,6 @@
 """Runs one recipe in each way, and compares."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from unittest.mock import patch
@@ -9,6 +10,7 @@ import numpy as np
 import anydnn
 from anydnn.compiler.passes import winograd
 from tests.guards import GuardedDevice, guarded
+from tests.interrupting import interrupt
 from tests.random_graphs.twins import RATE, AmbiguousError, Twins
 from tests.support import smallest_target
 
@@ -54,11 +56,12 @@ def unambiguous_feed(graph, sizes, state, random):
 
 
 def compare(what, got, wanted, tolerance):
-    assert got.shape == wanted.shape, f"{what} has the shape {got.shape}, not {wanted.shape}"
     if got.dtype.kind in "iub":
         assert np.array_equal(got, wanted), f"{what} differs"
     else:
-        worst = np.abs(got.astype(np.float64) - wanted.astype(np.float64)).max(initial=0)
+        got, wanted = got.astype(np.float64), wanted.astype(np.float64)
+        is_same = (got == wanted) | (np.isnan(got) & np.isnan(wanted))
+        worst = np.abs(got[~is_same] - wanted[~is_same]).max(initial=0)
         assert worst <= tolerance, f"{what} is off by {worst:.3g}, and {tolerance:.3g} is allowed"
 
 
@@ -86,13 +89,45 @@ def check_slope(graph, leaves, results, random):
         compare("the slope", slope, (below + above) / 2, tolerance)
 
 
+def decided(graph, leaves, known, tolerance):
+    """The results' elements that rounding cannot turn into a number, an infinity or a NaN, as it
+    can where an infinity meets a factor near zero."""
+
+    def kinds(x):
+        return np.nan_to_num(np.where(np.isfinite(x), 0, x), nan=1)
+
+    results = graph.outputs | graph.updates
+    masks = {name: np.ones(known[x].shape, bool) for name, x in results.items()}
+    for nudge in (-tolerance / 8, tolerance / 8) * graph.recipe.is_spoilt:
+        other = graph.evaluate(leaves, nudge)
+        for name, x in results.items():
+            masks[name] &= kinds(other[x]) == kinds(known[x])
+            with np.errstate(invalid="ignore"):
+                masks[name] &= ~(abs(other[x] * 1.0 - known[x]) > 8 * tolerance)
+    return masks
+
+
+def interrupted(network, feed, state, random):
+    """A run that is cut short, at other inputs. It may or may not have updated the variables."""
+    other = {name: np.flip(x).copy() for name, x in feed.items()}
+    seed, most = int(random.integers(2**31)), int(random.choice([1500, 200_000]))
+    interrupt(lambda: network.run(other), seed, most)
+    for name, contents in state.items():
+        network.write(name, contents)
+
+
 def check_run(graph, networks, feed, state, known, random):
     tolerance = TOLERANCES[graph.precision or graph.dtype.name]
     tolerance *= max(
-        np.abs(known[x]).max(initial=1) for x in graph.all if x.is_float and x.value.ndim
+        np.abs(known[x]).max(initial=1, where=np.isfinite(known[x]))
+        for x in graph.all
+        if x.is_float and x.value.ndim
     )
     expected = {n: (known[x], tolerance) for n, x in (graph.outputs | graph.updates).items()}
+    masks = decided(graph, feed | state, known, tolerance)
     for way, network in networks.items():
+        if graph.recipe.is_interrupted:
+            interrupted(network, feed, state, random)
         results = network.run(feed) | {name: network.read(name) for name in graph.variables}
         # NumPy knows no gradients. The reference's are checked by their slope, and then stand in.
         if way == "reference" and graph.recipe.has_gradient:
@@ -107,7 +142,11 @@ def check_run(graph, networks, feed, state, known, random):
                     name, (x, tolerance * (1 + RATE * reach if name in state else reach))
                 )
         for name, (wanted, allowed) in expected.items():
-            compare(f"{way}: {name}", results[name], wanted, allowed)
+            got, mask = results[name], masks.get(name, ...)
+            assert got.shape == wanted.shape, (
+                f"{name} has the shape {got.shape}, not {wanted.shape}"
+            )
+            compare(f"{way}: {name}", got[mask], wanted[mask], allowed)
 
 
 def check(recipe, device):
@@ -127,8 +166,9 @@ def check(recipe, device):
                     networks[way].write(name, contents)
             feed, known = unambiguous_feed(graph, sizes, state, random)
             if feed:
-                check_run(graph, networks, feed, state, known, random)
-                runs += 1
+                with suppress(AmbiguousError):
+                    check_run(graph, networks, feed, state, known, random)
+                    runs += 1
     return runs
 
 

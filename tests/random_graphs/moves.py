@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from anydnn import ops
+from anydnn.graph.leaves import as_value
 from tests.support import convolve
 
 MOVES = []
@@ -251,7 +252,7 @@ def as_integers(g, x):
     if not x.is_exact:
         return None
     value = ops.cast(ops.clip(x.value * 2, lowest, 9), dtype)
-    return g.twin(value, lambda a: np.clip(a * 2, lowest, 9).astype(dtype), x)
+    return g.twin(value, lambda a: np.nan_to_num(np.clip(a * 2, lowest, 9)).astype(dtype), x)
 
 
 @move(2, floats=False)
@@ -330,6 +331,60 @@ def layer_norm(g, x, axis):
     axes = some_axes(g, x, axis)
     value = ops.layer_norm(x.value, axis=axes, epsilon=EPSILON)
     return g.twin(value, lambda a: normalized(a, axes), x)
+
+
+@move()
+def spelled_norm(g, x, axis):
+    """On numbers whose squares float16 cannot hold."""
+    axes = some_axes(g, x, axis)
+    large = x.value * 1024
+    value = large / ops.sqrt(ops.mean(large * large, axes, True) + EPSILON * 2**20)
+    return g.twin(value, lambda a: a / np.sqrt(numpy_mean(a * a, axes) + EPSILON), x)
+
+
+def positions_along(g, x, axis):
+    """Too large for 16 bits, and of a shape that broadcasts with x."""
+    size, first = x.value.shape[axis], g.pick([3000, 70_000])
+    ids = g.input(
+        (size if is_fixed(size) else 1, *[1] * (x.value.ndim - 1 - axis)),
+        "int64",
+        lambda shape, random: first + random.integers(500, size=shape),
+    )
+    return ids, ops.cast(ids.value, g.dtype)
+
+
+@move()
+def rotate(g, x, axis):
+    ids, positions = positions_along(g, x, axis)
+    rate = g.pick([1, 0.75, 0.125])
+    # Under a forced kernel, every product is in 16 bits.
+    if g.recipe.splits or g.random.random() < 0.5:
+        angles = positions * rate
+    else:
+        angles = (positions[..., None] @ np.full((1, 1), rate, g.dtype))[..., 0]
+    return g.twin(x.value * ops.cos(angles), lambda a, i: a * np.cos(i * rate), x, ids)
+
+
+@move()
+def look_up_at_a_coordinate(g, x, axis):
+    ids, positions = positions_along(g, x, axis)
+    table = g.weights(7, scale=0.5)
+    value = x.value + ops.take(table.value, ops.cast(ops.floor(positions * 0.5), "int64") % 7, 0)
+    return g.twin(value, lambda a, i, t: a + t[i // 2 % 7], x, ids, table)
+
+
+@move()
+def size_as_data(g, x, axis):
+    """By way of numbers that 32 bits cannot hold."""
+    factor = g.pick([16_000, -1_000_003])
+    size = as_value(x.value.shape[axis]).astype("int64")
+    shift = ops.cast((size * factor * 700_001 // 3 - size) % 5, g.dtype) * 0.25
+
+    def shifted(a):
+        n = a.shape[axis]
+        return a + (n * factor * 700_001 // 3 - n) % 5 * 0.25
+
+    return g.twin(x.value + shift, shifted, x)
 
 
 @move()

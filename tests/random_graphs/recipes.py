@@ -28,6 +28,9 @@ class Recipe:
     has_variables: bool = False
     has_gradient: bool = False
     seed: int = 0
+    is_spoilt: bool = False
+    """Whether its inputs hold a few NaNs and infinities."""
+    is_interrupted: bool = False
 
     @staticmethod
     def draw(seed):
@@ -56,6 +59,8 @@ class Recipe:
             has_variables=random.random() < 0.5,
             has_gradient=has_gradient,
             seed=seed,
+            is_spoilt=random.random() < 0.35 and not has_gradient,
+            is_interrupted=random.random() < 0.25,
         )
 
     def simpler(self):

@@ -15,6 +15,7 @@ FORMATS = {
     4: ["bfyx", "byxf", "yxfb", "fyxb", "b_fs_yx_fsv4", "b_fs_yx_fsv16"],
 }
 RATE = 1 / 128
+SPECIALS = [np.nan, np.inf, np.inf, -np.inf]
 MARGIN = 2e-5
 MOST_ELEMENTS = 60_000
 STAND_IN = 33
@@ -147,18 +148,26 @@ class Twins:
 
     def feed(self, sizes, random):
         shapes = {name: port.shape for name, port in self.topology.inputs.items()}
-        return {
+        feed = {
             name: x.function([sizes.get(size, size) for size in shapes[name]], random)
             for name, x in self.inputs.items()
         }
+        for name, x in feed.items():
+            if self.recipe.is_spoilt and self.inputs[name].is_float and x.size:
+                count = random.integers(1, 4)
+                x.flat[random.integers(x.size, size=count)] = random.choice(SPECIALS, count)
+        return feed
 
-    def evaluate(self, leaves):
-        """What each twin holds, given the inputs and the variables."""
+    def evaluate(self, leaves, nudge=0):
+        """What each twin holds, given the inputs and the variables. `nudge` stands for rounding."""
         known = {
             x: leaves[name].astype(np.float64) if x.is_float else leaves[name]
             for name, x in (self.inputs | self.variables).items()
         }
         for x in (x for x in self.all if x not in known):
-            known[x] = np.asarray(x.function(*(known[operand] for operand in x.operands)))
-            self.needs(np.isfinite(known[x]).all())
+            with np.errstate(all="ignore"):
+                known[x] = np.asarray(x.function(*(known[operand] for operand in x.operands)))
+            if nudge and not x.is_exact:
+                known[x] = known[x] + nudge
+            self.needs(self.recipe.is_spoilt or np.isfinite(known[x]).all())
         return known

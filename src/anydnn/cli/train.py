@@ -133,7 +133,8 @@ def _job(
     is_by_name = earlier is None or CLASSES_BY_NAME in earlier
     samples, held_out, part = read_samples(data, validation, model, image_settings, is_by_name)
     images = samples.paths if isinstance(samples, ImageSamples) else []
-    check_spares_inputs(output, model if is_by_name else None, [data, part, *images])
+    # The model's own file may be tuned in place.
+    check_spares_inputs(output, None, [data, part, *images, *model.origin.data_files])
     recipe, has_names = replace(recipe, validation=held_out), "names" in model.metadata
     notes = {CLASSES_BY_NAME: "yes"} if is_by_name else {}
     if is_by_name and recipe.loss == "cross_entropy":

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from anydnn.compiler.delicacy import has_halves
+from anydnn.compiler.passes.widening import computed_wide
 from anydnn.compiler.program import Implementation
 from anydnn.errors import DeviceError, InputError, OutOfMemoryError
 from anydnn.expr.size import Scope, present
@@ -345,6 +347,7 @@ class Runner:
         graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
         self.stats.compilations += 1
         executable = None if self.device.kind == "reference" else self._executable(graph)
+        graph = graph if executable else computed_wide(graph)
         exact = {name: size for name, size in sizes.items() if name not in symbolic}
         return _Compiled(exact, arrangements, graph, trace.results, executable)
 
@@ -367,7 +370,9 @@ class Runner:
         is_small = all(present(x.size) <= _SHAPE_ARITHMETIC for node in nodes for x in node.results)
         is_small &= not any(isinstance(node.op, Custom) for node in nodes)
         with graph.scope.forgetting_guards():
-            if is_small or self.device.kind == "reference":
+            # Only the compiler knows where it rounds to 16 bits.
+            if (is_small and not has_halves(nodes)) or self.device.kind == "reference":
+                (value,) = computed_wide(graph).outputs.values()
                 return evaluate([value], self._contents(tensors))[0]
             run = Run(dict(graph.scope.values))
             self._executable(graph).run(run, self._upload(tensors))

@@ -76,10 +76,7 @@ class Model(Runner):
         overridden = tuple(entry for entry in self._defaulted if entry.name in feed)
         entries = (*self._entries, *overridden)
         if self._host:
-            with self._weights.lock:
-                results = self._host.run(entries, tuple(self._exits), feed)
-                self._report_on(self._host.latest)
-            return results
+            return self._weights.in_turn(self._run_with_host, self._host, entries, feed)
         encoded = dict(feed)
         for entry in entries:
             encoded |= entry.encode(feed)
@@ -91,6 +88,13 @@ class Model(Runner):
         if self._options.outputs is not None:
             return results
         return {exit.name: exit.decode(results) for exit in self._exits}
+
+    def _run_with_host(
+        self, host: HostRunner, entries: tuple[Crossing, ...], feed: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        results = host.run(entries, tuple(self._exits), feed)
+        self._report_on(host.latest)
+        return results
 
     def _report_on(self, runner: Runner | None) -> None:
         """`describe`, `profile` and their like then tell of that runner's last run."""
@@ -143,8 +147,8 @@ class Model(Runner):
     @property
     def weights(self) -> dict[str, Array]:
         """The float initializers as they are now. The arrays must not be changed."""
-        with self._weights.lock:
-            return {name: self._weights.contents(name) for name in self.weight_names}
+        store = self._weights
+        return store.in_turn(lambda: {name: store.contents(name) for name in self.weight_names})
 
     def write(self, name: str, array: Any) -> None:
         """Replaces a weight's contents with an array of the same shape."""
