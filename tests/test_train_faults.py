@@ -217,3 +217,39 @@ def test_a_mask_of_infinities_trains_and_saves(optimizer, device, tmp_path):
     model.save(tmp_path / "tuned.onnx")
     first, masked, last = load(tmp_path / "tuned.onnx").read("b2")
     assert (np.isfinite([first, last]).all(), first != 0, masked) == (True, True, -np.inf)
+
+
+def recurrent():
+    noise = draws()
+    graph = """g (float[N, 6, 5] x) => (float[N, 3] y) {
+        t = Transpose<perm = [1, 0, 2]>(x)  all, last = GRU<hidden_size = 7>(t, w, r)
+        h = Squeeze(last, axis)  y = MatMul(h, head)
+    }"""
+    weights = {"w": noise(1, 21, 5), "r": noise(1, 21, 7), "head": noise(7, 3)}
+    return parse(graph, axis=np.array([0]), **weights)
+
+
+KINDS = {
+    "a loop": (recurrent, (6, 5), {}),
+    "portable kernels": (convnet, IMAGE, {"portable": True}),
+    "free sizes": (
+        lambda: perceptron(
+            w1=draws()(5, 2**14), b1=draws()(2**14), w2=draws()(3, 2**14, scale=0.01)
+        ),
+        (5,),
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize(("proto", "shape", "options"), KINDS.values(), ids=KINDS)
+def test_every_kind_of_program_holds_its_updates_back(proto, shape, options, device, monkeypatch):
+    monkeypatch.setattr("anydnn.train.programs.MOST_EXACT_SHAPES", 0)
+    model, twin = load(proto(), device, **options), load(proto())
+    trainer, other = (Trainer(each, steep, SGD(1e-3, 0.9)) for each in (model, twin))
+    for size in (2, 3, 4):
+        with pytest.raises(anydnn.InputError, match="the gradient is not finite"):
+            float(trainer.step(*batch(True, size, shape)))
+        for each in (trainer, other):
+            each.step(*batch(False, size, shape))
+    assert_weights(model.weights, twin.weights, 1e-4)
