@@ -20,7 +20,7 @@ from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.custom import user_kernel
 from anydnn.kernels.problems import Problem, Store
 from anydnn.kernels.selector import Selection, family_of, select
-from anydnn.kernels.template import Context
+from anydnn.kernels.template import Site
 from anydnn.tensor import dtype as dtypes
 
 # Half the range of an int, which leaves room for tiles that overrun an edge.
@@ -138,7 +138,7 @@ class Emitter:
         is_wide = any(
             size >= _NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
         )
-        context = Context(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
+        site = Site(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
         ids = (*(label.id for label in group.labels), problem.family)
         # A node's views and casts may lie in other kernels, for which its template is not meant.
         keys = [
@@ -151,7 +151,7 @@ class Emitter:
         self._overridden.update(keys)
         measured = None
         if key := problem.tuning_key():
-            self.tasks.setdefault(key, Task(problem, context, override, self.buffers.nbytes))
+            self.tasks.setdefault(key, Task(problem, site, override, self.buffers.nbytes))
             measured = settings.tuned(key)
         choose = partial(select, problem, override=override, measured=measured)
-        return self._selections.get(problem, context, repr((override, measured)), choose)
+        return self._selections.get(problem, site, repr((override, measured)), choose)

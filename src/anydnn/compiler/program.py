@@ -14,7 +14,7 @@ from anydnn.graph.node import Label
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Override
-from anydnn.kernels.template import Context
+from anydnn.kernels.template import Site
 from anydnn.tensor.layout import Layout
 
 Step: TypeAlias = "Kernel | Read | Repeat | Branch"
@@ -90,7 +90,7 @@ class Task:
     """A choice of kernel that the tuner could improve on."""
 
     problem: Problem
-    context: Context
+    site: Site
     override: Override | None
     nbytes: Mapping[Buffer, Index]
 

@@ -15,7 +15,7 @@ from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Selection
 from anydnn.kernels.source import Source
-from anydnn.kernels.template import Context, Memory
+from anydnn.kernels.template import Site, Workspace
 from anydnn.tensor.dtype import DType, as_dtype
 from anydnn.tensor.layout import Format, Layout
 
@@ -23,7 +23,7 @@ Pattern = dict[str, Any]
 """A selection with numbers in place of buffers. If its sizes are fixed, it is JSON."""
 
 
-def _outline(problem: Problem, context: Context) -> tuple[str | None, list[Buffer]]:
+def _outline(problem: Problem, site: Site) -> tuple[str | None, list[Buffer]]:
     """The problem as text, with each buffer replaced by its number, and those buffers."""
     buffers: dict[Buffer, int] = {}
     numbers: dict[Scalar, int] = {}
@@ -31,7 +31,7 @@ def _outline(problem: Problem, context: Context) -> tuple[str | None, list[Buffe
 
     def of(item: Any) -> Any:
         if isinstance(item, Buffer):
-            number = buffers.setdefault(context.aliases.get(item, item), len(buffers))
+            number = buffers.setdefault(site.aliases.get(item, item), len(buffers))
             return number, item.dtype
         if isinstance(item, Scalar):
             for x in () if item in numbers else operands_first([item]):
@@ -45,7 +45,7 @@ def _outline(problem: Problem, context: Context) -> tuple[str | None, list[Buffe
             return type(item).__name__, *(of(getattr(item, part.name)) for part in fields(item))
         return tuple(map(of, item)) if isinstance(item, tuple) else item
 
-    text = repr((of(problem), context.wide, steps))
+    text = repr((of(problem), site.wide, steps))
     # An index that comes from data hides a buffer in an offset, so such a problem stands alone.
     has_lookups = any(lookups(position) for x in numbers for position in x.indices)
     return None if has_lookups else text, list(buffers)
@@ -53,9 +53,9 @@ def _outline(problem: Problem, context: Context) -> tuple[str | None, list[Buffe
 
 @dataclass
 class _Recording:
-    """A Memory that notes what a selection asks of it."""
+    """A Workspace that notes what a selection asks of it."""
 
-    memory: Memory
+    workspace: Workspace
     buffers: list[Buffer]
     requests: list[tuple[str, Index] | None] = field(default_factory=list)
     """A scratch buffer's type and size, or None for the counters."""
@@ -63,17 +63,17 @@ class _Recording:
 
     def scratch(self, dtype: DType, count: Index) -> Buffer:
         self.requests.append((dtype.name, count))
-        self.buffers.append(self.memory.scratch(dtype, count))
+        self.buffers.append(self.workspace.scratch(dtype, count))
         return self.buffers[-1]
 
     def counters(self) -> Buffer:
         self.requests.append(None)
-        self.buffers.append(self.memory.counters())
+        self.buffers.append(self.workspace.counters())
         return self.buffers[-1]
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
         self.layouts[weights] = layout
-        self.memory.pack(weights, layout)
+        self.workspace.pack(weights, layout)
 
     def pattern(self, selection: Selection) -> Pattern:
         number = self.buffers.index
@@ -97,15 +97,15 @@ class _Recording:
         }
 
 
-def _instance(pattern: Pattern, own: Sequence[Buffer], memory: Memory) -> Selection:
+def _instance(pattern: Pattern, own: Sequence[Buffer], workspace: Workspace) -> Selection:
     buffers = list(own)
     for request in pattern["requests"]:
         buffers.append(
-            memory.scratch(as_dtype(request[0]), request[1]) if request else memory.counters()
+            workspace.scratch(as_dtype(request[0]), request[1]) if request else workspace.counters()
         )
     for number, shape, order, blocks, padding in pattern["layouts"]:
         format, weights = Format(tuple(order), tuple(map(tuple, blocks))), buffers[number]
-        memory.pack(
+        workspace.pack(
             weights, Layout(weights.dtype, tuple(shape), format, tuple(map(tuple, padding)))
         )
     kernels = []
@@ -124,22 +124,22 @@ class Selections:
     def get(
         self,
         problem: Problem,
-        context: Context,
+        site: Site,
         variant: str,
-        select: Callable[[Context], Selection],
+        select: Callable[[Site], Selection],
     ) -> Selection:
         """`variant` spells out whatever else the selection depends on."""
-        outline, buffers = _outline(problem, context)
+        outline, buffers = _outline(problem, site)
         if outline is None:
-            return select(context)
+            return select(site)
         key = f"{variant} {outline}"
         if key not in self._patterns and self._cache and (saved := self._cache.get(key)):
             self._patterns[key] = json.loads(saved)
         if key in self._patterns:
-            return _instance(self._patterns[key], buffers, context.memory)
-        recording = _Recording(context.memory, buffers)
-        selection = select(replace(context, memory=recording))
+            return _instance(self._patterns[key], buffers, site.workspace)
+        recording = _Recording(site.workspace, buffers)
+        selection = select(replace(site, workspace=recording))
         self._patterns[key] = recording.pattern(selection)
-        if self._cache and not context.scope.values:
+        if self._cache and not site.scope.values:
             self._cache.put(key, json.dumps(self._patterns[key]).encode())
         return selection

@@ -12,7 +12,7 @@ from anydnn.expr.index import Variable, ceil_divide
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.problems import AttentionProblem
-from anydnn.kernels.template import Context, Parameters, Template
+from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk
 
 _AMPLE = 128
@@ -64,19 +64,19 @@ class AttentionForm(Template[AttentionProblem]):
     family = "attention"
     files: ClassVar[tuple[str, ...]]
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, context: Context) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
         raise NotImplementedError
 
-    def work(self, problem: AttentionProblem, tile: Tile, context: Context) -> float:
+    def work(self, problem: AttentionProblem, tile: Tile, site: Site) -> float:
         """Multiply-adds on the busiest compute unit, those beyond the edges included."""
         rows, columns = (
             axis.extent if isinstance(axis.extent, int) else _AMPLE
             for axis in (problem.row, problem.column)
         )
-        groups = max(context.present(problem.batch.extent), 1) * math.ceil(rows / tile.rows)
+        groups = max(site.present(problem.batch.extent), 1) * math.ceil(rows / tile.rows)
         each = tile.rows * math.ceil(columns / tile.step) * tile.step
         depth = len(problem.products) * tile.depth + tile.features
-        return math.ceil(groups / context.target.compute_units) * each * depth
+        return math.ceil(groups / site.target.compute_units) * each * depth
 
     def define_operand(
         self,
@@ -92,9 +92,9 @@ class AttentionForm(Template[AttentionProblem]):
         raise NotImplementedError
 
     def kernels(
-        self, problem: AttentionProblem, parameters: Parameters, context: Context
+        self, problem: AttentionProblem, parameters: Parameters, site: Site
     ) -> list[Kernel]:
-        tile, builder = self.tile(problem, parameters, context), context.builder()
+        tile, builder = self.tile(problem, parameters, site), site.builder()
         row_tiles, is_softmax = ceil_divide(problem.row.extent, tile.rows), bool(problem.statistics)
         builder.define(
             ROWS=tile.rows,

@@ -12,7 +12,7 @@ from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.portable.reduce import finishing_kernel, partial_totals
 from anydnn.kernels.problems import GemmProblem, Reduction
-from anydnn.kernels.template import Context, Template
+from anydnn.kernels.template import Site, Template
 from anydnn.kernels.walk import Walk, access_cost, accesses
 from anydnn.tensor.layout import Format, Layout
 
@@ -43,13 +43,13 @@ class Side:
             Walk("k", (self.k,), width if self.k_major else 1, tile=k_tile),
         ]
 
-    def cost(self, width: int, context: Context) -> float:
+    def cost(self, width: int, site: Site) -> float:
         """Memory instructions for each element, when it is read in vectors of this width."""
         walk = Walk("position", (self.k if self.k_major else self.outer,), width)
-        return access_cost(walk, accesses([self.value]), context.on_cpu)
+        return access_cost(walk, accesses([self.value]), site.on_cpu)
 
 
-def computed_side(problem: GemmProblem, which: Which, width: int, context: Context) -> Side | None:
+def computed_side(problem: GemmProblem, which: Which, width: int, site: Site) -> Side | None:
     """The operand, read along whichever axis is cheaper; None if it is weights."""
     operand, outer = (problem.a, problem.m) if which == "a" else (problem.b, problem.n)
     if operand.value is None:
@@ -58,14 +58,14 @@ def computed_side(problem: GemmProblem, which: Which, width: int, context: Conte
         Side(which, operand.value, problem.batch, outer, problem.k, major)
         for major in (True, False)
     ]
-    is_ideal = sides[0].cost(width, context) <= 1 / width
-    return sides[0] if is_ideal else min(sides, key=lambda side: side.cost(width, context))
+    is_ideal = sides[0].cost(width, site) <= 1 / width
+    return sides[0] if is_ideal else min(sides, key=lambda side: side.cost(width, site))
 
 
 def packed_side(
     problem: GemmProblem,
     which: Which,
-    context: Context,
+    site: Site,
     *,
     k_major: bool = False,
     outer_multiple: int = 1,
@@ -83,14 +83,14 @@ def packed_side(
     outer_axis, k_axis = (1, 2) if which == "a" else (2, 1)
     logical = (0, outer_axis, k_axis)
     order = logical if k_major or panels else (0, k_axis, outer_axis)
-    size = context.scope.size
+    size = site.scope.size
     layout = Layout(
         operand.weights.dtype,
         tuple(size(axes[i].extent) for i in logical),
         Format(order, ((outer_axis, outer_multiple),) if panels else ()),
         tuple((0, size(padded[i].extent - axes[i].extent)) for i in logical),
     )
-    context.memory.pack(operand.weights, layout)
+    site.workspace.pack(operand.weights, layout)
     value = scalar.load(operand.weights, layout.offset([padded[i].index for i in logical]))
     return Side(
         which, scalar.convert(value, problem.total.dtype), padded[0], padded[1], padded[2], k_major
@@ -123,14 +123,14 @@ class Tile:
 class GemmMember(Template[GemmProblem]):
     family = "gemm"
 
-    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         return "its epilogue cannot sum over rows" if problem.block_sums else None
 
-    def sizes(self, problem: GemmProblem, context: Context) -> tuple[int, int, int, int]:
+    def sizes(self, problem: GemmProblem, site: Site) -> tuple[int, int, int, int]:
         """The batch, m, n and k to plan for. One that may change is taken to be ample."""
         axes = (problem.batch, problem.m, problem.n, problem.k)
         batch, m, n, k = (
-            max(context.present(axis.extent), 1 if isinstance(axis.extent, int) else ample)
+            max(site.present(axis.extent), 1 if isinstance(axis.extent, int) else ample)
             for axis, ample in zip(axes, (16, 128, 128, 128), strict=True)
         )
         return batch, problem.planned_m or m, n, k
@@ -141,7 +141,7 @@ class GemmMember(Template[GemmProblem]):
         files: Sequence[str],
         problem: GemmProblem,
         tile: Tile,
-        context: Context,
+        site: Site,
     ) -> list[Kernel]:
         """Adds the grid and the store. Splits are summed in order, here or by a second launch."""
         rows, columns, depth, splits = tile.rows, tile.columns, tile.depth, tile.splits
@@ -156,7 +156,7 @@ class GemmMember(Template[GemmProblem]):
             BATCH=problem.batch.extent,
             ROW_TILES=row_tiles,
             COLUMN_TILES=column_tiles,
-            BAND=_BAND if is_wide and not context.on_cpu else 1,
+            BAND=_BAND if is_wide and not site.on_cpu else 1,
             STEPS=steps,
             SPLITS=splits,
             SPLIT_STEPS=ceil_divide(steps, splits),
@@ -169,8 +169,8 @@ class GemmMember(Template[GemmProblem]):
         if split.extent != 1:
             total = Reduction(problem.total, "add", 0, problem.total)
             axes = (problem.batch, problem.m, problem.n)
-            stores, finish = partial_totals([total], axes, split, problem.stores, context)
-            later.append(finishing_kernel(finish, context))
+            stores, finish = partial_totals([total], axes, split, problem.stores, site)
+            later.append(finishing_kernel(finish, site))
         walks = [
             Walk("split", (split,)),
             Walk("batch", (problem.batch,)),

@@ -14,7 +14,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.gemv import MOST_VECTORS, Gemv
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.template import Context, Memory, Parameters, Template
+from anydnn.kernels.template import Parameters, Site, Template, Workspace
 from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Layout
 
@@ -25,19 +25,19 @@ _SCALE_STEP = 3
 
 @dataclass(frozen=True)
 class _WhenActive:
-    """Memory that is needed only while a kernel is in its range."""
+    """Scratch space that is needed only while a kernel is in its range."""
 
-    memory: Memory
+    workspace: Workspace
     active: Index
 
     def scratch(self, dtype: DType, count: Index) -> Buffer:
-        return self.memory.scratch(dtype, count * self.active)
+        return self.workspace.scratch(dtype, count * self.active)
 
     def counters(self) -> Buffer:
-        return self.memory.counters()
+        return self.workspace.counters()
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
-        self.memory.pack(weights, layout)
+        self.workspace.pack(weights, layout)
 
 
 def for_every_scale(
@@ -45,21 +45,21 @@ def for_every_scale(
     problem: GemmProblem,
     parameters: Parameters,
     choose: Callable[[GemmProblem], tuple[float, Parameters]],
-    context: Context,
+    site: Site,
     may_use_gemv: bool,
 ) -> list[Kernel]:
     m = problem.m.extent
     if isinstance(m, int) or not all(
         isinstance(a.extent, int) for a in (problem.batch, problem.n, problem.k)
     ):
-        return member.kernels(problem, parameters, context)
+        return member.kernels(problem, parameters, site)
     scales = [int(max(index.least(m), 32)) * _SCALE_STEP**power for power in range(_SCALES)]
     problems = [replace(problem, planned_m=scale) for scale in scales]
     best = [choose(scaled) for scaled in problems]
     winners = list({tuple(p.items()): p for _, p in best}.values())
     regrets = [
         [
-            member.estimate(scaled, p, context) / cost
+            member.estimate(scaled, p, site) / cost
             for scaled, (cost, _) in zip(problems, best, strict=True)
         ]
         for p in winners
@@ -71,22 +71,22 @@ def for_every_scale(
     kernels: list[Kernel] = []
 
     def add(template: Template[GemmProblem], chosen: Parameters, active: Index) -> None:
-        ranged = replace(context, memory=_WhenActive(context.memory, active))
+        ranged = replace(site, workspace=_WhenActive(site.workspace, active))
         for kernel in template.kernels(problem, chosen, ranged):
             kernels.append(replace(kernel, groups=kernel.groups * active, groups_in_a_chain=0))
 
     def add_smallest(chosen: Parameters, in_range: Index) -> None:
         """In a chain it serves vectors too, and beyond its range it is too large for one."""
-        ranged = replace(context, memory=_WhenActive(context.memory, in_range))
+        ranged = replace(site, workspace=_WhenActive(site.workspace, in_range))
         for kernel in member.kernels(problem, chosen, ranged):
             apart = kernel.groups * in_range * is_tiled
-            chained = kernel.groups + (1 - in_range) * context.target.compute_units
+            chained = kernel.groups + (1 - in_range) * site.target.compute_units
             kernels.append(replace(kernel, groups=apart, groups_in_a_chain=chained))
 
     is_tiled: Index = 1
     if may_use_gemv and index.least(m) <= MOST_VECTORS:
         is_tiled = one_if_positive(m - MOST_VECTORS)
-        add(Gemv(), next(iter(Gemv().candidates(problem, context))), 1 - is_tiled)
+        add(Gemv(), next(iter(Gemv().candidates(problem, site))), 1 - is_tiled)
     for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
         served, chosen = list(run), dict(winners[winner])
         in_range: Index = 1

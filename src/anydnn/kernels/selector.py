@@ -22,7 +22,7 @@ from anydnn.kernels.portable.reduce import Reduce, Row
 from anydnn.kernels.portable.window import Depthwise, Pooling
 from anydnn.kernels.problems import GemmProblem, Problem
 from anydnn.kernels.scales import for_every_scale
-from anydnn.kernels.template import Context, Parameters, Template
+from anydnn.kernels.template import Parameters, Site, Template
 
 Override: TypeAlias = "str | tuple[str, Parameters]"
 """A template's name, alone or with values for some of its parameters."""
@@ -60,9 +60,9 @@ def check_overrides(overrides: Mapping[str, Override]) -> None:
 
 
 def _candidates(
-    template: Template[Any], problem: Problem, context: Context, fixed: Parameters
+    template: Template[Any], problem: Problem, site: Site, fixed: Parameters
 ) -> list[Candidate]:
-    declared = list(template.candidates(problem, context))
+    declared = list(template.candidates(problem, site))
     if unknown := [key for key in fixed if key not in declared[0]]:
         raise InputError(f"{template.name} has the parameters {list(declared[0])}, not {unknown}")
     # Any split is valid, while a tile's parameters must be among those that were declared together.
@@ -73,7 +73,7 @@ def _candidates(
         raise UnsupportedError(
             f"{template.name} has no candidate with {dict(fixed)} on this device"
         )
-    return [Candidate(template.estimate(problem, p, context), template, p) for p in matching]
+    return [Candidate(template.estimate(problem, p, site), template, p) for p in matching]
 
 
 def _name_and_parameters(override: Override | None) -> tuple[str | None, Parameters]:
@@ -85,17 +85,17 @@ def family_of(override: Override) -> str:
 
 
 def rank(
-    problem: Problem, context: Context, override: Override | None = None
+    problem: Problem, site: Site, override: Override | None = None
 ) -> tuple[list[Candidate], dict[str, str]]:
     """Every candidate, the cheapest by estimate first, and each template's verdict."""
     forced, fixed = _name_and_parameters(override)
     ranked: list[Candidate] = []
     verdicts: dict[str, str] = {}
     for template in (t for t in TEMPLATES if t.family == problem.family):
-        refusal = template.refusal(problem, context)
+        refusal = template.refusal(problem, site)
         if refusal is None and forced not in (None, template.name):
             refusal = f"{forced} was asked for"
-        found = [] if refusal else _candidates(template, problem, context, fixed)
+        found = [] if refusal else _candidates(template, problem, site, fixed)
         verdicts[template.name] = (
             f"refused: {refusal}" if refusal else f"estimated cost {min(c.cost for c in found):.3g}"
         )
@@ -107,10 +107,10 @@ def rank(
 
 
 def select(
-    problem: Problem, context: Context, override: Override | None, measured: Choice | None
+    problem: Problem, site: Site, override: Override | None, measured: Choice | None
 ) -> Selection:
     """Among what the user's override allows: what was tuned, or else the lowest estimated cost."""
-    ranked, verdicts = rank(problem, context, override)
+    ranked, verdicts = rank(problem, site, override)
     _, template, parameters = next(
         (c for c in ranked if (c.template.name, c.parameters) == measured), ranked[0]
     )
@@ -120,11 +120,11 @@ def select(
     )
 
     def cheapest(scaled: Problem) -> tuple[float, Parameters]:
-        found = _candidates(template, scaled, context, _name_and_parameters(override)[1])
+        found = _candidates(template, scaled, site, _name_and_parameters(override)[1])
         return min(((c.cost, c.parameters) for c in found), key=lambda pair: pair[0])
 
-    if isinstance(problem, GemmProblem) and not context.on_cpu and not isinstance(template, Gemv):
-        kernels = for_every_scale(template, problem, parameters, cheapest, context, not override)
+    if isinstance(problem, GemmProblem) and not site.on_cpu and not isinstance(template, Gemv):
+        kernels = for_every_scale(template, problem, parameters, cheapest, site, not override)
     else:
-        kernels = template.kernels(problem, parameters, context)
+        kernels = template.kernels(problem, parameters, site)
     return Selection(template.name, kernels, verdicts)

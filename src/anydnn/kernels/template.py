@@ -22,7 +22,7 @@ Parameters = Mapping[str, Any]
 COUNTERS = 4096
 
 
-class Memory(Protocol):
+class Workspace(Protocol):
     def scratch(self, dtype: DType, count: Index) -> Buffer:
         """Space that lives for this problem's kernels alone."""
 
@@ -34,7 +34,7 @@ class Memory(Protocol):
 
 
 class Unplaced:
-    """A Memory for looking at a problem, which grants everything and keeps nothing."""
+    """A Workspace for looking at a problem, which grants everything and keeps nothing."""
 
     def scratch(self, dtype: DType, count: Index) -> Buffer:
         return Buffer(-1, dtype)
@@ -47,10 +47,12 @@ class Unplaced:
 
 
 @dataclass(frozen=True)
-class Context:
+class Site:
+    """Where one problem's kernels will run."""
+
     target: Target
     scope: Scope
-    memory: Memory
+    workspace: Workspace
     wide: bool = False
     """Whether indices need 64 bits."""
     aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
@@ -82,19 +84,19 @@ class Template(Generic[P]):
     name: ClassVar[str]
     family: ClassVar[str]
 
-    def refusal(self, problem: P, context: Context) -> str | None:
+    def refusal(self, problem: P, site: Site) -> str | None:
         """Why it cannot serve the problem, if it cannot."""
         return None
 
-    def candidates(self, problem: P, context: Context) -> Iterable[Parameters]:
+    def candidates(self, problem: P, site: Site) -> Iterable[Parameters]:
         """The values of its tunable parameters that are worth considering."""
         return [{}]
 
-    def estimate(self, problem: P, parameters: Parameters, context: Context) -> float:
+    def estimate(self, problem: P, parameters: Parameters, site: Site) -> float:
         """A cost that ranks candidates within the family."""
         return 0
 
-    def kernels(self, problem: P, parameters: Parameters, context: Context) -> list[Kernel]:
+    def kernels(self, problem: P, parameters: Parameters, site: Site) -> list[Kernel]:
         raise NotImplementedError
 
 

@@ -110,7 +110,7 @@ class Tuner:
         if not (waiting and seconds):
             return
         self._file.add({})  # Learns now, not ten minutes on, whether it can be written.
-        waiting.sort(key=lambda key: -tasks[key].context.present(tasks[key].problem.operations))
+        waiting.sort(key=lambda key: -tasks[key].site.present(tasks[key].problem.operations))
         with progress(f"tuning {len(waiting)} kernels", len(waiting)) as advance:
             start, size = 0, 1
             while start < len(waiting) and time.monotonic() < deadline:
@@ -138,14 +138,14 @@ class Tuner:
         _log.info("tuned %s: %.0f us, from %.0f", key, seconds[best] * 1e6, seconds[0] * 1e6)
 
     def _trials(self, task: Task) -> list[_Trial]:
-        ranked, _ = rank(task.problem, task.context, task.override)
+        ranked, _ = rank(task.problem, task.site, task.override)
         trials = [
             _Trial(c) for c in ranked[:MOST_CANDIDATES] if c.cost <= _HOPELESS * ranked[0].cost
         ]
         for trial in trials:
-            context = replace(task.context, memory=trial, aliases={})
+            site = replace(task.site, workspace=trial, aliases={})
             trial.kernels = trial.candidate.template.kernels(
-                task.problem, trial.candidate.parameters, context
+                task.problem, trial.candidate.parameters, site
             )
         return trials
 
@@ -169,7 +169,7 @@ class Tuner:
         typical, seconds = iter(np.quantile(times, 0.25, axis=0)), [math.inf] * len(trials)
         for number in right:
             seconds[number] = sum(
-                float(next(typical)) + _LAUNCH_GAP * (not is_chainable(kernel, task.context.target))
+                float(next(typical)) + _LAUNCH_GAP * (not is_chainable(kernel, task.site.target))
                 for kernel in trials[number].kernels
             )
         return seconds
@@ -205,7 +205,7 @@ class Tuner:
             )
         layout = trial.layouts.get(buffer)
         if (buffer, layout) not in memories:
-            nbytes = int(layout.nbytes) if layout else task.context.present(task.nbytes[buffer])
+            nbytes = int(layout.nbytes) if layout else task.site.present(task.nbytes[buffer])
             if layout is None:
                 contents = _noise(buffer, min(nbytes // buffer.dtype.itemsize, _NOISE_PERIOD))
             else:

@@ -21,7 +21,7 @@ from anydnn.kernels.gemm import (
     split_counts,
 )
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.template import Context, Parameters
+from anydnn.kernels.template import Parameters, Site
 from anydnn.tensor.dtype import BYTES, float32, int32
 
 PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
@@ -49,21 +49,21 @@ def _even_share(extent: Index, most: int, multiple: int) -> Index:
     return maximum(ceil_divide(units, parts), 1) * multiple
 
 
-def _width(problem: GemmProblem, context: Context) -> int:
-    return max(context.vector_width(problem.total.dtype.itemsize), 2)
+def _width(problem: GemmProblem, site: Site) -> int:
+    return max(site.vector_width(problem.total.dtype.itemsize), 2)
 
 
-def _side(problem: GemmProblem, which: Which, panel: int, context: Context) -> tuple[Side, int]:
+def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[Side, int]:
     """An operand, and the width at which it is cheapest to copy."""
     options: list[tuple[float, Side, int]] = []
-    width = _width(problem, context)
+    width = _width(problem, site)
     while width >= 2 and not any(cost <= 1.2 / width for cost, _, _ in options):
-        side = computed_side(problem, which, width, context)
+        side = computed_side(problem, which, width, site)
         if side is None and which == "a":
-            return packed_side(problem, which, context, k_major=True, k_multiple=width), width
+            return packed_side(problem, which, site, k_major=True, k_multiple=width), width
         if side is None:
-            return packed_side(problem, which, context, outer_multiple=panel, panels=True), width
-        options.append((side.cost(width, context), side, width))
+            return packed_side(problem, which, site, outer_multiple=panel, panels=True), width
+        options.append((side.cost(width, site), side, width))
         width //= 2
     return min(options, key=lambda option: option[0])[1:]
 
@@ -71,24 +71,24 @@ def _side(problem: GemmProblem, which: Which, panel: int, context: Context) -> t
 class CpuGemm(GemmMember):
     name = "gemm_cpu"
 
-    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
-        return super().refusal(problem, context) if context.on_cpu else "it is written for a CPU"
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
+        return super().refusal(problem, site) if site.on_cpu else "it is written for a CPU"
 
-    def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
-        batch, m, n, k = self.sizes(problem, context)
-        itemsize, cores = problem.total.dtype.itemsize, context.target.compute_units
-        blocks = _BLOCKS_32 if context.target.vector_width >= 16 else _BLOCKS_16
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        batch, m, n, k = self.sizes(problem, site)
+        itemsize, cores = problem.total.dtype.itemsize, site.target.compute_units
+        blocks = _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
         for strip, vectors in (*blocks, *(block for block in _FOR_FEW_ROWS if m <= block[0])):
-            panel = vectors * _width(problem, context)
+            panel = vectors * _width(problem, site)
             most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
-            depth = context.present(_even_share(k, most_depth, _WIDEST_VECTOR))
+            depth = site.present(_even_share(k, most_depth, _WIDEST_VECTOR))
             # Rows are shared out evenly at run time, so a size that may change keeps the limit.
             is_fixed = isinstance(problem.m.extent, int)
             all_rows = {
-                context.present(_even_share(m if is_fixed else most // strip * strip, most, strip))
+                site.present(_even_share(m if is_fixed else most // strip * strip, most, strip))
                 for most in _MOST_ROWS
             }
-            all_columns = {context.present(_even_share(n, most, panel)) for most in _MOST_COLUMNS}
+            all_columns = {site.present(_even_share(n, most, panel)) for most in _MOST_COLUMNS}
             for rows, columns in product(sorted(all_rows), sorted(all_columns)):
                 if rows * columns * itemsize <= _TOTALS_BYTES:
                     tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
@@ -96,10 +96,10 @@ class CpuGemm(GemmMember):
                         values = strip, vectors, rows, columns, depth, splits
                         yield dict(zip(PARAMETERS, values, strict=True))
 
-    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
-        batch, m, n, k = self.sizes(problem, context)
+    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
+        batch, m, n, k = self.sizes(problem, site)
         strip, vectors, rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
-        width, cores = _width(problem, context), context.target.compute_units
+        width, cores = _width(problem, site), site.target.compute_units
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
         # Two multiply-adds in a cycle, and four cycles before a total can be used again.
         step = max(strip * vectors / 2, 4) + (strip + vectors) / 8
@@ -111,13 +111,11 @@ class CpuGemm(GemmMember):
         # Cores finish unevenly, by about half a tile.
         return float(cycles / tiles * (math.ceil(tiles / cores) + 0.5 * (cores > 1)))
 
-    def kernels(
-        self, problem: GemmProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         strip, vectors, most_rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
-        dtype, width, builder = problem.total.dtype, _width(problem, context), context.builder()
-        a, a_width = _side(problem, "a", strip, context)
-        b, b_width = _side(problem, "b", vectors * width, context)
+        dtype, width, builder = problem.total.dtype, _width(problem, site), site.builder()
+        a, a_width = _side(problem, "a", strip, site)
+        b, b_width = _side(problem, "b", vectors * width, site)
         total_type = c_type(dtype, width)
         # A slice's sum of 8-bit products stays below 2^24, so floats, which are faster, are exact.
         if problem.a.dtype in BYTES and problem.b.dtype in BYTES and dtype == int32:
@@ -155,4 +153,4 @@ class CpuGemm(GemmMember):
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
-        return self.finish(builder, ["cpu/gemm.cl"], problem, tile, context)
+        return self.finish(builder, ["cpu/gemm.cl"], problem, tile, site)

@@ -19,7 +19,7 @@ from anydnn.kernels.attention import (
 )
 from anydnn.kernels.nvidia.instructions import define_fetch, define_types
 from anydnn.kernels.problems import AttentionProblem
-from anydnn.kernels.template import Context, Parameters
+from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk
 from anydnn.tensor.dtype import HALVES
 
@@ -27,35 +27,33 @@ from anydnn.tensor.dtype import HALVES
 class MmaAttention(AttentionForm):
     name, files = "attention_mma", ("nvidia/fragments.cl", "nvidia/attention.cl")
 
-    def refusal(self, problem: AttentionProblem, context: Context) -> str | None:
-        if context.target.nvidia_sm < 80:
+    def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
+        if site.target.nvidia_sm < 80:
             return "it needs an NVIDIA GPU from sm_80, and `portable` off"
         if problem.dtype not in HALVES:
             return f"it multiplies float16 or bfloat16, not {problem.dtype}"
-        return None if list(self.candidates(problem, context)) else "it lacks the local memory"
+        return None if list(self.candidates(problem, site)) else "it lacks the local memory"
 
-    def candidates(self, problem: AttentionProblem, context: Context) -> Iterator[Parameters]:
+    def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
         choices = [4, 2]  # Rows that change may be few, and four warps fit a chain.
         if isinstance(problem.row.extent, int):
             needed = math.ceil(problem.row.extent / 16)
             choices = [4, 8, 2, max(math.ceil(needed / max(math.ceil(needed / 8), 1)), 4)]
         for warps in dict.fromkeys(choices):
-            tile = self.tile(problem, {"warps": warps}, context)
+            tile = self.tile(problem, {"warps": warps}, site)
             lines = len(problem.products) * (tile.rows + 2 * tile.step)
             nbytes = lines * (2 * tile.depth + 16) + 2 * tile.step * (2 * tile.features + 16)
-            if nbytes <= context.target.local_bytes:
+            if nbytes <= site.target.local_bytes:
                 yield {"warps": warps}
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, context: Context) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
         warps, features = parameters["warps"], padded([problem.feature], 32)
         return Tile(16 * warps, 64, padded_depth(problem, 16), features, 32 * warps, 8, 8)
 
-    def estimate(
-        self, problem: AttentionProblem, parameters: Parameters, context: Context
-    ) -> float:
+    def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         """Fewer than four warps leave tensor cores idle, and more share the columns' fetching."""
-        tile, warps = self.tile(problem, parameters, context), int(parameters["warps"])
-        return self.work(problem, tile, context) * (2.1 if warps < 4 else 0.9 + 0.4 / warps) / 512
+        tile, warps = self.tile(problem, parameters, site), int(parameters["warps"])
+        return self.work(problem, tile, site) * (2.1 if warps < 4 else 0.9 + 0.4 / warps) / 512
 
     def define_operand(
         self,

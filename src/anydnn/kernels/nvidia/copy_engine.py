@@ -22,7 +22,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
     tensor_core_side,
 )
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.template import Context, Parameters, Unplaced
+from anydnn.kernels.template import Parameters, Site, Unplaced
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
@@ -72,12 +72,12 @@ def _matrices(problem: GemmProblem, sides: list[Side]) -> Iterator[_Matrix | Non
     return map(_as_matrix, sides, (problem.a.dtype, problem.b.dtype))
 
 
-def _serves(problem: GemmProblem, context: Context) -> bool:
-    if not context.target.copy_engine or context.wide:
+def _serves(problem: GemmProblem, site: Site) -> bool:
+    if not site.target.copy_engine or site.wide:
         return False
     if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
         return False
-    looking = replace(context, memory=Unplaced())
+    looking = replace(site, workspace=Unplaced())
     return all(_matrices(problem, [tensor_core_side(problem, w, looking) for w in OPERANDS]))
 
 
@@ -93,20 +93,20 @@ def _local_bytes(problem: GemmProblem, p: Parameters) -> int:
 
 
 class WgmmaWithCopyEngine(WgmmaGemm):
-    def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
-        yield from super().candidates(problem, context)
-        for tile in TILES if _serves(problem, context) else ():
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        yield from super().candidates(problem, site)
+        for tile in TILES if _serves(problem, site) else ():
             p = dict(zip(PARAMETERS, tile, strict=True))
-            if _local_bytes(problem, p) <= context.target.local_bytes:
+            if _local_bytes(problem, p) <= site.target.local_bytes:
                 yield p | {"splits": 1, "persistent": True}
 
-    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
+    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         if parameters["threads"] != THREADS:
-            return super().estimate(problem, parameters, context)
-        _, m, n, k = self.sizes(problem, context)
+            return super().estimate(problem, parameters, site)
+        _, m, n, k = self.sizes(problem, site)
         rows, columns, teams = parameters["rows"], parameters["columns"], _teams(parameters)
         tiles = math.ceil(m / rows) * math.ceil(n / columns)
-        each_unit = math.ceil(tiles / context.target.compute_units)
+        each_unit = math.ceil(tiles / site.target.compute_units)
         one_step = max(rows * columns * 64 / 2000, 2 * (rows + columns))
         multiplying = math.ceil(k / slice_depth(problem)) * one_step
         # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
@@ -118,13 +118,11 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         both = multiplying + teams * storing
         return float(4000 + both + (each_unit - 1) * max(multiplying, both / teams) + LAUNCH_CYCLES)
 
-    def kernels(
-        self, problem: GemmProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         if parameters["threads"] != THREADS:
-            return super().kernels(problem, parameters, context)
-        builder, units, teams = context.builder(), context.target.compute_units, _teams(parameters)
-        a, b = sides = [tensor_core_side(problem, which, context) for which in OPERANDS]
+            return super().kernels(problem, parameters, site)
+        builder, units, teams = site.builder(), site.target.compute_units, _teams(parameters)
+        a, b = sides = [tensor_core_side(problem, which, site) for which in OPERANDS]
         pointer, size = builder.signature.pointer, builder.signature.size
         for name, matrix in zip("AB", _matrices(problem, sides), strict=True):
             assert matrix is not None
@@ -132,7 +130,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             builder.macro(f"{name}_LENGTH", size(matrix.length))
             builder.macro(f"{name}_LINES", size(matrix.lines))
             builder.macro(f"{name}_PITCH", size(matrix.pitch * matrix.buffer.dtype.itemsize))
-        maps = context.memory.scratch(dtypes.as_dtype("uint8"), units * 2 * _MAP_BYTES)
+        maps = site.workspace.scratch(dtypes.as_dtype("uint8"), units * 2 * _MAP_BYTES)
         builder.define(
             MAPS=pointer(maps, writes=True),
             TEAMS=teams,
@@ -143,6 +141,6 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         one_team = {**parameters, "threads": _MULTIPLYING // teams}
         self.define_multiplication(builder, problem, one_team, a, b, resident=1)
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
-        inside = stays_inside(problem, rows, columns, a, context)
+        inside = stays_inside(problem, rows, columns, a, site)
         tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
-        return self.finish(builder, [*self.files, "nvidia/copy_engine.cl"], problem, tile, context)
+        return self.finish(builder, [*self.files, "nvidia/copy_engine.cl"], problem, tile, site)

@@ -26,7 +26,7 @@ from anydnn.kernels.gemm import (
 from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
 from anydnn.kernels.source import HOPPER_MARK, RESIDENT_MARK
-from anydnn.kernels.template import COUNTERS, Context, Parameters
+from anydnn.kernels.template import COUNTERS, Parameters, Site
 from anydnn.kernels.walk import Walk
 from anydnn.tensor import dtype as dtypes
 
@@ -51,10 +51,10 @@ def takes_tensor_cores(problem: GemmProblem) -> bool:
     return is_exact or (a == b and a in dtypes.HALVES)
 
 
-def tensor_core_side(problem: GemmProblem, which: Which, context: Context) -> Side:
-    side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, context)
+def tensor_core_side(problem: GemmProblem, which: Which, site: Site) -> Side:
+    side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, site)
     if side is None:
-        return packed_side(problem, which, context, k_major=True, k_multiple=slice_depth(problem))
+        return packed_side(problem, which, site, k_major=True, k_multiple=slice_depth(problem))
     # The hardware transposes 16-bit numbers alone.
     return replace(side, k_major=True) if problem.a.dtype in dtypes.BYTES else side
 
@@ -79,13 +79,13 @@ def _define_block_sums(
 
 
 def stays_inside(
-    problem: GemmProblem, rows: int, columns: int, a: Side, context: Context
+    problem: GemmProblem, rows: int, columns: int, a: Side, site: Site
 ) -> tuple[bool, bool]:
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
     the same numbers, unless those are summed, or replace what either tile reads."""
     values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
     read, written = (
-        {context.aliases.get(buffer, buffer) for buffer in buffers}
+        {site.aliases.get(buffer, buffer) for buffer in buffers}
         for buffers in (
             [x.detail for x in scalar.loads(values)],
             [s.buffer for s in problem.stores],
@@ -108,7 +108,7 @@ class TensorCoreGemm(GemmMember):
     rate: ClassVar[float]
     """Multiply-adds in a cycle of one multiprocessor."""
 
-    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         if not takes_tensor_cores(problem):
             given = f"{problem.a.dtype} by {problem.b.dtype} into {problem.total.dtype}"
             return f"it multiplies float16, bfloat16, or 8-bit integers into int32, not {given}"
@@ -169,14 +169,14 @@ class TensorCoreGemm(GemmMember):
             )
         return int(stages * (p["rows"] + p["columns"]) * LINE_BYTES)
 
-    def _resident(self, problem: GemmProblem, p: Parameters, context: Context) -> int:
+    def _resident(self, problem: GemmProblem, p: Parameters, site: Site) -> int:
         """How many groups a multiprocessor has room for."""
-        by_memory = (context.target.local_bytes + 1024) // (self._local_bytes(problem, p) + 1024)
+        by_memory = (site.target.local_bytes + 1024) // (self._local_bytes(problem, p) + 1024)
         return max(min(by_memory, _REGISTERS_PER_UNIT // _registers(p)), 1)
 
-    def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
-        batch, m, n, k = self.sizes(problem, context)
-        units = context.target.compute_units
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        batch, m, n, k = self.sizes(problem, site)
+        units = site.target.compute_units
         is_fixed = isinstance(problem.planned_m or problem.m.extent, int)
         for tile in self.tiles:
             p = dict(zip(PARAMETERS, tile, strict=True))
@@ -186,7 +186,7 @@ class TensorCoreGemm(GemmMember):
             for splits in split_counts(tiles, k // slice_depth(problem), units, 2):
                 if self._local_bytes(
                     problem, p | {"splits": splits}
-                ) <= context.target.local_bytes and (
+                ) <= site.target.local_bytes and (
                     splits <= _MOST_MERGED_SPLITS or not problem.block_sums
                 ):
                     yield p | {"splits": splits, "persistent": False}
@@ -199,16 +199,16 @@ class TensorCoreGemm(GemmMember):
                     ):
                         yield p | {"splits": splits, "persistent": True}
 
-    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
-        batch, m, n, k = self.sizes(problem, context)
+    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
+        batch, m, n, k = self.sizes(problem, site)
         rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
-        splits, target = parameters["splits"], context.target
+        splits, target = parameters["splits"], site.target
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
         each_unit, steps = (
             math.ceil(groups / target.compute_units),
             math.ceil(k / slice_depth(problem) / splits),
         )
-        resident = min(each_unit, self._resident(problem, parameters, context))
+        resident = min(each_unit, self._resident(problem, parameters, site))
         arithmetic, fetching = rows * columns * 64 / self.rate, 3.0 * (rows + columns)
         epilogue = rows * columns / 12
         throughput = each_unit * (steps * max(arithmetic, fetching) + epilogue)
@@ -222,24 +222,22 @@ class TensorCoreGemm(GemmMember):
             cycles += 2500 + (splits + 1) * rows * columns / 12
         return float(cycles + (0 if fits_a_chain(groups, threads, target) else LAUNCH_CYCLES))
 
-    def kernels(
-        self, problem: GemmProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         rows, columns, threads = parameters["rows"], parameters["columns"], parameters["threads"]
-        splits, total, builder = parameters["splits"], problem.total.dtype, context.builder()
-        a, b = sides = [tensor_core_side(problem, which, context) for which in OPERANDS]
+        splits, total, builder = parameters["splits"], problem.total.dtype, site.builder()
+        a, b = sides = [tensor_core_side(problem, which, site) for which in OPERANDS]
         depth = slice_depth(problem)
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= _MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
-            aside = context.memory.scratch(total, tiles * splits * rows * columns)
+            aside = site.workspace.scratch(total, tiles * splits * rows * columns)
             builder.define(
                 ASIDE=builder.signature.pointer(aside, writes=True),
-                COUNTERS=builder.signature.pointer(context.memory.counters(), writes=True),
+                COUNTERS=builder.signature.pointer(site.workspace.counters(), writes=True),
             )
-        most_groups = context.target.compute_units * (parameters["persistent"] and splits == 1)
-        inside = stays_inside(problem, rows, columns, a, context)
+        most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
+        inside = stays_inside(problem, rows, columns, a, site)
         tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
         for side, overrun, operand in zip(
             sides, tile.overruns, (problem.a, problem.b), strict=True
@@ -254,10 +252,10 @@ class TensorCoreGemm(GemmMember):
             LOCAL_BYTES=self._local_bytes(problem, parameters),
             MERGES_SPLITS=merges,
         )
-        resident = self._resident(problem, parameters, context)
+        resident = self._resident(problem, parameters, site)
         self.define_multiplication(builder, problem, parameters, a, b, resident)
         files = [*self.files, "nvidia/tensor_pipeline.cl"]
-        return self.finish(builder, files, problem, tile, context)
+        return self.finish(builder, files, problem, tile, site)
 
 
 class MmaGemm(TensorCoreGemm):
@@ -276,10 +274,10 @@ class MmaGemm(TensorCoreGemm):
         (64, 32, 128, 4, 0),
     )
 
-    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
-        if context.target.nvidia_sm < 80:
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
+        if site.target.nvidia_sm < 80:
             return "it needs an NVIDIA GPU from sm_80, and `portable` off"
-        return super().refusal(problem, context)
+        return super().refusal(problem, site)
 
     def fragments(self, parameters: Parameters) -> tuple[int, int]:
         per_warp = parameters["rows"] * parameters["columns"] * 32 // parameters["threads"]
@@ -308,10 +306,10 @@ class WgmmaGemm(TensorCoreGemm):
         (64, 32, 128, 8, 1),
     )
 
-    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
-        if context.target.nvidia_sm != 90:
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
+        if site.target.nvidia_sm != 90:
             return "it needs an NVIDIA GPU of sm_90, and `portable` off"
-        return super().refusal(problem, context)
+        return super().refusal(problem, site)
 
     def fragments(self, parameters: Parameters) -> tuple[int, int]:
         return parameters["rows"] * 2 // parameters["threads"], parameters["columns"] // 8

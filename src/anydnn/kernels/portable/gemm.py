@@ -17,7 +17,7 @@ from anydnn.kernels.gemm import (
     split_counts,
 )
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.template import Context, Parameters
+from anydnn.kernels.template import Parameters, Site
 
 # The last two count a thread's blocks of 4 x 4, down and across.
 PARAMETERS = ("rows", "columns", "depth", "block_rows", "block_columns")
@@ -49,9 +49,9 @@ def _threads(p: Parameters) -> int:
 class PortableGemm(GemmMember):
     name = "gemm_portable"
 
-    def candidates(self, problem: GemmProblem, context: Context) -> Iterator[Parameters]:
-        batch, m, n, k = self.sizes(problem, context)
-        target, itemsize = context.target, problem.total.dtype.itemsize
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        batch, m, n, k = self.sizes(problem, site)
+        target, itemsize = site.target, problem.total.dtype.itemsize
         for tile in TILES:
             rows, columns, depth, block_rows, block_columns = tile
             p = dict(zip(PARAMETERS, tile, strict=True))
@@ -69,13 +69,13 @@ class PortableGemm(GemmMember):
                 )
                 yield from ({**p, "splits": splits} for splits in counts)
 
-    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
-        batch, m, n, k = self.sizes(problem, context)
+    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
+        batch, m, n, k = self.sizes(problem, site)
         rows, columns, depth, splits = (
             parameters[key] for key in ("rows", "columns", "depth", "splits")
         )
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
-        each_unit = math.ceil(groups / context.target.compute_units)
+        each_unit = math.ceil(groups / site.target.compute_units)
         steps = math.ceil(k / depth / splits)
         blocks = parameters["block_rows"] * parameters["block_columns"]
         threads = _threads(parameters)
@@ -88,13 +88,11 @@ class PortableGemm(GemmMember):
         cycles = math.hypot(throughput, latency) + LAUNCH_CYCLES
         if splits > 1:
             cycles += _SECOND_LAUNCH_CYCLES + splits * batch * m * n / 200
-        return cycles + context.on_cpu * _CPU_PENALTY * cycles
+        return cycles + site.on_cpu * _CPU_PENALTY * cycles
 
-    def kernels(
-        self, problem: GemmProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         rows, columns, depth = (parameters[key] for key in ("rows", "columns", "depth"))
-        builder, dtype = context.builder(), problem.total.dtype
+        builder, dtype = site.builder(), problem.total.dtype
         builder.define(
             number_t=c_type(dtype),
             vector_t=c_type(dtype, 4),
@@ -102,10 +100,10 @@ class PortableGemm(GemmMember):
             BLOCK_COLUMNS=parameters["block_columns"],
         )
         for which, extent in zip(OPERANDS, (rows, columns), strict=True):
-            side = computed_side(problem, which, 4, context) or packed_side(
-                problem, which, context, outer_multiple=4
+            side = computed_side(problem, which, 4, site) or packed_side(
+                problem, which, site, outer_multiple=4
             )
             builder.define(**{f"{which.upper()}_K_MAJOR": side.k_major})
             builder.read(f"load_{which}", side.walks(4, extent, depth), side.value)
         tile = Tile(rows, columns, depth, parameters["splits"], _threads(parameters), store_width=4)
-        return self.finish(builder, ["portable/gemm.cl"], problem, tile, context)
+        return self.finish(builder, ["portable/gemm.cl"], problem, tile, site)

@@ -13,26 +13,26 @@ from anydnn.kernels.gemm import OPERANDS, GemmMember, Which, packed_side
 from anydnn.kernels.nvidia.tensor_cores import takes_tensor_cores, tensor_core_side
 from anydnn.kernels.portable.reduce import Reduce
 from anydnn.kernels.problems import GemmProblem, ReduceProblem, Reduction
-from anydnn.kernels.template import Context, Parameters, Unplaced
+from anydnn.kernels.template import Parameters, Site, Unplaced
 
 MOST_VECTORS = 2
 
 
-def _factor(problem: GemmProblem, which: Which, context: Context) -> Scalar:
+def _factor(problem: GemmProblem, which: Which, site: Site) -> Scalar:
     """Weights lie as the tiled member would have them, so that one copy serves both."""
     operand, outer = (problem.a, problem.m) if which == "a" else (problem.b, problem.n)
     if operand.value is not None:
         return operand.value
-    if context.target.nvidia_sm >= 80 and takes_tensor_cores(problem):
-        side = tensor_core_side(problem, which, context)
+    if site.target.nvidia_sm >= 80 and takes_tensor_cores(problem):
+        side = tensor_core_side(problem, which, site)
     else:
-        side = packed_side(problem, which, context, outer_multiple=4)
+        side = packed_side(problem, which, site, outer_multiple=4)
     axes = {side.batch: problem.batch, side.outer: outer, side.k: problem.k}
     return scalar.substitute([side.value], {old: new.index for old, new in axes.items()})[0]
 
 
-def _as_reduction(problem: GemmProblem, context: Context) -> ReduceProblem:
-    term = scalar.call("multiply", *(_factor(problem, which, context) for which in OPERANDS))
+def _as_reduction(problem: GemmProblem, site: Site) -> ReduceProblem:
+    term = scalar.call("multiply", *(_factor(problem, which, site) for which in OPERANDS))
     rows = (problem.batch, problem.m, problem.n)
     if problem.n.extent == 1:
         rows = (problem.n, problem.batch, problem.m)
@@ -43,29 +43,25 @@ def _as_reduction(problem: GemmProblem, context: Context) -> ReduceProblem:
 class Gemv(GemmMember):
     name = "gemv"
 
-    def refusal(self, problem: GemmProblem, context: Context) -> str | None:
-        if context.on_cpu:
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
+        if site.on_cpu:
             return "gemm_cpu has blocks of one row for that"
         extents = (problem.m.extent, problem.n.extent)
         if not any(isinstance(extent, int) and extent <= MOST_VECTORS for extent in extents):
             return f"it multiplies a matrix by at most {MOST_VECTORS} vectors"
-        return super().refusal(problem, context)
+        return super().refusal(problem, site)
 
-    def candidates(self, problem: GemmProblem, context: Context) -> Iterable[Parameters]:
-        reduction = _as_reduction(problem, replace(context, memory=Unplaced()))
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterable[Parameters]:
+        reduction = _as_reduction(problem, replace(site, workspace=Unplaced()))
         if not isinstance(problem.m.extent, int) and problem.n.extent not in (1, MOST_VECTORS):
             reduction = replace(reduction, rows=(problem.batch, Variable("m", 1), problem.n))
-        return Reduce().candidates(reduction, context)
+        return Reduce().candidates(reduction, site)
 
-    def estimate(self, problem: GemmProblem, parameters: Parameters, context: Context) -> float:
+    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         """The cycles that it takes to read the matrix, at about 16 bytes for each unit."""
-        batch, m, n, k = self.sizes(problem, context)
-        return (
-            2000 + batch * m * n * k * problem.b.dtype.itemsize / 16 / context.target.compute_units
-        )
+        batch, m, n, k = self.sizes(problem, site)
+        return 2000 + batch * m * n * k * problem.b.dtype.itemsize / 16 / site.target.compute_units
 
-    def kernels(
-        self, problem: GemmProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
-        first, *later = Reduce().kernels(_as_reduction(problem, context), parameters, context)
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
+        first, *later = Reduce().kernels(_as_reduction(problem, site), parameters, site)
         return [replace(first, source=replace(first.source, template=self.name)), *later]

@@ -7,47 +7,43 @@ from collections.abc import Sequence
 from anydnn.expr.index import Index, Variable, ceil_divide
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import MapProblem
-from anydnn.kernels.template import Context, Parameters, Template
+from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Access, Walk, accesses, best_walk
 
 _CPU_RUN_ELEMENTS = 8192
 
 
-def vector_walk(
-    name: str, axes: Sequence[Variable], memory: Sequence[Access], context: Context
-) -> Walk:
+def vector_walk(name: str, axes: Sequence[Variable], memory: Sequence[Access], site: Site) -> Walk:
     """Vectors as wide as suits the tensors that stream along the fastest axis."""
     streaming = [a.itemsize for a in memory if axes and axes[-1] in getattr(a.offset, "leaves", ())]
-    width = context.vector_width(
-        max(streaming, default=4) if context.on_cpu else min(streaming, default=4)
+    width = site.vector_width(
+        max(streaming, default=4) if site.on_cpu else min(streaming, default=4)
     )
-    return best_walk(name, axes, width, memory, context.on_cpu)
+    return best_walk(name, axes, width, memory, site.on_cpu)
 
 
-def elementwise_dispatch(vectors: Index, width: int, context: Context) -> tuple[int, int]:
+def elementwise_dispatch(vectors: Index, width: int, site: Site) -> tuple[int, int]:
     """The threads in a group, and the vectors that each thread takes."""
-    if context.on_cpu:
+    if site.on_cpu:
         run = _CPU_RUN_ELEMENTS // width
         return 1, min(run, vectors) if isinstance(vectors, int) else run
-    return min(128, context.target.max_group_size), 1
+    return min(128, site.target.max_group_size), 1
 
 
 class Map(Template[MapProblem]):
     name = family = "map"
 
-    def kernels(
-        self, problem: MapProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
-        builder, cases = context.builder(), []
+    def kernels(self, problem: MapProblem, parameters: Parameters, site: Site) -> list[Kernel]:
+        builder, cases = site.builder(), []
         starts: list[Index] = [0]
         for n, part in enumerate([problem, *problem.siblings]):
-            walk = vector_walk("position", part.axes, accesses((), part.stores), context)
-            threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
+            walk = vector_walk("position", part.axes, accesses((), part.stores), site)
+            threads, run = elementwise_dispatch(walk.vectors, walk.width, site)
             builder.write(f"compute{n}", [walk], part.stores)
             sizes = map(builder.signature.size, (starts[-1], walk.vectors, walk.width, run))
             cases.append(f"PART(compute{n}, {', '.join(sizes)})")
             starts.append(starts[-1] + ceil_divide(walk.vectors, threads * run))
-        builder.define(PARTS=bisecting("group", cases, starts), BACKWARDS=not context.on_cpu)
+        builder.define(PARTS=bisecting("group", cases, starts), BACKWARDS=not site.on_cpu)
         return [builder.kernel(self.name, ["portable/map.cl"], starts[-1], threads)]
 
 

@@ -7,48 +7,44 @@ from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ScanProblem, ScatterProblem, SortProblem
-from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
+from anydnn.kernels.template import Parameters, Site, Template, power_of_two_below
 from anydnn.kernels.walk import Walk, accesses
 from anydnn.tensor import dtype as dtypes
 
 
-def _threads_for_a_row(columns: Walk, per_thread: int, context: Context) -> int:
-    if context.on_cpu:
+def _threads_for_a_row(columns: Walk, per_thread: int, site: Site) -> int:
+    if site.on_cpu:
         return 1
     wanted = columns.elements // per_thread if isinstance(columns.elements, int) else 256
-    most = 1024 if context.target.nvidia_sm and wanted >= 4096 else 256
-    return power_of_two_below(min(wanted, most, context.target.max_group_size))
+    most = 1024 if site.target.nvidia_sm and wanted >= 4096 else 256
+    return power_of_two_below(min(wanted, most, site.target.max_group_size))
 
 
 class Scan(Template[ScanProblem]):
     name = family = "scan"
 
-    def kernels(
-        self, problem: ScanProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: ScanProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         walks = [Walk("row", (problem.row,)), Walk("column", (problem.column,))]
-        reduction, builder = problem.reduction, context.builder()
+        reduction, builder = problem.reduction, site.builder()
         dtype = reduction.result.dtype
         builder.define(term_t=c_type(dtype), COLUMNS=problem.column.extent)
         builder.identities("identity", [reduction.identity], dtype, 1)
         builder.combiner("combine", [reduction.combine], dtype, 1)
         builder.read("load", walks, reduction.term)
         builder.write("store", walks, problem.stores, [reduction.result])
-        threads = _threads_for_a_row(walks[1], 8, context)
+        threads = _threads_for_a_row(walks[1], 8, site)
         return [builder.kernel(self.name, ["portable/scan.cl"], problem.row.extent, threads)]
 
 
 class Sort(Template[SortProblem]):
     name = family = "sort"
 
-    def kernels(
-        self, problem: SortProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: SortProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         walks = [Walk("row", (problem.row,)), Walk("column", (problem.column,))]
-        builder, both_runs = context.builder(), 2 * problem.row.extent * problem.column.extent
+        builder, both_runs = site.builder(), 2 * problem.row.extent * problem.column.extent
         key_dtype = dtypes.int32 if problem.key.dtype == dtypes.bool_ else problem.key.dtype
         keys, positions = (
-            builder.signature.pointer(context.memory.scratch(dtype, both_runs), writes=True)
+            builder.signature.pointer(site.workspace.scratch(dtype, both_runs), writes=True)
             for dtype in (key_dtype, builder.signature.index_dtype)
         )
         builder.define(
@@ -60,21 +56,19 @@ class Sort(Template[SortProblem]):
         )
         builder.read("load", walks, problem.key)
         builder.write("store", walks, problem.stores, [problem.position])
-        threads = _threads_for_a_row(walks[1], 1, context)
+        threads = _threads_for_a_row(walks[1], 1, site)
         return [builder.kernel(self.name, ["portable/sort.cl"], problem.row.extent, threads)]
 
 
 class Scatter(Template[ScatterProblem]):
     name = family = "scatter"
 
-    def kernels(
-        self, problem: ScatterProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: ScatterProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         memory = accesses([problem.initial, problem.update], problem.stores)
-        columns = vector_walk("column", (problem.column,), memory, context)
+        columns = vector_walk("column", (problem.column,), memory, site)
         rows, entries = Walk("row", (problem.row,)), Walk("entry", (problem.entry,))
-        threads, run = elementwise_dispatch(rows.vectors * columns.vectors, columns.width, context)
-        builder = context.builder()
+        threads, run = elementwise_dispatch(rows.vectors * columns.vectors, columns.width, site)
+        builder = site.builder()
         builder.define(
             term_t=c_type(problem.total.dtype, columns.width),
             ROWS=rows.vectors,

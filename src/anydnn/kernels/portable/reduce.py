@@ -13,7 +13,7 @@ from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.map import vector_walk
 from anydnn.kernels.problems import ReduceProblem, Reduction, Store
-from anydnn.kernels.template import Context, Parameters, Template, power_of_two_below
+from anydnn.kernels.template import Parameters, Site, Template, power_of_two_below
 from anydnn.kernels.walk import Access, Walk, accesses
 
 _THREADS_PER_UNIT, _WARP = 1024, 32
@@ -42,17 +42,17 @@ def _streams(problem: ReduceProblem) -> list[Access]:
     return [a for a in _memory(problem) if not index.leaves(a.offset).isdisjoint(problem.columns)]
 
 
-def _walks(problem: ReduceProblem, context: Context) -> tuple[Walk, Walk, bool]:
+def _walks(problem: ReduceProblem, site: Site) -> tuple[Walk, Walk, bool]:
     """The rows, the columns, and whether neighbours in memory, and so vectors, lie across rows."""
     memory, streams = _memory(problem), _streams(problem)
     rows, columns = Walk("row", problem.rows), Walk("column", problem.columns)
     along, across = _unit_strides(problem.columns, streams), _unit_strides(problem.rows, streams)
     is_short = isinstance(columns.elements, int) and columns.elements < 4
     if problem.rows and (across > along or is_short):
-        return vector_walk("row", problem.rows, memory, context), columns, True
-    columns = vector_walk("column", problem.columns, memory, context)
+        return vector_walk("row", problem.rows, memory, site), columns, True
+    columns = vector_walk("column", problem.columns, memory, site)
     offsets = (index.substitute(access.offset, columns.coordinates) for access in streams)
-    if not context.on_cpu and any(access_pattern(x, columns.lane) == "contiguous" for x in offsets):
+    if not site.on_cpu and any(access_pattern(x, columns.lane) == "contiguous" for x in offsets):
         # Unaligned vectors are loaded piecemeal; single elements at least coalesce across lanes.
         columns = Walk("column", problem.columns)
     return rows, columns, False
@@ -76,33 +76,33 @@ class Reduce(Template[ReduceProblem]):
 
     name = family = "reduce"
 
-    def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
+    def refusal(self, problem: ReduceProblem, site: Site) -> str | None:
         return None if is_single_pass(problem) else "it passes over a row only once"
 
-    def estimate(self, problem: ReduceProblem, parameters: Parameters, context: Context) -> float:
+    def estimate(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> float:
         return 1
 
-    def candidates(self, problem: ReduceProblem, context: Context) -> Iterable[Parameters]:
+    def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
         """The usual choice first, which wins the tie in estimates; then its neighbours, to tune."""
-        usual = self.usual_parameters(problem, context)
+        usual = self.usual_parameters(problem, site)
         lanes, splits = usual["lanes"], usual["splits"]
-        most_lanes = 1 if context.on_cpu else min(256, context.target.max_group_size)
+        most_lanes = 1 if site.on_cpu else min(256, site.target.max_group_size)
         others = [{**usual, "lanes": n} for n in (lanes // 4, lanes // 2, lanes * 2, lanes * 4)]
         if splits > 1:
             others += [{**usual, "splits": n} for n in (splits // 4, splits // 2, splits * 2)]
             others += [{"lanes": n, "splits": 1} for n in (128, 256) if lanes < n]
         return [usual, *(p for p in others if 1 <= p["lanes"] <= most_lanes and p["splits"] >= 1)]
 
-    def usual_parameters(self, problem: ReduceProblem, context: Context) -> Parameters:
-        rows, columns, across_rows = _walks(problem, context)
-        row_count, length = max(context.present(rows.vectors), 1), context.present(columns.vectors)
+    def usual_parameters(self, problem: ReduceProblem, site: Site) -> Parameters:
+        rows, columns, across_rows = _walks(problem, site)
+        row_count, length = max(site.present(rows.vectors), 1), site.present(columns.vectors)
         if not isinstance(columns.vectors, int):
             length = max(length, _SYMBOLIC_ROW_LENGTH // columns.width)
-        units = context.target.compute_units
-        if context.on_cpu:
+        units = site.target.compute_units
+        if site.on_cpu:
             lanes, splits = 1, min(4 * units // row_count, length // 1024)
         else:
-            threads = min(256, context.target.max_group_size)
+            threads = min(256, site.target.max_group_size)
             spare = units * _THREADS_PER_UNIT / row_count
             if across_rows:
                 # Enough neighbouring rows stay together to fill a cache line.
@@ -117,19 +117,17 @@ class Reduce(Template[ReduceProblem]):
             splits = int(min(spare / lanes, length / lanes / 16, 1024))
         return {"lanes": lanes, "splits": splits if splits > 1 and is_single_pass(problem) else 1}
 
-    def kernels(
-        self, problem: ReduceProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         lanes, splits = parameters["lanes"], parameters["splits"]
         if splits == 1:
-            return [self._kernel(problem, lanes, Variable("split", 1), problem.stores, context)]
+            return [self._kernel(problem, lanes, Variable("split", 1), problem.stores, site)]
         split = Variable("split", splits)
         stores, finish = partial_totals(
-            problem.reductions, problem.rows, split, problem.stores, context
+            problem.reductions, problem.rows, split, problem.stores, site
         )
         return [
-            self._kernel(problem, lanes, split, stores, context),
-            finishing_kernel(finish, context),
+            self._kernel(problem, lanes, split, stores, site),
+            finishing_kernel(finish, site),
         ]
 
     def _kernel(
@@ -138,35 +136,35 @@ class Reduce(Template[ReduceProblem]):
         lanes: int,
         split: Variable,
         stores: Sequence[Store],
-        context: Context,
+        site: Site,
     ) -> Kernel:
-        rows, columns, across_rows = _walks(problem, context)
+        rows, columns, across_rows = _walks(problem, site)
         reductions = problem.reductions
         dtype, results = reductions[0].result.dtype, [reduction.result for reduction in reductions]
-        if context.on_cpu:
+        if site.on_cpu:
             threads, run = 1, _rows_for_one_thread(rows, columns)
         else:
-            usual = min(256 if across_rows else 128, context.target.max_group_size)
+            usual = min(256 if across_rows else 128, site.target.max_group_size)
             threads, run = max(usual, lanes), 1
         per_group = threads // lanes * run
         rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
         lane_stride = threads // lanes if across_rows else 1
-        has_subgroups = context.target.nvidia_sm >= 80 or context.target.intel_subgroups
+        has_subgroups = site.target.nvidia_sm >= 80 or site.target.intel_subgroups
         shuffles = has_subgroups and not across_rows and c_type(dtype) in ("float", "int")
         width, trips = max(rows.width, columns.width), ceil_divide(columns.vectors, lanes)
         is_short = isinstance(trips, int) and trips <= _MOST_UNROLLED_TRIPS and split.extent == 1
         # A long sweep down a single tensor needs more loads in flight to use all the bandwidth.
         is_long = across_rows and len(_streams(problem)) == 1
-        is_long &= context.present(trips) >= _LONG_TRIPS * context.present(split.extent)
+        is_long &= site.present(trips) >= _LONG_TRIPS * site.present(split.extent)
 
-        builder = context.builder()
+        builder = site.builder()
         starts = list(accumulate(map(len, problem.stages), initial=0))
         builder.define(
             result_t=c_type(dtype, rows.width),
             term_t=c_type(dtype, width),
             LANES=lanes,
             LANE_STRIDE=lane_stride,
-            STRIDE=lanes * split.extent if across_rows and not context.on_cpu else lanes,
+            STRIDE=lanes * split.extent if across_rows and not site.on_cpu else lanes,
             SHUFFLES=shuffles and lanes > 1,
             RUN=run,
             ROW_WIDTH=rows.width,
@@ -175,11 +173,11 @@ class Reduce(Template[ReduceProblem]):
             COLUMN_VECTORS=columns.vectors,
             SPLIT=split.extent != 1,
             SPLIT_VECTORS=ceil_divide(columns.vectors, split.extent),
-            TRIPS=trips if is_short and not context.on_cpu else 0,
+            TRIPS=trips if is_short and not site.on_cpu else 0,
             STAGES=len(problem.stages),
             REDUCTIONS=len(reductions),
             WRITES_ELEMENTS=bool(problem.element_stores),
-            UNROLL_COLUMNS="" if context.on_cpu else f'_Pragma("unroll {16 if is_long else 4}")',
+            UNROLL_COLUMNS="" if site.on_cpu else f'_Pragma("unroll {16 if is_long else 4}")',
             STORE_LANES=f"vstore{columns.width}",
             AS_RESULT=f"as_{c_type(dtype)}",
         )
@@ -207,7 +205,7 @@ class Reduce(Template[ReduceProblem]):
 class Row(Reduce):
     name = "row"
 
-    def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
+    def refusal(self, problem: ReduceProblem, site: Site) -> str | None:
         return "one pass over a row is enough" if is_single_pass(problem) else None
 
 
@@ -216,14 +214,14 @@ def partial_totals(
     rows: tuple[Variable, ...],
     split: Variable,
     stores: tuple[Store, ...],
-    context: Context,
+    site: Site,
 ) -> tuple[list[Store], ReduceProblem]:
     """Stores that put each split's totals aside, and the problem that finishes them."""
     axes = (split, *rows)
     extents = [axis.extent for axis in axes]
     offset = index.flatten([axis.index for axis in axes], extents)
     aside = [
-        Store(context.memory.scratch(r.result.dtype, index.product(extents)), offset, r.result)
+        Store(site.workspace.scratch(r.result.dtype, index.product(extents)), offset, r.result)
         for r in reductions
     ]
     stage = tuple(
@@ -233,6 +231,6 @@ def partial_totals(
     return aside, ReduceProblem(stores, rows, (split,), (stage,))
 
 
-def finishing_kernel(problem: ReduceProblem, context: Context) -> Kernel:
-    parameters = Reduce().usual_parameters(problem, context)
-    return Reduce().kernels(problem, {**parameters, "splits": 1}, context)[0]
+def finishing_kernel(problem: ReduceProblem, site: Site) -> Kernel:
+    parameters = Reduce().usual_parameters(problem, site)
+    return Reduce().kernels(problem, {**parameters, "splits": 1}, site)[0]

@@ -10,7 +10,7 @@ from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ReduceProblem, Store
-from anydnn.kernels.template import Context, Parameters, Template
+from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk, accesses
 
 _MOST_TAPS, _MOST_LINES = 11, 49
@@ -37,7 +37,7 @@ class Pooling(Template[ReduceProblem]):
     name, family = "pooling", "reduce"
     weighted = False
 
-    def refusal(self, problem: ReduceProblem, context: Context) -> str | None:
+    def refusal(self, problem: ReduceProblem, site: Site) -> str | None:
         if len(problem.reductions) > 1 or problem.element_stores or not problem.rows:
             return "it computes one reduction for each output"
         *lines, taps = (axis.extent for axis in problem.columns)
@@ -51,25 +51,23 @@ class Pooling(Template[ReduceProblem]):
             return "the taps have no weights" if self.weighted else "the taps have weights"
         return None
 
-    def candidates(self, problem: ReduceProblem, context: Context) -> Iterable[Parameters]:
+    def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
         axis = _sliding_axis(problem)
         assert axis is not None
         if axis == problem.rows[-1] or not isinstance(axis.extent, int):
             return [{"strip": 1}]
         return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7) if axis.extent % strip == 0]
 
-    def estimate(self, problem: ReduceProblem, parameters: Parameters, context: Context) -> float:
+    def estimate(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> float:
         """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""
-        strip, taps = parameters["strip"], context.present(problem.columns[-1].extent)
-        threads = context.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
-        starved = not context.on_cpu and threads < context.target.compute_units * _THREADS_PER_UNIT
+        strip, taps = parameters["strip"], site.present(problem.columns[-1].extent)
+        threads = site.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
+        starved = not site.on_cpu and threads < site.target.compute_units * _THREADS_PER_UNIT
         if strip > 1 and (starved or strip > _BEST_STRIP):
             return 0.99
         return float(0.98 * (strip + taps - 1) / (strip * taps))
 
-    def kernels(
-        self, problem: ReduceProblem, parameters: Parameters, context: Context
-    ) -> list[Kernel]:
+    def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         (reduction,), strip, axis = problem.reductions, parameters["strip"], _sliding_axis(problem)
         assert axis is not None
         strips, within = Variable("strips", axis.extent // strip), Variable("within", strip)
@@ -92,12 +90,12 @@ class Pooling(Template[ReduceProblem]):
             for store, value in zip(problem.stores, values, strict=True)
         ]
         rows = [strips if row == axis else row for row in problem.rows]
-        walk = vector_walk("position", rows, accesses(terms[: taps.extent], stores), context)
+        walk = vector_walk("position", rows, accesses(terms[: taps.extent], stores), site)
         lines = Walk("line", problem.columns[:-1])
-        threads, run = elementwise_dispatch(walk.vectors, walk.width, context)
+        threads, run = elementwise_dispatch(walk.vectors, walk.width, site)
         run = max(run // 4 // strip, 1)
 
-        builder, has_few_lines = context.builder(), context.present(lines.vectors) <= 3
+        builder, has_few_lines = site.builder(), site.present(lines.vectors) <= 3
         builder.define(
             term_t=c_type(dtype, walk.width),
             VECTORS=walk.vectors,
@@ -106,7 +104,7 @@ class Pooling(Template[ReduceProblem]):
             STRIP=strip,
             TAPS=taps.extent,
             LINES=lines.vectors,
-            UNROLL_LINES="UNROLL" if has_few_lines and not context.on_cpu else "",
+            UNROLL_LINES="UNROLL" if has_few_lines and not site.on_cpu else "",
         )
         builder.identities("identity", [reduction.identity], dtype, walk.width)
         builder.combiner("combine", [reduction.combine], dtype, walk.width)
