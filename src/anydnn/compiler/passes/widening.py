@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from anydnn.compiler.delicacy import Delicacy, has_halves
+from anydnn.compiler.delicacy import Delicacy, factors, has_halves
 from anydnn.compiler.passes.expand import expand_primitives
 from anydnn.compiler.rewrite import rebuilt, rewrite
 from anydnn.compiler.settings import Settings
@@ -123,4 +123,5 @@ def computed_wide(graph: Graph) -> Graph:
     for node in delicacy.nodes:
         if isinstance(node.op, Cast) or node.results[0].dtype.kind == "b":
             casts.difference_update(node.operands)
-    return _retyped(graph, _with_whole_slots(delicacy.values | casts, delicacy), ())
+    products = set(filter(factors, delicacy.nodes))
+    return _retyped(graph, _with_whole_slots(delicacy.values | casts, delicacy), products)
