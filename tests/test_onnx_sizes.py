@@ -350,3 +350,23 @@ def test_a_range_of_floats_is_as_long_as_onnxruntimes(device):
     bounds = np.float32([(0, 0.3, 0.1), (0.1, 1.3, 0.4), (-0.9, 1.2, 0.7), (0, 1, 0.1)])
     case = side_by_side(one_node("Range", list(row), constant=[0, 1, 2]) for row in bounds)
     assert_same(by_anydnn(*case, device), by_onnxruntime(*case))
+
+
+@pytest.mark.parametrize("on_opencl", [False, True], ids=["reference", "opencl"])
+def test_a_parameter_follows_the_weight_that_it_comes_from(on_opencl, device):
+    proto = parse('g (float[2, 5, 4] x) => (float[] y) { y = Resize(x, "", scales) }', **CONSTANTS)
+    model, x = anydnn.load(proto, device=device if on_opencl else "reference"), normal(2, 5, 4)
+    for copies in (2, 3, 3, 2):
+        model.write("scales", [1, copies, 1])
+        assert_same([model(x)], [x.repeat(copies, 1)], 0)
+    assert model.stats.compilations == 2
+
+
+def test_a_parameter_that_the_device_rounds_in_its_own_way(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setitem(FUNCTIONS["exp"].forms, "f", "(exp({0}) * 1.0000002f)")
+    graph = """g (float[5] x, float[1] logs) => (float[] y) {
+        scales = Exp(logs) y = Resize <nearest_mode = "floor"> (x, "", scales)
+    }"""
+    proto, feed = parse(graph), {"x": normal(5), "logs": np.float32([1])}
+    assert_same(by_anydnn(proto, feed, device), by_onnxruntime(proto, feed), 0)

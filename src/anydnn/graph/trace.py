@@ -70,6 +70,8 @@ class Trace:
     def __init__(self, scope: Scope, measure: Callable[[Graph], Array] | None = None) -> None:
         self.scope, self.measure = scope, measure
         self.readings: list[Reading] = []
+        self.weights_read: dict[str, Array] = {}
+        """The variables that were read while building. The graph serves these contents alone."""
         self.results: dict[Label, Sequence[Value]] = {}
         """The user's nodes in order, each with the values that it gave."""
 

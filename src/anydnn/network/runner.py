@@ -72,6 +72,12 @@ class _Compiled:
     graph: Graph
     results: Mapping[Label, Sequence[Value]]
     executable: Executable | None
+    weights_read: Mapping[str, Array]
+
+    def check_weights(self, store: WeightStore) -> None:
+        for name, array in self.weights_read.items():
+            if (now := store.contents(name)) is not array and now.tobytes() != array.tobytes():
+                raise UnservedError(f"the weight {name!r}, which is a parameter, has changed")
 
     def check(self, sizes: Mapping[str, int], arrangements: _Arrangements) -> None:
         if arrangements != self.arrangements:
@@ -300,6 +306,7 @@ class Runner:
         for compiled in self._programs:
             try:
                 compiled.check(sizes, arrangements)
+                compiled.check_weights(self._store)
             except UnservedError as error:
                 reasons.append(str(error))
                 continue
@@ -312,15 +319,21 @@ class Runner:
             sizes or "fixed shapes",
             "; ".join(dict.fromkeys(reasons)) or "the first call",
         )
-        compiled = self._compile(tensors, sizes, arrangements)
-        self._programs = [compiled, *self._programs[: MOST_PROGRAMS - 1]]
-        self._count_memory()
-        reason = yield compiled, sizes
+        # NumPy measures faster, but the last bits of its floats need not be the device's.
+        for most_on_host in (_SHAPE_ARITHMETIC, -1):
+            compiled = self._compile(tensors, sizes, arrangements, most_on_host)
+            self._programs = [compiled, *self._programs[: MOST_PROGRAMS - 1]]
+            self._count_memory()
+            reason = yield compiled, sizes
         raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
 
     @isolated
     def _compile(
-        self, tensors: Mapping[str, Tensor], sizes: Mapping[str, int], arrangements: _Arrangements
+        self,
+        tensors: Mapping[str, Tensor],
+        sizes: Mapping[str, int],
+        arrangements: _Arrangements,
+        most_on_host: int,
     ) -> _Compiled:
         self._changing |= {
             name for name, size in sizes.items() if self._first_sizes.setdefault(name, size) != size
@@ -334,7 +347,7 @@ class Runner:
             name: scope.symbol(name, size) if name in symbolic else size
             for name, size in sizes.items()
         }
-        trace, inputs = Trace(scope, lambda graph: self._measure(graph, tensors)), {}
+        trace, inputs = Trace(scope, lambda graph: self._measure(graph, tensors, most_on_host)), {}
         for port, (format, padding) in zip(self.inputs, arrangements, strict=True):
             shape = tuple(
                 named[n] if isinstance(n, str) else n
@@ -349,7 +362,7 @@ class Runner:
         executable = None if self.device.kind == "reference" else self._executable(graph)
         graph = graph if executable else computed_wide(graph)
         exact = {name: size for name, size in sizes.items() if name not in symbolic}
-        return _Compiled(exact, arrangements, graph, trace.results, executable)
+        return _Compiled(exact, arrangements, graph, trace.results, executable, trace.weights_read)
 
     def _executable(self, graph: Graph) -> Executable:
         executable = self._building.executable(graph)
@@ -363,11 +376,11 @@ class Runner:
             else self._store.contents(leaf.name)
         )
 
-    def _measure(self, graph: Graph, tensors: Mapping[str, Tensor]) -> Array:
+    def _measure(self, graph: Graph, tensors: Mapping[str, Tensor], most_on_host: int) -> Array:
         """Runs the start of a graph, to learn a size on which the rest of it depends."""
         (value,) = graph.outputs.values()
         nodes = in_order([value], lambda node: node.expansion or node.operands)
-        is_small = all(present(x.size) <= _SHAPE_ARITHMETIC for node in nodes for x in node.results)
+        is_small = all(present(x.size) <= most_on_host for node in nodes for x in node.results)
         is_small &= not any(isinstance(node.op, Custom) for node in nodes)
         with graph.scope.forgetting_guards():
             # Only the compiler knows where it rounds to 16 bits.

@@ -26,6 +26,7 @@ from anydnn.onnx.registry import CONVERTERS, Converter
 from anydnn.onnx.schemas import check_types, typed_by
 from anydnn.onnx.source import Origin
 from anydnn.onnx.tensors import TensorReader, code_of
+from anydnn.tensor.dtype import Array
 
 Names = MutableMapping[str, Item]
 
@@ -41,9 +42,13 @@ def import_graph(
     body: Body, store: WeightStore, trace: Trace, inputs: Mapping[str, Item]
 ) -> tuple[dict[str, Item], dict[str, Value]]:
     """The outputs and the updates. Each input, initializer and node is one node of the trace."""
+
+    def assume(name: str) -> Array:
+        return trace.weights_read.setdefault(name, store.contents(name))
+
     names: dict[str, Item] = {}
     ids: dict[str, str] = {}
-    weights = {name: partial(store.read, name) for name in store.names if name in body.initializers}
+    weights = {name: partial(assume, name) for name in store.names if name in body.initializers}
     for name in (*body.inputs, *body.initializers):
         kind = "input_layout" if name in inputs else "mutable_data" if name in weights else "data"
         with trace.node(Label(name, kind)) as results:
