@@ -152,6 +152,14 @@ def test_a_running_variance_that_would_overflow_changes_nothing(device, tmp_path
     assert_weights(everything(trainer, tmp_path), before, 0)
 
 
+def test_fit_raises_the_fault_of_its_last_update(device):
+    model = linear(device, np.ones((5, 3), np.float32))
+    trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]), SGD(1e30), accumulate=2)
+    with pytest.raises(anydnn.InputError, match="the update is not finite"):
+        trainer.fit([(np.full((1, 5), 1e10), None)])
+    assert (trainer.progress.steps, model.read("w").max()) == (0, 1)
+
+
 def test_loss_scaling_skips_a_step_quietly(device):
     model = load(convnet(), device)
     before = model.weights

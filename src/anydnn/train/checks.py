@@ -39,10 +39,7 @@ def largest_gradient(dtype: DType) -> float:
 
 
 def harmless_change(dtype: DType) -> float:
-    """A change below this takes no finite weight to infinity: it is lost in rounding the largest.
-
-    With float64's larger gradients, its own bound is the same in proportion or looser.
-    """
+    """A smaller change is lost in rounding the largest weight, so it overflows none."""
     return 2.0**4 if dtype == dtypes.float16 else 2.0**102
 
 

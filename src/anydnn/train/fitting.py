@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from anydnn.errors import InputError
 from anydnn.network.executable import Receipt
 from anydnn.progress import progress as progress_bar
+from anydnn.runtime.faults import settle
 from anydnn.train.checkpoint import Progress
 from anydnn.train.loss import Loss
 
@@ -84,6 +85,7 @@ class Fit:
                 epoch = batches(progress.epoch) if callable(batches) else batches
                 self._train(epoch, f"epoch {progress.epoch + 1} of {epochs}")
                 trainer.flush()
+                settle(trainer.model.store.doubts())  # No later loss would raise its fault.
                 record = {
                     "epoch": progress.epoch + 1,
                     "loss": progress.loss_sum / max(progress.terms, 1),
