@@ -283,7 +283,7 @@ def test_descriptions(device):
         "alpha": 1e-4,
         "beta": 0.75,
         "size of normalization": 3,
-        "normalization region": "across_channel",
+        "normalization region": "across channel",
     }
     assert nodes["given"]["dependencies"] == ["norm", "m", "v", "s"]
     assert nodes["given"]["batch norm info"] == {

@@ -129,6 +129,13 @@ def test_a_run_keeps_no_copy_of_external_weights_on_the_host(files, device):
         assert memory() is None
 
 
+def test_the_weights_that_a_model_hands_out_are_plain_arrays(files):
+    weights = anydnn.load(files[1].with_name("model.onnx")).weights
+    shutil.copyfile(*files)
+    assert isinstance(weights["w"], np.ndarray)
+    assert_same([weights["w"]], [WEIGHTS], 0)
+
+
 def test_a_model_keeps_no_memory_of_the_callers(device):
     proto, weights = layers(), 2 * WEIGHTS
     serialised = bytearray(proto.SerializeToString())

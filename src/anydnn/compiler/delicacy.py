@@ -28,7 +28,8 @@ from anydnn.tensor import dtype as dtypes
 
 _AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
 _DIVIDING = ("divide", "divide_to_nearest")
-_TAMING = (*_DIVIDING, "tanh", "erf", "erf_plus_one", "log", "log1p", "log2", "sqrt", "rsqrt")
+_ROOTS = ("sqrt", "sqrt_to_nearest", "rsqrt")
+_TAMING = (*_DIVIDING, *_ROOTS, "tanh", "erf", "erf_plus_one", "log", "log1p", "log2")
 _PERIODIC = ("sin", "cos", "tan", "fmod")
 _ROUNDING = ("floor", "ceil", "trunc", "round")
 _ON_BITS = ("and", "or", "xor", "shift_left", "shift_right")

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -19,8 +18,8 @@ import numpy as np
 from anydnn.compiler.markers import Weight
 from anydnn.errors import Error, InputError
 from anydnn.graph.evaluate import evaluate
-from anydnn.graph.leaves import Constant, Variable
-from anydnn.graph.node import Value, in_order
+from anydnn.graph.leaves import Variable
+from anydnn.graph.node import Value
 from anydnn.network.feed import converted
 from anydnn.runtime import Background, Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
@@ -32,21 +31,6 @@ T = TypeVar("T")
 
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
-
-
-def release_pages(array: Array) -> None:
-    """If the array views a read-only file, that stops taking up memory until it is read again."""
-    owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.obj if isinstance(owner, memoryview) else owner.base
-    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly and sys.platform != "win32":
-        owner.madvise(mmap.MADV_DONTNEED)
-
-
-def _release_leaves(recipe: Value, sources: Mapping[str, Array]) -> None:
-    for leaf in (node.op for node in in_order([recipe])):
-        if isinstance(leaf, Variable | Constant):
-            release_pages(leaf.array if isinstance(leaf, Constant) else sources[leaf.name])
 
 
 @dataclass
@@ -255,7 +239,6 @@ class WeightStore:
             device.write(copy.memory, coming.popleft().result())
             coming.extend(islice(started, 1))
             copy.versions = self._versions(copy)
-            _release_leaves(copy.weight.recipe, sources)
 
     def _versions(self, copy: Prepared) -> tuple[int, ...]:
         return tuple(self._entries[name].version for name in copy.weight.variables)

@@ -166,12 +166,20 @@ def _is_sizes(value: Value, depth: int) -> bool:
     return isinstance(value.op, Constant | SizeValue) and _is_within(value, _LARGEST_RESULT)
 
 
+def _is_rounded_to_16_bits(value: Value, array: Array) -> bool:
+    """Whether it may be. Only the compiler knows if that would spoil it."""
+    if value.dtype not in dtypes.HALVES or isinstance(value.op, movement.View | movement.Concat):
+        return False
+    source = contents(value.operands[0]) if isinstance(value.op, compute.Cast) else None
+    return source is None or not np.array_equal(source, array)
+
+
 def folded(value: Value) -> Value:
     """A small value that the host can work out, in its plainest form; any other as it is."""
     if isinstance(value.op, Constant) or not _is_within(value, _LARGEST_RESULT):
         return value
     array = contents(value)
-    if array is None:
+    if array is None or _is_rounded_to_16_bits(value, array):
         return value
     if array.dtype != object:
         return constant(array)

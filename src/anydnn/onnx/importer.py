@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +13,7 @@ from onnx import FunctionProto, TypeProto, defs, helper
 from onnx.shape_inference import InferenceError
 
 from anydnn.errors import Error, ModelError, ShapeError, UnsupportedError
+from anydnn.graph.ambient import setting
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
@@ -63,9 +62,9 @@ def import_graph(
     searched: dict[Value, Item] = {}
     stream = randomness.Stream(store)
     with (
-        _setting(weight_readers, weights),
-        _setting(randomness.current, stream),
-        _setting(limits.budget, limits.Budget()),
+        setting(weight_readers, weights),
+        setting(randomness.current, stream),
+        setting(limits.budget, limits.Budget()),
     ):
         for step in body.steps:
             label = _label(step, ids, taken)
@@ -75,15 +74,6 @@ def import_graph(
             ids.update(dict.fromkeys(step.outputs, label.id))
     with labelled(Label("", "update")):
         return {name: names[name] for name in body.outputs}, stream.updates()
-
-
-@contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:

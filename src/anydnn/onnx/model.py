@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto
 
 from anydnn.errors import InputError, UnsupportedError
@@ -122,7 +123,7 @@ class Model(Runner):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes plain ONNX with the current weights. The file appears whole or not at all."""
-        initializers = {**self._body.initializers, **self.weights}
+        initializers = {**self._body.initializers, **self._unread_weights()}
         saving.save(self._skeleton, initializers, self.metadata, Path(path))
 
     @property
@@ -147,6 +148,10 @@ class Model(Runner):
     @property
     def weights(self) -> dict[str, Array]:
         """The float initializers as they are now. The arrays must not be changed."""
+        return {name: np.asarray(x) for name, x in self._unread_weights().items()}
+
+    def _unread_weights(self) -> dict[str, Array]:
+        """Those in an external file take up no memory until they are used."""
         store = self._weights
         return store.in_turn(lambda: {name: store.contents(name) for name in self.weight_names})
 
@@ -177,7 +182,7 @@ class Model(Runner):
 
     def edit(self, change: Callable[[editing.Draft], None]) -> None:
         """Changes the graph, keeping the present weights. If it raises, the model is as it was."""
-        initializers = {**self._body.initializers, **self.weights}
+        initializers = {**self._body.initializers, **self._unread_weights()}
         proto = ModelProto.FromString(self._skeleton)
         change(
             draft := editing.Draft(proto, initializers, {*self.fresh_weights}, {**self.metadata})

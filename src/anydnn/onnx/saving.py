@@ -14,7 +14,6 @@ from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from anydnn.errors import InputError
 from anydnn.files import check_writable, replacing
-from anydnn.network.store import release_pages
 from anydnn.onnx.tensors import TensorReader
 from anydnn.tensor.dtype import Array
 
@@ -48,7 +47,7 @@ def save(
     target = check_writable(path)
     proto = ModelProto.FromString(skeleton)
     helper.set_model_props(proto, dict(metadata))
-    tensors = (_copied(array, name) for name, array in initializers.items())
+    tensors = (numpy_helper.from_array(array, name) for name, array in initializers.items())
     outdated, data = _own_data_files(target), None
     for old in outdated:
         check_writable(old)
@@ -72,14 +71,8 @@ def save(
             data.unlink()
         raise
     for data in outdated:
-        with suppress(OSError):  # Windows keeps a file that is still mapped.
+        with suppress(OSError):  # Windows keeps a file that is still open.
             data.unlink()
-
-
-def _copied(array: Array, name: str) -> TensorProto:
-    tensor = numpy_helper.from_array(array, name)
-    release_pages(array)
-    return tensor
 
 
 def _own_data_files(path: Path) -> list[Path]:

@@ -81,7 +81,8 @@ def lrn(
 def _(x: str, size: int, k: float, alpha: float, beta: float, region: str) -> dict[str, Any]:
     parameters = {"input id": x, "k": k, "alpha": alpha, "beta": beta}
     return {
-        "lrn info": parameters | {"size of normalization": size, "normalization region": region}
+        "lrn info": parameters
+        | {"size of normalization": size, "normalization region": region.replace("_", " ")}
     }
 
 
