@@ -22,8 +22,8 @@ from anydnn import ops
 from anydnn.images import Preprocessing, preprocessing_of
 from anydnn.runtime import Device, select_device
 from anydnn.train import Ranks, schedules
-from anydnn.train.data import Loader, split
-from anydnn.train.images import ImageSamples
+from anydnn.train.tasks.data import Loader, split
+from anydnn.train.tasks.images import ImageSamples
 from benchmarks.report import Report
 
 Dataset = tuple[np.ndarray, np.ndarray]

@@ -14,7 +14,7 @@ import onnx
 from onnx import TensorProto, defs, helper
 
 import anydnn
-from anydnn.onnx.parsing import OLDEST_OPSET
+from anydnn.onnx.reading.parsing import OLDEST_OPSET
 from anydnn.onnx.registry import CONVERTERS, ON_HOST
 from tests import onnx_examples, onnx_suite
 from tests.onnx_helpers import by_anydnn, with_gradient

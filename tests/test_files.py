@@ -68,8 +68,8 @@ def test_a_link_to_nothing_makes_its_file_and_a_loop_is_refused(tmp_path):
 
 
 def test_external_data_is_as_private_and_as_protected_as_its_model(tmp_path, monkeypatch):
-    monkeypatch.setattr("anydnn.onnx.saving._LARGEST_INLINE", 0)
-    monkeypatch.setattr("anydnn.onnx.saving._SMALLEST_EXTERNAL", 0)
+    monkeypatch.setattr("anydnn.onnx.exporting.saving._LARGEST_INLINE", 0)
+    monkeypatch.setattr("anydnn.onnx.exporting.saving._SMALLEST_EXTERNAL", 0)
     model, path = load(perceptron()), old_file(tmp_path / "model.onnx", 0o600)
     model.save(path)
     (data,) = tmp_path.glob("*.data")

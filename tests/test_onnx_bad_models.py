@@ -16,7 +16,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import anydnn
-from anydnn.onnx import limits
+from anydnn.onnx.reading import limits
 from tests.onnx_helpers import assert_same, by_onnxruntime, ints, normal, parse
 from tests.test_onnx_loading import WEIGHTS, layer, load, with_external_data
 

@@ -83,7 +83,7 @@ def test_save_writes_the_current_weights_over_the_source(tmp_path):
 
 
 def test_save_moves_weights_out_of_a_file_that_would_be_too_large(tmp_path, monkeypatch):
-    monkeypatch.setattr("anydnn.onnx.saving._LARGEST_INLINE", 1000)
+    monkeypatch.setattr("anydnn.onnx.exporting.saving._LARGEST_INLINE", 1000)
     load(layer()).save(path := tmp_path / "large.onnx")
     assert path.stat().st_size < 1000
     path.rename(kept := tmp_path / "kept.onnx")

@@ -142,6 +142,15 @@ def test_adams_reach_bounds_its_steps_under_growing_gradients(betas):
         assert abs(model.read("w") - before).max() <= optimizer.reach(0.5) < 50
 
 
+def test_an_adapter_that_overflows_its_weight_is_not_saved(device, tmp_path):
+    model = linear(device, np.ones((5, 3), np.float16))
+    trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]), SGD(1e6), lora=2)
+    trainer.step(np.ones((1, 5), np.float16))
+    with pytest.raises(anydnn.InputError, match="'w' is not finite in float16"):
+        model.save(tmp_path / "tuned.onnx")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_running_variance_that_would_overflow_changes_nothing(device, tmp_path):
     graph = "g (float[N, 3] x) => (float[N, 3] y) { y = BatchNormalization(x, s, b, m, v) }"
     weights = {name: np.ones(3, np.float32) for name in "sbmv"}
@@ -183,7 +192,7 @@ def test_a_sum_of_gradients_that_fails_is_dropped(device):
 def test_one_bad_sample_undoes_a_batch_that_goes_sample_by_sample(
     accumulate, device, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("anydnn.train.widening.serves_batches", lambda *_: False)
+    monkeypatch.setattr("anydnn.train.preparing.widening.serves_batches", lambda *_: False)
     trainer, twin = (
         Trainer(load(convnet(1), device), steep, accumulate=accumulate) for _ in range(2)
     )

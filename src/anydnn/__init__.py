@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     from anydnn.graph.node import Value
     from anydnn.graph.topology import Topology
     from anydnn.network.network import Network, compile
-    from anydnn.onnx.model import Model, load
-    from anydnn.onnx.session import (
+    from anydnn.onnx.serving.model import Model, load
+    from anydnn.onnxruntime.session import (
         ExecutionMode,
         GraphOptimizationLevel,
         InferenceSession,
@@ -80,8 +80,8 @@ _MODULES = {
     "graph.node": ("Value",),
     "graph.topology": ("Topology",),
     "network.network": ("Network", "compile"),
-    "onnx.model": ("Model", "load"),
-    "onnx.session": (
+    "onnx.serving.model": ("Model", "load"),
+    "onnxruntime.session": (
         "ExecutionMode",
         "GraphOptimizationLevel",
         "InferenceSession",

@@ -18,7 +18,7 @@ from anydnn.cli.printing import format_bytes, print_facts, print_json, print_tab
 from anydnn.errors import Error, InputError, UnsupportedError
 from anydnn.files import replacing
 from anydnn.onnx import load
-from anydnn.onnx.survey import survey
+from anydnn.onnx.reading.survey import survey
 
 _PROFILED_RUNS = 7
 

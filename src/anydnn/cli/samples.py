@@ -9,9 +9,9 @@ from anydnn.cli.files import read_inputs
 from anydnn.errors import InputError
 from anydnn.images import preprocessing_of
 from anydnn.onnx import Model
-from anydnn.train.data import ArraySamples, Samples
-from anydnn.train.folders import parts_of
-from anydnn.train.images import ImageSamples
+from anydnn.train.tasks.data import ArraySamples, Samples
+from anydnn.train.tasks.folders import parts_of
+from anydnn.train.tasks.images import ImageSamples
 
 _USUAL_SHARE = 0.1
 

@@ -19,10 +19,10 @@ from anydnn.cli.samples import read_samples
 from anydnn.onnx import Model, load
 from anydnn.train import Ranks
 from anydnn.train.checkpoint import Progress
-from anydnn.train.classes import match_classes
-from anydnn.train.images import ImageSamples
-from anydnn.train.job import Job, Recipe
-from anydnn.train.provenance import CLASSES_BY_NAME, check_unchanged, notes_in, provenance
+from anydnn.train.tasks.classes import match_classes
+from anydnn.train.tasks.images import ImageSamples
+from anydnn.train.tasks.job import Job, Recipe
+from anydnn.train.tasks.provenance import CLASSES_BY_NAME, check_unchanged, notes_in, provenance
 
 OptimizerName = StrEnum("OptimizerName", ["adamw", "adam", "sgd"])
 ScheduleName = StrEnum("ScheduleName", ["cosine", "constant"])

@@ -1,6 +1,6 @@
 """ONNX: loading, running and saving models."""
 
 from anydnn.onnx.exporting import export
-from anydnn.onnx.model import Model, load
+from anydnn.onnx.serving.model import Model, load
 
 __all__ = ["Model", "export", "load"]

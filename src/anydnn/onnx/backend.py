@@ -10,8 +10,8 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from anydnn import runtime
-from anydnn.onnx.model import Model, load
-from anydnn.onnx.tensors import code_of
+from anydnn.onnx.reading.tensors import code_of
+from anydnn.onnx.serving.model import Model, load
 
 # The interface knows two devices. Its default, "CPU", leaves the choice to anydnn.
 _DEVICES = {"CPU": None, "CUDA": "gpu"}

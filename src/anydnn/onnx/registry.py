@@ -19,9 +19,9 @@ import numpy as np
 from anydnn.errors import Error, ModelError, UnsupportedError
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
-from anydnn.onnx.items import STRING, Item, Narrow, numbers_of
-from anydnn.onnx.parameters import as_array, as_sizes
-from anydnn.onnx.schemas import check_types
+from anydnn.onnx.importing.items import STRING, Item, Narrow, numbers_of
+from anydnn.onnx.importing.parameters import as_array, as_sizes
+from anydnn.onnx.reading.schemas import check_types
 from anydnn.tensor.dtype import DType, bool_, int64
 
 F = TypeVar("F", bound=Callable[..., Any])

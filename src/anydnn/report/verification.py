@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from anydnn.errors import InputError
-from anydnn.onnx import Model, load, randomness
-from anydnn.onnx.source import Source
+from anydnn.onnx import Model, load
+from anydnn.onnx.importing import randomness
+from anydnn.onnx.reading.source import Source
 from anydnn.runtime import Device
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array

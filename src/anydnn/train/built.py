@@ -14,8 +14,8 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.network.network import Network
 from anydnn.tensor.dtype import is_float
 from anydnn.train.forward import Choices, Forward
-from anydnn.train.logits import with_logits
-from anydnn.train.summary import what_learns
+from anydnn.train.preparing.logits import with_logits
+from anydnn.train.preparing.summary import what_learns
 
 
 class BuiltForward(Forward):

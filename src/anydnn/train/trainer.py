@@ -17,7 +17,7 @@ from anydnn.network.feed import Tensor, checked_feed, dimensions
 from anydnn.network.network import Network
 from anydnn.network.options import Options
 from anydnn.network.runner import Stats
-from anydnn.onnx.model import Model
+from anydnn.onnx.serving.model import Model
 from anydnn.tensor import dtype as dtypes
 from anydnn.train import checkpoint as checkpoints
 from anydnn.train import checks, fitting
@@ -26,10 +26,10 @@ from anydnn.train.checkpoint import Progress
 from anydnn.train.fitting import Batch, Batches
 from anydnn.train.forward import Choices, Forward
 from anydnn.train.graphs import Graphs
-from anydnn.train.loaded import LoadedForward, restore_parameters
 from anydnn.train.loss import Loss
 from anydnn.train.objective import LossFunction, Objective, as_inputs
 from anydnn.train.optimizers import Adam, Optimizer, check_range
+from anydnn.train.preparing.loaded import LoadedForward, restore_parameters
 from anydnn.train.programs import Programs
 from anydnn.train.ranks import Ranks
 from anydnn.train.state import State

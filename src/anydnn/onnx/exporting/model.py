@@ -19,7 +19,7 @@ from anydnn.graph.node import Label, Value, in_order, labelled
 from anydnn.graph.topology import Topology
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.network import Compiled, Network
-from anydnn.onnx import saving
+from anydnn.onnx.exporting import saving
 from anydnn.onnx.exporting.operators import IR_VERSION, OPSET, operator, scalar
 from anydnn.onnx.exporting.writer import File, Writer, declaration
 from anydnn.tensor import dtype as dtypes

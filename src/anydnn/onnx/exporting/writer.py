@@ -21,7 +21,7 @@ from anydnn.graph.primitive import Call
 from anydnn.onnx.exporting.core import translate_core
 from anydnn.onnx.exporting.operators import Operator, Retyped, retyped, scalar, vector
 from anydnn.onnx.exporting.primitives import translate_primitive
-from anydnn.onnx.tensors import code_of
+from anydnn.onnx.reading.tensors import code_of
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 

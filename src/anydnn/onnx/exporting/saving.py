@@ -1,0 +1,98 @@
+"""Writes a model back as plain ONNX."""
+
+from __future__ import annotations
+
+import glob
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+
+from anydnn.errors import InputError
+from anydnn.files import check_writable, replacing
+from anydnn.onnx.reading.tensors import TensorReader
+from anydnn.tensor.dtype import Array
+
+_LARGEST_INLINE = 2**31 - 2**27  # protobuf's limit, less room for the graph
+_SMALLEST_EXTERNAL = 1024
+_ALIGNMENT = 4096
+
+
+def skeleton_of(proto: ModelProto, tensors: TensorReader) -> bytes:
+    """Everything but the main graph's initializers. It takes those out of `proto`."""
+    proto.graph.ClearField("initializer")
+    proto.graph.ClearField("sparse_initializer")
+    for tensor in _tensors_in(proto.graph):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            tensor.CopyFrom(numpy_helper.from_array(tensors.dense(tensor), tensor.name))
+    return proto.SerializeToString()
+
+
+def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        elif attribute.HasField("g"):
+            yield from _tensors_in(attribute.g)
+
+
+def save(
+    skeleton: bytes, initializers: Mapping[str, Array], metadata: Mapping[str, str], path: Path
+) -> None:
+    target = check_writable(path)
+    proto = ModelProto.FromString(skeleton)
+    helper.set_model_props(proto, dict(metadata))
+    tensors = (numpy_helper.from_array(array, name) for name, array in initializers.items())
+    outdated, data = _own_data_files(target), None
+    for old in outdated:
+        check_writable(old)
+    if len(skeleton) + sum(array.nbytes for array in initializers.values()) > _LARGEST_INLINE:
+        if target.parent != path.parent.resolve():
+            raise InputError(
+                f"{path} cannot be written: it links into another folder, and a model of this size "
+                f"needs a file of data beside it; save to {target} itself"
+            )
+        # A fresh name, so that the model being replaced keeps its own data until it is.
+        data = target.parent / f"{target.name}.{uuid.uuid4().hex[:8]}.data"
+        with replacing(data, like=target) as file:
+            proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
+    else:
+        proto.graph.initializer.extend(tensors)
+    try:
+        with replacing(path) as file:
+            file.write(proto.SerializeToString())
+    except InputError:
+        if data:
+            data.unlink()
+        raise
+    for data in outdated:
+        with suppress(OSError):  # Windows keeps a file that is still open.
+            data.unlink()
+
+
+def _own_data_files(path: Path) -> list[Path]:
+    """Those that an earlier `save` wrote for the model which is now at `path`."""
+    try:
+        found = list(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.data"))
+        model = path.read_bytes() if found and path.is_file() else b""
+    except OSError:
+        return []
+    return [data for data in found if os.fsencode(data.name) in model]
+
+
+def _moved_to(file: BinaryIO, location: str, tensor: TensorProto) -> TensorProto:
+    contents = tensor.raw_data
+    if len(contents) < _SMALLEST_EXTERNAL:
+        return tensor
+    offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
+    file.write(contents)
+    tensor.ClearField("raw_data")
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": len(contents)}.items():
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor

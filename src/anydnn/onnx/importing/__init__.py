@@ -1,0 +1,1 @@
+"""From a proto to a Graph."""

@@ -1,0 +1,26 @@
+"""The converters, a file per family of operators. Importing one enters it in the registry."""
+
+from anydnn.onnx.importing.converters import (  # noqa: F401
+    activations,
+    arithmetic,
+    attention,
+    casts,
+    control,
+    gguf,
+    images,
+    indexing,
+    microsoft,
+    microsoft_quantization,
+    normalization,
+    quantization,
+    random,
+    recurrent,
+    reductions,
+    resampling,
+    sequences,
+    shapes,
+    signal,
+    spatial,
+    strings,
+    training,
+)

@@ -1,0 +1,254 @@
+"""If, Loop and Scan.
+
+Each stays on the device if it can. It cannot if shapes differ between branches or from step to
+step, or if its body needs a number on the host; then the host decides, and a loop is unrolled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from anydnn import ops
+from anydnn.errors import InputError, ModelError, ShapeError
+from anydnn.expr import size as sizes
+from anydnn.expr.size import Size
+from anydnn.graph import compute
+from anydnn.graph.leaves import constant
+from anydnn.graph.node import Value
+from anydnn.graph.trace import Graph, Trace
+from anydnn.onnx.importing import folding, randomness
+from anydnn.onnx.importing.items import Item, Subgraph
+from anydnn.onnx.importing.parameters import Ints, as_sizes
+from anydnn.onnx.reading import limits
+from anydnn.onnx.registry import converts, require_defaults
+from anydnn.tensor import dtype as dtypes
+
+T = TypeVar("T")
+
+
+class _NeedsHostError(Exception):
+    """The subgraph cannot run on the device alone."""
+
+
+def _refuse_reading(graph: Graph) -> NoReturn:
+    raise _NeedsHostError
+
+
+def _on_device(body: Subgraph, *inputs: Item) -> list[Value]:
+    trace = Trace.current()
+    measure, trace.measure = trace.measure, _refuse_reading
+    try:
+        outputs = body(*inputs)
+    finally:
+        trace.measure = measure
+    if not all(isinstance(output, Value) for output in outputs):
+        raise _NeedsHostError
+    return outputs  # type: ignore[return-value]
+
+
+def _attempt(build: Callable[[], T]) -> T | None:
+    """What `build` gives, or None and no trace of the attempt."""
+    scope = Trace.current().scope
+    guards = dict(scope.guards)
+    try:
+        return build()
+    except limits.LimitError:
+        raise
+    except (_NeedsHostError, InputError, ModelError, ShapeError):
+        # Code that would not have run may well be invalid for these inputs.
+        scope.guards = guards
+        return None
+
+
+def _is_true(condition: Any) -> bool:
+    """A weight may change, so unlike a parameter a condition that depends on one is read."""
+    array = folding.contents(condition)
+    return bool((Trace.current().read_array(condition) if array is None else array).item())
+
+
+@converts("If")
+def if_(condition: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Item, ...]:
+    branches = (lambda: _on_device(then_branch)), (lambda: _on_device(else_branch))
+    if folding.contents(condition) is None:
+        outputs = _attempt(lambda: ops.cond(condition.reshape(()), *branches))
+        if outputs is not None:
+            return tuple(outputs)
+    return tuple(then_branch() if _is_true(condition) else else_branch())
+
+
+def _same_types(before: Sequence[Value], after: Sequence[Value]) -> Sequence[Value]:
+    if [(x.dtype, x.shape) for x in before] != [(x.dtype, x.shape) for x in after]:
+        raise _NeedsHostError
+    return after
+
+
+def _counted_loop(
+    body: Subgraph, trips: Size, going: Value, initial: Sequence[Value], may_ignore: bool = False
+) -> tuple[Value, ...]:
+    """Runs all its trips, so the body's condition must be constantly true unless it is ignored."""
+
+    def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        with randomness.varying_with(number):
+            again, *results = _on_device(body, number, going, *carried)
+        if not (may_ignore or folding.contents(again)):
+            raise _NeedsHostError
+        return _same_types(initial, results[: len(initial)]), results[len(initial) :]
+
+    with limits.budget.get().repeating(trips):
+        finals, stacked = ops.loop(trips, step, initial)
+    return *finals, *stacked
+
+
+def _stopping_loop(
+    body: Subgraph, trips: Size, going: Value, initial: Sequence[Value], keeps_outputs: bool
+) -> tuple[Value, ...]:
+    """Ends when the body says so. Its first result is the number of steps that it took."""
+
+    def step(
+        number: Value, stopped: Value, taken: Value, *carried: Value
+    ) -> tuple[Sequence[Value], Sequence[Value]]:
+        with randomness.varying_with(number):
+            again, *results = _on_device(body, number, going, *carried)
+        after = _same_types(initial, results[: len(initial)])
+        return [~again.reshape(()), number + 1, *after], results[len(initial) :] * keeps_outputs
+
+    start = [constant(False), constant(0, dtypes.int64), *initial]
+    finals, stacked = ops.loop(trips, step, start, until=0)
+    return *finals[1:], *stacked
+
+
+def _loop_on_device(
+    body: Subgraph,
+    trips: Size | None,
+    condition: Value,
+    initial: Sequence[Any],
+    outputs: int,
+) -> tuple[Value, ...] | None:
+    going = ops.full(condition.shape, True)
+    if trips is not None and trips <= limits.TRIPS:
+        if counted := _attempt(lambda: _counted_loop(body, trips, going, initial)):
+            return counted
+        stopped = _attempt(lambda: _stopping_loop(body, trips, going, initial, True))
+        return stopped and stopped[1:]
+    stream = randomness.current.get()
+    draws = stream.draws
+    if _attempt(lambda: _counted_loop(body, 1, going, initial)):
+        raise limits.LimitError(f"it does not end within {limits.TRIPS:,} steps")
+    # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
+    stream.draws = draws
+    most = limits.OPEN_TRIPS + 1 if trips is None else sizes.minimum(trips, limits.OPEN_TRIPS + 1)
+    first = _attempt(lambda: _stopping_loop(body, most, going, initial, False))
+    if first is None:
+        return None
+    (taken,) = as_sizes(first[0])
+    if taken > limits.OPEN_TRIPS:
+        raise limits.LimitError(f"its condition still holds after {limits.OPEN_TRIPS:,} steps")
+    if outputs == len(initial):
+        return first[1:]
+    stream.draws = draws
+    return _counted_loop(body, taken, going, initial, may_ignore=True)
+
+
+def _loop_written_out(
+    body: Subgraph,
+    trips: Size | None,
+    going: Any,
+    carried: Sequence[Item],
+    outputs: int,
+) -> tuple[Item, ...]:
+    rows: list[list[Any]] = []
+    decided = 0
+    while (trips is None or len(rows) < trips) and _is_true(going):
+        decided += folding.contents(going) is None
+        limits.check(decided, limits.DECIDED_TRIPS, "the number of steps that the host waits for")
+        going, *results = body(constant(len(rows), dtypes.int64), going, *carried)
+        carried = results[: len(carried)]
+        rows.append(results[len(carried) :])
+    if rows or outputs == len(carried):
+        return *carried, *(ops.stack(column) for column in zip(*rows, strict=True))
+    samples: Sequence[Any] = body(constant(0, dtypes.int64), going, *carried)[1 + len(carried) :]
+    return *carried, *(ops.zeros((0, *x.shape), x.dtype) for x in samples)
+
+
+@converts("Loop")
+def loop(
+    trips: Size | None = None,
+    condition: Value | None = None,
+    *initial: Item,
+    body: Subgraph,
+    outputs: int,
+) -> tuple[Item, ...]:
+    trips = None if trips is None else sizes.maximum(trips, 0)
+    # The standard ignores the body's condition if there is no first one. Exporters write `break`
+    # that way all the same, and onnxruntime obeys it.
+    condition = constant(True) if condition is None else condition
+    if not _is_true(condition):
+        trips = 0
+    may_stay = trips != 0 and all(isinstance(item, Value) for item in initial)
+    if may_stay and (on_device := _loop_on_device(body, trips, condition, initial, outputs)):
+        return on_device
+    return _loop_written_out(body, trips, condition, initial, outputs)
+
+
+def _scan(
+    body: Subgraph, states: Sequence[Value], scanned: Sequence[Value]
+) -> tuple[Sequence[Value], Sequence[Value]]:
+    length = scanned[0].shape[0]
+    if any(x.shape[0] != length for x in scanned):
+        raise ShapeError(f"the scanned inputs differ in length: {[x.shape for x in scanned]}")
+
+    def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        with randomness.varying_with(number):
+            results = _on_device(body, *carried, *(compute.Gather(0)(x, number) for x in scanned))
+        return _same_types(states, results[: len(states)]), results[len(states) :]
+
+    def as_loop_body(number: Value, going: Value, *carried: Value) -> list[Item]:
+        return [going, *body(*carried, *(compute.Gather(0)(x, number) for x in scanned))]
+
+    if on_device := _attempt(lambda: ops.loop(length, step, states)):
+        return on_device
+    results: Any = _loop_written_out(as_loop_body, length, constant(True), states, outputs=-1)
+    return results[: len(states)], results[len(states) :]
+
+
+@converts("Scan")
+def scan(
+    *inputs: Any,
+    body: Subgraph,
+    num_scan_inputs: int,
+    directions: Ints | None = None,
+    scan_input_axes: Ints | None = None,
+    scan_input_directions: Ints | None = None,
+    scan_output_axes: Ints | None = None,
+    scan_output_directions: Ints | None = None,
+    opset: int,
+) -> tuple[Value, ...]:
+    def ordered(x: Value, number: int, backward: Ints | None) -> Value:
+        return ops.flip(x, 0) if backward and backward[number] else x
+
+    def run(tensors: Sequence[Value]) -> list[Value]:
+        states, scanned = tensors[:-num_scan_inputs], tensors[-num_scan_inputs:]
+        leading = [
+            ops.moveaxis(x, scan_input_axes[n] if scan_input_axes else 0, 0)
+            for n, x in enumerate(scanned)
+        ]
+        finals, stacked = _scan(
+            body,
+            states,
+            [ordered(x, n, scan_input_directions or directions) for n, x in enumerate(leading)],
+        )
+        stacked = [ordered(y, n, scan_output_directions) for n, y in enumerate(stacked)]
+        return [
+            *finals,
+            *(
+                ops.moveaxis(y, 0, scan_output_axes[n] if scan_output_axes else 0)
+                for n, y in enumerate(stacked)
+            ),
+        ]
+
+    if opset >= 9:
+        return tuple(run(inputs))
+    lengths, *batched = inputs  # in opset 8 every tensor has a batch axis
+    require_defaults(sequence_lens=(lengths, None))
+    return tuple(map(ops.stack, zip(*map(run, zip(*batched, strict=True)), strict=True)))

@@ -1,0 +1,290 @@
+"""The operators that onnxruntime's quantisers leave in files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.errors import ShapeError, UnsupportedError
+from anydnn.expr.size import Size, ceil_divide
+from anydnn.graph import movement
+from anydnn.graph.compute import widen
+from anydnn.graph.node import Value
+from anydnn.onnx.importing.converters import activations, spatial
+from anydnn.onnx.importing.converters.attention import attend_to_projections
+from anydnn.onnx.importing.converters.microsoft import embed_layer_normalization
+from anydnn.onnx.importing.converters.quantization import (
+    decoded,
+    dynamic_quantize_linear,
+    kept_packed,
+    quantize_linear,
+    scaled_product,
+)
+from anydnn.onnx.importing.converters.recurrent import layer, lstm
+from anydnn.onnx.importing.items import Tensor, looked_up
+from anydnn.onnx.registry import MICROSOFT, choose, converts
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.layout import Format
+
+_FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
+# What the 4-bit codes of bitsandbytes stand for: small floats, or quantiles of the normal law.
+_FP4 = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
+_NF4 = np.ravel(
+    [
+        [-1.0, -0.69619280, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.09105004, 0.0],
+        [0.07958030, 0.16093020, 0.24611230, 0.33791524, 0.44070983, 0.56261700, 0.72295684, 1.0],
+    ]
+)
+
+
+@converts("MatMulIntegerToFloat", domain=MICROSOFT)
+def matmul_integer_to_float(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero_point: Value | None = None,
+    b_zero_point: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = scaled_product(a, a_scale, a_zero_point, b, b_scale, b_zero_point)
+    return (y if bias is None else y + bias).astype(a_scale.dtype)
+
+
+@converts("DynamicQuantizeMatMul", domain=MICROSOFT)
+def dynamic_quantize_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero_point: Value | None = None, bias: Value | None = None
+) -> Value:
+    quantized, scale, zero_point = dynamic_quantize_linear(a)
+    return matmul_integer_to_float(quantized, b, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+@converts("QAttention", domain=MICROSOFT, forwards_to=attend_to_projections)
+def quantized_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    w_scale: Value,
+    mask: Value | None = None,
+    x_zero_point: Value | None = None,
+    w_zero_point: Value | None = None,
+    past: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    y = matmul_integer_to_float(x, weights, x_scale, w_scale, x_zero_point, w_zero_point, bias)
+    return attend_to_projections(y, mask, past, None, **attributes)
+
+
+@converts("QEmbedLayerNormalization", domain=MICROSOFT)
+def quantized_embed_layer_normalization(
+    tokens: Value, segments: Value | None = None, *given: Value | None, epsilon: float = 1e-12
+) -> tuple[Value, ...]:
+    """After five tables and the mask come the tables' scales, and then their zero points."""
+    tables = [
+        None if codes is None or scale is None else decoded(kept_packed(codes, -1), scale, zero)
+        for codes, scale, zero in zip(given[:5], given[6:11], given[11:], strict=True)
+    ]
+    return embed_layer_normalization(tokens, segments, *tables, given[5], epsilon=epsilon)
+
+
+@converts("QGemm", domain=MICROSOFT)
+def quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero_point: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero_point: Value,
+    c: Value | None = None,
+    y_scale: Value | None = None,
+    y_zero_point: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    sums = ops.integer_matmul(
+        a.T if transA else a, b.T if transB else b, a_zero_point, b_zero_point
+    )
+    y = widen(sums if c is None else sums + c) * (a_scale * b_scale * alpha)
+    return y if y_scale is None else quantize_linear(y, y_scale, y_zero_point)
+
+
+def _unpacked(packed: Value, bits: int) -> Value:
+    """The fields of each byte on the last axis, lowest first."""
+    shifts = ops.arange(0, 8, bits, dtype=np.uint8)
+    return ops.flatten((packed[..., None] >> shifts) & ((1 << bits) - 1), -2)
+
+
+def _by_column(rows: Value) -> Value:
+    """Transposed also in memory, so that it lies as the packed weights do."""
+    return movement.Arrange(Format.row_major(2))(rows.T)
+
+
+def _in_rows(x: Value, name: str, rows: int, length: Size) -> Value:
+    if x.size != rows * length:
+        raise ShapeError(f"{name} {x.shape} must hold {rows} rows of {length}")
+    return x.reshape(rows, length)
+
+
+@converts("MatMulNBits", domain=MICROSOFT)
+def matmul_n_bits(
+    a: Value,
+    packed: Value,
+    scales: Value,
+    zero_points: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Value:
+    """`accuracy_level` permits coarser arithmetic than a's, which is never used here."""
+    bits, blocks = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError), ceil_divide(K, block_size)
+
+    def per_element(per_block: Value) -> Value:
+        if groups is None:
+            return widen(ops.repeat(_by_column(per_block), block_size, 0)[:K])
+        return widen(ops.take(_by_column(per_block), groups[:K], 0))
+
+    middle: Value | int = 1 << (bits - 1)
+    if zero_points is not None and dtypes.is_float(zero_points.dtype):
+        middle = per_element(_in_rows(zero_points, "the zero points", N, blocks))
+    elif zero_points is not None:
+        rows = _in_rows(zero_points, "the zero points", N, ceil_divide(blocks * bits, 8))
+        middle = per_element(_unpacked(rows, bits)[:, :blocks])
+    codes = _unpacked(_in_rows(packed, "the weights", N, blocks * block_size * bits // 8), bits)
+    centered = widen(ops.keep_packed(codes[:, :K].T, bits)) - middle
+    y = a @ (centered * per_element(_in_rows(scales, "the scales", N, blocks))).astype(a.dtype)
+    return y if bias is None else y + bias
+
+
+@converts("MatMulBnb4", domain=MICROSOFT)
+def matmul_bnb4(
+    a: Value, packed: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int
+) -> Value:
+    """The blocks run on from row to row, and a byte holds its first code in its upper half."""
+    codes = ops.flatten(ops.stack([packed >> 4, packed & 15], -1))[: N * K].reshape(N, K)
+    table = choose("quant_type", quant_type, {0: _FP4, 1: _NF4})
+    factors = ops.repeat(ops.flatten(scales), block_size, 0)[: N * K].reshape(N, K).T
+    return a @ (looked_up(table, ops.keep_packed(codes.T, 4)) * factors).astype(a.dtype)
+
+
+@converts("GatherBlockQuantized", domain=MICROSOFT)
+def gather_block_quantized(
+    table: Tensor,
+    indices: Value,
+    scales: Value,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    if isinstance(table, Value):  # bytes, which hold unsigned fields along the last axis
+        bits = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError)
+        codes = ops.keep_packed(_unpacked(table, bits), bits)
+        if isinstance(zero_points, Value):
+            zero_points = _unpacked(zero_points, bits)[..., : scales.shape[-1]]
+        else:
+            zero_points = ops.full((), 1 << (bits - 1))
+    else:
+        codes = kept_packed(table, -1)
+    weights = decoded(codes, scales, zero_points, quantize_axis, block_size)
+    return ops.take(weights, indices, gather_axis).astype(scales.dtype)
+
+
+@converts("DynamicQuantizeLSTM", domain=MICROSOFT, forwards_to=layer)
+def dynamic_quantize_lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *quantization: Value,
+    input_forget: int = 0,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    """Only the weights are quantised: the activations keep their precision."""
+
+    def matrix(codes: Value, scale: Value, zero_point: Value) -> Value:
+        scale, zero_point = (p.reshape(codes.shape[0], 1, -1) for p in (scale, zero_point))
+        return ops.swapaxes(decoded(kept_packed(codes, -1), scale, zero_point), 1, 2)
+
+    matrices = matrix(weights, *quantization[:2]), matrix(recurrence, *quantization[2:])
+    others = bias, lengths, initial_h, initial_c, peepholes
+    return lstm(x, *matrices, *others, input_forget=input_forget, **attributes)
+
+
+def _on_real_numbers(op: Callable[..., Value], operands: int, given: tuple[Any, ...]) -> Tensor:
+    """`given` has each operand with its scale and zero point, and then those of the result."""
+    y = op(*(decoded(*given[3 * n : 3 * n + 3]) for n in range(operands)))
+    scale, zero_point = given[3 * operands], (*given, None)[3 * operands + 1]
+    return quantize_linear(
+        y, scale, ops.zeros((), given[0].dtype) if zero_point is None else zero_point
+    )
+
+
+@converts("QLinearAdd", domain=MICROSOFT)
+def qlinear_add(*given: Value | None) -> Tensor:
+    return _on_real_numbers(ops.add, 2, given)
+
+
+@converts("QLinearMul", domain=MICROSOFT)
+def qlinear_mul(*given: Value | None) -> Tensor:
+    return _on_real_numbers(ops.multiply, 2, given)
+
+
+@converts("QLinearSigmoid", domain=MICROSOFT)
+def qlinear_sigmoid(*given: Value | None) -> Tensor:
+    return _on_real_numbers(ops.sigmoid, 1, given)
+
+
+@converts("QLinearLeakyRelu", domain=MICROSOFT)
+def qlinear_leaky_relu(*given: Value | None, alpha: float = 0.01) -> Tensor:
+    return _on_real_numbers(lambda x: ops.leaky_relu(x, alpha), 1, given)
+
+
+@converts("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(*given: Value | None, axis: int = -1, opset: int) -> Tensor:
+    """`opset` is an attribute here: that of the Softmax which it stands for."""
+    return _on_real_numbers(lambda x: activations.softmax(x, axis=axis, opset=opset), 1, given)
+
+
+@converts("QLinearWhere", domain=MICROSOFT)
+def qlinear_where(condition: Value, *given: Value | None) -> Tensor:
+    return _on_real_numbers(lambda a, b: ops.where(condition, a, b), 2, given)
+
+
+@converts("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(scale: Value, zero_point: Value, *given: Value | None, axis: int) -> Tensor:
+    operands = (*given, scale, zero_point)
+    return _on_real_numbers(lambda *parts: ops.concatenate(parts, axis), len(given) // 3, operands)
+
+
+def _pooled(pool: Callable[[Value], Value], channels_last: int, given: tuple[Any, ...]) -> Tensor:
+    axis = -1 if channels_last else 1
+    return _on_real_numbers(
+        lambda x: ops.moveaxis(pool(ops.moveaxis(x, axis, 1)), 1, axis), 1, given
+    )
+
+
+@converts("QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_global_average_pool(*given: Value | None, channels_last: int = 0) -> Tensor:
+    return _pooled(spatial.global_average_pool, channels_last, given)
+
+
+@converts("QLinearAveragePool", domain=MICROSOFT, forwards_to=spatial.average_pool)
+def qlinear_average_pool(*given: Value | None, channels_last: int = 0, **attributes: Any) -> Tensor:
+    return _pooled(lambda x: spatial.average_pool(x, **attributes), channels_last, given)

@@ -1,0 +1,297 @@
+"""Operators that read an image between its pixels."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+from functools import reduce
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.errors import ModelError, ShapeError
+from anydnn.expr import size as sizes_
+from anydnn.expr.size import Size, count, same
+from anydnn.graph import compute
+from anydnn.graph.compute import widen
+from anydnn.graph.leaves import as_value
+from anydnn.graph.node import Value
+from anydnn.onnx.importing.converters.spatial import geometry, taps_of
+from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_array, as_sizes
+from anydnn.onnx.registry import choose, converts
+from anydnn.ops import spatial
+from anydnn.ops.channels import per_channel
+from anydnn.ops.resampling import Sources, check_mode, filter_along, nearest_along, sample_terms
+from anydnn.ops.shapes import along, normalize_axes
+from anydnn.tensor import dtype as dtypes
+
+Ratio = tuple[Size, Size]
+
+_ROUNDINGS = {name: name for name in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")}
+_MODES = {"bilinear": "linear", "bicubic": "cubic"}
+_FINEST_RATIO = 1 << 12
+
+
+def _intended(number: float) -> Fraction:
+    """The simple ratio that was rounded to this float32, so that 0.7 of 10 is 7 and not 6."""
+    simple = Fraction(number).limit_denominator(_FINEST_RATIO)
+    return simple if np.float32(simple) == np.float32(number) else Fraction(number)
+
+
+def _sources(transformation: str, old: Size, new: Size, scale: Ratio) -> Sources:
+    p, q = scale
+    match transformation:
+        case "half_pixel":
+            return Sources(new, 2 * q, q - p, 2 * p)
+        case "pytorch_half_pixel":
+            return Sources(new, 2 * q, q - p if new > 1 else 0, 2 * p)
+        case "half_pixel_symmetric":
+            return Sources(new, 2 * q, (old - 1) * p - (new - 1) * q, 2 * p)
+        case "tf_half_pixel_for_nn":
+            return Sources(new, 2 * q, q, 2 * p)
+        case "asymmetric":
+            return Sources(new, q, 0, p)
+        case "align_corners":
+            return Sources(new, old - 1, 0, sizes_.maximum(new - 1, 1))
+    raise ModelError(f"the coordinate_transformation_mode {transformation!r} is unknown")
+
+
+def _cropping_sources(old: Size, new: Size, start: float, end: float) -> Sources:
+    unit = math.lcm(_intended(start).denominator, _intended(end).denominator)
+    low, high = (int(_intended(side) * unit) * (old - 1) for side in (start, end))
+    if new > 1:
+        return Sources(new, high - low, low * (new - 1), unit * (new - 1))
+    return Sources(new, 0, low + high, 2 * unit)
+
+
+def _scaled(old: Size, scale: float) -> tuple[Size, Ratio]:
+    p, q = _intended(scale).as_integer_ratio()
+    if scale * _FINEST_RATIO % 1 == 0:
+        return old * p // q, (p, q)
+    # The scale was rounded, maybe from a ratio too fine to be recognised. onnxruntime's product in
+    # float32 mostly undoes that, and where it falls short of a simple ratio's, that one was meant.
+    (product,) = as_sizes(as_value(old).astype(dtypes.float32) * scale)
+    return sizes_.maximum(product, old * p // q), (p, q)
+
+
+def _targets(old: Sizes, scales: Floats, sizes: Sizes, policy: str) -> list[tuple[Size, Ratio]]:
+    """Each resized axis's new size and scale."""
+    if bool(scales) == bool(sizes) or len(scales or sizes) != len(old):
+        raise ModelError(
+            f"it needs {len(old)} scales or else as many sizes, got {scales} and {sizes}"
+        )
+    if not all(0 < scale < math.inf for scale in scales):
+        raise ShapeError(f"the scales {scales} must be positive")
+    if scales:
+        return list(map(_scaled, old, scales))
+    direction = choose(
+        "keep_aspect_ratio_policy", policy, {"stretch": 0, "not_larger": -1, "not_smaller": 1}
+    )
+    if not direction:
+        return [(new, (new, size)) for new, size in zip(sizes, old, strict=True)]
+    p, q = sizes[0], old[0]
+    for new, size in zip(sizes, old, strict=True):
+        if (new * q - p * size) * direction > 0:
+            p, q = new, size
+    return [((2 * size * p + q) // (2 * q), (p, q)) for size in old]
+
+
+@converts("Resize")
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Floats | None = None,
+    sizes: Sizes | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Value:
+    check_mode(mode := _MODES.get(mode, mode))
+    transformation = coordinate_transformation_mode
+    rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
+    if opset < 11 and roi is not None:  # the second input was the scales then
+        transformation, scales = "asymmetric", as_array(roi).tolist()
+    elif opset < 11:
+        transformation = "asymmetric"
+    chosen = normalize_axes(axes or None, x.ndim)
+    is_crop = transformation == "tf_crop_and_resize"
+    region = (
+        as_array(roi).reshape(2, len(chosen)).T.tolist() if is_crop and roi is not None else None
+    )
+    olds = [x.shape[axis] for axis in chosen]
+    targets = _targets(olds, scales or [], sizes or [], keep_aspect_ratio_policy)
+    if scales and not is_crop and [new for new, _ in targets] == olds:
+        return x  # whatever the scales, as in onnxruntime and PyTorch
+    y, is_inside = x if mode == "nearest" else widen(x), ops.full((), True)
+    for number, (axis, old, (new, (p, q))) in enumerate(zip(chosen, olds, targets, strict=True)):
+        start, end = region[number] if region else (0, 1)
+        # A filter would read an unchanged axis's neighbours, even other samples, at weight zero.
+        if (same(p, q) if mode == "nearest" else p == q) and (start, end) == (0, 1):
+            continue
+        if is_crop:
+            sources = _cropping_sources(old, new, start, end)
+            places = along(sources.numerators(), axis, x.ndim)
+            is_inside &= (places >= 0) & (places <= (old - 1) * sources.divisor)
+        else:
+            sources = _sources(transformation, old, new, (p, q))
+        if mode == "nearest":
+            y = nearest_along(
+                y, axis, sources, rounding if opset >= 11 else "floor" if p >= q else "ceil"
+            )
+        else:
+            stretch = (q, p) if antialias and p < q else (1, 1)
+            y = filter_along(y, axis, sources, mode, cubic_coeff_a, stretch, bool(exclude_outside))
+    y = ops.where(is_inside, y, extrapolation_value) if is_crop else y
+    return (y if dtypes.is_float(x.dtype) or mode == "nearest" else ops.round(y)).astype(x.dtype)
+
+
+@converts("Upsample")
+def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
+    return resize(x, None, scales, mode=mode, opset=10)
+
+
+@converts("GridSample")
+def grid_sample(
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    return ops.grid_sample(x, grid, _MODES.get(mode, mode), padding_mode, bool(align_corners))
+
+
+@converts("RoiAlign")
+def roi_align(
+    x: Value,
+    rois: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+    opset: int,
+) -> Value:
+    shifts = {"half_pixel": 0.5 if opset >= 16 else 0, "output_half_pixel": 0}
+    shift = choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
+    corners = (widen(rois) * spatial_scale - shift)[:, None, None, None, None]
+    # The samples lie on the axes (region, bin y, bin x, sample y, sample x).
+    places, is_sample, total = [], ops.full((), True), ops.full((), 1.0)
+    for axis, bins in enumerate((output_height, output_width)):
+        start = corners[..., 1 - axis]
+        length = corners[..., 3 - axis] - start
+        length = length if shift else ops.maximum(length, 1)
+        samples = (
+            ops.full((), float(sampling_ratio)) if sampling_ratio > 0 else ops.ceil(length / bins)
+        )
+        (most,) = as_sizes(ops.maximum(ops.max(samples), 1))
+        sample = along(ops.arange(most, dtype="float32"), 3 + axis, 5)
+        within = along(ops.arange(bins), 1 + axis, 5) + (sample + 0.5) / ops.maximum(samples, 1)
+        places.append(start + within * length / bins)
+        is_sample, total = is_sample & (sample < samples), total * ops.maximum(samples, 1)
+    is_near = reduce(
+        ops.logical_and,
+        ((at >= -1) & (at <= size) for at, size in zip(places, x.shape[2:], strict=True)),
+    )
+    places = [ops.clip(at, 0, size - 1) for at, size in zip(places, x.shape[2:], strict=True)]
+    picked = along(compute.check_index(images, x.shape[0]), 0, 5)
+    terms = sample_terms(x, picked, places, outside="border")
+    if choose("mode", mode, {"avg": True, "max": False}):
+        y = ops.sum(
+            ops.where((is_near & is_sample)[..., None], reduce(ops.add, terms), 0)
+            / total[..., None],
+            (3, 4),
+        )
+    else:  # as the standard has it, the greatest weighted corner, not the greatest sample
+        greatest = ops.where(is_near[..., None], reduce(ops.maximum, terms), 0)
+        y = ops.max(ops.where(is_sample[..., None], greatest, -math.inf), (3, 4))
+        y = ops.where(y == -math.inf, 0, y)
+    return ops.moveaxis(y, 3, 1).astype(x.dtype)
+
+
+@converts("MaxRoiPool")
+def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    scaled = widen(rois[:, 1:]) * spatial_scale
+    corners = ops.trunc(scaled + ops.sign(scaled) * 0.5).astype(dtypes.int64)
+    y, is_empty = ops.take(x, rois[:, 0].astype(dtypes.int64), 0), ops.full((), False)
+    for axis, bins in zip((2, 3), pooled_shape, strict=True):
+        start = along(corners[:, 3 - axis], 0, 4)
+        length = ops.maximum(along(corners[:, 5 - axis], 0, 4) - start + 1, 1)
+        number = along(ops.arange(bins), axis, 4)
+        low = ops.maximum(start + number * length // bins, 0)
+        high = ops.minimum(start - (-(number + 1) * length) // bins, x.shape[axis])
+        place = along(ops.arange(x.shape[axis]), axis + 1, 5)
+        is_inside = (place >= ops.expand_dims(low, axis + 1)) & (
+            place < ops.expand_dims(high, axis + 1)
+        )
+        y = ops.max(ops.where(is_inside, ops.expand_dims(y, axis), -math.inf), axis + 1)
+        is_empty = is_empty | (high <= low)
+    return ops.where(is_empty, 0, y)
+
+
+@converts("DeformConv")
+def deform_conv(
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    offset_group: int = 1,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Value:
+    taps = taps_of(weights, kernel_shape)
+    stride, padding, dilation = geometry(x, taps, "NOTSET", pads, strides, dilations)
+    (batch, features, *extents), rank, outputs = x.shape, spatial.spatial_rank(x), offsets.shape[2:]
+    # The samples lie on the axes (image and offset group, taps..., outputs...).
+    images, depth = batch * offset_group, 1 + 2 * rank
+    shifts = ops.moveaxis(widen(offsets).reshape(images, *taps, rank, *outputs), 1 + rank, 0)
+    places = [
+        along(ops.arange(taps[axis]) * dilation[axis], 1 + axis, depth)
+        + along(ops.arange(outputs[axis]) * stride[axis] - padding[axis][0], 1 + rank + axis, depth)
+        + shifts[axis]
+        for axis in range(rank)
+    ]
+    grouped = x.reshape(images, features // offset_group, *extents)
+    samples = reduce(ops.add, sample_terms(grouped, along(ops.arange(images), 0, depth), places))
+    samples = samples if mask is None else samples * mask.reshape(images, *taps, *outputs, 1)
+    inner = features // group * count(taps)
+    columns = (
+        ops.moveaxis(samples, -1, 1).reshape(batch, group, inner, count(outputs)).astype(x.dtype)
+    )
+    y = (weights.reshape(group, -1, inner) @ columns).reshape(batch, weights.shape[0], *outputs)
+    return y if bias is None else y + per_channel("bias", bias, y)
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    limit: Size = 0,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    if center_point_box:
+        centers, halves = boxes[..., :2], boxes[..., 2:] * 0.5
+        boxes = ops.concatenate([centers - halves, centers + halves], -1)
+    overlap = 0.0 if iou_threshold is None else iou_threshold.reshape(())
+    least = -math.inf if score_threshold is None else score_threshold.reshape(())
+    return ops.non_max_suppression(boxes, scores, overlap, least, limit)

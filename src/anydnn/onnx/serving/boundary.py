@@ -1,0 +1,197 @@
+"""Inputs and outputs that are not ordinary tensors, as ordinary tensors.
+
+A narrow type crosses in the type that carries it. A sequence or an optional comes in as its
+elements end to end, with a vector of their shapes that the program is specialised on; it goes out
+as one tensor for each element, with their count.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from anydnn.errors import InputError, ModelError, UnsupportedError
+from anydnn.graph import movement
+from anydnn.graph.leaves import constant
+from anydnn.graph.node import Label, Value, labelled
+from anydnn.graph.topology import Port
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.feed import converted
+from anydnn.network.runner import Build
+from anydnn.network.store import WeightStore
+from anydnn.onnx.importing.importer import import_graph
+from anydnn.onnx.importing.items import (
+    STRING,
+    Item,
+    as_strings,
+    carrier_of,
+    digests_of,
+    numbers_of,
+    typed_as,
+)
+from anydnn.onnx.reading.parsing import Body
+from anydnn.onnx.reading.tensors import NOT_A_TENSOR, tensor_port
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array
+
+_ABSENT = -1
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """One input or output of a model."""
+
+    element: Port
+    is_sequence: bool = False
+    is_optional: bool = False
+
+    @staticmethod
+    def of(declaration: ValueInfoProto) -> Crossing:
+        declared = declaration.type
+        if is_optional := declared.HasField("optional_type"):
+            declared = declared.optional_type.elem_type
+        if is_sequence := declared.HasField("sequence_type"):
+            declared = declared.sequence_type.elem_type
+        element = tensor_port(declaration.name, declared)
+        if element.dtype == STRING and (is_sequence or is_optional):
+            raise UnsupportedError(f"{element.name!r}: strings can only be in plain tensors")
+        return Crossing(element, is_sequence, is_optional)
+
+    @property
+    def name(self) -> str:
+        return self.element.name
+
+    @property
+    def is_tensor(self) -> bool:
+        return not (self.is_sequence or self.is_optional)
+
+    @property
+    def port(self) -> Port:
+        """As the model declares it."""
+        return self.element if self.is_tensor else Port(self.name, NOT_A_TENSOR, None)
+
+    @property
+    def _layout(self) -> str:
+        return f"{self.name} (layout)"
+
+    @property
+    def _digests(self) -> str:
+        return f"{self.name} (digests)"
+
+    def carriers(self) -> list[Port]:
+        """The inputs that a program has for this one."""
+        if self.element.dtype == NOT_A_TENSOR:
+            raise UnsupportedError(f"the input {self.name!r} is not declared as made of tensors")
+        carrier = carrier_of(self.element.dtype)
+        if self.is_tensor:
+            return [replace(self.element, dtype=carrier)]
+        return [Port(self.name, carrier, (None,)), Port(self._layout, dtypes.int64, (None,))]
+
+    def encode(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if self.name not in feed and not self.is_optional:
+            return {}
+        given, dtype = feed.get(self.name), self.element.dtype
+        if dtype == STRING:
+            return {self.name: digests_of(as_strings(self.name, given))}
+        if self.is_tensor:
+            return {self.name: given if dtype in dtypes.ALL else self._carried(given)}
+        if self.is_sequence and not (
+            isinstance(given, Sequence) or (given is None and self.is_optional)
+        ):
+            raise InputError(
+                f"the input {self.name!r} must be a list of arrays, not {type(given).__name__}"
+            )
+        arrays = [
+            self._carried(x)
+            for x in ([] if given is None else given if self.is_sequence else [given])
+        ]
+        layout = [
+            _ABSENT if given is None else len(arrays),
+            *(n for x in arrays for n in (x.ndim, *x.shape)),
+        ]
+        joined = np.concatenate(arrays, None) if arrays else np.zeros(0, carrier_of(dtype))
+        return {self.name: joined, self._layout: np.array(layout, np.int64)}
+
+    def _carried(self, given: Any) -> Array:
+        what, dtype = f"the input {self.name!r}", self.element.dtype
+        if dtype in dtypes.ALL:
+            return converted(what, given, dtype)
+        if getattr(given, "dtype", None) == dtype:
+            return np.asarray(given).astype(carrier_of(dtype))
+        try:
+            wide = converted(what, given, carrier_of(dtype))
+        except InputError as error:
+            raise InputError(str(error).replace(f"be {carrier_of(dtype)}", f"be {dtype}")) from None
+        narrowed = wide.astype(dtype).astype(wide.dtype)
+        is_float = dtypes.is_float(wide.dtype)
+        if (
+            lost := np.isfinite(narrowed) < np.isfinite(wide) if is_float else narrowed != wide
+        ).any():
+            raise InputError(f"{what} must be {dtype}, which cannot hold its value {wide[lost][0]}")
+        return narrowed
+
+    def unpack(self, inputs: Mapping[str, Value], trace: Trace) -> Item:
+        if self.is_tensor:
+            return typed_as(inputs[self.name], self.element.dtype)
+        layout = iter(trace.read_array(inputs[self._layout]).tolist())
+        length, start, elements = next(layout), 0, []
+        for _ in range(length):
+            shape = list(islice(layout, next(layout)))
+            elements.append(
+                movement.narrow(inputs[self.name], 0, start, math.prod(shape)).reshape(shape)
+            )
+            start += math.prod(shape)
+        return None if length == _ABSENT else elements if self.is_sequence else elements[0]
+
+    def pack(self, item: Item) -> dict[str, Value]:
+        if item is None:
+            return {self._layout: constant(_ABSENT)}
+        if not isinstance(item, list):
+            return {self._digests if item.dtype == STRING else self.name: numbers_of(item)}
+        return {self._layout: constant(len(item))} | {
+            f"{self.name} ({n})": x for n, x in enumerate(item)
+        }
+
+    def decode(self, results: Mapping[str, Any], texts: Mapping[int, str] = {}) -> Any:
+        """`texts` has the string for each digest."""
+        if self._digests in results:
+            if not texts:
+                raise ModelError(f"the output {self.name!r} holds strings, but is not so declared")
+            digests = np.asarray(results[self._digests])
+            return np.array([texts[x] for x in digests.flat], object).reshape(digests.shape)
+        if self.name not in results:
+            length = int(np.asarray(results[self._layout]))
+            return (
+                None
+                if length == _ABSENT
+                else [results[f"{self.name} ({n})"] for n in range(length)]
+            )
+        is_narrow = self.element.dtype not in (*dtypes.ALL, NOT_A_TENSOR, STRING)
+        return (
+            np.asarray(results[self.name]).astype(self.element.dtype)
+            if is_narrow
+            else results[self.name]
+        )
+
+
+def interface(
+    body: Body, weights: WeightStore, entries: Sequence[Crossing], exits: Sequence[Crossing]
+) -> tuple[list[Port], Build]:
+    """What a Runner needs: the inputs of the programs, and what builds the graph from them."""
+
+    def build(trace: Trace, inputs: Mapping[str, Value]) -> Graph:
+        items = {}
+        for entry in entries:
+            with labelled(Label(entry.name, "input_layout")):
+                items[entry.name] = entry.unpack(inputs, trace)
+        results, updates = import_graph(body, weights, trace, items)
+        outputs = {name: x for exit in exits for name, x in exit.pack(results[exit.name]).items()}
+        return trace.finish(outputs, updates)
+
+    return [port for entry in entries for port in entry.carriers()], build

@@ -1,0 +1,289 @@
+"""Gives a model a new classifier: in place of its last layer, or after its first output."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper, numpy_helper
+
+from anydnn.errors import InputError, ModelError
+from anydnn.onnx.reading.parsing import opsets_of
+from anydnn.onnx.reading.tensors import tensor_port
+from anydnn.onnx.serving.editing import Draft
+from anydnn.tensor.dtype import Array, is_float
+
+_LAYERS = ("Gemm", "MatMul", "Conv")
+_RESHAPING = ("Flatten", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "Expand")
+_QUANTISING = ("QuantizeLinear", "DequantizeLinear")
+_PASSING = (
+    *("Identity", "Cast", "CastLike", "Dropout", "Relu", "Neg", "GlobalAveragePool", "ReduceMean"),
+    *(*_RESHAPING, *_QUANTISING),
+)
+_EXPONENTIAL = ("Exp", "Softmax", "LogSoftmax", "Sigmoid", "Softplus", "Tanh")
+_ON_EXPONENTIALS = ("Log", "Reciprocal", "ReduceSum", "ReduceLogSum", "Clip", "LpNormalization")
+_OVER_CLASSES = ("ReduceMax", "ReduceLogSumExp")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Max")
+_ABOUT_CLASSES = (
+    *("labels", "names", "id2label", "label2id", "label_names", "class_names", "classes"),
+    *("categories", "idx_to_class", "class_to_idx", "num_labels", "num_classes", "nc"),
+    "character",  # the alphabet of a text recogniser of PaddleOCR
+)
+"""Keys of the metadata that describe the old head."""
+
+
+class _Kind(Enum):
+    """What a value after the last layer is."""
+
+    SCORES = auto()
+    PEAK = auto()
+    """One number for all of a sample's classes."""
+    EXPONENTIAL = auto()
+    """Some part of a softmax or a sigmoid."""
+
+
+def _initial(shape: list[int], inputs: int, dtype: Any, random: np.random.Generator) -> Array:
+    return (random.uniform(-1, 1, shape) / math.sqrt(inputs)).astype(dtype)
+
+
+def _check_classes(classes: int) -> None:
+    if not isinstance(classes, int | np.integer) or classes < 1:
+        raise InputError(f"the number of classes must be a whole number from 1, got {classes!r}")
+
+
+def _forget_classes(draft: Draft) -> None:
+    draft.metadata = {k: v for k, v in draft.metadata.items() if k.lower() not in _ABOUT_CLASSES}
+
+
+def _weight_behind(draft: Draft, name: str, through: Collection[str] = ()) -> Array | None:
+    if name in draft.weights or (node := draft.producer(name)) is None:
+        return draft.weights.get(name)
+    if node.op_type == "Constant":
+        value = helper.get_attribute_value(node.attribute[0])
+        return numpy_helper.to_array(value) if node.attribute[0].HasField("t") else np.array(value)
+    if node.op_type not in ("Identity", "Transpose", *_QUANTISING, *through):
+        return None
+    if (behind := _weight_behind(draft, node.input[0], through)) is None:
+        return None
+    if node.op_type == "DequantizeLinear":
+        scale = _weight_behind(draft, node.input[1])
+        return None if scale is None else np.zeros(behind.shape, scale.dtype)
+    return behind.T if node.op_type == "Transpose" else behind
+
+
+def _computed_from(draft: Draft, names: Collection[str]) -> set[str]:
+    """From their contents, and not from their shapes alone."""
+    found, known = set(names), 0
+    while known < len(found):  # The file may list its nodes in any order.
+        known = len(found)
+        for node in draft.graph.node:
+            has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
+            read = (
+                node.input[:1] if node.op_type in ("Reshape", "Expand", "CastLike") else node.input
+            )
+            if node.op_type not in ("Shape", "Size") and (has_subgraph or found.intersection(read)):
+                found.update(filter(None, node.output))
+    return found
+
+
+def _kind_of(node: NodeProto, operands: Sequence[_Kind]) -> _Kind | None:
+    """None for what is no part of a classifier's end, as a normalisation or a SiLU is not."""
+    operator = node.op_type
+    if operator in _PASSING:
+        return operands[0]
+    if operator in _EXPONENTIAL:
+        return _Kind.EXPONENTIAL
+    if operator in _OVER_CLASSES:
+        return _Kind.PEAK
+    if operator in (*_ARITHMETIC, *_ON_EXPONENTIALS) and _Kind.SCORES not in operands:
+        return _Kind.EXPONENTIAL if _Kind.EXPONENTIAL in operands else _Kind.PEAK
+    is_shift = operator in ("Add", "Sub") and operands.count(_Kind.SCORES) == 1
+    return _Kind.SCORES if is_shift or (operator in _ARITHMETIC and len(operands) == 1) else None
+
+
+class _Head:
+    """The linear layer behind the first output, and the nodes from there to that output."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self._output = draft, draft.graph.output[0].name
+        inputs = {port.name for port in draft.graph.input} - draft.weights.keys()
+        self._data = _computed_from(draft, inputs)
+        self._kinds: dict[str, _Kind] = {}
+        self.after: list[NodeProto] = []
+        self.biases: list[tuple[NodeProto, int]] = []
+        self._walk()
+        ends = [node for node in self.after if node.op_type not in _PASSING][-1:]
+        if self._kinds[self._output] is _Kind.PEAK or (ends and ends[0].op_type == "Tanh"):
+            raise self._refusal(ends[0])
+
+    def _walk(self) -> None:
+        waiting = [self._output]
+        while waiting:
+            if (name := waiting[-1]) in self._kinds:
+                waiting.pop()
+                continue
+            node = self._draft.producer(name)
+            if node is None or name not in self._data:
+                raise self._refusal(node)
+            weight = _weight_behind(self._draft, node.input[1]) if node.op_type in _LAYERS else None
+            if weight is not None and not self._kinds:
+                self.layer, self.weight, self._kinds[name] = node, weight, _Kind.SCORES
+                is_first = node.op_type == "Conv" or _options(node).get("transB")
+                self.axis = 0 if is_first else -1
+                self.classes = weight.shape[self.axis]
+                continue
+            known = (*_PASSING, *_EXPONENTIAL, *_ON_EXPONENTIALS, *_OVER_CLASSES, *_ARITHMETIC)
+            if node.op_type not in known:
+                raise self._refusal(node)
+            read = node.input[:1] if node.op_type in _PASSING else node.input
+            operands = [operand for operand in read if operand in self._data]
+            if unknown := [operand for operand in operands if operand not in self._kinds]:
+                waiting += unknown
+            else:
+                self._add(node, [self._kinds[operand] for operand in operands])
+
+    def _add(self, node: NodeProto, operands: Sequence[_Kind]) -> None:
+        if not operands or (kind := _kind_of(node, operands)) is None:
+            raise self._refusal(node)
+        for place, name in enumerate(node.input if node.op_type in _ARITHMETIC else ()):
+            if (array := _weight_behind(self._draft, name, ("Cast", *_RESHAPING))) is None:
+                continue
+            if (node.op_type, kind, array.size) == ("Add", _Kind.SCORES, self.classes):
+                self.biases.append((node, place))
+            elif array.size > 1:
+                raise self._refusal(node)
+        self._kinds[node.output[0]] = kind
+        self.after.append(node)
+
+    def _refusal(self, node: NodeProto | None) -> ModelError:
+        end = f"a {node.op_type} node" if node else "no node"
+        return ModelError(
+            f"the output {self._output!r} comes from {end}, not from a linear layer; "
+            "add_head gives an encoder a classifier"
+        )
+
+    def trailing_axes(self, node: NodeProto) -> int:
+        """How many axes follow the classes' where this node adds a bias."""
+        before = self.after[: self.after.index(node)] if node is not self.layer else None
+        if before is None or any(other.op_type in _RESHAPING for other in before):
+            return 0
+        return self.weight.ndim - 2 if self.layer.op_type == "Conv" else 0
+
+
+def _options(node: NodeProto) -> dict[str, Any]:
+    return {a.name: helper.get_attribute_value(a) for a in node.attribute}
+
+
+def _resize(draft: Draft, node: NodeProto, place: int, old: int, new: int, first: int = 1) -> None:
+    """Changes the number of classes in a shape that the node reads, after the batch's size."""
+    name = node.input[place]
+    if (sizes := _weight_behind(draft, name)) is not None:
+        if (found := np.flatnonzero(sizes.ravel()[first:] == old)).size:
+            sizes = sizes.copy()
+            sizes.flat[first + found[0]] = new
+            draft.replace_weight(node, place, sizes)
+    elif (maker := draft.producer(name)) and maker.op_type in ("Concat", "Cast", "Unsqueeze"):
+        own = draft.copy_for(node, place)
+        for part in range(len(own.input) if own.op_type == "Concat" else 1):
+            _resize(draft, own, part, old, new, first if part == 0 else 0)
+
+
+def _declare_classes(draft: Draft, head: _Head, classes: int) -> None:
+    following = _computed_from(draft, head.layer.output)
+    for port in draft.graph.output:
+        sizes = list(port.type.tensor_type.shape.dim)
+        usual = sizes[1:] if head.layer.op_type == "Conv" else sizes[::-1]
+        found = [size for size in (*usual, *sizes) if size.dim_value == head.classes]
+        if port.name == draft.graph.output[0].name and not found:
+            found = usual or sizes
+        if found and port.name in following:
+            found[0].dim_value = classes
+    # An exporter's notes on the weights stay, because they tell parameters from buffers.
+    for place, info in reversed(list(enumerate(draft.graph.value_info))):
+        if info.name not in draft.weights or info.name in draft.fresh:
+            del draft.graph.value_info[place]
+
+
+def replace_head(classes: int, seed: int, draft: Draft) -> None:
+    _check_classes(classes)
+    try:
+        head = _Head(draft)
+    except ModelError:
+        if not draft.proto.functions:
+            raise
+        draft.expand_functions()
+        head = _Head(draft)
+    layer, weight, old = head.layer, head.weight, head.classes
+    if _options(layer).get("group", 1) != 1:
+        raise ModelError("the last layer is a grouped convolution, which cannot be replaced")
+    shape = list(weight.shape)
+    shape[head.axis] = classes
+    fresh = _initial(shape, weight.size // old, weight.dtype, np.random.default_rng(seed))
+    draft.fresh.add(draft.replace_weight(layer, 1, fresh))
+    for node, place in [(layer, 2)] * any(layer.input[2:]) + head.biases:
+        zeros = np.zeros((classes, *[1] * head.trailing_axes(node)), weight.dtype)
+        draft.fresh.add(draft.replace_weight(node, place, zeros))
+    for node in head.after:
+        if node.op_type in ("Reshape", "Expand"):
+            _resize(draft, node, 1, old, classes)
+        elif node.op_type in _QUANTISING:  # Its range was the old head's, and it has no gradient.
+            node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
+    _declare_classes(draft, head, classes)
+    _forget_classes(draft)
+
+
+def _pooled(draft: Draft, name: str, rank: int, pooling: str) -> str:
+    """(batch, features) from tokens (batch, tokens, features) or maps (batch, features, ...)."""
+    if rank == 2 or pooling == "none":
+        return name
+    if rank > 3:
+        pooled = draft.add_node("GlobalAveragePool", [name], "head.pooled")
+        return draft.add_node("Flatten", [pooled], "head.features")
+    if pooling == "first":
+        first = draft.add_weight("head.first", np.zeros((), np.int64))
+        return draft.add_node("Gather", [name, first], "head.features", axis=1)
+
+    def mean(x: str, stem: str) -> str:
+        if opsets_of(draft.proto.opset_import)[""] < 18:
+            return draft.add_node("ReduceMean", [x], stem, axes=[1], keepdims=0)
+        axes = draft.add_weight(f"{stem}.axes", np.ones(1, np.int64))
+        return draft.add_node("ReduceMean", [x, axes], stem, keepdims=0)
+
+    if not any(port.name == "attention_mask" for port in draft.graph.input):
+        return mean(name, "head.features")
+    element = draft.graph.output[0].type.tensor_type.elem_type
+    column = draft.add_weight("head.column", np.array([0, 0, 1], np.int64))
+    mask = draft.add_node("Cast", ["attention_mask"], "head.mask", to=element)
+    mask = draft.add_node("Reshape", [mask, column], "head.counted")
+    total = mean(draft.add_node("Mul", [name, mask], "head.masked"), "head.total")
+    return draft.add_node("Div", [total, mean(mask, "head.count")], "head.features")
+
+
+def add_head(classes: int, pooling: str, seed: int, draft: Draft) -> None:
+    _check_classes(classes)
+    if pooling not in ("mean", "first", "none"):
+        raise InputError(f"pooling must be 'mean', 'first' or 'none', not {pooling!r}")
+    output = draft.graph.output[0]
+    port = tensor_port(output.name, output.type)
+    shape = list(port.shape or ())
+    is_map = len(shape) > 3 and pooling != "none"
+    features = shape[1 if is_map else -1] if len(shape) > 1 else None
+    if not isinstance(features, int) or not is_float(port.dtype):
+        raise ModelError(
+            f"a head needs floats with a declared number of features, but the output "
+            f"{port.name!r} is {port.dtype} {port.shape}"
+        )
+    initial = _initial([features, classes], features, port.dtype, np.random.default_rng(seed))
+    weight = draft.add_weight("head.weight", initial)
+    bias = draft.add_weight("head.bias", np.zeros(classes, port.dtype))
+    draft.fresh |= {weight, bias}
+    pooled = _pooled(draft, port.name, len(shape), pooling)
+    product = draft.add_node("MatMul", [pooled, weight], "head.product")
+    logits = draft.add_node("Add", [product, bias], "logits")
+    sizes = [*(shape[:-1] if pooling == "none" else shape[:1]), classes]
+    declared = helper.make_tensor_value_info(logits, output.type.tensor_type.elem_type, sizes)
+    draft.graph.output.insert(0, declared)
+    _forget_classes(draft)

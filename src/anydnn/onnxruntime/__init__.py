@@ -1,0 +1,1 @@
+"""onnxruntime's interface, over Model."""

@@ -1,0 +1,1 @@
+"""What prepares an ONNX file for training."""

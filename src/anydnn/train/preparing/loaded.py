@@ -1,0 +1,158 @@
+"""The forward pass of a Model: the file's own graph, with the changes that training needs."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.errors import InputError, ModelError, UnsupportedError
+from anydnn.graph.node import Value
+from anydnn.graph.topology import Port
+from anydnn.graph.trace import Graph, Trace
+from anydnn.network.feed import Tensor
+from anydnn.network.runner import Runner
+from anydnn.network.store import WeightStore
+from anydnn.onnx.importing import randomness
+from anydnn.onnx.importing.importer import import_graph
+from anydnn.onnx.reading.parsing import Body
+from anydnn.onnx.serving.editing import Draft
+from anydnn.onnx.serving.model import Model
+from anydnn.tensor.layout import Format
+from anydnn.train.forward import Choices, Forward
+from anydnn.train.preparing import lora, sharing, steps, summary, widening
+from anydnn.train.preparing.learnable import find_weights
+from anydnn.train.preparing.logits import with_logits
+from anydnn.train.preparing.ownership import Claim
+from anydnn.train.state import State
+
+
+def restore_parameters(model: Model) -> None:
+    """Makes each parameter of the original network an initializer of its own."""
+    findings = find_weights(model)
+    if sharing.has_functions(model, findings):
+        model.edit(Draft.expand_functions)
+        findings = find_weights(model)
+    if inlined := sharing.inlined_weights(model, findings):
+        model.edit(partial(sharing.hoist, inlined))
+        findings = find_weights(model)
+    if merged := sharing.merged_weights(model.body, findings):
+        model.edit(partial(sharing.separate, merged))
+
+
+class LoadedForward(Forward):
+    def __init__(self, model: Model, choices: Choices, state: State) -> None:
+        body, self._store = model.body, model.store
+        names = [port.name for port in model.inputs]
+        if names != list(body.inputs):
+            raise UnsupportedError("a model that takes a sequence or an optional cannot be trained")
+        self._options = replace(model.options, device=model.device, precision=None)
+        self._activation = choices.activation
+        body = self._choose_weights(model, choices, state)
+        self._declared = model.inputs
+        self._is_narrow = widening.is_for_one_sample(model.inputs)
+        self._can_widen: bool | None = None
+        """None until a batch of more than one comes."""
+        self.inputs = widening.widened_ports(model.inputs) if self._is_narrow else model.inputs
+        self._inference = self._training = steps.with_dropout(body)
+        self._averages: dict[str, str] = {}
+        if choices.batch_norm == "train":
+            self._training, self._averages = steps.with_batch_statistics(
+                self._inference, set(self._store.names)
+            )
+        self.statistics = list(self._averages)
+        derived = {*self._claim.ties, *self._claim.adapters}
+        self.saved = [name for name in model.weight_names if name not in derived]
+        self.saved.append(_seed_random_nodes(self._store, choices.seed))
+        for step in body.steps:
+            if step.operator == "Conv" and step.inputs[1] in self.weights:
+                rank = len(self._store.layout(step.inputs[1]).shape)
+                self._store.arrange(step.inputs[1], Format.channels_last(rank))
+
+    def _choose_weights(self, model: Model, choices: Choices, state: State) -> Body:
+        body, arrays = model.body, model.weights
+        findings = find_weights(model)
+        learnable = [name for name in findings.learnable if name in arrays]
+        if findings.quantised and not learnable and choices.trainable is None:
+            raise ModelError(
+                "the model has no learnable weights, because it is quantised. "
+                "Start from its float export, or give it a head to train with add_head"
+            )
+        chosen = choices.selected(learnable, list(arrays))
+        copies = sharing.transposed_copies({name: arrays[name] for name in chosen})
+        ties = [steps.computing(copy, ops.transpose, name) for copy, name in copies.items()]
+        body = steps.with_computed_weights(body, ties)
+        self.weights = chosen = [name for name in chosen if name not in copies]
+        adapters: dict[str, lora.Adapter] = {}
+        if choices.lora:
+            pretrained = [name for name in chosen if name not in model.fresh_weights]
+            body, adapters = lora.with_adapters(body, pretrained, choices.lora, choices.seed, state)
+            if not adapters:
+                raise ModelError(
+                    "lora=: none of the weights is a linear layer's or a convolution's"
+                )
+            whole = chosen if choices.trainable else [n for n in chosen if n not in pretrained]
+            self.weights = [name for name in whole if name not in adapters]
+            self.weights += [name for a in adapters.values() for name in (a.left, a.right)]
+        self._claim = Claim(model, self.weights, copies, adapters)
+        own = [name for name in learnable if name not in copies and name not in adapters]
+        left_out = summary.what_is_left_out(findings, chosen, model.fresh_weights)
+        self.summary = f"{summary.what_learns(self._store, self.weights, own)}\n{left_out}".strip()
+        return body
+
+    def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
+        body = self._training if training else self._inference
+        body = widening.widened(body) if self._can_widen else body
+        return self._import(body, self._averages if training else {}, trace, inputs)
+
+    def _import(
+        self, body: Body, averages: Mapping[str, str], trace: Trace, inputs: Mapping[str, Value]
+    ) -> Graph:
+        names, body = body.outputs, replace(body, outputs=[*body.outputs, *averages.values()])
+        items, updates = import_graph(body, self._store, trace, {n: inputs[n] for n in body.inputs})
+        values = {name: item for name, item in items.items() if isinstance(item, Value)}
+        outputs = {name: values[name] for name in names if name in values}
+        graph = trace.finish(outputs, updates | {n: values[own] for n, own in averages.items()})
+        return with_logits(graph, trace, self._activation, self._store, self.weights)
+
+    def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
+        if self._claim.is_outdated:
+            raise InputError(
+                "another Trainer has untied the model's weights, so it needs a new one"
+            )
+        if not self._is_narrow or feed[self.inputs[0].name].shape[0] == 1:
+            return True
+        if self._can_widen is None:
+            wide = self._runner(self.inputs, widening.widened(self._inference))
+            single = self._runner(self._declared, self._inference)
+            arrays = {port.name: np.asarray(feed[port.name]) for port in self.inputs}
+            self._can_widen = widening.serves_batches(wide, single, arrays)
+            if not self._can_widen:
+                advice = ", so batch norm sees one sample at a time" if self.statistics else ""
+                warnings.warn(
+                    "the model was exported for a batch of 1, and its graph cannot be widened: "
+                    f"batches go through it sample by sample{advice}. "
+                    "An export with a named batch dimension trains faster",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        return self._can_widen
+
+    def _runner(self, ports: Sequence[Port], body: Body) -> Runner:
+        return Runner(ports, partial(self._import, body, {}), self._store, self._options)
+
+    def weights_changed(self) -> None:
+        self._claim.stepped()
+
+
+def _seed_random_nodes(store: WeightStore, seed: int) -> str:
+    contents = np.array([0, seed], np.uint64)
+    if randomness.STATE in store.names:
+        store.write(randomness.STATE, contents)
+    else:
+        store.add(randomness.STATE, contents)
+    return randomness.STATE

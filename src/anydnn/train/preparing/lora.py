@@ -1,0 +1,176 @@
+"""Low-rank adapters: a frozen weight's layer also computes x @ down @ up, and those two learn."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.errors import InputError
+from anydnn.graph.compute import cast
+from anydnn.graph.node import Value
+from anydnn.network.store import WeightStore
+from anydnn.onnx.reading.parsing import Body, Step
+from anydnn.onnx.registry import Converter
+from anydnn.tensor.dtype import Array, computed_as
+from anydnn.train.preparing.steps import computing, converted_by, with_computed_weights
+from anydnn.train.state import State
+
+
+class Adapter:
+    """The model's weight is `base` plus the product of `left` (rows, rank) and `right` (rank, ...).
+
+    Neither side is worked out from the other until it is wanted, so a step copies nothing.
+    """
+
+    def __init__(self, state: State, weight: str, base: str, left: str, right: str) -> None:
+        self.base, self.left, self.right = base, left, right
+        self._state, self._weight = state, weight
+        self._rebased: _Rebased | None = None
+
+    def publish(self) -> None:
+        """The factors have changed, so the model's weight follows them."""
+        store = self._state.store
+        store.contents(self.base)  # It may still have to be worked out from the present weight.
+        if self._rebased and self._rebased.wanted is None:  # A checkpoint has replaced the base.
+            self._rebased = None
+        store.derive(self._weight, self._merged)
+
+    def follow(self) -> None:
+        """Someone else may have changed the model's weight, so the base makes up the difference."""
+        store = self._state.store
+        if self._rebased is None or self._rebased.wanted is not None:
+            store.contents(self._weight)  # It may still have to be worked out from the base.
+            self._rebased = _Rebased(store, self._weight, *self._parts())
+        store.derive(self.base, self._rebased)
+
+    def _parts(self) -> list[Array]:
+        return [self._state.store.contents(name) for name in (self.base, self.left, self.right)]
+
+    def _merged(self) -> Array:
+        parts, rebased = self._parts(), self._rebased
+        # Taking the product off and adding it again would round what was written.
+        if (
+            rebased
+            and rebased.wanted is not None
+            and all(map(np.array_equal, parts, rebased.parts))
+        ):
+            return rebased.wanted
+        with np.errstate(over="ignore", invalid="ignore"):
+            merged = _sum(*parts)
+        if (np.isfinite(parts[0]) & ~np.isfinite(merged)).any():
+            raise InputError(
+                f"the weight {self._weight!r} is not finite in {merged.dtype} once its adapter is "
+                "merged; restore a checkpoint, and lower the learning rate"
+            )
+        return merged
+
+
+def _sum(base: Array, left: Array, right: Array) -> Array:
+    return np.asarray(base + np.tensordot(left, right, 1), base.dtype)
+
+
+class _Rebased:
+    """Gives the base with which these factors make the weight. It does not keep a Trainer alive."""
+
+    def __init__(self, store: WeightStore, weight: str, *parts: Array) -> None:
+        self._store, self._weight, self.parts = store, weight, parts
+        self.wanted: Array | None = None
+        """The weight as it was found. None until then."""
+
+    def __call__(self) -> Array:
+        wanted, (base, left, right) = self._store.contents(self._weight), self.parts
+        if not np.array_equal(wanted, _sum(base, left, right)):
+            self.parts = _sum(wanted, -left, right), left, right
+        self.wanted = wanted
+        return self.parts[0]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    step: Step
+    outputs_first: bool
+    """Whether the weight's first axis is that of the layer's outputs."""
+
+
+def _layers_of(
+    name: str, uses: dict[str, list[Step]], flipped: bool = False
+) -> list[_Layer] | None:
+    """None if anything but a layer reads the weight: merging would change that too."""
+    layers: list[_Layer] = []
+    for step in uses[name]:
+        options = step.attributes
+        if step.operator == "Transpose" and list(options.get("perm", [1, 0])) == [1, 0]:
+            if (further := _layers_of(step.outputs[0], uses, not flipped)) is None:
+                return None
+            layers += further
+        elif list(step.inputs).count(name) != 1 or name not in step.inputs[1:2]:
+            return None
+        elif step.operator in ("MatMul", "Gemm") and not options.get("transA"):
+            layers.append(_Layer(step, flipped != bool(options.get("transB"))))
+        elif step.operator == "Conv" and options.get("group", 1) == 1:
+            layers.append(_Layer(step, True))
+        else:
+            return None
+    return layers
+
+
+def _adapted(layer: _Layer, adapter: Adapter) -> Step:
+    step, plain = layer.step, layer.step.definition
+    assert isinstance(plain, Converter)
+
+    def apply(*inputs: Value) -> Any:
+        return plain(inputs, step.attributes, step.opset, 1)[0]
+
+    def convert(left: Value, right: Value, x: Value, *rest: Value) -> Value:
+        left, right = cast(left, x.dtype), cast(right, x.dtype)
+        if step.operator == "Conv":
+            pointwise = left.reshape(*left.shape, *[1] * (x.ndim - 2))
+            change = ops.convolution(apply(x, right), pointwise)
+        else:
+            change = x @ right.T @ left.T if layer.outputs_first else x @ left @ right
+            change = change * step.attributes.get("alpha", 1.0)
+        return ops.add(apply(x, *rest), change)
+
+    return converted_by(step, convert, inputs=[adapter.left, adapter.right, *step.inputs])
+
+
+def with_adapters(
+    body: Body, names: Collection[str], rank: int, seed: int, state: State
+) -> tuple[Body, dict[str, Adapter]]:
+    """Adapts each of these weights that only linear layers or convolutions use."""
+    uses = defaultdict(list)
+    for step in body.steps:
+        for name in set(step.needs):
+            uses[name].append(step)
+    random = np.random.default_rng(seed)
+    adapters: dict[str, Adapter] = {}
+    adapted: dict[int, Step] = {}
+    for name in names:
+        weight, layers = state.store.contents(name), _layers_of(name, uses)
+        if not layers or (weight.ndim != 2 and layers[0].step.operator != "Conv"):
+            continue
+        dtype, rows, columns = computed_as(weight.dtype), len(weight), weight[0].size
+        left, right = np.zeros((rows, rank), dtype), np.zeros((rank, *weight.shape[1:]), dtype)
+        # The factor that meets the input starts as noise, the other as zeros: no change at first.
+        down, inputs = (right, columns) if layers[0].outputs_first else (left, rows)
+        down[...] = random.uniform(-1, 1, down.shape) / math.sqrt(inputs)
+        parts = {"lora base": weight, "lora left": left, "lora right": right}
+        adapters[name] = Adapter(
+            state, name, *(state.add(state.key(name, r), x) for r, x in parts.items())
+        )
+        adapted |= {id(layer.step): _adapted(layer, adapters[name]) for layer in layers}
+
+    added = [name for a in adapters.values() for name in (a.base, a.left, a.right)]
+    body = replace(
+        body,
+        steps=[adapted.get(id(step), step) for step in body.steps],
+        initializers={**body.initializers, **{name: state.store.contents(name) for name in added}},
+    )
+    bases = [computing(name, lambda base: base, a.base) for name, a in adapters.items()]
+    return with_computed_weights(body, bases), adapters

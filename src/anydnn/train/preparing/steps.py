@@ -1,0 +1,90 @@
+"""Steps that the training form of an ONNX graph has in place of the file's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+from anydnn import ops
+from anydnn.graph.compute import widen
+from anydnn.graph.leaves import as_value
+from anydnn.graph.node import Value
+from anydnn.onnx.reading.parsing import Body, Step
+from anydnn.onnx.registry import Converter
+
+
+def computing(output: str, function: Callable[..., Value], *inputs: str) -> Step:
+    """A step of the Trainer's own."""
+    return Step(output, "Trainer", 1, inputs, [output], {}, Converter(function, False, None))
+
+
+def converted_by(step: Step, function: Callable[..., Any], **changes: Any) -> Step:
+    return replace(step, definition=Converter(function, False, None), **changes)
+
+
+def _batch_normalization(
+    x: Value,
+    scale: Value,
+    shift: Value,
+    mean: Value,
+    variance: Value,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+) -> tuple[Value, ...]:
+    if x.size == x.shape[1]:
+        # One number has no variance: the layer would give its shift, and its averages decay.
+        return ops.batch_norm(x, mean, variance, scale, shift, epsilon), mean, variance
+    batch = ops.batch_norm_training(x, scale, shift, epsilon)
+    samples = widen(as_value(x.size // x.shape[1]))
+    unbiased = batch.variance * (samples / (samples - 1))  # as in PyTorch
+    running = (
+        (widen(old) * momentum + new * (1 - momentum)).astype(old.dtype)
+        for old, new in ((mean, batch.mean), (variance, unbiased))
+    )
+    return batch.output, *running
+
+
+def with_batch_statistics(body: Body, variables: Collection[str]) -> tuple[Body, dict[str, str]]:
+    """Batch norm from the batch, and for each running average the name of its next value."""
+    latest: dict[str, str] = {}
+    steps = []
+    for step in body.steps:
+        if step.operator == "BatchNormalization" and step.attributes.get("spatial", 1):
+            averages = step.inputs[3:]
+            if all(name in variables for name in averages):
+                inputs = [*step.inputs[:3], *(latest.get(name, name) for name in averages)]
+                declared = [*step.outputs[1:3], "", ""]
+                following = [
+                    own or f"{name} after {step.outputs[0]}"
+                    for name, own in zip(averages, declared, strict=False)
+                ]
+                latest.update(zip(averages, following, strict=True))
+                outputs = [step.outputs[0], *following]
+                step = converted_by(step, _batch_normalization, inputs=inputs, outputs=outputs)
+        steps.append(step)
+    return replace(body, steps=steps), latest
+
+
+def _dropout(x: Value, ratio: float = 0.5, training_mode: Value | None = None) -> Value:
+    return ops.dropout(x, ratio)
+
+
+def with_dropout(body: Body) -> Body:
+    """Dropout as `ops.dropout`, which a Trainer's steps switch on. One whose mask is used stays."""
+    used = {*body.outputs, *(name for step in body.steps for name in step.needs)}
+    steps = [
+        converted_by(step, _dropout, outputs=step.outputs[:1])
+        if step.operator == "Dropout" and used.isdisjoint(step.outputs[1:])
+        else step
+        for step in body.steps
+    ]
+    return replace(body, steps=steps)
+
+
+def with_computed_weights(body: Body, steps: Sequence[Step]) -> Body:
+    """The outputs of `steps` take the place of the initializers of the same names."""
+    computed = {name for step in steps for name in step.outputs}
+    initializers = {name: x for name, x in body.initializers.items() if name not in computed}
+    return replace(body, steps=[*steps, *body.steps], initializers=initializers)

@@ -1,0 +1,45 @@
+"""Says what learns, and what does not though it looks like a weight."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from anydnn.expr.size import count
+from anydnn.network.store import WeightStore
+from anydnn.train.preparing.flattening import own_name
+from anydnn.train.preparing.learnable import Findings
+
+_NAMES_SHOWN = 3
+
+
+def _tensors(names: Collection[str]) -> str:
+    return f"{len(names):,} tensor{'s' * (len(names) != 1)}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = [repr(own_name(name)) for name in names[:_NAMES_SHOWN]]
+    return f"{_tensors(names)} ({', '.join(shown + ['...'] * (len(names) > _NAMES_SHOWN))})"
+
+
+def what_learns(store: WeightStore, names: Sequence[str], learnable: Collection[str]) -> str:
+    numbers = sum(int(count(store.layout(name).shape)) for name in names)
+    lines = [f"Learning: {_tensors(names)} with {numbers:,} numbers"]
+    if unchosen := sorted({*learnable} - {*names}):
+        lines.append(f"Left out by trainable= or lora=: {_listed(unchosen)}")
+    return "\n".join(lines)
+
+
+def what_is_left_out(findings: Findings, trained: Collection[str], head: Collection[str]) -> str:
+    """A line for each reason, or nothing."""
+    by_reason = defaultdict(list, {"they are quantised": findings.quantised})
+    for name, reason in findings.left_out.items():
+        if name not in trained:
+            by_reason[reason].append(name)
+    lines = [f"Left out because {why}: {_listed(n)}" for why, n in by_reason.items() if n]
+    if findings.quantised and head and set(findings.learnable) <= set(head):
+        lines.append(
+            "Only the new head can learn, because the rest of the model is quantised. "
+            "To fine-tune it all, start from its float export"
+        )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Users' data, and the runs that train on it."""

@@ -1,0 +1,64 @@
+"""Samples from a folder of images for each class."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from anydnn.errors import InputError
+from anydnn.images import Preprocessing
+from anydnn.images.files import SUFFIXES, images_in
+from anydnn.tensor.dtype import Array
+from anydnn.train.tasks.data import Samples
+from anydnn.train.tasks.folders import class_folders, folders_in, name_of
+
+
+class ImageSamples(Samples):
+    """Each folder in `root` is a class. `as_spelled` leaves the Unicode form of its name alone."""
+
+    class_names: Sequence[str]
+
+    def __init__(
+        self, root: Path, input_name: str, preprocessing: Preprocessing, *, as_spelled: bool = False
+    ) -> None:
+        self.preprocessing, self._input_name = preprocessing, input_name
+        classes: dict[str, list[Path]] = defaultdict(list)
+        if len(folders := folders_in(root)) < 2:
+            raise InputError(f"{root} must hold a folder of images for each of two or more classes")
+        for folder in folders:
+            if not (paths := images_in(folder)):
+                raise InputError(f"{folder} holds no images ({', '.join(SUFFIXES)})")
+            classes[folder.name if as_spelled else name_of(folder)] += paths
+        self.class_names = names = sorted(classes)
+        self.paths = [path for name in names for path in classes[name]]
+        self.targets = np.repeat(np.arange(len(names)), [len(classes[name]) for name in names])
+
+    def append(self, part: Path) -> int:
+        """Adds another folder's images of the same classes, and returns how many."""
+        found = {f: paths for f in class_folders(part, self.class_names) if (paths := images_in(f))}
+        if not found:
+            raise InputError(
+                f"{part} cannot validate, as it has no folder of images for any class; "
+                "--validation 0.1 holds out a tenth of the training images instead"
+            )
+        numbers = self._numbers_of([folder.name for folder in found], part)
+        added = np.repeat(numbers, [len(paths) for paths in found.values()])
+        self.paths += [path for paths in found.values() for path in paths]
+        self.targets = np.concatenate([self.targets, added])
+        return len(added)
+
+    def inputs(self, indices: Array) -> dict[str, Array]:
+        return {self._input_name: self.preprocessing.read([self.paths[n] for n in indices])}
+
+    def contents(self) -> Iterator[Array]:
+        """The files are read, but not decoded."""
+        for path in self.paths:
+            try:
+                with path.open("rb") as file:
+                    yield np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
+            except OSError as error:
+                raise InputError(f"{path} cannot be read: {error.strerror}") from None
