@@ -1,4 +1,4 @@
-// nvidia.cl for a CPU driver, written from the PTX manual's tables of which thread holds what.
+// instructions.cl for a CPU driver, written from the PTX manual's tables of which thread holds what.
 // Local memory and the warps' exchanges lie in host memory at HOST_ADDRESS, a region for each group.
 
 #define REGION ((__global uchar *)(HOST_ADDRESS + get_global_id(0) / THREADS * REGION_BYTES))
@@ -6,6 +6,7 @@
 #define SLOT(lane) ((__global uint *)(REGION + REGION_BYTES / 2) + (get_local_id(0) / 32 * 32 + (lane)) * 8)
 #define SYNCHRONIZE barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define PTX(text)
+#define KEEP_RESIDENT(groups)
 #define SUBGROUP_SIZE 32
 #define PLACE_IN_GROUP get_local_id(0)
 #define LOCAL_ADDRESS(array) 0u

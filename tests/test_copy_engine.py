@@ -36,8 +36,8 @@ def hopper(device):
 
 @pytest.fixture
 def pretended(device, monkeypatch):
-    target = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**32, 4096, nvidia_sm=90)
-    monkeypatch.setattr(device, "target", replace(target, copy_engine=True))
+    target = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**32, 4096)
+    monkeypatch.setattr(device, "target", target.as_nvidia(90, copy_engine=True))
     monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
     monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
     monkeypatch.setattr(building, "check_first_uses", lambda *arguments: None)

@@ -32,7 +32,7 @@ def emulated(monkeypatch, tmp_path):
         accessors, "template_text", lambda f: text if f == "nvidia/instructions.cl" else real(f)
     )
     target = replace(
-        device.target.portable(), nvidia_sm=80, local_bytes=163 * 1024, compute_units=2
+        device.target.portable().as_nvidia(80), local_bytes=163 * 1024, compute_units=2
     )
     monkeypatch.setattr(device, "target", target)
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))

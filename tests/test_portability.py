@@ -51,7 +51,7 @@ def test_a_training_step_within_the_smallest_limits(smallest):
 def test_reductions_in_intels_subgroups(each_device, threads):
     if "cl_intel_subgroups" not in each_device._listing.device.extensions:
         pytest.skip("the driver lacks them")
-    gpu = replace(each_device.target.portable(), intel_subgroups=True, max_group_size=threads)
+    gpu = replace(each_device.target.portable().as_intel(), max_group_size=threads)
     case = Case()
     add_reductions(case, "float32", 1e-5)
     for length in (7, 64, 5000):
@@ -97,7 +97,7 @@ def product():
 
 def test_a_tensor_core_kernel_that_fails_to_build_gives_way():
     cpu = anydnn.runtime.select_device("cpu")
-    target = replace(cpu.target.portable(), nvidia_sm=80, local_bytes=99 * 1024)
+    target = replace(cpu.target.portable().as_nvidia(80), local_bytes=99 * 1024)
     claims_ptx = OpenCLDevice(cpu._listing, target)
     with pytest.warns(RuntimeWarning, match="gemm_mma.* failed to build.*portable") as caught:
         assert kernels_of(product().check(device=claims_ptx)) >= {"gemm_portable"}

@@ -40,7 +40,7 @@ def test_a_tuned_choice_serves_later_networks(device, case):
 
 
 def test_the_shipped_table_names_candidates_for_its_own_card():
-    hopper = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**34, 4096, nvidia_sm=90)
+    hopper = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**34, 4096).as_nvidia(90)
     table = shipped_table(hopper)
     tiles = {"gemm_portable": portable.TILES, "gemm_mma": MmaGemm.tiles}
     tiles["gemm_wgmma"] = WgmmaGemm.tiles + copy_engine.TILES

@@ -6,7 +6,6 @@ from dataclasses import replace
 import anydnn
 from anydnn.kernels.portable.gemm import PARAMETERS, TILES
 from anydnn.kernels.selector import TEMPLATES
-from anydnn.network.self_check import TENSOR_CORE_TEMPLATES
 from anydnn.runtime import select_device
 from anydnn.runtime.opencl import OpenCLDevice
 from tests import train_helpers
@@ -26,7 +25,7 @@ def templates(device):
     for target, dtype in ((own, "float32"), (smallest_target(own), "float16"), (cpu, "float32")):
         network = every_template(dtype).check(device=OpenCLDevice(device._listing, target))
         used |= {kernel["kernel"] for kernel in network.plan()["kernels"]}
-    assert used == {template.name for template in TEMPLATES} - set(TENSOR_CORE_TEMPLATES), used
+    assert used == {template.name for template in TEMPLATES if not template.self_checks}, used
 
 
 def tiles(device):

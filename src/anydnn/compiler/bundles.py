@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from anydnn.compiler.fusion import Fusion, buffers_for_a_kernel
+from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Group
 from anydnn.expr.index import product
 from anydnn.expr.scalar import Buffer
@@ -51,7 +51,7 @@ def bundle_maps(fusion: Fusion) -> None:
 def _bundle(fusion: Fusion, moves_up: bool) -> None:
     buffers, homes = fusion.region.buffers, fusion.region.homes
     variables = set(buffers.variables.values())
-    room = min(buffers_for_a_kernel(fusion.settings.target), _MOST_BUFFERS)
+    room = min(fusion.settings.target.buffers_per_kernel, _MOST_BUFFERS)
 
     def memory(values: Iterable[Value]) -> set[Buffer]:
         return {buffers.aliases.get(homes[x].buffer, homes[x].buffer) for x in values}

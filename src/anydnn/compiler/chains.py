@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from anydnn.compiler.fusion import buffers_for_a_kernel
 from anydnn.compiler.homes import Buffers
 from anydnn.compiler.program import Branch, Repeat, Step, kernels_in
 from anydnn.expr import index
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.chain import chain, is_chainable, links_of
+from anydnn.kernels.chain import chain, links_of
+from anydnn.kernels.selector import is_chainable
 from anydnn.target import Target
 
 _SHORTEST = 3
@@ -25,7 +25,7 @@ _MOST_ARGUMENTS = 128
 
 
 def _runs(problems: Iterable[Sequence[Step]], target: Target) -> Iterator[list[Kernel]]:
-    room = min(buffers_for_a_kernel(target) - 1, _MOST_ARGUMENTS)
+    room = min(target.buffers_per_kernel - 1, _MOST_ARGUMENTS)
     run: list[Kernel] = []
     for kernels in problems:
         links = links_of([*run, *kernels_in(kernels)])
@@ -40,7 +40,7 @@ def _runs(problems: Iterable[Sequence[Step]], target: Target) -> Iterator[list[K
 def _chained(run: Sequence[Kernel], buffers: Buffers, target: Target) -> Sequence[Kernel]:
     if len(links := links_of(run)) < _SHORTEST:
         return run
-    joined = chain(links, buffers.counters(), buffers.nbytes)
+    joined = chain(links, buffers.counters(), buffers.nbytes, target)
     if isinstance(joined.groups, int):
         return [joined]
     fits = index.one_if_positive(target.compute_units + 1 - joined.groups)

@@ -25,16 +25,10 @@ from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.movement import Concat
 from anydnn.graph.node import Node, Value, in_order, in_written_order
-from anydnn.target import Target
 
-_BYTES_FOR_A_BUFFER, _BYTES_FOR_SIZES = 16, 256
 _MOST_BUFFERS = 40
 # Rows of these lengths stay in the cache from one pass to the next, or are too short to share out.
 _CACHED_ROW, _SHORT_ROW, _SMALL_TENSOR = 32768, 256, 65536
-
-
-def buffers_for_a_kernel(target: Target) -> int:
-    return (target.max_argument_bytes - _BYTES_FOR_SIZES) // _BYTES_FOR_A_BUFFER
 
 
 @dataclass
@@ -177,7 +171,7 @@ class Fusion:
         size = (value.operands[0] if isinstance(value.op, Reduce) else value).size
         streams = [x for x in sources if same(x.size, size) and not isinstance(x.op, Weight)]
         neighbour = max((self._last_reader.get(x, -1) for x in streams), default=-1)
-        room = min(buffers_for_a_kernel(self.settings.target), _MOST_BUFFERS)
+        room = min(self.settings.target.buffers_per_kernel, _MOST_BUFFERS)
         # The last steps of two-step sums, such as two moments, are small enough to share a launch.
         is_small_sum = all(isinstance(x.op, Reduce) for x in (value, *value.operands))
         for place in dict.fromkeys(

@@ -28,7 +28,7 @@ from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
 from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
-from anydnn.tensor.dtype import BYTES, HALVES, DType
+from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Format
 
 _MOST_COST, _MOST_SOURCES, _MOST_DEPTH = 200, 12, 40
@@ -188,14 +188,14 @@ class _Materializer:
                 self._store_base(operand)
 
     def _consider_factor(self, node: Node, operand: Value, is_trivial: bool) -> None:
-        """A product reads each element many times, and tensor cores want plain 16-bit bytes."""
+        """A product reads each element many times, and matrix units want plain bytes."""
         if operand in self.decoded:
             return
         views = [operand]
         while views[-1] is not self._base(operand):
             views.append(views[-1].operands[0])
         base, wanted = views[-1], self.settings.precision_of(node.label) or self.types[operand]
-        wants_bytes = self.settings.target.nvidia_sm >= 80 and wanted in (*HALVES, *BYTES)
+        wants_bytes = self.settings.product_needs(wanted).stored_operands
         if (
             wants_bytes
             or not is_trivial

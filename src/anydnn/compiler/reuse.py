@@ -88,7 +88,7 @@ class _Recording:
             "kernels": [
                 (
                     k.source.text,
-                    k.source.template,
+                    (k.source.template, k.source.form),
                     [(number(buffer), buffer in k.written) for buffer in k.buffers],
                     (k.sizes, k.size_bytes, k.groups, k.group_size, k.groups_in_a_chain),
                 )
@@ -109,10 +109,11 @@ def _instance(pattern: Pattern, own: Sequence[Buffer], workspace: Workspace) -> 
             weights, Layout(weights.dtype, tuple(shape), format, tuple(map(tuple, padding)))
         )
     kernels = []
-    for text, template, arguments, (sizes, *dispatch) in pattern["kernels"]:
+    for text, (template, form), arguments, (sizes, *dispatch) in pattern["kernels"]:
         used = tuple(buffers[number] for number, _ in arguments)
         written = frozenset(buffers[number] for number, is_written in arguments if is_written)
-        kernels.append(Kernel(Source(template, text), used, written, tuple(sizes), *dispatch))
+        source = Source(template, text, form=form)
+        kernels.append(Kernel(source, used, written, tuple(sizes), *dispatch))
     return Selection(pattern["template"], kernels, pattern["verdicts"])
 
 

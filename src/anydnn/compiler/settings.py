@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 from typing import Protocol
 
 from anydnn.graph.node import Label
-from anydnn.kernels.selector import Choice, Override
+from anydnn.kernels.gemm import Needs
+from anydnn.kernels.selector import Choice, Override, family_of, product_needs
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
 
@@ -51,7 +52,13 @@ class Settings:
     def forces_product(self, label: Label | None) -> bool:
         return "gemm" in self.kernels or (label is not None and label.id in self.kernels)
 
+    def product_needs(self, dtype: DType) -> Needs:
+        return product_needs(self.target, dtype, self.kernels.get("gemm"))
+
     def sums_in_epilogues(self, label: Label | None) -> bool:
-        """Only the tensor-core members can, so no other may be forced."""
-        is_free = self.forced_templates.isdisjoint(("gemm_portable", "gemv"))
-        return is_free and self.target.nvidia_sm >= 80 and self.precision_of(label) is not None
+        """Whether any member that a product may get can."""
+        dtype, forced = self.precision_of(label), self.kernels.values()
+        members = [None, *(override for override in forced if family_of(override) == "gemm")]
+        return dtype is not None and all(
+            product_needs(self.target, dtype, x).sums_rows for x in members
+        )

@@ -80,8 +80,8 @@ def _filled(number: float, dtype: DType, width: int) -> str:
 
 
 class KernelBuilder:
-    def __init__(self, signature: Signature, headers: Sequence[str] = ()) -> None:
-        self.signature, self._headers = signature, headers
+    def __init__(self, signature: Signature, header: str | None = None) -> None:
+        self.signature, self._header = signature, header
         self._macros: list[str] = []
         self._functions: list[str] = []
 
@@ -182,8 +182,8 @@ class KernelBuilder:
     def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:
         signature = self.signature
         lines = [*signature.definitions(), f"#define THREADS {group_size}", *self._macros]
-        lines += map(template_text, self._headers)
-        text = "\n".join([*lines, *self._functions, *map(template_text, files)])
+        lines += [template_text(self._header)] if self._header else []
+        text = "\n".join([*lines, *self._functions, *map(template_text, [*files, "entry.cl"])])
         return Kernel(
             Source(name, text),
             tuple(signature.buffers),

@@ -4,8 +4,8 @@
 // A softmax keeps each row's highest score so far, and scales its totals down when that grows.
 
 #define FIND_ROWS                                                                                  \
-  const index_t batch = (uint)get_group_id(0) / (uint)ROW_TILES;                                   \
-  const index_t row0 = (index_t)((uint)get_group_id(0) % (uint)ROW_TILES) * ROWS
+  const index_t batch = (uint)group_id / (uint)ROW_TILES;                                          \
+  const index_t row0 = (index_t)((uint)group_id % (uint)ROW_TILES) * ROWS
 
 // What scores are measured from. While a row is all minus infinity, its weights are zeros.
 #define ORIGIN(highest) ((highest) == -INFINITY ? 0.0f : (highest))

@@ -88,7 +88,9 @@ class AttentionForm(Template[AttentionProblem]):
     ) -> None:
         builder.read(f"load_{name}", walks, value)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
+    ) -> None:
         raise NotImplementedError
 
     def kernels(
@@ -108,7 +110,7 @@ class AttentionForm(Template[AttentionProblem]):
             HAS_FACTOR=problem.factor is not None,
             ZEROES_NAN_ROWS=problem.zeroes_nan_rows,
         )
-        self.define_own(builder, problem, tile)
+        self.define_own(builder, problem, tile, site)
 
         batch, width = Walk("batch", (problem.batch,)), tile.load_width
         rows = [batch, Walk("row", (problem.row,), tile=tile.rows)]

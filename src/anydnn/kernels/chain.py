@@ -1,8 +1,7 @@
-"""Descriptor of chain.cl, which takes finished kernels and makes a function of each."""
+"""Descriptor of chain.cl, which calls the templates of several kernels in turn."""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -16,7 +15,7 @@ from anydnn.expr.size import Scope
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.portable.map import bisecting
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.source import RESIDENT_MARK, Source, global_names_in, macros_in
+from anydnn.kernels.source import Source, scoped, template_text
 from anydnn.kernels.template import COUNTERS
 from anydnn.target import Target
 
@@ -24,17 +23,11 @@ _THREADS = 128
 # A kernel's pointers take up registers in a chain.
 _MOST_BUFFERS = 12
 _LINE_WORDS = 32
-_ONE_LOCAL_ARRAY_AT_MOST = frozenset(
-    ("map", "reduce", "row", "gemv", "pooling", "depthwise")
-) | frozenset(("gemm_mma", "gemm_wgmma", "attention_mma"))
-_HEAD = "KERNEL(THREADS) ENTRY(PARAMETERS)"
-_FROM_THE_CHAIN = "uint own_group, uint own_groups, __local void *shared"
-_LOCAL_ARRAY = re.compile(r"__local (\w+) (\w+)\[(.+?)\].*;")
 
 
 def fits_a_chain(groups: int, threads: int, target: Target) -> bool:
-    """A chain has one group on each compute unit. OpenCL itself lets no group wait for another."""
-    return target.nvidia_sm >= 80 and threads == _THREADS and groups <= target.compute_units
+    """A chain has one group on each compute unit."""
+    return target.groups_see_writes and threads == _THREADS and groups <= target.compute_units
 
 
 def links_of(kernels: Iterable[Kernel]) -> list[Kernel]:
@@ -46,47 +39,36 @@ def links_of(kernels: Iterable[Kernel]) -> list[Kernel]:
     return [link for link in links if link.groups != 0]
 
 
-def is_chainable(link: Kernel, target: Target) -> bool:
+def is_small(link: Kernel, target: Target) -> bool:
     """Whether it fits, at least when every size is 1."""
     fewest_groups = Scope(dict.fromkeys(symbols_in([link.groups]), 1)).present(link.groups)
     return (
-        link.source.template in _ONE_LOCAL_ARRAY_AT_MOST
-        and fits_a_chain(fewest_groups, link.group_size, target)
+        fits_a_chain(fewest_groups, link.group_size, target)
         and len(link.buffers) <= _MOST_BUFFERS
         and link.size_bytes == 4
     )
 
 
-def _as_function(source: Source, number: int) -> str:
-    """`body<number>`, and the size of its local array as `LOCAL_BYTES<number>`."""
-    names = re.compile(rf"\b({'|'.join(global_names_in(source.text))})\b")
-    text = names.sub(rf"\1_in{number}", source.text).replace("get_group_id(0)", "own_group")
-    helpers, body = text.replace("get_num_groups(0)", "own_groups").split(_HEAD)
-    array = _LOCAL_ARRAY.search(body)
-    nbytes = f"sizeof({array[1]}) * ({array[3]})" if array else 1
-    lines = [
-        # With `restrict`, loads could take a cache that misses what other groups write.
-        helpers.replace("*restrict ", "*"),
-        f"enum {{ LOCAL_BYTES{number} = {nbytes} }};",
-        f"INLINE void body{number}(PARAMETERS, {_FROM_THE_CHAIN})",
-        _LOCAL_ARRAY.sub(r"__local \1 *\2 = shared;", body),
-        *(f"#undef {name}" for name in macros_in(source.text)),
-    ]
-    return "\n".join(lines)
+def _as_link(source: Source, number: int) -> str:
+    template = source.text.removesuffix(template_text("entry.cl"))
+    return scoped(template + template_text("link.cl"), f"link{number}_")
 
 
 def _call(link: Kernel, number: int) -> str:
     buffers = (f"buffers[{n}], 0" for n in range(len(link.buffers)))
     sizes = (f"sizes[{n}]" for n in range(len(link.sizes)))
-    return f"body{number}({', '.join([*buffers, *sizes])}, group, groups, shared);"
+    arguments = ", ".join([*buffers, *sizes])
+    return f"OWN(link{number}_run_link)({arguments}, group, groups, &shared->of{number});"
 
 
 def _weights(link: Kernel | None) -> Buffer | None:
     return link.problem.b.weights if link and isinstance(link.problem, GemmProblem) else None
 
 
-def chain(links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index]) -> Kernel:
-    builder = KernelBuilder(Signature(wide=False, aliases={}), ["nvidia/instructions.cl"])
+def chain(
+    links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index], target: Target
+) -> Kernel:
+    builder = KernelBuilder(Signature(wide=False, aliases={}), target.header)
     bodies, size = {link.source: link for link in links}, builder.signature.size
     numbers = {source: number for number, source in enumerate(bodies)}
     groups = [link.groups for link in links]
@@ -115,14 +97,14 @@ def chain(links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Ind
         NUMBERS=starts[-1],
         MOST_BUFFERS=max(len(link.buffers) for link in links),
         MOST_SIZES=max(len(link.sizes) or 1 for link in links),
-        LOCAL_ARRAYS=" ".join(f"uchar of{n}[LOCAL_BYTES{n}];" for n in numbers.values()),
-        RESIDENT=f'"{RESIDENT_MARK}1"',
+        LINKS_ARRAYS=" ".join(f"OWN(link{n}_arrays_t) of{n};" for n in numbers.values()),
         COUNTERS=builder.signature.pointer(counters, writes=True),
         DRAWN_AT=COUNTERS - 2 * _LINE_WORDS,
         FINISHED_AT=COUNTERS - _LINE_WORDS,
     )
     kernel = builder.kernel("chain", ["chain.cl"], reduce(maximum, groups), _THREADS)
-    functions = [_as_function(source, number) for source, number in numbers.items()]
-    text = "\n".join([*functions, kernel.source.text.replace("*restrict ", "*")])
+    # With `restrict`, loads could take a cache that misses what other groups write.
+    functions = ["#define restrict", *map(_as_link, numbers, numbers.values())]
+    text = "\n".join([*functions, scoped(kernel.source.text)])
     nodes = tuple(node for link in links for node in link.nodes)
     return replace(kernel, source=Source("chain", text), nodes=nodes, parts=tuple(links))

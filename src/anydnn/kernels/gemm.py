@@ -14,14 +14,29 @@ from anydnn.kernels.portable.reduce import finishing_kernel, partial_totals
 from anydnn.kernels.problems import GemmProblem, Reduction
 from anydnn.kernels.template import Site, Template
 from anydnn.kernels.walk import Walk, access_cost, accesses
+from anydnn.target import Target
+from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Format, Layout
 
 Which = Literal["a", "b"]
 OPERANDS: tuple[Which, Which] = ("a", "b")
 
-LAUNCH_CYCLES = 4000
-"""What a kernel saves by being in a chain."""
 _BAND = 16
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a member asks of the passes that run before it is chosen."""
+
+    load_width: int = 4
+    """The elements of an operand that it loads at once."""
+    aligned_loads: bool = True
+    stored_operands: bool = False
+    """Whether it is far faster if they lie in memory, in the very type that it multiplies."""
+    plain_matrices: bool = False
+    """Whether it is faster still if their rows lie evenly apart."""
+    sums_rows: bool = False
+    """Whether its epilogue can sum over blocks of rows."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +140,14 @@ class GemmMember(Template[GemmProblem]):
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         return "its epilogue cannot sum over rows" if problem.block_sums else None
+
+    def needs(self, target: Target, dtype: DType) -> Needs | None:
+        """For operands of this type, if it is made for them on this target."""
+        return None
+
+    def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
+        """An operand that is weights, laid out as it reads them."""
+        return packed_side(problem, which, site, outer_multiple=4)
 
     def sizes(self, problem: GemmProblem, site: Site) -> tuple[int, int, int, int]:
         """The batch, m, n and k to plan for. One that may change is taken to be ample."""

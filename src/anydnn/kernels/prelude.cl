@@ -7,6 +7,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
+#define ALIGNED(bytes) __attribute__((aligned(bytes)))
+
+// A name that no other kernel in the translation unit has.
+#define OWN(name) JOIN(ENTRY, _##name)
+#define JOIN(a, b) PASTE(a, b)
+#define PASTE(a, b) a##b
 
 // A thread's RUN vectors, of `count` in all. With a RUN of 1 no loop is left, which matters: Intel's
 // CPU runtime 2026.2 miscompiles a loop that reads and writes one fixed address.

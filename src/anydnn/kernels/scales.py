@@ -46,7 +46,7 @@ def for_every_scale(
     parameters: Parameters,
     choose: Callable[[GemmProblem], tuple[float, Parameters]],
     site: Site,
-    may_use_gemv: bool,
+    gemv: Gemv | None,
 ) -> list[Kernel]:
     m = problem.m.extent
     if isinstance(m, int) or not all(
@@ -84,9 +84,9 @@ def for_every_scale(
             kernels.append(replace(kernel, groups=apart, groups_in_a_chain=chained))
 
     is_tiled: Index = 1
-    if may_use_gemv and index.least(m) <= MOST_VECTORS:
+    if gemv and index.least(m) <= MOST_VECTORS:
         is_tiled = one_if_positive(m - MOST_VECTORS)
-        add(Gemv(), next(iter(Gemv().candidates(problem, site))), 1 - is_tiled)
+        add(gemv, next(iter(gemv.candidates(problem, site))), 1 - is_tiled)
     for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
         served, chosen = list(run), dict(winners[winner])
         in_range: Index = 1

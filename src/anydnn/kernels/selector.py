@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.accessors import Kernel
+from anydnn.kernels.chain import is_small
 from anydnn.kernels.cpu.attention import CpuAttention
 from anydnn.kernels.cpu.gemm import CpuGemm
+from anydnn.kernels.gemm import GemmMember, Needs
 from anydnn.kernels.nvidia.attention import MmaAttention
 from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.nvidia.tensor_cores import MmaGemm
@@ -22,18 +26,29 @@ from anydnn.kernels.portable.reduce import Reduce, Row
 from anydnn.kernels.portable.window import Depthwise, Pooling
 from anydnn.kernels.problems import GemmProblem, Problem
 from anydnn.kernels.scales import for_every_scale
+from anydnn.kernels.source import digest_of_code
 from anydnn.kernels.template import Parameters, Site, Template
+from anydnn.target import Target
+from anydnn.tensor.dtype import DType
 
 Override: TypeAlias = "str | tuple[str, Parameters]"
 """A template's name, alone or with values for some of its parameters."""
 Choice: TypeAlias = "tuple[str, Parameters]"
 
-TEMPLATES: tuple[Template[Any], ...] = (
-    *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
-    *(PortableGemm(), CpuGemm(), MmaGemm(), WgmmaWithCopyEngine(), Gemv()),
-    *(PortableAttention(), CpuAttention(), MmaAttention()),
-)
 
+def _tiled_member(problem: GemmProblem, site: Site) -> GemmMember:
+    members = (t for t in reversed(TEMPLATES) if isinstance(t, GemmMember) and t is not _GEMV)
+    return next(member for member in members if not member.refusal(problem, site))
+
+
+_GEMV = Gemv(_tiled_member)
+TEMPLATES: list[Template[Any]] = [
+    *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
+    *(PortableGemm(), _GEMV, PortableAttention()),
+    *(CpuGemm(), CpuAttention()),
+    *(MmaGemm(), WgmmaWithCopyEngine(), MmaAttention()),
+]
+"""The more special comes later. A template that is listed here needs no edit elsewhere."""
 
 FAMILIES = frozenset(template.family for template in TEMPLATES)
 
@@ -43,6 +58,12 @@ class Candidate(NamedTuple):
     template: Template[Any]
     parameters: Parameters
 
+    @property
+    def spellings(self) -> tuple[Choice, Choice]:
+        """A tuning file may leave out the form, which the other parameters imply."""
+        others = {key: value for key, value in self.parameters.items() if key != "form"}
+        return (self.template.name, self.parameters), (self.template.name, others)
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -50,6 +71,29 @@ class Selection:
     kernels: list[Kernel]
     verdicts: Mapping[str, str]
     """For each template of the family: why it refused, or how it ranked."""
+
+
+def template_named(name: str | None) -> Template[Any] | None:
+    return next((template for template in TEMPLATES if template.name == name), None)
+
+
+def generator_version() -> str:
+    """A digest of all the code that has a say in a kernel's text."""
+    return digest_of_code(*(Path(inspect.getfile(type(t))).parent for t in TEMPLATES))
+
+
+def is_chainable(link: Kernel, target: Target) -> bool:
+    if not is_small(link, target):
+        return False
+    template = template_named(link.source.template)
+    return template is not None and template.joins_chains
+
+
+def product_needs(target: Target, dtype: DType, override: Override | None) -> Needs:
+    """Those of the member that is forced, or else of the most special one for this type."""
+    forced, _ = _name_and_parameters(override)
+    members = [t for t in TEMPLATES if isinstance(t, GemmMember) and forced in (None, t.name)]
+    return next(filter(None, (member.needs(target, dtype) for member in members[::-1])), Needs())
 
 
 def check_overrides(overrides: Mapping[str, Override]) -> None:
@@ -111,10 +155,9 @@ def select(
 ) -> Selection:
     """Among what the user's override allows: what was tuned, or else the lowest estimated cost."""
     ranked, verdicts = rank(problem, site, override)
-    _, template, parameters = next(
-        (c for c in ranked if (c.template.name, c.parameters) == measured), ranked[0]
-    )
-    how = "tuned" if (template.name, parameters) == measured else verdicts[template.name]
+    tuned = next((c for c in ranked if measured in c.spellings), None)
+    _, template, parameters = tuned or ranked[0]
+    how = "tuned" if tuned else verdicts[template.name]
     verdicts[template.name] = f"chosen: {how}" + (
         f", with {dict(parameters)}" if parameters else ""
     )
@@ -123,8 +166,10 @@ def select(
         found = _candidates(template, scaled, site, _name_and_parameters(override)[1])
         return min(((c.cost, c.parameters) for c in found), key=lambda pair: pair[0])
 
-    if isinstance(problem, GemmProblem) and not site.on_cpu and not isinstance(template, Gemv):
-        kernels = for_every_scale(template, problem, parameters, cheapest, site, not override)
+    if isinstance(problem, GemmProblem) and not site.on_cpu and template is not _GEMV:
+        kernels = for_every_scale(
+            template, problem, parameters, cheapest, site, None if override else _GEMV
+        )
     else:
         kernels = template.kernels(problem, parameters, site)
     return Selection(template.name, kernels, verdicts)

@@ -5,31 +5,27 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from importlib import resources
 from pathlib import Path
 
-HOPPER_MARK = "//HOPPER "
-"""Hides an instruction that needs target sm_90a in a PTX comment until the PTX is retargeted."""
-RESIDENT_MARK = "//RESIDENT "
-
 _MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
-_GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|enum \{ )(\w+)[( ]", re.MULTILINE)
+_GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|typedef .* )(\w+)[(;]", re.MULTILINE)
 
 
 @cache
 def template_text(file_name: str) -> str:
+    """Of a file among the kernels, or at an absolute path."""
     return resources.files("anydnn.kernels").joinpath(file_name).read_text(encoding="utf-8")
 
 
 @cache
-def generator_version() -> str:
-    """A digest of all the code that has a say in a kernel's text."""
+def digest_of_code(*other_folders: Path) -> str:
+    """Of all the package's code that has a say in a kernel's text, and of that in these folders."""
     root = Path(__file__).parents[1]
-    files = (
-        f for name in ("compiler", "expr", "kernels", "tensor") for f in (root / name).rglob("*")
-    )
+    files = {f for x in ("compiler", "expr", "kernels", "tensor") for f in (root / x).rglob("*")}
+    files |= {file for folder in other_folders for file in folder.iterdir()}
     sources = sorted(file for file in files if file.suffix in (".py", ".cl"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
 
@@ -40,6 +36,8 @@ class Source:
 
     template: str
     text: str
+    form: str = field(default="", kw_only=True)
+    """Which of its template's forms it has, if there are several."""
 
     @cached_property
     def digest(self) -> str:
@@ -49,10 +47,6 @@ class Source:
     def entry(self) -> str:
         """The kernel's name in a translation unit."""
         return f"{self.template}_{self.digest[:12]}"
-
-    @property
-    def needs_sm90a(self) -> bool:
-        return HOPPER_MARK in self.text
 
 
 @dataclass(frozen=True)
@@ -74,24 +68,17 @@ class UserSource(Source):
         return self.name
 
 
-def global_names_in(text: str) -> list[str]:
-    """Those of its functions and constants."""
-    return _GLOBAL_NAME.findall(text)
-
-
-def macros_in(text: str) -> list[str]:
-    return sorted(set(_MACRO.findall(text)))
+def scoped(text: str, prefix: str = "") -> str:
+    """Ends its macros with it, and makes each of its functions and types `OWN(<prefix><name>)`."""
+    names = _GLOBAL_NAME.findall(text)
+    before = (f"#undef {name}\n#define {name} OWN({prefix}{name})" for name in names)
+    after = (f"#undef {name}" for name in sorted({*names, *_MACRO.findall(text)}))
+    return "\n".join([*before, text, *after])
 
 
 def translation_unit(sources: Sequence[Source]) -> str:
     """Joins kernels for one build, keeping each one's macros and functions to itself."""
     if len(sources) == 1 and isinstance(sources[0], UserSource):
         return sources[0].text
-    lines = [template_text("prelude.cl")]
-    for source in sources:
-        renamed = {name: f"{name}_{source.digest[:12]}" for name in global_names_in(source.text)}
-        renamed["ENTRY"] = source.entry
-        lines += [f"#define {name} {unique}" for name, unique in renamed.items()]
-        lines.append(source.text)
-        lines += [f"#undef {name}" for name in sorted({*renamed, *macros_in(source.text)})]
-    return "\n".join(lines) + "\n"
+    kernels = (f"#define ENTRY {x.entry}\n{scoped(x.text)}\n#undef ENTRY\n" for x in sources)
+    return "\n".join([template_text("prelude.cl"), *kernels])

@@ -11,6 +11,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import Signature
 from anydnn.expr.size import Scope
 from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.examples import SelfCheck
 from anydnn.kernels.problems import Problem
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType, int32
@@ -66,12 +67,7 @@ class Site:
         return self.scope.present(size)
 
     def builder(self) -> KernelBuilder:
-        usable = {
-            "nvidia/instructions.cl": self.target.nvidia_sm >= 80,
-            "intel/subgroups.cl": self.target.intel_subgroups,
-        }
-        headers = [name for name in usable if usable[name]]
-        return KernelBuilder(Signature(self.wide, self.aliases), headers)
+        return KernelBuilder(Signature(self.wide, self.aliases), self.target.header)
 
     def vector_width(self, itemsize: int) -> int:
         """A register on a CPU; on a GPU, the 16 bytes that a thread loads at once."""
@@ -83,6 +79,9 @@ class Site:
 class Template(Generic[P]):
     name: ClassVar[str]
     family: ClassVar[str]
+    joins_chains: ClassVar[bool] = True
+    self_checks: ClassVar[Mapping[str, SelfCheck]] = {}
+    """By form. A template that rests on more than OpenCL C 1.2 must pass one before it is used."""
 
     def refusal(self, problem: P, site: Site) -> str | None:
         """Why it cannot serve the problem, if it cannot."""

@@ -11,21 +11,18 @@ from typing import Any
 from anydnn.compiler.pipeline import compile_graph
 from anydnn.compiler.program import Program
 from anydnn.errors import DeviceError
-from anydnn.graph.topology import Topology
 from anydnn.graph.trace import Graph
-from anydnn.kernels.selector import Override
-from anydnn.kernels.source import generator_version
+from anydnn.kernels.selector import TEMPLATES, generator_version
 from anydnn.network.arenas import Arenas
 from anydnn.network.dump import Dump
 from anydnn.network.executable import Executable
 from anydnn.network.options import Options
 from anydnn.network.plan import plan
-from anydnn.network.self_check import TENSOR_CORE_TEMPLATES, check_first_uses
+from anydnn.network.self_check import Evaluate, check_first_uses
 from anydnn.network.store import WeightStore
 from anydnn.network.tuning import Tuner
 from anydnn.runtime import Background, Device
 from anydnn.runtime.cache import DiskCache
-from anydnn.tensor.dtype import Array
 
 SMALLEST_GROUP = 16
 """Every portable template has a form for groups of this size."""
@@ -36,7 +33,15 @@ _log = logging.getLogger("anydnn")
 class Building:
     """What the driver has failed once is not tried again for the same model."""
 
-    def __init__(self, device: Device, store: WeightStore, arenas: Arenas, options: Options):
+    def __init__(
+        self,
+        device: Device,
+        store: WeightStore,
+        arenas: Arenas,
+        options: Options,
+        evaluate: Evaluate,
+    ):
+        self._evaluate = evaluate
         self._device, self._store, self._arenas, self._options = device, store, arenas, options
         self._most_threads = device.target.max_group_size
         self.builds = 0
@@ -45,18 +50,21 @@ class Building:
     def executable(self, graph: Graph) -> Executable:
         try:
             program = self._program(graph)
-            self._check(program)
+            if not self._is_forced():
+                check_first_uses(
+                    [*program.kernels, *program.launches], self._device, self._evaluate
+                )
             executable = self._built(program)
         except DeviceError as error:
-            if not self._may_leave_tensor_cores():
+            if self._is_forced() or not self._options.settings(self._device).target.header:
                 raise
             cause = str(error).partition("\n")[0]
             message = f"{cause}. anydnn is using its portable kernels instead, which are slower."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._options = replace(self._options, portable=True)
             return self.executable(graph)
-        # NVIDIA answers 256 for every kernel, and launches larger groups all the same.
-        if self._device.target.nvidia_sm or not (crowded := executable.crowded_kernel()):
+        crowded = executable.crowded_kernel()
+        if not crowded or crowded.group_size <= self._device.target.sure_group_size:
             return executable
         if crowded.group_size <= SMALLEST_GROUP:
             raise DeviceError(
@@ -67,10 +75,10 @@ class Building:
         _log.info("compiling again, for groups of at most %d threads", self._most_threads)
         return self.executable(graph)
 
-    def _may_leave_tensor_cores(self) -> bool:
-        settings = self._options.settings(self._device)
-        is_forced = not settings.forced_templates.isdisjoint(TENSOR_CORE_TEMPLATES)
-        return settings.target.nvidia_sm >= 80 and not is_forced
+    def _is_forced(self) -> bool:
+        """A template that needs a check serves without one if it is asked for, as in that check."""
+        forced = self._options.settings(self._device).forced_templates
+        return any(template.self_checks and template.name in forced for template in TEMPLATES)
 
     def _program(self, graph: Graph) -> Program:
         options = self._options
@@ -88,17 +96,6 @@ class Building:
         if dump:
             dump.plan(plan(program, graph.scope))
         return program
-
-    def _check(self, program: Program) -> None:
-        def evaluate(
-            topology: Topology, feed: dict[str, Array], kernels: dict[str, Override]
-        ) -> Any:
-            from anydnn.network.network import Network  # which is built on this module
-
-            return Network(topology, device=self._device, kernels=kernels).run(feed)
-
-        if self._may_leave_tensor_cores():
-            check_first_uses([*program.kernels, *program.launches], self._device, evaluate)
 
     def _built(self, program: Program) -> Executable:
         device, store = self._device, self._store

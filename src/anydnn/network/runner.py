@@ -19,8 +19,9 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.node import Label, Value, in_order
-from anydnn.graph.topology import Port
+from anydnn.graph.topology import Port, Topology
 from anydnn.graph.trace import Graph, Trace
+from anydnn.kernels.selector import Override
 from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
 from anydnn.network.description import describe
@@ -102,7 +103,7 @@ class Runner:
         self.stats = Stats()
         self._build, self._store, self._options = build, store, options
         self._arenas = Arenas(self.device)
-        self._building = Building(self.device, store, self._arenas, options)
+        self._building = Building(self.device, store, self._arenas, options, self._run_apart)
         self.tuned = self._building.tuned
         """What `tune` has measured: each problem, its fastest kernel, and both times."""
         self._programs: list[_Compiled] = []
@@ -219,6 +220,12 @@ class Runner:
             {"kernel": kernel.source.template, "nodes": list(kernel.nodes), "seconds": seconds}
             for kernel, seconds in self._last[1].timings
         ]
+
+    def _run_apart(
+        self, topology: Topology, feed: Mapping[str, Array], kernels: Mapping[str, Override]
+    ) -> dict[str, Any]:
+        inputs, options = list(topology.inputs.values()), Options(self.device, kernels=kernels)
+        return Runner(inputs, topology.build, WeightStore(), options).run(feed)
 
     def _on_device(self, x: Tensor) -> DeviceArray:
         return x if isinstance(x, DeviceArray) else to_device(x, self.device)

@@ -16,9 +16,7 @@ from anydnn.compiler.program import Task
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.chain import is_chainable
-from anydnn.kernels.selector import Candidate, Choice, rank
-from anydnn.kernels.source import generator_version
+from anydnn.kernels.selector import Candidate, Choice, generator_version, is_chainable, rank
 from anydnn.kernels.template import COUNTERS
 from anydnn.network.options import Options
 from anydnn.network.tuning_file import Result, TuningFile, shipped_table

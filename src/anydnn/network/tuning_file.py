@@ -45,10 +45,8 @@ def _parse(contents: bytes, origin: object) -> dict[str, Result]:
 
 
 def shipped_table(target: Target) -> dict[str, Result]:
-    """Cards of one architecture and size share a table."""
-    name = f"sm{target.nvidia_sm}-{target.compute_units}.json"
-    table = resources.files("anydnn.kernels.nvidia").joinpath("tables", name)
-    return _parse(table.read_bytes(), name) if table.is_file() else {}
+    table = resources.files("anydnn.kernels").joinpath(target.tuning_table or "")
+    return _parse(table.read_bytes(), table) if table.is_file() else {}
 
 
 class TuningFile:

@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_size_t, c_uint32, c_void_p
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import DeviceError
-from anydnn.kernels.source import HOPPER_MARK, RESIDENT_MARK
+from anydnn.kernels.nvidia import HOPPER_MARK, RESIDENT_MARK
 from anydnn.runtime import api
 
 if TYPE_CHECKING:

@@ -34,7 +34,7 @@ def probe(listing: Listing) -> Target:
         else:
             local_bytes = _working_local_bytes(device, nvidia_sm)
             cache.put("local bytes", str(local_bytes).encode())
-        return Target(
+        target = Target(
             name=listing.name,
             kind="cpu" if listing.is_cpu else "gpu",
             compute_units=device.max_compute_units,
@@ -44,11 +44,14 @@ def probe(listing: Listing) -> Target:
             max_argument_bytes=device.max_parameter_size,
             vector_width=max(1, device.native_vector_width_float) if listing.is_cpu else 1,
             float64="cl_khr_fp64" in extensions,
-            nvidia_sm=nvidia_sm,
-            intel_subgroups="cl_intel_subgroups" in extensions and not listing.is_cpu,
-            copy_engine=nvidia_sm == 90
-            and int(device.driver_version.partition(".")[0]) >= _COPY_ENGINE_DRIVER,
         )
+        if nvidia_sm == 90:
+            driver = int(device.driver_version.partition(".")[0])
+            return target.as_nvidia(nvidia_sm, copy_engine=driver >= _COPY_ENGINE_DRIVER)
+    if nvidia_sm:
+        return target.as_nvidia(nvidia_sm)
+    has_subgroups = "cl_intel_subgroups" in extensions and not listing.is_cpu
+    return target.as_intel() if has_subgroups else target
 
 
 def _nvidia_sm(device: cl.Device) -> int:

@@ -1,4 +1,4 @@
-"""Has attention write its heads side by side, as a plain matrix that the copy engine can fetch."""
+"""Has attention write its heads side by side, for a product that wants a plain matrix."""
 
 from __future__ import annotations
 
@@ -11,11 +11,12 @@ from anydnn.compiler.settings import Settings
 from anydnn.graph.movement import Arrange, Permute, Reshape
 from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
+from anydnn.tensor.dtype import float16
 from anydnn.tensor.layout import Format
 
 
 def join_heads(graph: Graph, settings: Settings) -> Graph:
-    if not settings.target.copy_engine:
+    if not settings.product_needs(settings.precision or float16).plain_matrices:
         return graph
     users, formats = users_of(graph), choose_formats(graph.nodes())
 

@@ -22,7 +22,6 @@ from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.convolution import correlate, correlate_with_gradient, from_pixel_matrix
-from anydnn.tensor.dtype import HALVES
 from anydnn.tensor.layout import Format, Padding
 
 
@@ -64,8 +63,6 @@ def _blanking(convolution: Value, real: int, extra: int) -> Value:
 
 
 def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
-    on_cpu = settings.target.kind == "cpu"
-
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         if not (
             isinstance(node.op, Call) and node.op.primitive in (correlate, correlate_with_gradient)
@@ -74,14 +71,16 @@ def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
         given, x = node.op.arguments(operands), operands[0]
         is_forward = node.op.primitive is correlate
         _, features, *outer_taps, taps = (operands[1] if is_forward else node.results[0]).shape
-        stride, is_half = given["stride"][-1], settings.precision is not None or x.dtype in HALVES
-        width = 8 if on_cpu or (is_half and settings.target.nvidia_sm >= 80) else 4
+        needs = settings.product_needs(settings.precision or x.dtype)
+        stride, width = given["stride"][-1], needs.load_width
         if not (isinstance(features, int) and isinstance(taps, int) and isinstance(stride, int)):
             return None
         if given["groups"] != 1 or features % width == 0 or features > 2 * width:
             return None
         is_dense = given["dilation"][-1] == 1 and taps > 1
-        extra_features, extra_taps = _extras(features, taps, stride, is_dense, width, not on_cpu)
+        extra_features, extra_taps = _extras(
+            features, taps, stride, is_dense, width, needs.aligned_loads
+        )
         given["x"] = _padded_input(x, given["padding"], extra_features, extra_taps, width)
         given["padding"] = ((0, 0),) * (x.ndim - 2)
         if is_forward:

@@ -15,7 +15,7 @@ INLINE void multiply(vector_t sums[STRIP][VECTORS], const float *numbers, int ac
     FOR_EACH_SUM sums[i][j] += numbers[i * across + k * along] * lines[k][j];
 }
 
-KERNEL(1) ENTRY(PARAMETERS) {
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   FIND_ROWS;
   vector_t left[PRODUCTS][DEPTH][VECTORS], totals[FEATURES][VECTORS], highest[VECTORS], sums[VECTORS];
   vector_t weights[STEP][VECTORS], factors[HAS_FACTOR ? STEP : 1][VECTORS], block[STRIP][VECTORS];

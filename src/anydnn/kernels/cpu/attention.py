@@ -39,7 +39,9 @@ class CpuAttention(AttentionForm):
         loads = tile.load_width / tile.rows
         return self.work(problem, tile, site) * (1 + loads) / tile.load_width / 2
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
+    ) -> None:
         width = tile.load_width
         builder.define(vector_t=c_type(float32, width), WIDTH=width, VECTORS=tile.rows // width)
         define_by_product(builder, "load", "batch, line, depth", len(problem.products))

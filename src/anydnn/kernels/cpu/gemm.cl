@@ -18,8 +18,8 @@
 #define PREFETCH(address)
 #endif
 
-KERNEL(1) ENTRY(PARAMETERS) {
-  FIND_TILE(get_group_id(0));
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
+  FIND_TILE(group_id);
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));

@@ -13,6 +13,7 @@ from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm import (
     GemmMember,
+    Needs,
     Side,
     Tile,
     Which,
@@ -22,7 +23,8 @@ from anydnn.kernels.gemm import (
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
-from anydnn.tensor.dtype import BYTES, float32, int32
+from anydnn.target import Target
+from anydnn.tensor.dtype import BYTES, DType, float32, int32
 
 PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
 
@@ -73,6 +75,9 @@ class CpuGemm(GemmMember):
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         return super().refusal(problem, site) if site.on_cpu else "it is written for a CPU"
+
+    def needs(self, target: Target, dtype: DType) -> Needs | None:
+        return Needs(load_width=8, aligned_loads=False) if target.kind == "cpu" else None
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)

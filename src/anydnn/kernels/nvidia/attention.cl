@@ -105,8 +105,8 @@ INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t
     }
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  __local int operands[STAGE(2) / 4] __attribute__((aligned(128)));
+#define LOCAL_MEMORY(ARRAY) ARRAY(int, operands, [STAGE(2) / 4] ALIGNED(128))
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *operands) {
   const uint base = LOCAL_ADDRESS(operands), lane = get_local_id(0) % 32;
   FIND_ROWS;
   const index_t row = row0 + get_local_id(0) / 32 * 16 + lane / 4;

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from types import MappingProxyType
 
 from anydnn.expr.index import Variable
 from anydnn.expr.printer import encode
@@ -17,6 +18,7 @@ from anydnn.kernels.attention import (
     padded,
     padded_depth,
 )
+from anydnn.kernels.examples import SelfCheck, attention
 from anydnn.kernels.nvidia.instructions import define_fetch, define_types
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site
@@ -26,9 +28,10 @@ from anydnn.tensor.dtype import HALVES
 
 class MmaAttention(AttentionForm):
     name, files = "attention_mma", ("nvidia/fragments.cl", "nvidia/attention.cl")
+    self_checks = MappingProxyType({"": SelfCheck(attention, {})})
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
-        if site.target.nvidia_sm < 80:
+        if not site.target.matrix_instruction("mma"):
             return "it needs an NVIDIA GPU from sm_80, and `portable` off"
         if problem.dtype not in HALVES:
             return f"it multiplies float16 or bfloat16, not {problem.dtype}"
@@ -65,8 +68,10 @@ class MmaAttention(AttentionForm):
     ) -> None:
         define_fetch(builder, name, walks, value, problem.dtype)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
-        define_types(builder, problem.dtype, problem.dtype)
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
+    ) -> None:
+        define_types(builder, site.target, problem.dtype, problem.dtype)
         columns = problem.column.extent
         whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
         builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))

@@ -77,13 +77,13 @@ INLINE void await_gate(uint gates, uint place) {
                :: "r"(GATE(gates, place)), "r"((uint)(place >= STAGES)) : "memory");
 }
 
-INLINE void keep_filling(PARAMETERS, uint base) {
-  __global uchar *a = MAPS + get_group_id(0) * 2 * MAP_BYTES, *b = a + MAP_BYTES;
+INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
+  __global uchar *a = MAPS + group_id * 2 * MAP_BYTES, *b = a + MAP_BYTES;
   make_map(a, DRAFTS(base), A_START, A_LENGTH, A_LINES, A_PITCH, A_K_MAJOR ? ROWS : DEPTH, false);
   make_map(b, DRAFTS(base) + MAP_BYTES, B_START, B_LENGTH, B_LINES, B_PITCH, B_K_MAJOR ? COLUMNS : DEPTH, DEALT);
   if (get_local_id(0) != MULTIPLYING) return;
   uint place = STAGES;  // A new gate counts as having finished an odd lap.
-  _Pragma("unroll 1") for (uint group = get_group_id(0); group < TILES; group += PERSISTENT) {
+  _Pragma("unroll 1") for (uint group = group_id; group < TILES; group += PERSISTENT) {
     FIND_TILE(group);
     _Pragma("unroll 1") for (int slice = 0; slice < steps; slice++, place = NEXT(place)) {
       const uint stage = base + STAGE(place) * STAGE_BYTES, gate = GATE(FULL(base), place);
@@ -101,8 +101,8 @@ INLINE void give_back(uint base, uint place) {
 }
 
 // The group's tile number `turn`. A gate tells only odd laps from even, so a team waits for its turn.
-INLINE void compute_tile(PARAMETERS, __local int *stages, uint warp, uint turn) {
-  const uint group = get_group_id(0) + turn * PERSISTENT, base = LOCAL_ADDRESS(stages);
+INLINE void compute_tile(PARAMETERS, size_t group_id, __local int *stages, uint warp, uint turn) {
+  const uint group = group_id + turn * PERSISTENT, base = LOCAL_ADDRESS(stages);
   FIND_TILE(group);
   total_t totals[TOTALS];
   UNROLL for (int i = 0; i < TOTALS; i++) totals[i] = 0;
@@ -124,9 +124,8 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint warp, uint turn) 
   store_tile(ARGUMENTS, group, warp, totals, fragment_sums, turn % TEAMS);
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  __local int stages[LOCAL_BYTES / 4] __attribute__((aligned(1024)));
-  PTX(RESIDENT);
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *stages) {
+  KEEP_RESIDENT(1);
   const uint base = LOCAL_ADDRESS(stages), thread = get_local_id(0);
   if (thread < STAGES) {
     asm volatile("//HOPPER mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(GATE(FULL(base), thread)) : "memory");
@@ -139,10 +138,10 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
   asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(warp));
   if (warp >= MULTIPLYING / 32) {
     PTX("//HOPPER setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == MULTIPLYING / 32) keep_filling(ARGUMENTS, base);
+    if (warp == MULTIPLYING / 32) keep_filling(ARGUMENTS, group_id, base);
   } else {
     PTX("//HOPPER setmaxnreg.inc.sync.aligned.u32 232;");
-    _Pragma("unroll 1") for (uint turn = warp / (TEAM_THREADS / 32); get_group_id(0) + turn * PERSISTENT < TILES; turn += TEAMS)
-      compute_tile(ARGUMENTS, stages, warp % (TEAM_THREADS / 32), turn);
+    _Pragma("unroll 1") for (uint turn = warp / (TEAM_THREADS / 32); group_id + turn * PERSISTENT < TILES; turn += TEAMS)
+      compute_tile(ARGUMENTS, group_id, stages, warp % (TEAM_THREADS / 32), turn);
   }
 }

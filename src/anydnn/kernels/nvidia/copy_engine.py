@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
+from types import MappingProxyType
 from typing import NamedTuple
 
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm import LAUNCH_CYCLES, OPERANDS, Side, Tile
+from anydnn.kernels.examples import SelfCheck, product
+from anydnn.kernels.gemm import Needs, Side, Tile
 from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, as_stored
 from anydnn.kernels.nvidia.tensor_cores import (
+    HALVES_IN_A_LINE,
     LINE_BYTES,
     PARAMETERS,
     WgmmaGemm,
     slice_depth,
     stays_inside,
-    tensor_core_side,
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site, Unplaced
+from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
+FORM = "copy_engine"
 THREADS = 384
-"""No other form has so many, so this parameter tells them apart."""
 TILES = (
     (128, 128, THREADS, 6, 1),
     (128, 192, THREADS, 5, 1),
@@ -39,6 +43,10 @@ _MULTIPLYING = 256
 _MOST_TOTALS = 128
 _MAP_BYTES, _GATE_BYTES = 128, 8
 _DEALT_LINES = 32
+_SELF_CHECK = SelfCheck(partial(product, by_weights=True), {"form": FORM})
+
+# The estimate's costs, in cycles of one multiprocessor.
+_RATE, _FETCH_A_LINE, _STORED_IN_A_CYCLE, _START = 2000, 2, 8, 4000
 
 
 class _Matrix(NamedTuple):
@@ -68,17 +76,8 @@ def _as_matrix(side: Side, dtype: DType) -> _Matrix | None:
     return _Matrix(load.detail, start, along.extent, across.extent, pitch)
 
 
-def _matrices(problem: GemmProblem, sides: list[Side]) -> Iterator[_Matrix | None]:
+def _matrices(problem: GemmProblem, sides: Iterable[Side]) -> Iterator[_Matrix | None]:
     return map(_as_matrix, sides, (problem.a.dtype, problem.b.dtype))
-
-
-def _serves(problem: GemmProblem, site: Site) -> bool:
-    if not site.target.copy_engine or site.wide:
-        return False
-    if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
-        return False
-    looking = replace(site, workspace=Unplaced())
-    return all(_matrices(problem, [tensor_core_side(problem, w, looking) for w in OPERANDS]))
 
 
 def _teams(p: Parameters) -> int:
@@ -93,36 +92,50 @@ def _local_bytes(problem: GemmProblem, p: Parameters) -> int:
 
 
 class WgmmaWithCopyEngine(WgmmaGemm):
+    self_checks = MappingProxyType({**WgmmaGemm.self_checks, FORM: _SELF_CHECK})
+
+    def needs(self, target: Target, dtype: DType) -> Needs | None:
+        usual = super().needs(target, dtype)
+        return usual and replace(usual, plain_matrices=target.copy_engine)
+
+    def _may_copy(self, problem: GemmProblem, site: Site) -> bool:
+        if not site.target.copy_engine or site.wide:
+            return False
+        if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
+            return False
+        return all(_matrices(problem, self.sides(problem, replace(site, workspace=Unplaced()))))
+
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
-        yield from super().candidates(problem, site)
-        for tile in TILES if _serves(problem, site) else ():
+        yield from ({**p, "form": "pipeline"} for p in super().candidates(problem, site))
+        for tile in TILES if self._may_copy(problem, site) else ():
             p = dict(zip(PARAMETERS, tile, strict=True))
             if _local_bytes(problem, p) <= site.target.local_bytes:
-                yield p | {"splits": 1, "persistent": True}
+                yield p | {"splits": 1, "persistent": True, "form": FORM}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
-        if parameters["threads"] != THREADS:
+        if parameters["form"] != FORM:
             return super().estimate(problem, parameters, site)
         _, m, n, k = self.sizes(problem, site)
         rows, columns, teams = parameters["rows"], parameters["columns"], _teams(parameters)
         tiles = math.ceil(m / rows) * math.ceil(n / columns)
         each_unit = math.ceil(tiles / site.target.compute_units)
-        one_step = max(rows * columns * 64 / 2000, 2 * (rows + columns))
+        one_step = max(rows * columns * HALVES_IN_A_LINE / _RATE, _FETCH_A_LINE * (rows + columns))
         multiplying = math.ceil(k / slice_depth(problem)) * one_step
         # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
         loads = scalar.loads(store.value for store in problem.stores + problem.block_sums)
         streams = sum({problem.m, problem.n} <= x.leaves for x in loads)
         # If m may change there is an edge, behind whose test the loads also wait for each other.
         waits = streams * (1 if isinstance(problem.m.extent, int) else 4)
-        storing = rows * columns / 8 * max(waits, 1)
+        storing = rows * columns / _STORED_IN_A_CYCLE * max(waits, 1)
         both = multiplying + teams * storing
-        return float(4000 + both + (each_unit - 1) * max(multiplying, both / teams) + LAUNCH_CYCLES)
+        later_tiles = (each_unit - 1) * max(multiplying, both / teams)
+        return float(_START + both + later_tiles + site.target.launch_cycles)
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        if parameters["threads"] != THREADS:
+        if parameters["form"] != FORM:
             return super().kernels(problem, parameters, site)
         builder, units, teams = site.builder(), site.target.compute_units, _teams(parameters)
-        a, b = sides = [tensor_core_side(problem, which, site) for which in OPERANDS]
+        a, b = sides = list(self.sides(problem, site))
         pointer, size = builder.signature.pointer, builder.signature.size
         for name, matrix in zip("AB", _matrices(problem, sides), strict=True):
             assert matrix is not None
@@ -139,8 +152,11 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             PERSISTENT=units,
         )
         one_team = {**parameters, "threads": _MULTIPLYING // teams}
-        self.define_multiplication(builder, problem, one_team, a, b, resident=1)
+        self.define_multiplication(builder, problem, one_team, a, b, site)
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
         inside = stays_inside(problem, rows, columns, a, site)
         tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
-        return self.finish(builder, [*self.files, "nvidia/copy_engine.cl"], problem, tile, site)
+        (kernel,) = self.finish(
+            builder, [*self.files, "nvidia/copy_engine.cl"], problem, tile, site
+        )
+        return [replace(kernel, source=replace(kernel.source, form=FORM))]

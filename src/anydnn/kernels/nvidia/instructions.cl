@@ -3,6 +3,10 @@
 #define PTX(text) asm volatile(text ::: "memory")
 #define LOCAL_ADDRESS(array) ((uint)(size_t)(array))
 
+// Asks that so many groups fit a multiprocessor. The runtime turns the comment into a directive.
+#define KEEP_RESIDENT(groups) PTX("//RESIDENT " QUOTED(groups))
+#define QUOTED(x) #x
+
 #define SUBGROUP_SIZE 32
 #define PLACE_IN_GROUP get_local_id(0)
 

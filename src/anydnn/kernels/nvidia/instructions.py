@@ -9,6 +9,7 @@ from anydnn.expr.printer import encode
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.walk import Walk
+from anydnn.target import Target
 from anydnn.tensor.dtype import BYTES, DType
 
 CHUNK_BYTES = 16
@@ -19,13 +20,15 @@ def ptx_types(a: DType, b: DType) -> str:
     return f"{_PTX_NAMES[a.name]}.{_PTX_NAMES[b.name]}"
 
 
-def define_types(builder: KernelBuilder, a: DType, b: DType) -> None:
+def define_types(builder: KernelBuilder, target: Target, a: DType, b: DType) -> None:
+    mma = target.matrix_instruction("mma", a.name, b.name)
+    assert mma is not None
     total, name, register = ("int", "s32", "r") if a in BYTES else ("float", "f32", "f")
     builder.define(
         total_t=total,
         MMA_TYPES=f'"{ptx_types(a, b)}"',
         MMA_TOTAL=f'"{name}"',
-        MMA_DEPTH=f'"{2 * CHUNK_BYTES // a.itemsize}"',
+        MMA_DEPTH=f'"{mma.shape[2]}"',
     )
     builder.macro("TOTAL(x)", f'"+{register}"(x)')
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from types import MappingProxyType
 from typing import ClassVar
 
 from anydnn.expr import index, scalar
@@ -12,10 +13,11 @@ from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.chain import fits_a_chain
+from anydnn.kernels.examples import SelfCheck, product
 from anydnn.kernels.gemm import (
-    LAUNCH_CYCLES,
     OPERANDS,
     GemmMember,
+    Needs,
     Side,
     Tile,
     Which,
@@ -23,40 +25,37 @@ from anydnn.kernels.gemm import (
     packed_side,
     split_counts,
 )
+from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
-from anydnn.kernels.source import HOPPER_MARK, RESIDENT_MARK
 from anydnn.kernels.template import COUNTERS, Parameters, Site
 from anydnn.kernels.walk import Walk
+from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import DType
 
-LINE_BYTES = 128
+LINE_BYTES, HALVES_IN_A_LINE = 128, 64
 PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
 
-_REGISTERS_PER_UNIT = 65536
 _MOST_MERGED_SPLITS = 8
+_REGISTERS_BESIDE_TOTALS = 56
+_RESERVED_LOCAL_BYTES = 1024
+
+# The estimate's costs, in cycles of one multiprocessor.
+_FETCH_A_LINE = 3.0
+_STORED_IN_A_CYCLE = 12
+_AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 150, 900, 250
+_START_A_TILE, _SAVED_BY_PERSISTING = 2000, 1000
+_MERGE_SPLITS, _SECOND_LAUNCH = 2500, 6000
+_SUMMED_IN_A_CYCLE = 200
 
 
 def _registers(p: Parameters) -> int:
-    return int(p["rows"] * p["columns"] + 56 * p["threads"])
+    return int(p["rows"] * p["columns"] + _REGISTERS_BESIDE_TOTALS * p["threads"])
 
 
 def slice_depth(problem: GemmProblem) -> int:
     return LINE_BYTES // problem.a.dtype.itemsize
-
-
-def takes_tensor_cores(problem: GemmProblem) -> bool:
-    a, b = problem.a.dtype, problem.b.dtype
-    is_exact = a in dtypes.BYTES and b in dtypes.BYTES and problem.total.dtype == dtypes.int32
-    return is_exact or (a == b and a in dtypes.HALVES)
-
-
-def tensor_core_side(problem: GemmProblem, which: Which, site: Site) -> Side:
-    side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, site)
-    if side is None:
-        return packed_side(problem, which, site, k_major=True, k_multiple=slice_depth(problem))
-    # The hardware transposes 16-bit numbers alone.
-    return replace(side, k_major=True) if problem.a.dtype in dtypes.BYTES else side
 
 
 def _define_block_sums(
@@ -102,17 +101,41 @@ def stays_inside(
 
 
 class TensorCoreGemm(GemmMember):
-    file: ClassVar[str]
+    self_checks = MappingProxyType(
+        {"": SelfCheck(product, {"rows": 64, "columns": 64, "splits": 1})}
+    )
+    instruction: ClassVar[str]
+    cards: ClassVar[str]
+    """Those that have it."""
     tiles: ClassVar[tuple[tuple[int, int, int, int, int], ...]]
     """(rows, columns, threads, stages, multiplications left in flight)"""
     rate: ClassVar[float]
     """Multiply-adds in a cycle of one multiprocessor."""
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if not takes_tensor_cores(problem):
-            given = f"{problem.a.dtype} by {problem.b.dtype} into {problem.total.dtype}"
+        if not site.target.matrix_instruction(self.instruction):
+            return f"it needs an NVIDIA GPU {self.cards}, and `portable` off"
+        a, b, total = problem.a.dtype, problem.b.dtype, problem.total.dtype
+        found = site.target.matrix_instruction(self.instruction, a.name, b.name)
+        if not found or found.total_type != total.name:
+            given = f"{a} by {b} into {total}"
             return f"it multiplies float16, bfloat16, or 8-bit integers into int32, not {given}"
         return None
+
+    def needs(self, target: Target, dtype: DType) -> Needs | None:
+        if not target.matrix_instruction(self.instruction, dtype.name):
+            return None
+        return Needs(8 if dtype in dtypes.HALVES else 4, stored_operands=True, sums_rows=True)
+
+    def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
+        return packed_side(problem, which, site, k_major=True, k_multiple=slice_depth(problem))
+
+    def sides(self, problem: GemmProblem, site: Site) -> Iterator[Side]:
+        for which in OPERANDS:
+            side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, site)
+            if side and problem.a.dtype in dtypes.BYTES:
+                side = replace(side, k_major=True)  # The hardware transposes 16-bit numbers alone.
+            yield side or self.packed(problem, which, site)
 
     def fragments(self, parameters: Parameters) -> tuple[int, int]:
         """How many fragments of 16 x 8 a warp holds, down and across."""
@@ -126,12 +149,8 @@ class TensorCoreGemm(GemmMember):
     @property
     def files(self) -> list[str]:
         """All but the pipeline."""
-        return [
-            "nvidia/fragments.cl",
-            "nvidia/tensor_tiles.cl",
-            self.file,
-            "nvidia/tensor_epilogue.cl",
-        ]
+        names = ("fragments", "tensor_tiles", self.instruction, "tensor_epilogue")
+        return [f"nvidia/{name}.cl" for name in names]
 
     def define_multiplication(
         self,
@@ -140,7 +159,7 @@ class TensorCoreGemm(GemmMember):
         p: Parameters,
         a: Side,
         b: Side,
-        resident: int,
+        site: Site,
     ) -> None:
         _define_block_sums(builder, problem, p["rows"], p["columns"])
         fragment_rows, fragment_columns = self.fragments(p)
@@ -149,14 +168,13 @@ class TensorCoreGemm(GemmMember):
             B_K_MAJOR=b.k_major,
             run_t=c_type(problem.total.dtype, 8),
             AS_RUN=f"as_{c_type(problem.total.dtype, 8)}",
-            RESIDENT=f'"{RESIDENT_MARK}{resident}"',
             TEAM_THREADS=p["threads"],
             STAGES=p["stages"],
             IN_FLIGHT=p["in_flight"],
             FRAGMENT_ROWS=fragment_rows,
             FRAGMENT_COLUMNS=fragment_columns,
         )
-        define_types(builder, problem.a.dtype, problem.b.dtype)
+        define_types(builder, site.target, problem.a.dtype, problem.b.dtype)
         self.define_instruction(builder, problem, p["columns"], a, b)
 
     def _local_bytes(self, problem: GemmProblem, p: Parameters) -> int:
@@ -171,8 +189,9 @@ class TensorCoreGemm(GemmMember):
 
     def _resident(self, problem: GemmProblem, p: Parameters, site: Site) -> int:
         """How many groups a multiprocessor has room for."""
-        by_memory = (site.target.local_bytes + 1024) // (self._local_bytes(problem, p) + 1024)
-        return max(min(by_memory, _REGISTERS_PER_UNIT // _registers(p)), 1)
+        room, own = site.target.local_bytes, self._local_bytes(problem, p)
+        by_memory = (room + _RESERVED_LOCAL_BYTES) // (own + _RESERVED_LOCAL_BYTES)
+        return max(min(by_memory, site.target.registers_per_unit // _registers(p)), 1)
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)
@@ -190,7 +209,7 @@ class TensorCoreGemm(GemmMember):
                     splits <= _MOST_MERGED_SPLITS or not problem.block_sums
                 ):
                     yield p | {"splits": splits, "persistent": False}
-                    is_alone = 2 * _registers(p) > _REGISTERS_PER_UNIT
+                    is_alone = 2 * _registers(p) > site.target.registers_per_unit
                     if (
                         splits == 1
                         and is_alone
@@ -209,23 +228,29 @@ class TensorCoreGemm(GemmMember):
             math.ceil(k / slice_depth(problem) / splits),
         )
         resident = min(each_unit, self._resident(problem, parameters, site))
-        arithmetic, fetching = rows * columns * 64 / self.rate, 3.0 * (rows + columns)
-        epilogue = rows * columns / 12
+        arithmetic, fetching = (
+            rows * columns * HALVES_IN_A_LINE / self.rate,
+            _FETCH_A_LINE * (rows + columns),
+        )
+        epilogue = rows * columns / _STORED_IN_A_CYCLE
         throughput = each_unit * (steps * max(arithmetic, fetching) + epilogue)
-        one_step = max(arithmetic + 150 * (not in_flight), 900 / (stages - 1 - in_flight), 250)
-        latency = math.ceil(each_unit / resident) * (2000 + steps * one_step + epilogue)
-        latency -= 1000 * (each_unit - 1) * parameters["persistent"]
+        multiplying = arithmetic + _AWAIT_MULTIPLICATION * (not in_flight)
+        one_step = max(multiplying, _MEMORY_LATENCY / (stages - 1 - in_flight), _SHORTEST_STEP)
+        latency = math.ceil(each_unit / resident) * (_START_A_TILE + steps * one_step + epilogue)
+        latency -= _SAVED_BY_PERSISTING * (each_unit - 1) * parameters["persistent"]
         cycles = (throughput**3 + latency**3) ** (1 / 3)
         if splits > _MOST_MERGED_SPLITS:
-            cycles += 6000 + splits * batch * m * n / 200
+            cycles += _SECOND_LAUNCH + splits * batch * m * n / _SUMMED_IN_A_CYCLE
         elif splits > 1:
-            cycles += 2500 + (splits + 1) * rows * columns / 12
-        return float(cycles + (0 if fits_a_chain(groups, threads, target) else LAUNCH_CYCLES))
+            cycles += _MERGE_SPLITS + (splits + 1) * rows * columns / _STORED_IN_A_CYCLE
+        return float(
+            cycles + (0 if fits_a_chain(groups, threads, target) else target.launch_cycles)
+        )
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         rows, columns, threads = parameters["rows"], parameters["columns"], parameters["threads"]
         splits, total, builder = parameters["splits"], problem.total.dtype, site.builder()
-        a, b = sides = [tensor_core_side(problem, which, site) for which in OPERANDS]
+        a, b = sides = list(self.sides(problem, site))
         depth = slice_depth(problem)
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
@@ -251,15 +276,15 @@ class TensorCoreGemm(GemmMember):
             DEALT=b.k_major,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
             MERGES_SPLITS=merges,
+            RESIDENT=self._resident(problem, parameters, site),
         )
-        resident = self._resident(problem, parameters, site)
-        self.define_multiplication(builder, problem, parameters, a, b, resident)
+        self.define_multiplication(builder, problem, parameters, a, b, site)
         files = [*self.files, "nvidia/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, site)
 
 
 class MmaGemm(TensorCoreGemm):
-    name, file, rate = "gemm_mma", "nvidia/mma.cl", 1000.0
+    name, instruction, cards, rate = "gemm_mma", "mma", "from sm_80", 1000.0
     tiles = (
         (128, 256, 256, 3, 0),
         (256, 128, 256, 3, 0),
@@ -274,11 +299,6 @@ class MmaGemm(TensorCoreGemm):
         (64, 32, 128, 4, 0),
     )
 
-    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if site.target.nvidia_sm < 80:
-            return "it needs an NVIDIA GPU from sm_80, and `portable` off"
-        return super().refusal(problem, site)
-
     def fragments(self, parameters: Parameters) -> tuple[int, int]:
         per_warp = parameters["rows"] * parameters["columns"] * 32 // parameters["threads"]
         warp_columns = 64 if per_warp >= 64 * 64 else 32
@@ -286,7 +306,7 @@ class MmaGemm(TensorCoreGemm):
 
 
 class WgmmaGemm(TensorCoreGemm):
-    name, file, rate = "gemm_wgmma", "nvidia/wgmma.cl", 1900.0
+    name, instruction, cards, rate = "gemm_wgmma", "wgmma", "of sm_90", 1900.0
     tiles = (
         (128, 256, 256, 4, 1),
         (256, 128, 512, 4, 1),
@@ -305,11 +325,6 @@ class WgmmaGemm(TensorCoreGemm):
         (128, 32, 128, 3, 0),
         (64, 32, 128, 8, 1),
     )
-
-    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if site.target.nvidia_sm != 90:
-            return "it needs an NVIDIA GPU of sm_90, and `portable` off"
-        return super().refusal(problem, site)
 
     def fragments(self, parameters: Parameters) -> tuple[int, int]:
         return parameters["rows"] * 2 // parameters["threads"], parameters["columns"] // 8

@@ -85,11 +85,9 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   store_tile(ARGUMENTS, group, warp, totals, (__local float *)stages, 0);
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  // Declared here, not passed in: only so does the driver allow more than 48 KB.
-  __local int stages[LOCAL_BYTES / 4] __attribute__((aligned(1024)));
-  PTX(RESIDENT);
-  uint group = get_group_id(0);
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *stages) {
+  KEEP_RESIDENT(RESIDENT);
+  uint group = group_id;
   fetch_first_slices(ARGUMENTS, LOCAL_ADDRESS(stages), group);
 #if PERSISTENT
   _Pragma("unroll 1") for (; group < TILES; group += PERSISTENT)

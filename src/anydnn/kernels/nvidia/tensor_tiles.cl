@@ -4,6 +4,7 @@
 // for each m or n. The other kind has, for each 64 of m or n, a line for each k. A line's 16-byte
 // chunks are swizzled, as wgmma expects and as keeps ldmatrix free of bank conflicts.
 
+#define LOCAL_MEMORY(ARRAY) ARRAY(int, stages, [LOCAL_BYTES / 4] ALIGNED(1024))
 #define STAGE_BYTES ((ROWS + COLUMNS) * 128)
 #define CHUNK(line, chunk) ((line) * 128 + (((chunk) ^ ((line) & 7)) << 4))
 #define TOTALS (FRAGMENT_ROWS * FRAGMENT_COLUMNS * 4)

@@ -20,8 +20,10 @@ INLINE void across_rows(bool is_sum, float *own, __local float4 *row_of_threads,
   vstore4(all, 0, own);
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  __local float4 left[SIDE * PITCH], right[SIDE * PITCH], weights[ROWS * PITCH];
+#define LOCAL_MEMORY(ARRAY) \
+  ARRAY(float4, left, [SIDE * PITCH]) ARRAY(float4, right, [SIDE * PITCH]) ARRAY(float4, weights, [ROWS * PITCH])
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
+                      __local float4 *left, __local float4 *right, __local float4 *weights) {
   FIND_ROWS;
   const int thread = get_local_id(0), across = thread % SIDE, down = thread / SIDE;
   const int line = thread / (SIDE / 4), depth = thread % (SIDE / 4) * 4;

@@ -18,6 +18,7 @@ from anydnn.kernels.template import Parameters, Site
 
 class PortableAttention(AttentionForm):
     name, files = "attention_portable", ("portable/attention.cl",)
+    joins_chains = False
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
         target = site.target
@@ -34,6 +35,8 @@ class PortableAttention(AttentionForm):
         tile = self.tile(problem, parameters, site)
         return self.work(problem, tile, site) * (1 + 32 / tile.rows) / (1e-3 if site.on_cpu else 64)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
+    ) -> None:
         builder.define(SIDE=tile.rows // 4)
         define_by_product(builder, "load", "batch, line, depth", len(problem.products))

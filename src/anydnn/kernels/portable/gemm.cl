@@ -33,9 +33,10 @@ INLINE void put(__local vector_t *slice, int pitch, bool k_major, int outer, int
   }
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  __local vector_t a_slices[2][DEPTH * A_PITCH], b_slices[2][DEPTH * B_PITCH];
-  FIND_TILE(get_group_id(0));
+#define LOCAL_MEMORY(ARRAY) ARRAY(vector_t, a_slices, [2][DEPTH * A_PITCH]) ARRAY(vector_t, b_slices, [2][DEPTH * B_PITCH])
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
+                      __local vector_t (*a_slices)[DEPTH * A_PITCH], __local vector_t (*b_slices)[DEPTH * B_PITCH]) {
+  FIND_TILE(group_id);
   const uint thread = get_local_id(0);
   // 32 neighbouring threads form 4 rows of 8: the fewest distinct vectors for them to read.
   const bool in_patches = ACROSS % 8 == 0 && DOWN % 4 == 0;

@@ -7,15 +7,7 @@ from collections.abc import Iterator
 
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm import (
-    LAUNCH_CYCLES,
-    OPERANDS,
-    GemmMember,
-    Tile,
-    computed_side,
-    packed_side,
-    split_counts,
-)
+from anydnn.kernels.gemm import OPERANDS, GemmMember, Tile, computed_side, split_counts
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
 
@@ -48,6 +40,7 @@ def _threads(p: Parameters) -> int:
 
 class PortableGemm(GemmMember):
     name = "gemm_portable"
+    joins_chains = False
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)
@@ -56,10 +49,11 @@ class PortableGemm(GemmMember):
             rows, columns, depth, block_rows, block_columns = tile
             p = dict(zip(PARAMETERS, tile, strict=True))
             fits = 2 * depth * (rows + columns + 8) * itemsize <= min(target.local_bytes, 32 * 1024)
+            total_words = 16 * block_rows * block_columns * itemsize // 4
             if (
                 fits
                 and _threads(p) <= target.max_group_size
-                and block_rows * block_columns * itemsize <= 16
+                and total_words <= target.registers_per_item // 2
             ):
                 tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
                 # A split costs a launch, so it is kept for long sums with small results.
@@ -85,7 +79,7 @@ class PortableGemm(GemmMember):
         rounds = (each_unit + math.ceil(each_unit / resident) * resident) / 2
         throughput = rounds * (steps * arithmetic + rows * columns / 8)
         latency = math.ceil(each_unit / resident) * (1200 + steps * max(500, 24 * blocks * depth))
-        cycles = math.hypot(throughput, latency) + LAUNCH_CYCLES
+        cycles = math.hypot(throughput, latency) + site.target.launch_cycles
         if splits > 1:
             cycles += _SECOND_LAUNCH_CYCLES + splits * batch * m * n / 200
         return cycles + site.on_cpu * _CPU_PENALTY * cycles
@@ -100,9 +94,7 @@ class PortableGemm(GemmMember):
             BLOCK_COLUMNS=parameters["block_columns"],
         )
         for which, extent in zip(OPERANDS, (rows, columns), strict=True):
-            side = computed_side(problem, which, 4, site) or packed_side(
-                problem, which, site, outer_multiple=4
-            )
+            side = computed_side(problem, which, 4, site) or self.packed(problem, which, site)
             builder.define(**{f"{which.upper()}_K_MAJOR": side.k_major})
             builder.read(f"load_{which}", side.walks(4, extent, depth), side.value)
         tile = Tile(rows, columns, depth, parameters["splits"], _threads(parameters), store_width=4)

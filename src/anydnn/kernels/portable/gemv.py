@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from anydnn.expr import scalar
 from anydnn.expr.index import Variable
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.gemm import OPERANDS, GemmMember, Which, packed_side
-from anydnn.kernels.nvidia.tensor_cores import takes_tensor_cores, tensor_core_side
+from anydnn.kernels.gemm import OPERANDS, GemmMember, Which
 from anydnn.kernels.portable.reduce import Reduce
 from anydnn.kernels.problems import GemmProblem, ReduceProblem, Reduction
 from anydnn.kernels.template import Parameters, Site, Unplaced
@@ -18,21 +17,18 @@ from anydnn.kernels.template import Parameters, Site, Unplaced
 MOST_VECTORS = 2
 
 
-def _factor(problem: GemmProblem, which: Which, site: Site) -> Scalar:
+def _factor(problem: GemmProblem, which: Which, tiled: GemmMember, site: Site) -> Scalar:
     """Weights lie as the tiled member would have them, so that one copy serves both."""
     operand, outer = (problem.a, problem.m) if which == "a" else (problem.b, problem.n)
     if operand.value is not None:
         return operand.value
-    if site.target.nvidia_sm >= 80 and takes_tensor_cores(problem):
-        side = tensor_core_side(problem, which, site)
-    else:
-        side = packed_side(problem, which, site, outer_multiple=4)
+    side = tiled.packed(problem, which, site)
     axes = {side.batch: problem.batch, side.outer: outer, side.k: problem.k}
     return scalar.substitute([side.value], {old: new.index for old, new in axes.items()})[0]
 
 
-def _as_reduction(problem: GemmProblem, site: Site) -> ReduceProblem:
-    term = scalar.call("multiply", *(_factor(problem, which, site) for which in OPERANDS))
+def _as_reduction(problem: GemmProblem, tiled: GemmMember, site: Site) -> ReduceProblem:
+    term = scalar.call("multiply", *(_factor(problem, which, tiled, site) for which in OPERANDS))
     rows = (problem.batch, problem.m, problem.n)
     if problem.n.extent == 1:
         rows = (problem.n, problem.batch, problem.m)
@@ -43,6 +39,9 @@ def _as_reduction(problem: GemmProblem, site: Site) -> ReduceProblem:
 class Gemv(GemmMember):
     name = "gemv"
 
+    def __init__(self, tiled_member: Callable[[GemmProblem, Site], GemmMember]) -> None:
+        self._tiled = tiled_member
+
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         if site.on_cpu:
             return "gemm_cpu has blocks of one row for that"
@@ -52,7 +51,9 @@ class Gemv(GemmMember):
         return super().refusal(problem, site)
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterable[Parameters]:
-        reduction = _as_reduction(problem, replace(site, workspace=Unplaced()))
+        reduction = _as_reduction(
+            problem, self._tiled(problem, site), replace(site, workspace=Unplaced())
+        )
         if not isinstance(problem.m.extent, int) and problem.n.extent not in (1, MOST_VECTORS):
             reduction = replace(reduction, rows=(problem.batch, Variable("m", 1), problem.n))
         return Reduce().candidates(reduction, site)
@@ -63,5 +64,6 @@ class Gemv(GemmMember):
         return 2000 + batch * m * n * k * problem.b.dtype.itemsize / 16 / site.target.compute_units
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        first, *later = Reduce().kernels(_as_reduction(problem, site), parameters, site)
+        reduction = _as_reduction(problem, self._tiled(problem, site), site)
+        first, *later = Reduce().kernels(reduction, parameters, site)
         return [replace(first, source=replace(first.source, template=self.name)), *later]

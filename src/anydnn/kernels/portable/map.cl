@@ -7,7 +7,7 @@
 #define PART(compute, first_group, vectors, width, run)                                            \
   FOR_EACH_IN_RUN(vector, (group - first_group) * THREADS + (index_t)get_local_id(0), run, vectors) compute(vector * width);
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  const index_t group = BACKWARDS ? get_num_groups(0) - 1 - get_group_id(0) : get_group_id(0);
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
+  const index_t group = BACKWARDS ? groups - 1 - group_id : group_id;
   PARTS
 }

@@ -16,12 +16,13 @@ def _threads_for_a_row(columns: Walk, per_thread: int, site: Site) -> int:
     if site.on_cpu:
         return 1
     wanted = columns.elements // per_thread if isinstance(columns.elements, int) else 256
-    most = 1024 if site.target.nvidia_sm and wanted >= 4096 else 256
+    most = max(site.target.sure_group_size, 256) if wanted >= 4096 else 256
     return power_of_two_below(min(wanted, most, site.target.max_group_size))
 
 
 class Scan(Template[ScanProblem]):
     name = family = "scan"
+    joins_chains = False
 
     def kernels(self, problem: ScanProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         walks = [Walk("row", (problem.row,)), Walk("column", (problem.column,))]
@@ -38,6 +39,7 @@ class Scan(Template[ScanProblem]):
 
 class Sort(Template[SortProblem]):
     name = family = "sort"
+    joins_chains = False
 
     def kernels(self, problem: SortProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         walks = [Walk("row", (problem.row,)), Walk("column", (problem.column,))]
@@ -62,6 +64,7 @@ class Sort(Template[SortProblem]):
 
 class Scatter(Template[ScatterProblem]):
     name = family = "scatter"
+    joins_chains = False
 
     def kernels(self, problem: ScatterProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         memory = accesses([problem.initial, problem.update], problem.stores)

@@ -60,8 +60,8 @@ INLINE result_t across_lanes(int which, result_t x, int lane, __local result_t *
   return x;
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  __local result_t exchange[THREADS];
+#define LOCAL_MEMORY(ARRAY) ARRAY(result_t, exchange, [THREADS])
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local result_t *exchange) {
 #if SHUFFLES
   const int thread = PLACE_IN_GROUP;
 #else
@@ -69,7 +69,7 @@ KERNEL(THREADS) ENTRY(PARAMETERS) {
 #endif
   const int lane = thread / LANE_STRIDE % LANES;
   const int row_in_group = LANE_STRIDE == 1 ? thread / LANES : thread % LANE_STRIDE;
-  const index_t group = get_group_id(0), split = SPLIT ? group / ROW_GROUPS : 0;
+  const index_t group = group_id, split = SPLIT ? group / ROW_GROUPS : 0;
   // A row's parts are stretches of it, or take turns so as to sweep through memory together.
   const index_t first = split * (STRIDE > LANES ? LANES : SPLIT_VECTORS) + lane;
   const index_t last = STRIDE > LANES ? COLUMN_VECTORS : min((index_t)COLUMN_VECTORS, (split + 1) * SPLIT_VECTORS);

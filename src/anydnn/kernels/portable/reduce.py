@@ -149,7 +149,7 @@ class Reduce(Template[ReduceProblem]):
         per_group = threads // lanes * run
         rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
         lane_stride = threads // lanes if across_rows else 1
-        has_subgroups = site.target.nvidia_sm >= 80 or site.target.intel_subgroups
+        has_subgroups = site.target.subgroup_width > 1
         shuffles = has_subgroups and not across_rows and c_type(dtype) in ("float", "int")
         width, trips = max(rows.width, columns.width), ceil_divide(columns.vectors, lanes)
         is_short = isinstance(trips, int) and trips <= _MOST_UNROLLED_TRIPS and split.extent == 1

@@ -1,8 +1,8 @@
 // Scatter as a gather. The keys are sorted, so each vector of the result bisects for its own
 // updates and applies them in order: no atomics, and the same bits on every run.
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  FOR_EACH_OWN(vector, get_group_id(0), ROWS * ROW_VECTORS) {
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
+  FOR_EACH_OWN(vector, group_id, ROWS * ROW_VECTORS) {
     const index_t row = vector / ROW_VECTORS, column = vector % ROW_VECTORS * WIDTH;
     index_t low = 0, high = ENTRIES;
     while (low < high) {

@@ -6,8 +6,8 @@ INLINE bool precedes(key_t a, key_t b) {
   return DESCENDING ? a > b || (a != a && b == b) : a < b || (b != b && a == a);
 }
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  const index_t row = get_group_id(0), thread = get_local_id(0);
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
+  const index_t row = group_id, thread = get_local_id(0);
   __global key_t *keys = (__global key_t *)KEYS + 2 * row * COLUMNS;
   __global index_t *positions = POSITIONS + 2 * row * COLUMNS;
   index_t from = 0, to = COLUMNS;

@@ -3,8 +3,8 @@
 // Vectors run across the outputs' fastest axis. A thread computes a strip of outputs along the axis
 // on which the window slides, and loads each input that the strip's windows share only once.
 
-KERNEL(THREADS) ENTRY(PARAMETERS) {
-  FOR_EACH_OWN(vector, get_group_id(0), VECTORS) {
+INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
+  FOR_EACH_OWN(vector, group_id, VECTORS) {
     term_t totals[STRIP], terms[STRIP * TAPS];
     UNROLL for (int s = 0; s < STRIP; s++) totals[s] = identity(0);
     UNROLL_LINES for (int line = 0; line < LINES; line++) {

@@ -1,0 +1,14 @@
+// Makes a kernel of a template. A template is `run_group`, which does one group's work. It lists
+// the local arrays that it takes in LOCAL_MEMORY, since only a kernel may declare them.
+
+#ifndef LOCAL_MEMORY
+#define LOCAL_MEMORY(ARRAY)
+#endif
+#define DECLARE_ARRAY(type, name, shape) __local type name shape;
+#define PASS_ARRAY(type, name, shape) , name
+
+KERNEL(THREADS) ENTRY(PARAMETERS) {
+  // Declared here, not passed in by the host: only so does NVIDIA's driver allow more than 48 KB.
+  LOCAL_MEMORY(DECLARE_ARRAY)
+  run_group(ARGUMENTS, get_group_id(0), get_num_groups(0) LOCAL_MEMORY(PASS_ARRAY));
+}

@@ -1,0 +1,61 @@
+"""Small problems whose answers are known, for templates' self-checks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anydnn import ops
+from anydnn.graph.topology import Topology
+from anydnn.tensor import dtype as dtypes
+from anydnn.tensor.dtype import Array, DType
+
+# Each is more than one tile, and ends in a ragged one.
+_ROWS, _COLUMNS, _DEPTH, _HEAD = 136, 72, 144, 32
+
+Example = tuple[Topology, dict[str, Array], Array]
+"""A topology, its feed, and the right answer for its output `y`."""
+
+
+class SelfCheck(NamedTuple):
+    example: Callable[..., Example]
+    """Takes the operands' types."""
+    parameters: Mapping[str, Any]
+    """Those that the template is forced to have."""
+
+
+def _numbers(dtype: DType, *shape: int) -> Array:
+    """Small whole numbers, which every type holds exactly."""
+    lowest = 0 if dtype.kind == "u" else -2
+    return np.random.default_rng(shape).integers(lowest, 3, shape).astype(dtype)
+
+
+def product(a_type: DType, b_type: DType, by_weights: bool = False) -> Example:
+    left, right = _numbers(a_type, _ROWS, _DEPTH), _numbers(b_type, _DEPTH, _COLUMNS)
+    topology, feed = Topology(), {"a": left} if by_weights else {"a": left, "b": right}
+    a = topology.input("a", left.shape, a_type)
+    b = right if by_weights else topology.input("b", right.shape, b_type)
+    topology.output("y", a @ b if dtypes.is_float(a_type) else ops.integer_matmul(a, b))
+    return topology, feed, left.astype(np.float64) @ right.astype(np.float64)
+
+
+def products_in_turn(dtype: DType) -> Example:
+    """Each needs every row of the one before."""
+    feed, topology = {"x": _numbers(dtype, _COLUMNS, _COLUMNS) / 8}, Topology()
+    y = x = topology.input("x", feed["x"].shape, dtype)
+    for _ in range(4):
+        y = x @ y
+    topology.output("y", y)
+    return topology, feed, np.linalg.matrix_power(feed["x"].astype(np.float64), 5)
+
+
+def attention(dtype: DType) -> Example:
+    feed = dict(zip("qkv", _numbers(dtype, 3, 2, _ROWS, _HEAD), strict=True))
+    topology = Topology()
+    q, k, v = (topology.input(name, x.shape, dtype) for name, x in feed.items())
+    topology.output("y", ops.softmax(q @ k.transpose(0, 2, 1) * 0.125, -1) @ v)
+    queries, keys, values = (x.astype(np.float64) for x in feed.values())
+    weights = np.exp(queries @ keys.mT * 0.125)
+    return topology, feed, weights / weights.sum(-1, keepdims=True) @ values
