@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from anydnn.errors import InputError, ShapeError
-from anydnn.expr import index
-from anydnn.expr import size as sizes
+from anydnn.expr import index, size as sizes
 from anydnn.expr.size import Scope, Size, SymbolicSize
 from anydnn.graph import compute
 from anydnn.graph.ambient import isolated

@@ -14,10 +14,10 @@ from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import elementwise
 from anydnn.ops.choices import check_choice
+from anydnn.ops.cldnn.named_activations import activation
 from anydnn.ops.elementwise import where
 from anydnn.ops.indexing import take_along_axis
 from anydnn.ops.linear import linear
-from anydnn.ops.named_activations import activation
 from anydnn.ops.shapes import along, flip, moveaxis, positions, split, stack, swapaxes, zeros
 from anydnn.tensor import dtype as dtypes
 

@@ -19,8 +19,7 @@ from anydnn.network.options import Options
 from anydnn.network.runner import Stats
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor import dtype as dtypes
-from anydnn.train import checkpoint as checkpoints
-from anydnn.train import checks, fitting
+from anydnn.train import checkpoint as checkpoints, checks, fitting
 from anydnn.train.built import BuiltForward
 from anydnn.train.checkpoint import Progress
 from anydnn.train.fitting import Batch, Batches

@@ -14,8 +14,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anydnn.expr import floats, index
-from anydnn.expr import size as sizes
+from anydnn.expr import floats, index, size as sizes
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import Size, SymbolicSize, index_of, present, same
 from anydnn.tensor import dtype as dtypes

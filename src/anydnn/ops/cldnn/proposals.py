@@ -16,11 +16,11 @@ from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import reductions
 from anydnn.ops.choices import check_counts
+from anydnn.ops.cldnn.ssd import positive_numbers
 from anydnn.ops.detection import suppress
 from anydnn.ops.elementwise import clip, exp, maximum, where
 from anydnn.ops.indexing import take_along_axis
 from anydnn.ops.shapes import arange, broadcast, concatenate, flatten, flip, stack, zeros
-from anydnn.ops.ssd import positive_numbers
 from anydnn.tensor.dtype import Array
 
 

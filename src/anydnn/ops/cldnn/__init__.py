@@ -1,0 +1,1 @@
+"""clDNN's detection and other special primitives. `anydnn.ops` exports them with the rest."""
