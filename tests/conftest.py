@@ -7,6 +7,10 @@ import pytest
 
 from anydnn import runtime
 
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.emulation import emulated  # noqa: E402, F401
+
 
 def pytest_configure(config):
     # Collection imports onnxruntime and lists devices, so a fixture would be too late for these.

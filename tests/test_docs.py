@@ -19,7 +19,8 @@ import onnx.parser
 import pytest
 from PIL import Image
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 IMPORTS = "import numpy as np\nimport anydnn\nfrom anydnn import ops\n"
 CLASSIFIER = """

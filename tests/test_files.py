@@ -9,7 +9,7 @@ import pytest
 import anydnn
 from anydnn.cli import main
 from anydnn.network.tuning_file import TuningFile
-from tests.train_helpers import assert_weights, batch_of, load, perceptron
+from tests.support.train_helpers import assert_weights, batch_of, load, perceptron
 
 
 def export(path, device):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import anydnn
-from tests.train_helpers import batch_of, convnet
+from tests.support.train_helpers import batch_of, convnet
 
 
 def public_names():

@@ -12,7 +12,8 @@ import onnx
 import onnx.parser
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
+
 PIP = (sys.executable, "-m", "pip", "--quiet")
 NO_DOWNLOADS = ("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir")
 MODEL = """

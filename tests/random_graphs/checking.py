@@ -9,10 +9,10 @@ import numpy as np
 
 import anydnn
 from anydnn.compiler.passes import winograd
-from tests.guards import GuardedDevice, guarded
-from tests.interrupting import interrupt
 from tests.random_graphs.twins import RATE, AmbiguousError, Twins
 from tests.support import smallest_target
+from tests.support.guards import GuardedDevice, guarded
+from tests.support.interrupting import interrupt
 
 TOLERANCES = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 6e-2}
 FIRST_SIZES = [(3, 5), (4, 18), (17, 32), (33, 8)]

@@ -1,0 +1,191 @@
+"""The form of gemm_wgmma that the copy engine feeds. Without sm_90, only its plans are checked."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn import ops
+from anydnn.kernels.nvidia import copy_engine
+from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
+from anydnn.network import building
+from anydnn.runtime.opencl import OpenCLDevice
+from anydnn.target import Target
+from tests.support import Case, error, noise
+from tests.support.emulation import Unbuilt
+from tests.support.products import TOLERANCES, by_formula, check_ragged_tiles, force, integers, wide
+
+FORCED = {"gemm": ("gemm_wgmma", {"threads": copy_engine.THREADS})}
+
+each_tile = pytest.mark.parametrize(
+    "tile", [dict(zip(PARAMETERS, tile, strict=True)) for tile in copy_engine.TILES], ids=str
+)
+
+
+@pytest.fixture
+def hopper(device):
+    if not device.target.copy_engine:
+        pytest.skip("it needs an NVIDIA GPU of sm_90")
+    return device
+
+
+@pytest.fixture
+def pretended(device, monkeypatch):
+    target = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**32, 4096)
+    monkeypatch.setattr(device, "target", target.as_nvidia(90, copy_engine=True))
+    monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
+    monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
+    monkeypatch.setattr(building, "check_first_uses", lambda *arguments: None)
+    return device
+
+
+def copying(network):
+    """For each launch, whether the copy engine feeds it."""
+    return ["make_map" in kernel["source"] for kernel in network.plan()["kernels"]]
+
+
+@pytest.mark.parametrize(
+    ("view", "is_plain"),
+    [
+        (lambda x: x[:, :1024], True),
+        (lambda x: x[1::2, 8:1032], True),
+        (lambda x: x[:1024].T, True),
+        (lambda x: x[:, 4:1028], False),
+        (lambda x: x[:, ::2], False),
+        (lambda x: ops.flip(x, 0)[:, :1024], False),
+        (lambda x: x.reshape(-1)[: 8000 * 1028].reshape(8000, 1028)[:, :1024], False),
+        (lambda x: ops.pad(x[:, :1016], [(0, 0), (0, 8)]), False),
+    ],
+)
+def test_only_aligned_lines_at_a_fixed_pitch_are_copied(pretended, view, is_plain):
+    t = anydnn.Topology()
+    t.output("y", view(t.input("x", (8192, 2048), "float16")) @ t.input("w", (1024, 2048), "f2"))
+    assert any(copying(anydnn.Network(t, device=pretended))) == is_plain
+    pretended.target = replace(pretended.target, copy_engine=False)
+    assert not any(copying(anydnn.Network(t, device=pretended)))
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_rows_that_change_are_copied_unless_the_epilogue_reads_as_many(pretended, has_residual):
+    t = anydnn.Topology()
+    x = t.input("x", ("rows", 256), "float16")
+    y = x @ noise(256, 256, dtype="float16")
+    t.output("y", y + x if has_residual else y)
+    network = anydnn.Network(t, device=pretended)
+    for rows in (50_000, 60_000):
+        network.prepare({"x": (rows, 256)})
+    assert any(copying(network)) != has_residual
+
+
+def attention_and_projection(batch):
+    case, weights = Case(), noise(256, 256, dtype="float16")
+    arrays = [noise(batch, 4, 197, 64, dtype="float16", seed=n) for n in range(3)]
+    heads = ops.scaled_dot_product_attention(*map(case.input, arrays))
+    wanted = by_formula(*arrays).transpose(0, 2, 1, 3).reshape(-1, 256) @ wide(weights)
+    case.expect(heads.transpose(0, 2, 1, 3).reshape(-1, 256) @ weights, wanted, 2e-3)
+    return case
+
+
+def test_joining_heads_takes_no_launch(pretended):
+    topology = attention_and_projection(2).topology
+    assert copying(anydnn.Network(topology, device=pretended, kernels=FORCED)) == [False, True]
+
+
+def test_joined_heads_are_right(device, monkeypatch):
+    """On any device: it is only a layout."""
+    monkeypatch.setattr(device, "target", replace(device.target, copy_engine=True))
+    attention_and_projection(3).check(device=device)
+
+
+@each_tile
+@pytest.mark.parametrize(
+    ("m", "n", "k", "dtype"), [(72, 40, 24, "float16"), (4104, 2080, 456, "bfloat16")]
+)
+def test_each_operand_along_either_axis(hopper, tile, m, n, k, dtype):
+    case, a, b = Case(), noise(m, k, dtype=dtype), noise(k, n, dtype=dtype, seed=1)
+    for left in (case.input(a), case.input(a.T.copy()).T):
+        for right in (case.input(b), case.input(b.T.copy()).T):
+            case.expect(left @ right, wide(a) @ wide(b), TOLERANCES[dtype])
+    assert all(copying(force(case, hopper, "gemm_wgmma", **tile)))
+
+
+@each_tile
+def test_nothing_beyond_a_slice_is_read(hopper, tile):
+    case, whole = Case(), np.full((2 * 1111, 128), np.nan, np.float16)
+    a, b = noise(1111, 77, dtype="float16"), noise(77, 301, dtype="float16")
+    whole[1::2, 16:93] = a
+    case.expect(case.input(whole)[1::2, 16:93] @ b, wide(a) @ wide(b), TOLERANCES["float16"])
+    a, b = integers("uint8", 3001, 400), integers("int8", 400, 1003)
+    for columns in (b, b[:, :992]):
+        wanted = a.astype(float) @ columns
+        case.expect(ops.integer_matmul(case.input(a), columns), wanted, 0)
+    assert all(copying(force(case, hopper, "gemm_wgmma", **tile)))
+
+
+@each_tile
+def test_epilogues(hopper, tile):
+    check_ragged_tiles(hopper, "gemm_wgmma", "float16", **tile)
+    case, a, b = Case(), noise(64 * 601, 136, dtype="float16"), noise(136, 328, dtype="float16")
+    y, wanted = case.input(a.astype("f")) @ b.astype("f") + 1, wide(a) @ wide(b) + 1
+    case.expect(y, wanted, 1e-3)
+    case.expect(ops.sum(y, 0), wanted.sum(0), 1e-3)
+    case.expect(ops.sum(y * y, 0), (wanted**2).sum(0), 1e-3)
+    network = case.check(device=hopper, precision="float16", kernels={"gemm": ("gemm_wgmma", tile)})
+    assert any("store_sums_" in kernel["source"] for kernel in network.plan()["kernels"])
+
+
+def test_products_in_turn_repeat_exactly_as_sizes_change(hopper):
+    """Each writes its maps where the one before had others."""
+    widths, t = (256, 1024, 72, 512, 256), anydnn.Topology()
+    weights = [noise(*shape, dtype="float16") / 16 for shape in pairwise(widths)]
+    y = t.input("x", ("rows", 256), "float16")
+    for matrix in weights:
+        y = ops.tanh(y @ matrix)
+    t.output("y", y)
+    network = anydnn.Network(t, device=hopper, kernels=FORCED)
+    for rows in (300, 20_000, 1, 4097):
+        wanted = x = noise(rows, 256, dtype="float16")
+        for matrix in weights:
+            wanted = np.tanh(wide(wanted) @ wide(matrix))
+        feed = {"x": anydnn.to_device(x, hopper)}
+        first, *others = [network.run(feed)["y"] for _ in range(100)]
+        assert error(first.numpy(), wanted) <= 2e-3
+        assert {y.numpy().tobytes() for y in others} == {first.numpy().tobytes()}
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "uint8"])
+def test_a_large_product_takes_it_and_passes_the_self_check(hopper, dtype):
+    case = Case()
+    if "int" in dtype:
+        a, b = integers(dtype, 8192, 1024), integers("int8", 1024, 1024)
+        case.expect(ops.integer_matmul(case.input(a), b), wide(a) @ wide(b), 0)
+    else:
+        a, b = noise(8192, 1024, dtype=dtype), noise(1024, 1024, dtype=dtype)
+        case.expect(case.input(a) @ b, wide(a) @ wide(b), TOLERANCES[dtype])
+    assert copying(case.check(device=hopper)) == [True]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_slices_of_any_size(hopper, seed):
+    random, case, overrides = np.random.default_rng(seed), Case(), {}
+
+    def among_nans(x):
+        if random.integers(2):
+            return among_nans(x.T).T
+        top, left = 8 * random.integers(3, size=2)
+        whole = np.full((top + len(x) + 1, left + x.shape[1] // 8 * 8 + 8), np.nan, x.dtype)
+        part = slice(int(top), int(top) + len(x)), slice(int(left), int(left) + x.shape[1])
+        whole[part] = x
+        return case.input(whole)[part]
+
+    for name in map(str, range(10)):
+        m, n, k = random.choice([2, 7, 32, 63, 64, 65, 129, 200, 512, 1000, 2049], 3).tolist()
+        a, b = noise(m, k, dtype="float16"), noise(k, n, dtype="float16", seed=1)
+        y = ops.matmul(among_nans(a), among_nans(b), name=name)
+        case.expect(y, wide(a) @ wide(b), TOLERANCES["float16"], f"{m} x {n} x {k}")
+        tile = copy_engine.TILES[random.integers(len(copy_engine.TILES))]
+        overrides[name] = "gemm_wgmma", dict(zip(PARAMETERS, tile, strict=True))
+    assert sum(copying(case.check(device=hopper, kernels=overrides))) == 10

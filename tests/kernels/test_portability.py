@@ -1,0 +1,133 @@
+"""Devices that we cannot test on: those with the smallest limits, and drivers that fail us."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn import ops
+from anydnn.expr.functions import FUNCTIONS
+from anydnn.kernels import accessors
+from anydnn.kernels.source import template_text
+from anydnn.network.building import SMALLEST_GROUP
+from anydnn.runtime.opencl import OpenCLDevice
+from tests.support import Case, error, kernels_of, noise, smallest_target, train_helpers
+from tests.support.guards import COMMENT, DOUBLE, GuardedDevice, guarded
+from tests.support.light_models import light_model
+from tests.support.onnx_helpers import by_anydnn, one_node
+from tests.support.template_cases import add_reductions, every_template, softmax
+
+
+@pytest.fixture
+def smallest(device):
+    with guarded():
+        yield GuardedDevice(device, smallest_target(device.target))
+
+
+def test_resnet50_within_the_smallest_limits(smallest):
+    proto, feed, expected = light_model("resnet50")
+    assert error(by_anydnn(proto, feed, smallest)[0], expected) < 1e-4
+
+
+def test_a_concat_of_500_inputs_within_the_smallest_limits(smallest):
+    parts = [noise(2, 1 + n % 3, seed=n) for n in range(500)]
+    (joined,) = by_anydnn(*one_node("Concat", parts, axis=1), smallest)
+    assert np.array_equal(joined, np.concatenate(parts, 1))
+
+
+def test_a_training_step_within_the_smallest_limits(smallest):
+    x, labels = train_helpers.batch_of(6, (3, 6, 5))
+    models = [train_helpers.load(train_helpers.convnet(), d) for d in (smallest, "reference")]
+    for model in models:
+        anydnn.Trainer(model, optimizer=anydnn.Adam(0.01)).step(x, labels)
+    ours, wanted = ({n: model.read(n) for n in model.store.names} for model in models)
+    train_helpers.assert_weights(ours, wanted, 1e-4)
+
+
+@pytest.mark.parametrize("threads", [16, 256])
+def test_reductions_in_intels_subgroups(each_device, threads):
+    if "cl_intel_subgroups" not in each_device._listing.device.extensions:
+        pytest.skip("the driver lacks them")
+    gpu = replace(each_device.target.portable().as_intel(), max_group_size=threads)
+    case = Case()
+    add_reductions(case, "float32", 1e-5)
+    for length in (7, 64, 5000):
+        x = noise(9, length)
+        case.expect(ops.softmax(case.input(x), -1), softmax(x.astype(float)))
+        case.expect(ops.argmax(case.input(x), -1), x.argmax(-1), 0)
+    network = case.check(device=OpenCLDevice(each_device._listing, gpu))
+    assert sum("#define SHUFFLES 1" in k["source"] for k in network.plan()["kernels"]) >= 5
+
+
+def test_the_prelude_has_no_double():
+    assert not DOUBLE.search(COMMENT.sub("", template_text("prelude.cl")))
+
+
+def limited(device, threads):
+    """A device on which each kernel, once built, turns out to allow only so many threads."""
+
+    class Limited(OpenCLDevice):
+        def kernel(self, source):
+            launch = super().kernel(source)
+            launch.max_group_size = threads
+            return launch
+
+    return Limited(device._listing, device.target.portable())
+
+
+def test_groups_shrink_to_what_the_built_kernels_allow(device):
+    network = every_template().check(device=limited(device, SMALLEST_GROUP))
+    groups = {kernel.group_size for kernel in network._last[0].executable.program.kernels}
+    assert max(groups) == SMALLEST_GROUP
+
+
+def test_a_device_that_allows_no_groups_says_so(device):
+    with pytest.raises(anydnn.DeviceError, match=r"cannot run the kernel gemm.* groups of 16"):
+        product().check(device=limited(device, 1))
+
+
+def product():
+    case, a, b = Case(), noise(40, 48, dtype="float16"), noise(48, 24, dtype="float16")
+    case.expect(ops.relu(case.input(a) @ b), np.maximum(a.astype(float) @ b, 0), 1e-3)
+    return case
+
+
+def test_a_tensor_core_kernel_that_fails_to_build_gives_way():
+    cpu = anydnn.runtime.select_device("cpu")
+    target = replace(cpu.target.portable().as_nvidia(80), local_bytes=99 * 1024)
+    claims_ptx = OpenCLDevice(cpu._listing, target)
+    with pytest.warns(RuntimeWarning, match="gemm_mma.* failed to build.*portable") as caught:
+        assert kernels_of(product().check(device=claims_ptx)) >= {"gemm_portable"}
+    assert len(caught) == 1
+    with pytest.raises(anydnn.DeviceError, match="failed to build"):
+        product().check(device=claims_ptx, kernels={"gemm": "gemm_mma"})
+
+
+def test_a_tensor_core_kernel_that_fails_its_self_check_gives_way(emulated, monkeypatch):
+    working = accessors.template_text
+    with monkeypatch.context() as patch:
+        patch.setattr(accessors, "template_text", lambda f: working(f).replace("[4 + w", "[3 + w"))
+        with pytest.warns(RuntimeWarning, match="gemm_mma for float16 by float16 gave a wrong"):
+            assert kernels_of(product().check(device=emulated)) >= {"gemm_portable"}
+    emulated.target = replace(emulated.target, name="the same with a better driver")
+    assert kernels_of(product().check(device=emulated)) >= {"gemm_mma"}
+
+
+def test_a_rounded_quotient_is_right_where_division_is_approximate(device, monkeypatch, tmp_path):
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    for name in ("divide", "divide_to_nearest"):
+        forms = FUNCTIONS[name].forms
+        by_reciprocal = forms["f"].replace("/ {1}", "* (1 / {1})")
+        monkeypatch.setitem(forms, "f", by_reciprocal)
+    whole = np.arange(1, 129, dtype=np.float32)
+    a, b = np.outer(whole, whole), np.tile(whole, (128, 1))
+    a[0, :6], b[0, :6] = (np.inf, 1, 1, 0, -0.0, 3e38), (2, np.inf, 0, 0, 5, 0.5)
+    t = anydnn.Topology()
+    x, y, other = (t.input(name, a.shape) for name in ("x", "y", "other"))
+    t.output("floor", ops.floor(x / y))
+    t.output("plain", other / y)
+    results = anydnn.Network(t, device=device, portable=True).run({"x": a, "y": b, "other": a})
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results["floor"], np.floor(a / b))
+    assert (np.floor(results["plain"][1:]) != results["floor"][1:]).any()

@@ -1,0 +1,64 @@
+"""8-bit products and packed weights, against int64 and float64 NumPy."""
+
+import numpy as np
+import pytest
+
+from anydnn import ops
+from tests.support import Case, convolve, kernels_of, members, noise, short_id
+from tests.support.products import integers
+
+
+def wide(array):
+    return np.asarray(array, np.int64)
+
+
+@pytest.mark.parametrize(("device", "member"), list(members("gemm")), ids=short_id)
+def test_sums_are_exact(device, member):
+    case = Case()
+    for left, right in [("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8")]:
+        a, b = integers(left, 70, 1616), integers(right, 1616, 72)
+        a[0], b[:, 0] = np.iinfo(left).max, np.iinfo(right).max  # Far beyond a float's 24 bits.
+        case.expect(ops.integer_matmul(case.input(a), b), wide(a) @ wide(b), 0)
+    a, b = integers("int8", 2, 37, 131), integers("uint8", 2, 131, 45)
+    case.expect(ops.integer_matmul(case.input(a), case.input(b)), wide(a) @ wide(b), 0)
+    x, w = integers("uint8", 2, 32, 9, 7), integers("int8", 24, 32, 3, 3)
+    y = ops.convolution_int8(case.input(x), w, stride=2, padding=1)
+    case.expect(y, convolve(x, w, (2, 2), [(1, 1)] * 2, (1, 1), 1), 0)
+    assert member in kernels_of(case.check(device=device, kernels={"gemm": member}))
+
+
+def test_zero_points_and_scales(device):
+    case, a, b = Case(), integers("uint8", 3, 5, 20), integers("int8", 20, 6)
+    rows, columns = integers("uint8", 5, 1), integers("int8", 6)
+    y = ops.integer_matmul(case.input(a), b, case.input(rows), columns)
+    case.expect(y, (wide(a) - rows) @ (wide(b) - columns), 0)
+    y = ops.integer_matmul(case.input(a[0, 0]), b, 3, columns)
+    case.expect(y, (wide(a[0, 0]) - 3) @ (wide(b) - columns), 0)
+
+    x, geometry = integers("uint8", 2, 6, 7, 5), ((2, 1), ((1, 2), (0, 1)), (1, 2))
+    for groups in (1, 2, 6):
+        w = integers("int8", 6, 6 // groups, 3, 2)
+        y = ops.integer_convolution(case.input(x), w, 131, columns, *geometry, groups)
+        centred = wide(w) - columns.reshape(6, 1, 1, 1)
+        case.expect(y, convolve(wide(x) - 131, centred, *geometry, groups), 0)
+
+    x, w, bias = integers("int8", 4, 2, 3, 5), integers("int8", 6, 2, 3, 5), noise(6)
+    scale = 2.0 ** -np.arange(5, 11, dtype=np.float32)
+    wanted = wide(x).reshape(4, 30) @ wide(w).reshape(6, 30).T * scale + bias
+    case.expect(ops.fully_connected_int8(case.input(x), w, scale, bias), wanted)
+    y = ops.convolution_int8(case.input(x), w, scale, bias, output_scale=0.5)
+    assert y.dtype == np.int8
+    case.expect(y[..., 0, 0], np.clip(np.rint(2 * wanted), -128, 127), 0)
+    case.check(device=device)
+
+
+@pytest.mark.parametrize("bits", [8, 4, 2])
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_packed_weights_stay_small_and_cost_no_kernel(device, bits, dtype):
+    case, x, scale = Case(), noise(9, 255), noise(64)
+    w = integers(dtype, 255, 64) >> 8 - bits
+    decoded = (ops.keep_packed(case.topology.constant(w), bits).astype("float32") - 1) * scale
+    case.expect(case.input(x) @ decoded, x @ ((w - 1.0) * scale))
+    network = case.check(device=device)
+    assert network.stats.kernels == 1
+    assert network.stats.current_bytes <= 256 * 64 * bits // 8 + scale.nbytes

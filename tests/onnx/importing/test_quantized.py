@@ -1,0 +1,93 @@
+"""Quantised weights take no more room on the device than in the file."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import helper
+
+import anydnn
+from tests.support.onnx_examples import codes, microsoft, noise
+from tests.support.onnx_helpers import (
+    by_onnx_reference,
+    by_onnxruntime,
+    ints,
+    one_node,
+    parse,
+    relative_error,
+)
+
+ROWS, COLUMNS = 256, 192
+
+
+def dequantized(dtype, shape, scales, use, x, **attributes):
+    numbers = codes(*shape, dtype=np.int8) if "int" in dtype.__name__ else 4 * noise(*shape)
+    graph = f"g (float[] x) => (float[] y) {{ w = DequantizeLinear(q, scale) y = {use} }}"
+    model = parse(graph, opset=25, q=numbers.astype(dtype), scale=noise(*scales))
+    model.graph.node[0].attribute.extend(helper.make_attribute(*a) for a in attributes.items())
+    return (model, {"x": x}), by_onnx_reference
+
+
+def matrix(dtype, scales=(COLUMNS,), **attributes):
+    return dequantized(dtype, (ROWS, COLUMNS), scales, "MatMul(x, w)", noise(3, ROWS), **attributes)
+
+
+def n_bits(bits):
+    blocks = ROWS // 64
+    weights = (
+        codes(COLUMNS, blocks, 8 * bits),
+        noise(COLUMNS, blocks),
+        codes(COLUMNS, blocks * bits // 8),
+    )
+    sizes = {"K": ROWS, "N": COLUMNS, "block_size": 64, "bits": bits}
+    node = microsoft("MatMulNBits", noise(3, ROWS), *weights, constant=[1, 2, 3], **sizes)
+    return node, by_onnxruntime
+
+
+def embedding():
+    inputs = codes(COLUMNS, ROWS // 2), ints(5, 100), noise(COLUMNS, 2)
+    return microsoft("GatherBlockQuantized", *inputs, constant=[0, 2]), by_onnxruntime
+
+
+def integers():
+    inputs = codes(3, ROWS), codes(ROWS, COLUMNS), np.uint8(3), codes(COLUMNS)
+    return one_node("MatMulInteger", inputs, constant=[1, 3]), by_onnxruntime
+
+
+# Each with the bits of one weight.
+CASES = {
+    "int8": (8, matrix(np.int8)),
+    "int4 in blocks": (4, matrix(ml_dtypes.int4, (ROWS // 64, COLUMNS), axis=0, block_size=64)),
+    "int2": (2, matrix(ml_dtypes.int2)),
+    "float8": (8, matrix(ml_dtypes.float8_e4m3fn)),
+    "float4": (4, matrix(ml_dtypes.float4_e2m1fn, ())),
+    "Gemm": (
+        8,
+        dequantized(
+            np.int8, (COLUMNS, ROWS), (COLUMNS,), "Gemm <transB = 1> (x, w)", noise(3, ROWS), axis=0
+        ),
+    ),
+    "Conv": (
+        8,
+        dequantized(
+            np.int8,
+            (COLUMNS, ROWS // 4, 2, 2),
+            (COLUMNS,),
+            "Conv(x, w)",
+            noise(1, ROWS // 4, 3, 2),
+            axis=0,
+        ),
+    ),
+    "MatMulNBits": (4, n_bits(4)),
+    "GatherBlockQuantized": (4, embedding()),
+    "MatMulInteger": (8, integers()),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_weights_stay_packed(case, device):
+    bits, ((proto, feed), oracle) = CASES[case]
+    model = anydnn.load(proto, device=device)
+    assert relative_error(model(**feed), oracle(proto, feed)[0]) < 1e-5
+    assert model.stats.kernels <= {"Conv": 2, "MatMulInteger": 3}.get(case, 1)
+    # One more bit for each weight covers scales, zero points and working memory.
+    assert model.stats.current_bytes <= ROWS * COLUMNS * (bits + 1) // 8

@@ -1,0 +1,41 @@
+"""Stand-ins for a GPU and its kernels."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from anydnn import runtime
+from anydnn.kernels import accessors
+
+
+class Unbuilt:
+    max_group_size = 2**20
+
+    def set_memory(self, *arguments): ...
+
+    def set_integer(self, *arguments): ...
+
+
+REGION_BYTES, MOST_GROUPS = 2**19, 256
+
+
+@pytest.fixture
+def emulated(monkeypatch, tmp_path):
+    device, memory = runtime.select_device("cpu"), np.zeros(MOST_GROUPS * REGION_BYTES, np.uint8)
+    where = f"#define HOST_ADDRESS {memory.ctypes.data}UL\n#define REGION_BYTES {REGION_BYTES}\n"
+    text, real = (
+        where + Path(__file__).with_name("emulated_nvidia.cl").read_text(),
+        accessors.template_text,
+    )
+    monkeypatch.setattr(
+        accessors, "template_text", lambda f: text if f == "nvidia/instructions.cl" else real(f)
+    )
+    target = replace(
+        device.target.portable().as_nvidia(80), local_bytes=163 * 1024, compute_units=2
+    )
+    monkeypatch.setattr(device, "target", target)
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    yield device
+    device.synchronize()

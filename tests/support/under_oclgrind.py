@@ -1,0 +1,56 @@
+"""What test_oclgrind.py runs in a process whose only driver is Oclgrind."""
+
+import sys
+from dataclasses import replace
+
+import anydnn
+from anydnn.kernels.portable.gemm import PARAMETERS, TILES
+from anydnn.kernels.selector import TEMPLATES
+from anydnn.runtime import select_device
+from anydnn.runtime.opencl import OpenCLDevice
+from tests.support import Case, smallest_target, train_helpers
+from tests.support.template_cases import add_products, every_template
+
+RACE = """__kernel void race(__global const float *x, __global float *y) {
+  __local float shared[8];
+  shared[get_local_id(0)] = x[get_local_id(0)];
+  y[get_local_id(0)] = shared[7 - get_local_id(0)];
+}"""
+
+
+def templates(device):
+    own, used = device.target.portable(), set()
+    cpu = replace(own, kind="cpu", vector_width=8, compute_units=2)
+    for target, dtype in ((own, "float32"), (smallest_target(own), "float16"), (cpu, "float32")):
+        network = every_template(dtype).check(device=OpenCLDevice(device._listing, target))
+        used |= {kernel["kernel"] for kernel in network.plan()["kernels"]}
+    assert used == {template.name for template in TEMPLATES if not template.self_checks}, used
+
+
+def tiles(device):
+    case = Case()
+    add_products(case, "float32", 1e-5)
+    for place, tile in enumerate(TILES):
+        parameters = dict(zip(PARAMETERS, tile, strict=True), splits=1 + place % 2)
+        case.check(device=device, portable=True, kernels={"gemm": ("gemm_portable", parameters)})
+
+
+def training(device):
+    models = [train_helpers.load(train_helpers.convnet(), d) for d in (device, "reference")]
+    for model in models:
+        anydnn.Trainer(model, optimizer=anydnn.Adam(0.01)).step(
+            *train_helpers.batch_of(3, (3, 6, 5))
+        )
+    ours, wanted = ({n: model.read(n) for n in model.store.names} for model in models)
+    train_helpers.assert_weights(ours, wanted, 1e-4)
+
+
+def race(device):
+    topology = anydnn.Topology()
+    x = topology.input("x", (8,))
+    topology.output("y", anydnn.ops.custom_gpu_primitive([x], RACE, "race", local_size=(8,)))
+    anydnn.Network(topology, device=device).run({"x": range(8)})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](select_device("oclgrind"))
