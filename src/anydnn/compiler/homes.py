@@ -13,7 +13,7 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.movement import Arrange, At
 from anydnn.graph.node import Label, Value, with_axis
-from anydnn.kernels.template import COUNTERS
+from anydnn.kernels.template import COUNTERS, Workspace
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Format, Layout, Padding
@@ -52,7 +52,7 @@ def _aligning(shape: Shape, format: Format) -> Padding:
     return with_axis([(0, 0)] * len(shape), axes[-1], (0, spare))
 
 
-class Buffers:
+class Buffers(Workspace):
     """Every buffer of one program. It serves the templates as their `Memory`, too."""
 
     def __init__(self, formats: dict[Value, Format], types: Mapping[Value, DType]) -> None:

@@ -52,7 +52,7 @@ def _outline(problem: Problem, site: Site) -> tuple[str | None, list[Buffer]]:
 
 
 @dataclass
-class _Recording:
+class _Recording(Workspace):
     """A Workspace that notes what a selection asks of it."""
 
     workspace: Workspace

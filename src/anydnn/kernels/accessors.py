@@ -19,6 +19,7 @@ from anydnn.expr.signature import Signature, SizeArgument, c_type
 from anydnn.kernels.problems import Problem, Store
 from anydnn.kernels.source import Source, UserSource, template_text
 from anydnn.kernels.walk import Walk
+from anydnn.target import Target
 from anydnn.tensor.dtype import DType
 
 
@@ -80,8 +81,8 @@ def _filled(number: float, dtype: DType, width: int) -> str:
 
 
 class KernelBuilder:
-    def __init__(self, signature: Signature, header: str | None = None) -> None:
-        self.signature, self._header = signature, header
+    def __init__(self, signature: Signature, target: Target) -> None:
+        self.signature, self.target = signature, target
         self._macros: list[str] = []
         self._functions: list[str] = []
 
@@ -182,7 +183,7 @@ class KernelBuilder:
     def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:
         signature = self.signature
         lines = [*signature.definitions(), f"#define THREADS {group_size}", *self._macros]
-        lines += [template_text(self._header)] if self._header else []
+        lines += [template_text(self.target.header)] if self.target.header else []
         text = "\n".join([*lines, *self._functions, *map(template_text, [*files, "entry.cl"])])
         return Kernel(
             Source(name, text),

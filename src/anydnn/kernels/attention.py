@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ from anydnn.kernels.accessors import Kernel, KernelBuilder
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk
+from anydnn.tensor.dtype import DType
 
 _AMPLE = 128
 
@@ -78,20 +79,14 @@ class AttentionForm(Template[AttentionProblem]):
         depth = len(problem.products) * tile.depth + tile.features
         return math.ceil(groups / site.target.compute_units) * each * depth
 
+    @staticmethod
     def define_operand(
-        self,
-        builder: KernelBuilder,
-        name: str,
-        walks: list[Walk],
-        value: Scalar,
-        problem: AttentionProblem,
+        builder: KernelBuilder, name: str, walks: Sequence[Walk], value: Scalar, dtype: DType
     ) -> None:
         builder.read(f"load_{name}", walks, value)
 
-    def define_own(
-        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
-    ) -> None:
-        raise NotImplementedError
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        define_by_product(builder, "load", "batch, line, depth", len(problem.products))
 
     def kernels(
         self, problem: AttentionProblem, parameters: Parameters, site: Site
@@ -110,17 +105,19 @@ class AttentionForm(Template[AttentionProblem]):
             HAS_FACTOR=problem.factor is not None,
             ZEROES_NAN_ROWS=problem.zeroes_nan_rows,
         )
-        self.define_own(builder, problem, tile, site)
+        self.define_own(builder, problem, tile)
 
         batch, width = Walk("batch", (problem.batch,)), tile.load_width
         rows = [batch, Walk("row", (problem.row,), tile=tile.rows)]
         columns = [batch, Walk("column", (problem.column,), tile=tile.step)]
         for p, product in enumerate(problem.products):
             depth = Walk("depth", (product.depth,), width, tile=tile.depth)
-            self.define_operand(builder, f"left{p}", [*rows, depth], product.left, problem)
-            self.define_operand(builder, f"right{p}", [*columns, depth], product.right, problem)
+            self.define_operand(builder, f"left{p}", [*rows, depth], product.left, problem.dtype)
+            self.define_operand(
+                builder, f"right{p}", [*columns, depth], product.right, problem.dtype
+            )
         features = Walk("feature", (problem.feature,), width, tile=tile.features)
-        self.define_operand(builder, "values", [*columns, features], problem.values, problem)
+        self.define_operand(builder, "values", [*columns, features], problem.values, problem.dtype)
 
         define_score(builder, "score", problem, tile, problem.column)
         features = Walk("feature", (problem.feature,), tile.store_width, tile=tile.features)

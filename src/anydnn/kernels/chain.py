@@ -68,7 +68,7 @@ def _weights(link: Kernel | None) -> Buffer | None:
 def chain(
     links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index], target: Target
 ) -> Kernel:
-    builder = KernelBuilder(Signature(wide=False, aliases={}), target.header)
+    builder = KernelBuilder(Signature(wide=False, aliases={}), target)
     bodies, size = {link.source: link for link in links}, builder.signature.size
     numbers = {source: number for number, source in enumerate(bodies)}
     groups = [link.groups for link in links]

@@ -5,39 +5,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import combinations, groupby
 
 from anydnn.expr import index
 from anydnn.expr.index import Index, one_if_positive
-from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.gemv import MOST_VECTORS, Gemv
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.template import Parameters, Site, Template, Workspace
-from anydnn.tensor.dtype import DType
-from anydnn.tensor.layout import Layout
+from anydnn.kernels.template import Parameters, Site, Template
 
 _MOST_KERNELS = 3
 _SCALES = 8
 _SCALE_STEP = 3
-
-
-@dataclass(frozen=True)
-class _WhenActive:
-    """Scratch space that is needed only while a kernel is in its range."""
-
-    workspace: Workspace
-    active: Index
-
-    def scratch(self, dtype: DType, count: Index) -> Buffer:
-        return self.workspace.scratch(dtype, count * self.active)
-
-    def counters(self) -> Buffer:
-        return self.workspace.counters()
-
-    def pack(self, weights: Buffer, layout: Layout) -> None:
-        self.workspace.pack(weights, layout)
 
 
 def for_every_scale(
@@ -71,13 +51,13 @@ def for_every_scale(
     kernels: list[Kernel] = []
 
     def add(template: Template[GemmProblem], chosen: Parameters, active: Index) -> None:
-        ranged = replace(site, workspace=_WhenActive(site.workspace, active))
+        ranged = replace(site, in_use=active)
         for kernel in template.kernels(problem, chosen, ranged):
             kernels.append(replace(kernel, groups=kernel.groups * active, groups_in_a_chain=0))
 
     def add_smallest(chosen: Parameters, in_range: Index) -> None:
         """In a chain it serves vectors too, and beyond its range it is too large for one."""
-        ranged = replace(site, workspace=_WhenActive(site.workspace, in_range))
+        ranged = replace(site, in_use=in_range)
         for kernel in member.kernels(problem, chosen, ranged):
             apart = kernel.groups * in_range * is_tiled
             chained = kernel.groups + (1 - in_range) * site.target.compute_units

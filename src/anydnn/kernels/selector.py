@@ -83,10 +83,8 @@ def generator_version() -> str:
 
 
 def is_chainable(link: Kernel, target: Target) -> bool:
-    if not is_small(link, target):
-        return False
     template = template_named(link.source.template)
-    return template is not None and template.joins_chains
+    return template is not None and template.joins_chains and is_small(link, target)
 
 
 def product_needs(target: Target, dtype: DType, override: Override | None) -> Needs:
@@ -99,7 +97,7 @@ def product_needs(target: Target, dtype: DType, override: Override | None) -> Ne
 def check_overrides(overrides: Mapping[str, Override]) -> None:
     names = [template.name for template in TEMPLATES]
     for override in overrides.values():
-        if (override if isinstance(override, str) else override[0]) not in names:
+        if _name_and_parameters(override)[0] not in names:
             raise InputError(f"kernels: {override!r} is not one of {', '.join(names)}")
 
 
@@ -158,9 +156,8 @@ def select(
     tuned = next((c for c in ranked if measured in c.spellings), None)
     _, template, parameters = tuned or ranked[0]
     how = "tuned" if tuned else verdicts[template.name]
-    verdicts[template.name] = f"chosen: {how}" + (
-        f", with {dict(parameters)}" if parameters else ""
-    )
+    details = f", with {dict(parameters)}" if parameters else ""
+    verdicts[template.name] = f"chosen: {how}{details}"
 
     def cheapest(scaled: Problem) -> tuple[float, Parameters]:
         found = _candidates(template, scaled, site, _name_and_parameters(override)[1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
@@ -23,28 +23,19 @@ Parameters = Mapping[str, Any]
 COUNTERS = 4096
 
 
-class Workspace(Protocol):
+class Workspace:
+    """What a template may ask for. This one grants all and keeps nothing, to look at a problem."""
+
     def scratch(self, dtype: DType, count: Index) -> Buffer:
         """Space that lives for this problem's kernels alone."""
-
-    def counters(self) -> Buffer:
-        """`COUNTERS` int32 zeros, which a kernel must leave as it found them."""
-
-    def pack(self, weights: Buffer, layout: Layout) -> None:
-        """Asks for the weights in this layout."""
-
-
-class Unplaced:
-    """A Workspace for looking at a problem, which grants everything and keeps nothing."""
-
-    def scratch(self, dtype: DType, count: Index) -> Buffer:
         return Buffer(-1, dtype)
 
     def counters(self) -> Buffer:
+        """`COUNTERS` int32 zeros, which a kernel must leave as it found them."""
         return self.scratch(int32, COUNTERS)
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
-        pass
+        """Asks for the weights in this layout."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +49,11 @@ class Site:
     """Whether indices need 64 bits."""
     aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
     """Buffers that are written in place of another."""
+    in_use: Index = 1
+    """1 at the sizes for which these kernels run, and 0 at others."""
+
+    def scratch(self, dtype: DType, count: Index) -> Buffer:
+        return self.workspace.scratch(dtype, count * self.in_use)
 
     @property
     def on_cpu(self) -> bool:
@@ -67,7 +63,7 @@ class Site:
         return self.scope.present(size)
 
     def builder(self) -> KernelBuilder:
-        return KernelBuilder(Signature(self.wide, self.aliases), self.target.header)
+        return KernelBuilder(Signature(self.wide, self.aliases), self.target)
 
     def vector_width(self, itemsize: int) -> int:
         """A register on a CPU; on a GPU, the 16 bytes that a thread loads at once."""

@@ -17,7 +17,7 @@ from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.selector import Candidate, Choice, generator_version, is_chainable, rank
-from anydnn.kernels.template import COUNTERS
+from anydnn.kernels.template import Workspace
 from anydnn.network.options import Options
 from anydnn.network.tuning_file import Result, TuningFile, shipped_table
 from anydnn.progress import progress
@@ -43,7 +43,7 @@ _log = logging.getLogger("anydnn")
 
 
 @dataclass
-class _Trial:
+class _Trial(Workspace):
     """One candidate's kernels, and the memory that they ask for beyond the problem's own."""
 
     candidate: Candidate
@@ -56,9 +56,6 @@ class _Trial:
         buffer = Buffer(-1 - len(self.zeros), dtype)
         self.zeros[buffer] = count * dtype.itemsize
         return buffer
-
-    def counters(self) -> Buffer:
-        return self.scratch(dtypes.int32, COUNTERS)
 
     def pack(self, weights: Buffer, layout: Layout) -> None:
         self.layouts[weights] = layout

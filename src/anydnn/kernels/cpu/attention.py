@@ -6,13 +6,7 @@ from collections.abc import Iterator
 
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import (
-    AttentionForm,
-    Tile,
-    define_by_product,
-    padded,
-    padded_depth,
-)
+from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site
 from anydnn.tensor.dtype import float32
@@ -39,9 +33,7 @@ class CpuAttention(AttentionForm):
         loads = tile.load_width / tile.rows
         return self.work(problem, tile, site) * (1 + loads) / tile.load_width / 2
 
-    def define_own(
-        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
-    ) -> None:
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
         width = tile.load_width
         builder.define(vector_t=c_type(float32, width), WIDTH=width, VECTORS=tile.rows // width)
-        define_by_product(builder, "load", "batch, line, depth", len(problem.products))
+        super().define_own(builder, problem, tile)

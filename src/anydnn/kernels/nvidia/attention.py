@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from types import MappingProxyType
+from typing import ClassVar
 
 from anydnn.expr.index import Variable
 from anydnn.expr.printer import encode
-from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import (
     AttentionForm,
@@ -22,13 +21,12 @@ from anydnn.kernels.examples import SelfCheck, attention
 from anydnn.kernels.nvidia.instructions import define_fetch, define_types
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site
-from anydnn.kernels.walk import Walk
 from anydnn.tensor.dtype import HALVES
 
 
 class MmaAttention(AttentionForm):
     name, files = "attention_mma", ("nvidia/fragments.cl", "nvidia/attention.cl")
-    self_checks = MappingProxyType({"": SelfCheck(attention, {})})
+    self_checks: ClassVar = {"": SelfCheck(attention, {})}
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
         if not site.target.matrix_instruction("mma"):
@@ -58,20 +56,10 @@ class MmaAttention(AttentionForm):
         tile, warps = self.tile(problem, parameters, site), int(parameters["warps"])
         return self.work(problem, tile, site) * (2.1 if warps < 4 else 0.9 + 0.4 / warps) / 512
 
-    def define_operand(
-        self,
-        builder: KernelBuilder,
-        name: str,
-        walks: list[Walk],
-        value: Scalar,
-        problem: AttentionProblem,
-    ) -> None:
-        define_fetch(builder, name, walks, value, problem.dtype)
+    define_operand = staticmethod(define_fetch)
 
-    def define_own(
-        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
-    ) -> None:
-        define_types(builder, site.target, problem.dtype, problem.dtype)
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        define_types(builder, problem.dtype, problem.dtype)
         columns = problem.column.extent
         whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
         builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))

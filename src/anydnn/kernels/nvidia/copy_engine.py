@@ -6,8 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from types import MappingProxyType
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index
@@ -25,7 +24,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
     stays_inside,
 )
 from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.template import Parameters, Site, Unplaced
+from anydnn.kernels.template import Parameters, Site, Workspace
 from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
@@ -92,7 +91,7 @@ def _local_bytes(problem: GemmProblem, p: Parameters) -> int:
 
 
 class WgmmaWithCopyEngine(WgmmaGemm):
-    self_checks = MappingProxyType({**WgmmaGemm.self_checks, FORM: _SELF_CHECK})
+    self_checks: ClassVar = {**WgmmaGemm.self_checks, FORM: _SELF_CHECK}
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         usual = super().needs(target, dtype)
@@ -103,7 +102,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             return False
         if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
             return False
-        return all(_matrices(problem, self.sides(problem, replace(site, workspace=Unplaced()))))
+        return all(_matrices(problem, self.sides(problem, replace(site, workspace=Workspace()))))
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         yield from ({**p, "form": "pipeline"} for p in super().candidates(problem, site))
@@ -143,7 +142,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             builder.macro(f"{name}_LENGTH", size(matrix.length))
             builder.macro(f"{name}_LINES", size(matrix.lines))
             builder.macro(f"{name}_PITCH", size(matrix.pitch * matrix.buffer.dtype.itemsize))
-        maps = site.workspace.scratch(dtypes.as_dtype("uint8"), units * 2 * _MAP_BYTES)
+        maps = site.scratch(dtypes.as_dtype("uint8"), units * 2 * _MAP_BYTES)
         builder.define(
             MAPS=pointer(maps, writes=True),
             TEAMS=teams,
@@ -152,11 +151,10 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             PERSISTENT=units,
         )
         one_team = {**parameters, "threads": _MULTIPLYING // teams}
-        self.define_multiplication(builder, problem, one_team, a, b, site)
+        self.define_multiplication(builder, problem, one_team, a, b)
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
         inside = stays_inside(problem, rows, columns, a, site)
         tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
-        (kernel,) = self.finish(
-            builder, [*self.files, "nvidia/copy_engine.cl"], problem, tile, site
-        )
+        files = [*self.files, "nvidia/copy_engine.cl"]
+        (kernel,) = self.finish(builder, files, problem, tile, site)
         return [replace(kernel, source=replace(kernel.source, form=FORM))]

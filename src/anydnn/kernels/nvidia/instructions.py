@@ -9,7 +9,6 @@ from anydnn.expr.printer import encode
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.walk import Walk
-from anydnn.target import Target
 from anydnn.tensor.dtype import BYTES, DType
 
 CHUNK_BYTES = 16
@@ -20,8 +19,8 @@ def ptx_types(a: DType, b: DType) -> str:
     return f"{_PTX_NAMES[a.name]}.{_PTX_NAMES[b.name]}"
 
 
-def define_types(builder: KernelBuilder, target: Target, a: DType, b: DType) -> None:
-    mma = target.matrix_instruction("mma", a.name, b.name)
+def define_types(builder: KernelBuilder, a: DType, b: DType) -> None:
+    mma = builder.target.matrix_instruction("mma", a.name, b.name)
     assert mma is not None
     total, name, register = ("int", "s32", "r") if a in BYTES else ("float", "f32", "f")
     builder.define(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from types import MappingProxyType
 from typing import ClassVar
 
 from anydnn.expr import index, scalar
@@ -67,9 +66,8 @@ def _define_block_sums(
         batch, m = Walk("batch", (problem.batch,)), Walk("m", (problem.m,), tile=rows)
         terms = [store.value for store in sums]
         vectors = Walk("n", (problem.n,), 8, tile=columns)
-        builder.read_many(
-            "load_terms", [batch, m, vectors], terms, [0] * len(sums), [problem.total]
-        )
+        zeros = [0] * len(sums)
+        builder.read_many("load_terms", [batch, m, vectors], terms, zeros, [problem.total])
         given = [
             scalar.parameter(f"sum{n}", dtypes.float32, [problem.n.index]) for n in range(len(sums))
         ]
@@ -83,13 +81,8 @@ def stays_inside(
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
     the same numbers, unless those are summed, or replace what either tile reads."""
     values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
-    read, written = (
-        {site.aliases.get(buffer, buffer) for buffer in buffers}
-        for buffers in (
-            [x.detail for x in scalar.loads(values)],
-            [s.buffer for s in problem.stores],
-        )
-    )
+    read = {site.aliases.get(x.detail, x.detail) for x in scalar.loads(values)}
+    written = {site.aliases.get(store.buffer, store.buffer) for store in problem.stores}
 
     def moves(extent: Index, tile: int, multiple: int) -> bool:
         is_ragged = isinstance(extent, int) and extent > tile and extent % tile != 0
@@ -101,9 +94,7 @@ def stays_inside(
 
 
 class TensorCoreGemm(GemmMember):
-    self_checks = MappingProxyType(
-        {"": SelfCheck(product, {"rows": 64, "columns": 64, "splits": 1})}
-    )
+    self_checks: ClassVar = {"": SelfCheck(product, {"rows": 64, "columns": 64, "splits": 1})}
     instruction: ClassVar[str]
     cards: ClassVar[str]
     """Those that have it."""
@@ -153,13 +144,7 @@ class TensorCoreGemm(GemmMember):
         return [f"nvidia/{name}.cl" for name in names]
 
     def define_multiplication(
-        self,
-        builder: KernelBuilder,
-        problem: GemmProblem,
-        p: Parameters,
-        a: Side,
-        b: Side,
-        site: Site,
+        self, builder: KernelBuilder, problem: GemmProblem, p: Parameters, a: Side, b: Side
     ) -> None:
         _define_block_sums(builder, problem, p["rows"], p["columns"])
         fragment_rows, fragment_columns = self.fragments(p)
@@ -174,17 +159,15 @@ class TensorCoreGemm(GemmMember):
             FRAGMENT_ROWS=fragment_rows,
             FRAGMENT_COLUMNS=fragment_columns,
         )
-        define_types(builder, site.target, problem.a.dtype, problem.b.dtype)
+        define_types(builder, problem.a.dtype, problem.b.dtype)
         self.define_instruction(builder, problem, p["columns"], a, b)
 
     def _local_bytes(self, problem: GemmProblem, p: Parameters) -> int:
         """A short sum never fills all its stages, and leaves the room to other groups."""
         stages = p["stages"]
         if isinstance(problem.k.extent, int):
-            stages = min(
-                stages,
-                max(math.ceil(math.ceil(problem.k.extent / slice_depth(problem)) / p["splits"]), 1),
-            )
+            steps = math.ceil(math.ceil(problem.k.extent / slice_depth(problem)) / p["splits"])
+            stages = min(stages, max(steps, 1))
         return int(stages * (p["rows"] + p["columns"]) * LINE_BYTES)
 
     def _resident(self, problem: GemmProblem, p: Parameters, site: Site) -> int:
@@ -202,20 +185,13 @@ class TensorCoreGemm(GemmMember):
             if p["columns"] < 64 and problem.b.weights is None:
                 continue  # an N-major operand comes in blocks of 64
             tiles = batch * math.ceil(m / p["rows"]) * math.ceil(n / p["columns"])
+            is_alone = 2 * _registers(p) > site.target.registers_per_unit
+            may_persist = is_alone and not problem.block_sums and (tiles > units or not is_fixed)
             for splits in split_counts(tiles, k // slice_depth(problem), units, 2):
-                if self._local_bytes(
-                    problem, p | {"splits": splits}
-                ) <= site.target.local_bytes and (
-                    splits <= _MOST_MERGED_SPLITS or not problem.block_sums
-                ):
+                fits = self._local_bytes(problem, p | {"splits": splits}) <= site.target.local_bytes
+                if fits and (splits <= _MOST_MERGED_SPLITS or not problem.block_sums):
                     yield p | {"splits": splits, "persistent": False}
-                    is_alone = 2 * _registers(p) > site.target.registers_per_unit
-                    if (
-                        splits == 1
-                        and is_alone
-                        and not problem.block_sums
-                        and (tiles > units or not is_fixed)
-                    ):
+                    if splits == 1 and may_persist:
                         yield p | {"splits": splits, "persistent": True}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
@@ -223,15 +199,11 @@ class TensorCoreGemm(GemmMember):
         rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
         splits, target = parameters["splits"], site.target
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
-        each_unit, steps = (
-            math.ceil(groups / target.compute_units),
-            math.ceil(k / slice_depth(problem) / splits),
-        )
+        each_unit = math.ceil(groups / target.compute_units)
+        steps = math.ceil(k / slice_depth(problem) / splits)
         resident = min(each_unit, self._resident(problem, parameters, site))
-        arithmetic, fetching = (
-            rows * columns * HALVES_IN_A_LINE / self.rate,
-            _FETCH_A_LINE * (rows + columns),
-        )
+        arithmetic = rows * columns * HALVES_IN_A_LINE / self.rate
+        fetching = _FETCH_A_LINE * (rows + columns)
         epilogue = rows * columns / _STORED_IN_A_CYCLE
         throughput = each_unit * (steps * max(arithmetic, fetching) + epilogue)
         multiplying = arithmetic + _AWAIT_MULTIPLICATION * (not in_flight)
@@ -243,9 +215,7 @@ class TensorCoreGemm(GemmMember):
             cycles += _SECOND_LAUNCH + splits * batch * m * n / _SUMMED_IN_A_CYCLE
         elif splits > 1:
             cycles += _MERGE_SPLITS + (splits + 1) * rows * columns / _STORED_IN_A_CYCLE
-        return float(
-            cycles + (0 if fits_a_chain(groups, threads, target) else target.launch_cycles)
-        )
+        return float(cycles + target.launch_cycles * (not fits_a_chain(groups, threads, target)))
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         rows, columns, threads = parameters["rows"], parameters["columns"], parameters["threads"]
@@ -256,7 +226,7 @@ class TensorCoreGemm(GemmMember):
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= _MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
-            aside = site.workspace.scratch(total, tiles * splits * rows * columns)
+            aside = site.scratch(total, tiles * splits * rows * columns)
             builder.define(
                 ASIDE=builder.signature.pointer(aside, writes=True),
                 COUNTERS=builder.signature.pointer(site.workspace.counters(), writes=True),
@@ -264,11 +234,9 @@ class TensorCoreGemm(GemmMember):
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
         inside = stays_inside(problem, rows, columns, a, site)
         tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
-        for side, overrun, operand in zip(
-            sides, tile.overruns, (problem.a, problem.b), strict=True
-        ):
+        for side, overrun, x in zip(sides, tile.overruns, (problem.a, problem.b), strict=True):
             walks = side.walks(depth // 8, overrun, depth)
-            define_fetch(builder, side.which, walks, side.value, operand.dtype)
+            define_fetch(builder, side.which, walks, side.value, x.dtype)
         builder.define(
             total4_t=c_type(total, 4),
             AS_TOTAL4=f"as_{c_type(total, 4)}",
@@ -278,7 +246,7 @@ class TensorCoreGemm(GemmMember):
             MERGES_SPLITS=merges,
             RESIDENT=self._resident(problem, parameters, site),
         )
-        self.define_multiplication(builder, problem, parameters, a, b, site)
+        self.define_multiplication(builder, problem, parameters, a, b)
         files = [*self.files, "nvidia/tensor_pipeline.cl"]
         return self.finish(builder, files, problem, tile, site)
 

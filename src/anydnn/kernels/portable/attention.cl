@@ -3,6 +3,7 @@
 // SIDE x SIDE threads own 4 x 4 scores each. Operands pass through local memory in slices of SIDE,
 // one vector for each thread, so that any depth fits in 32 KB.
 
+#define SIDE (ROWS / 4)
 #define PITCH (SIDE + 1)
 #define BLOCKS (FEATURES / STEP)
 #define SYNCHRONIZED(statement) barrier(CLK_LOCAL_MEM_FENCE), statement, barrier(CLK_LOCAL_MEM_FENCE)

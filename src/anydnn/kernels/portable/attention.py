@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import (
-    AttentionForm,
-    Tile,
-    define_by_product,
-    padded,
-    padded_depth,
-)
+from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site
 
@@ -34,9 +27,3 @@ class PortableAttention(AttentionForm):
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)
         return self.work(problem, tile, site) * (1 + 32 / tile.rows) / (1e-3 if site.on_cpu else 64)
-
-    def define_own(
-        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile, site: Site
-    ) -> None:
-        builder.define(SIDE=tile.rows // 4)
-        define_by_product(builder, "load", "batch, line, depth", len(problem.products))

@@ -50,29 +50,22 @@ class PortableGemm(GemmMember):
             p = dict(zip(PARAMETERS, tile, strict=True))
             fits = 2 * depth * (rows + columns + 8) * itemsize <= min(target.local_bytes, 32 * 1024)
             total_words = 16 * block_rows * block_columns * itemsize // 4
-            if (
-                fits
-                and _threads(p) <= target.max_group_size
-                and total_words <= target.registers_per_item // 2
-            ):
+            has_registers = total_words <= target.registers_per_item // 2
+            if fits and has_registers and _threads(p) <= target.max_group_size:
                 tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
                 # A split costs a launch, so it is kept for long sums with small results.
                 is_long = k >= 4096 and k >= 4 * max(m, n)
-                counts = (
-                    split_counts(tiles, k // 256, 2 * target.compute_units, 1) if is_long else [1]
-                )
+                slots = 2 * target.compute_units
+                counts = split_counts(tiles, k // 256, slots, 1) if is_long else [1]
                 yield from ({**p, "splits": splits} for splits in counts)
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         batch, m, n, k = self.sizes(problem, site)
-        rows, columns, depth, splits = (
-            parameters[key] for key in ("rows", "columns", "depth", "splits")
-        )
+        rows, columns, depth, down, across = (parameters[key] for key in PARAMETERS)
+        splits, blocks, threads = parameters["splits"], down * across, _threads(parameters)
         groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
         each_unit = math.ceil(groups / site.target.compute_units)
         steps = math.ceil(k / depth / splits)
-        blocks = parameters["block_rows"] * parameters["block_columns"]
-        threads = _threads(parameters)
         arithmetic = rows * columns * depth / _RATES[blocks] + (rows + columns) * depth / 16
         resident = min(each_unit, max((448 if blocks == 4 else 768) // threads, 2), 8)
         # The groups of a last, partial round are not spread evenly.

@@ -12,7 +12,7 @@ from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm import OPERANDS, GemmMember, Which
 from anydnn.kernels.portable.reduce import Reduce
 from anydnn.kernels.problems import GemmProblem, ReduceProblem, Reduction
-from anydnn.kernels.template import Parameters, Site, Unplaced
+from anydnn.kernels.template import Parameters, Site, Workspace
 
 MOST_VECTORS = 2
 
@@ -52,7 +52,7 @@ class Gemv(GemmMember):
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterable[Parameters]:
         reduction = _as_reduction(
-            problem, self._tiled(problem, site), replace(site, workspace=Unplaced())
+            problem, self._tiled(problem, site), replace(site, workspace=Workspace())
         )
         if not isinstance(problem.m.extent, int) and problem.n.extent not in (1, MOST_VECTORS):
             reduction = replace(reduction, rows=(problem.batch, Variable("m", 1), problem.n))

@@ -46,7 +46,7 @@ class Sort(Template[SortProblem]):
         builder, both_runs = site.builder(), 2 * problem.row.extent * problem.column.extent
         key_dtype = dtypes.int32 if problem.key.dtype == dtypes.bool_ else problem.key.dtype
         keys, positions = (
-            builder.signature.pointer(site.workspace.scratch(dtype, both_runs), writes=True)
+            builder.signature.pointer(site.scratch(dtype, both_runs), writes=True)
             for dtype in (key_dtype, builder.signature.index_dtype)
         )
         builder.define(

@@ -125,10 +125,7 @@ class Reduce(Template[ReduceProblem]):
         stores, finish = partial_totals(
             problem.reductions, problem.rows, split, problem.stores, site
         )
-        return [
-            self._kernel(problem, lanes, split, stores, site),
-            finishing_kernel(finish, site),
-        ]
+        return [self._kernel(problem, lanes, split, stores, site), finishing_kernel(finish, site)]
 
     def _kernel(
         self,
@@ -221,7 +218,7 @@ def partial_totals(
     extents = [axis.extent for axis in axes]
     offset = index.flatten([axis.index for axis in axes], extents)
     aside = [
-        Store(site.workspace.scratch(r.result.dtype, index.product(extents)), offset, r.result)
+        Store(site.scratch(r.result.dtype, index.product(extents)), offset, r.result)
         for r in reductions
     ]
     stage = tuple(
