@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import anydnn
-from anydnn.compiler.memory import _Life, _pack, arena_offsets
+from anydnn.compiler.memory import _Life, _pack
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
+from anydnn.program import arena_offsets
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.support.emulation import Unbuilt
 from tests.support.light_models import light_model

@@ -9,8 +9,8 @@ import anydnn
 from anydnn import ops
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.kernels import accessors
-from anydnn.kernels.source import template_text
 from anydnn.network.building import SMALLEST_GROUP
+from anydnn.program.source import PRELUDE
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.support import Case, error, kernels_of, noise, smallest_target, train_helpers
 from tests.support.guards import COMMENT, DOUBLE, GuardedDevice, guarded
@@ -61,7 +61,7 @@ def test_reductions_in_intels_subgroups(each_device, threads):
 
 
 def test_the_prelude_has_no_double():
-    assert not DOUBLE.search(COMMENT.sub("", template_text("prelude.cl")))
+    assert not DOUBLE.search(COMMENT.sub("", PRELUDE))
 
 
 def limited(device, threads):

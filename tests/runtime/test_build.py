@@ -8,7 +8,7 @@ import pytest
 
 from anydnn.errors import DeviceError, OutOfMemoryError
 from anydnn.kernels.nvidia import HOPPER_MARK
-from anydnn.kernels.source import Source
+from anydnn.program import Source
 from anydnn.runtime import build, mappings, to_device
 from anydnn.runtime.binary import retarget_to_sm90a
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from anydnn.errors import DeviceError, OutOfMemoryError, UnsupportedError
-from anydnn.kernels.source import Source
+from anydnn.program import Source
 from anydnn.runtime import select_device, to_device
 from anydnn.runtime.memory import Pool, size_class
 

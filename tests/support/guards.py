@@ -9,9 +9,9 @@ from unittest.mock import patch
 import numpy as np
 import pyopencl as cl
 
-from anydnn.compiler.memory import arena_offsets
 from anydnn.expr.size import Scope
 from anydnn.network.executable import Executable
+from anydnn.program import arena_offsets
 from anydnn.runtime.opencl import OpenCLDevice
 
 GUARD = 4096

@@ -10,11 +10,10 @@ from dataclasses import replace
 from itertools import groupby
 
 from anydnn.compiler.homes import Buffers
-from anydnn.compiler.program import Branch, Repeat, Step, kernels_in
 from anydnn.expr import index
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.chain import chain, links_of
 from anydnn.kernels.selector import is_chainable
+from anydnn.program import Branch, Kernel, Repeat, Step, kernels_in
 from anydnn.target import Target
 
 _SHORTEST = 3
@@ -63,7 +62,7 @@ def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tupl
             is_chainable(link, target) for link in links_of(kernels_in(problem))
         )
 
-    by_problem = groupby(steps, lambda step: id(isinstance(step, Kernel) and step.problem))
+    by_problem = groupby(steps, lambda step: id(isinstance(step, Kernel) and step.work))
     found: list[Step] = []
     for are_small, problems in groupby((list(own) for _, own in by_problem), is_small):
         if are_small:

@@ -8,7 +8,7 @@ from functools import partial
 
 from anydnn.compiler.fusion import BranchItem, CustomItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
-from anydnn.compiler.program import Branch, Implementation, Read, Repeat, Step, Task
+from anydnn.compiler.program import Implementation, Task
 from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
@@ -16,11 +16,11 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import count, same
 from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.custom import user_kernel
-from anydnn.kernels.problems import Problem, Store
+from anydnn.kernels.problems import AttentionProblem, GemmProblem, Problem, Store
 from anydnn.kernels.selector import Selection, family_of, select
 from anydnn.kernels.template import Site
+from anydnn.program import Branch, Kernel, Read, Repeat, Step, Work
 from anydnn.tensor import dtype as dtypes
 
 # Half the range of an int, which leaves room for tiles that overrun an edge.
@@ -52,6 +52,13 @@ def _needed_buffers(fusion: Fusion) -> Iterator[Buffer]:
                 yield from item.buffers
             elif not isinstance(item, LoopItem):
                 yield item.buffer if isinstance(item, Read) else item.predicate
+
+
+def _work(problem: Problem, selection: Selection) -> Work:
+    facts = problem.family, problem.points, problem.operations, selection.verdicts
+    if isinstance(problem, GemmProblem):
+        return Work(*facts, (problem.a.dtype, problem.b.dtype), problem.b.weights)
+    return Work(*facts, (problem.dtype,) if isinstance(problem, AttentionProblem) else (), None)
 
 
 class Emitter:
@@ -123,10 +130,8 @@ class Emitter:
                     selection.template, layouts, selection.verdicts
                 )
         ids = tuple(label.id for label in labels)
-        return [
-            replace(kernel, nodes=ids, problem=problem, verdicts=selection.verdicts)
-            for kernel in selection.kernels
-        ]
+        work = _work(problem, selection)
+        return [replace(kernel, nodes=ids, work=work) for kernel in selection.kernels]
 
     def _select(self, group: Group, problem: Problem, stores: Mapping[Value, Store]) -> Selection:
         settings, homes = self.settings, group.region.homes

@@ -14,7 +14,6 @@ from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
 from anydnn.compiler.markers import Part, Weight
-from anydnn.compiler.program import Read
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index
@@ -25,6 +24,7 @@ from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.movement import Concat
 from anydnn.graph.node import Node, Value, in_order, in_written_order
+from anydnn.program import Read
 
 _MOST_BUFFERS = 40
 # Rows of these lengths stay in the cache from one pass to the next, or are too short to share out.

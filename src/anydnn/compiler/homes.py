@@ -13,7 +13,8 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.movement import Arrange, At
 from anydnn.graph.node import Label, Value, with_axis
-from anydnn.kernels.template import COUNTERS, Workspace
+from anydnn.kernels.template import Workspace
+from anydnn.program import COUNTERS
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Format, Layout, Padding

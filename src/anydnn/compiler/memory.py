@@ -12,13 +12,12 @@ from itertools import count
 
 import numpy as np
 
-from anydnn.compiler.program import Arena, Branch, Read, Repeat, Step, Tenant, kernels_in
 from anydnn.errors import OutOfMemoryError
 from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import Scope
-from anydnn.kernels.accessors import Kernel
+from anydnn.program import Arena, Branch, Kernel, Read, Repeat, Step, Tenant, kernels_in
+from anydnn.program.memory import round_up
 
 # A size that changes moves the buffers above it only in such steps, for moving costs driver calls.
 _GROWTH_STEP = 2**14
@@ -66,10 +65,6 @@ def lifetimes(stages: Sequence[Sequence[Step]]) -> dict[Buffer, _Life]:
             if life.overlaps(loop) and not loop.first < life.first <= life.last < loop.last:
                 life.first, life.last = min(life.first, loop.first), max(life.last, loop.last)
     return lives
-
-
-def round_up(nbytes: int) -> int:
-    return -(-nbytes // OFFSET_UNIT) * OFFSET_UNIT
 
 
 class _Packing:
@@ -158,13 +153,3 @@ def plan_memory(
         )
         for born in by_stage
     ]
-
-
-def arena_offsets(arena: Arena, nbytes: Sequence[int]) -> tuple[list[int], int]:
-    """Each tenant's offset and the arena's size, for the tenants' present sizes."""
-    offsets: list[int] = []
-    ends: list[int] = []
-    for tenant, size in zip(arena, nbytes, strict=True):
-        offsets.append(max(map(ends.__getitem__, tenant.above), default=0))
-        ends.append(offsets[-1] + round_up(size))
-    return offsets, max(ends)

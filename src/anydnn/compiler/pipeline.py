@@ -29,7 +29,7 @@ from anydnn.compiler.passes.weights import extract_weights
 from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
-from anydnn.compiler.program import Implementation, Program, Read, Stage, Step
+from anydnn.compiler.program import Implementation, Program, Stage
 from anydnn.compiler.rewrite import SEALED
 from anydnn.compiler.settings import Settings
 from anydnn.compiler.state import update_in_place
@@ -37,6 +37,7 @@ from anydnn.expr.size import Guard
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph
+from anydnn.program import Read, Step
 
 Pass = Callable[[Graph, Settings], Graph]
 

@@ -2,68 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
 
 from anydnn.compiler.markers import Weight
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Guard
 from anydnn.graph.node import Label
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Override
 from anydnn.kernels.template import Site
+from anydnn.program import Arena, Kernel, Step, kernels_in
 from anydnn.tensor.layout import Layout
-
-Step: TypeAlias = "Kernel | Read | Repeat | Branch"
-
-
-@dataclass(frozen=True)
-class Read:
-    """The host waits for integers. Each gives a symbol its value, or must be the number given."""
-
-    buffer: Buffer
-    meanings: tuple[str | int, ...]
-
-
-@dataclass(frozen=True)
-class Repeat:
-    count: Index
-    counter: str
-    """The symbol that holds the step's number."""
-    body: tuple[Step, ...]
-    until: Buffer | None
-    """A bool that the host reads before each step."""
-
-
-@dataclass(frozen=True)
-class Branch:
-    predicate: Buffer
-    if_true: tuple[Step, ...]
-    if_false: tuple[Step, ...]
-
-
-def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
-    for step in steps:
-        if isinstance(step, Kernel):
-            yield step
-        elif isinstance(step, Repeat):
-            yield from kernels_in(step.body)
-        elif isinstance(step, Branch):
-            yield from kernels_in([*step.if_true, *step.if_false])
-
-
-@dataclass(frozen=True)
-class Tenant:
-    buffer: Buffer
-    nbytes: Index
-    above: tuple[int, ...]
-    """The earlier tenants that it rests on. It starts where the last of them ends."""
-
-
-Arena: TypeAlias = "tuple[Tenant, ...]"
 
 
 @dataclass(frozen=True)

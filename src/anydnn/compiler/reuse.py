@@ -11,11 +11,10 @@ from typing import Any
 from anydnn.compiler.settings import Cache
 from anydnn.expr.index import Index, Polynomial
 from anydnn.expr.scalar import Buffer, Scalar, lookups, operands_first
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Selection
-from anydnn.kernels.source import Source
 from anydnn.kernels.template import Site, Workspace
+from anydnn.program import Kernel, Source
 from anydnn.tensor.dtype import DType, as_dtype
 from anydnn.tensor.layout import Format, Layout
 

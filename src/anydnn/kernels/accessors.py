@@ -6,50 +6,21 @@ calls them with positions alone; a macro of the same name passes the kernel's ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from anydnn.expr import index, scalar
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.index import Atom, Index, Variable
 from anydnn.expr.printer import Printer, access_pattern, c_literal, mask_dtype, spread, without_lane
-from anydnn.expr.scalar import Buffer, Scalar
-from anydnn.expr.signature import Signature, SizeArgument, c_type
-from anydnn.kernels.problems import Problem, Store
-from anydnn.kernels.source import Source, UserSource, template_text
+from anydnn.expr.scalar import Scalar
+from anydnn.expr.signature import Signature, c_type
+from anydnn.kernels.problems import Store
+from anydnn.kernels.source import template_text
 from anydnn.kernels.walk import Walk
+from anydnn.program import Kernel, Source
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """One launch. Its arguments are each buffer's memory and offset, and then the sizes."""
-
-    source: Source
-    buffers: tuple[Buffer, ...]
-    written: frozenset[Buffer]
-    sizes: tuple[SizeArgument, ...]
-    size_bytes: int
-    groups: Index
-    group_size: int
-    groups_in_a_chain: Index | None = None
-    """If these differ. Of a problem's kernels for different sizes, a chain takes only one."""
-    nodes: tuple[str, ...] = ()
-    """The ids of the user's nodes that it computes."""
-    problem: Problem | None = field(default=None, compare=False)
-    verdicts: Mapping[str, str] | None = field(default=None, compare=False)
-    parts: tuple[Kernel, ...] = ()
-    """Those that it runs in turn, if it is a chain."""
-
-    @property
-    def unchained(self) -> tuple[Kernel, ...]:
-        return self.parts or (self,)
-
-    @property
-    def takes_offsets(self) -> bool:
-        return not isinstance(self.source, UserSource)
 
 
 def _lane(walks: Sequence[Walk]) -> Variable | None:

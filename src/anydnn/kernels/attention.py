@@ -10,10 +10,11 @@ from typing import ClassVar
 from anydnn.expr import scalar
 from anydnn.expr.index import Variable, ceil_divide
 from anydnn.expr.scalar import Scalar
-from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk
+from anydnn.program import Kernel
 from anydnn.tensor.dtype import DType
 
 _AMPLE = 128

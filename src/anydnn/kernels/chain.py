@@ -12,11 +12,11 @@ from anydnn.expr.index import Index, maximum
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import Signature
 from anydnn.expr.size import Scope
-from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.portable.map import bisecting
-from anydnn.kernels.problems import GemmProblem
-from anydnn.kernels.source import Source, scoped, template_text
-from anydnn.kernels.template import COUNTERS
+from anydnn.kernels.source import template_text
+from anydnn.program import COUNTERS, Kernel, Source
+from anydnn.program.source import scoped
 from anydnn.target import Target
 
 _THREADS = 128
@@ -61,10 +61,6 @@ def _call(link: Kernel, number: int) -> str:
     return f"OWN(link{number}_run_link)({arguments}, group, groups, &shared->of{number});"
 
 
-def _weights(link: Kernel | None) -> Buffer | None:
-    return link.problem.b.weights if link and isinstance(link.problem, GemmProblem) else None
-
-
 def chain(
     links: Sequence[Kernel], counters: Buffer, nbytes: Mapping[Buffer, Index], target: Target
 ) -> Kernel:
@@ -78,7 +74,8 @@ def chain(
         return f"(__global uchar *){builder.signature.pointer(buffer, writes=writes)}"
 
     cases = []
-    for link, first, weights in zip(links, starts, map(_weights, [*links[1:], None]), strict=False):
+    next_weights = [*(link.work.weights if link.work else None for link in links[1:]), None]
+    for link, first, weights in zip(links, starts, next_weights, strict=False):
         assignments = [
             f"body = {numbers[link.source]}, first = {first}, groups = {size(link.groups)}",
             f"weights = {pointer(weights or counters)}",

@@ -10,8 +10,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import c_type, stored_dtype
 from anydnn.expr.size import map_sizes
 from anydnn.graph.custom import Custom
-from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.source import UserSource
+from anydnn.program import Kernel, UserSource
 from anydnn.tensor.dtype import float16
 from anydnn.tensor.layout import Layout
 

@@ -9,11 +9,12 @@ from typing import Literal
 from anydnn.expr import scalar
 from anydnn.expr.index import Index, Variable, ceil_divide, minimum
 from anydnn.expr.scalar import Scalar
-from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.portable.reduce import finishing_kernel, partial_totals
 from anydnn.kernels.problems import GemmProblem, Reduction
 from anydnn.kernels.template import Site, Template
 from anydnn.kernels.walk import Walk, access_cost, accesses
+from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Format, Layout

@@ -10,10 +10,10 @@ from itertools import combinations, groupby
 
 from anydnn.expr import index
 from anydnn.expr.index import Index, one_if_positive
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.gemv import MOST_VECTORS, Gemv
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site, Template
+from anydnn.program import Kernel
 
 _MOST_KERNELS = 3
 _SCALES = 8

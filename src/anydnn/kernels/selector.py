@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.chain import is_small
 from anydnn.kernels.cpu.attention import CpuAttention
 from anydnn.kernels.cpu.gemm import CpuGemm
@@ -28,6 +27,7 @@ from anydnn.kernels.problems import GemmProblem, Problem
 from anydnn.kernels.scales import for_every_scale
 from anydnn.kernels.source import digest_of_code
 from anydnn.kernels.template import Parameters, Site, Template
+from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType
 

@@ -1,17 +1,11 @@
-"""A kernel's text, and how several are joined into one translation unit."""
+"""The files from which kernels are written."""
 
 from __future__ import annotations
 
 import hashlib
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from importlib import resources
 from pathlib import Path
-
-_MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
-_GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|typedef .* )(\w+)[(;]", re.MULTILINE)
 
 
 @cache
@@ -24,61 +18,8 @@ def template_text(file_name: str) -> str:
 def digest_of_code(*other_folders: Path) -> str:
     """Of all the package's code that has a say in a kernel's text, and of that in these folders."""
     root = Path(__file__).parents[1]
-    files = {f for x in ("compiler", "expr", "kernels", "tensor") for f in (root / x).rglob("*")}
+    packages = "compiler", "expr", "kernels", "program", "tensor"
+    files = {file for package in packages for file in (root / package).rglob("*")}
     files |= {file for folder in other_folders for file in folder.iterdir()}
     sources = sorted(file for file in files if file.suffix in (".py", ".cl"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()
-
-
-@dataclass(frozen=True)
-class Source:
-    """OpenCL C that defines one kernel, called `ENTRY`, and relies on the prelude."""
-
-    template: str
-    text: str
-    form: str = field(default="", kw_only=True)
-    """Which of its template's forms it has, if there are several."""
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256((template_text("prelude.cl") + self.text).encode()).hexdigest()
-
-    @property
-    def entry(self) -> str:
-        """The kernel's name in a translation unit."""
-        return f"{self.template}_{self.digest[:12]}"
-
-
-@dataclass(frozen=True)
-class UserSource(Source):
-    """A whole program by the user. Its kernel takes bare pointers, and has a grid of its own."""
-
-    name: str
-    options: str
-    pointers: int
-    global_size: tuple[int, ...]
-    local_size: tuple[int, ...] | None
-
-    @cached_property
-    def digest(self) -> str:
-        return hashlib.sha256(f"{self.name} {self.options}\n{self.text}".encode()).hexdigest()
-
-    @property
-    def entry(self) -> str:
-        return self.name
-
-
-def scoped(text: str, prefix: str = "") -> str:
-    """Ends its macros with it, and makes each of its functions and types `OWN(<prefix><name>)`."""
-    names = _GLOBAL_NAME.findall(text)
-    before = (f"#undef {name}\n#define {name} OWN({prefix}{name})" for name in names)
-    after = (f"#undef {name}" for name in sorted({*names, *_MACRO.findall(text)}))
-    return "\n".join([*before, text, *after])
-
-
-def translation_unit(sources: Sequence[Source]) -> str:
-    """Joins kernels for one build, keeping each one's macros and functions to itself."""
-    if len(sources) == 1 and isinstance(sources[0], UserSource):
-        return sources[0].text
-    kernels = (f"#define ENTRY {x.entry}\n{scoped(x.text)}\n#undef ENTRY\n" for x in sources)
-    return "\n".join([template_text("prelude.cl"), *kernels])

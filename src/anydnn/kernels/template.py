@@ -10,17 +10,16 @@ from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import Signature
 from anydnn.expr.size import Scope
-from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.examples import SelfCheck
 from anydnn.kernels.problems import Problem
+from anydnn.program import COUNTERS, Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import DType, int32
 from anydnn.tensor.layout import Layout
 
 P = TypeVar("P", bound=Problem)
 Parameters = Mapping[str, Any]
-
-COUNTERS = 4096
 
 
 class Workspace:

@@ -11,18 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.compiler.memory import arena_offsets
-from anydnn.compiler.program import Arena, Branch, Program, Read, Repeat, Stage, Step, kernels_in
+from anydnn.compiler.program import Program, Stage
 from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import total
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.expr.size import RELATIONS, Scope, indices_of
-from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.source import UserSource
-from anydnn.kernels.template import COUNTERS
 from anydnn.network.arenas import Arenas
 from anydnn.network.store import WeightStore
+from anydnn.program import (
+    COUNTERS,
+    Arena,
+    Branch,
+    Kernel,
+    Read,
+    Repeat,
+    Step,
+    UserSource,
+    arena_offsets,
+    kernels_in,
+)
 from anydnn.runtime import Device, DeviceArray, Launch, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
 from anydnn.runtime.launch import Effects
@@ -67,7 +75,7 @@ class _Batch:
             size for kernel in kernels for size in (kernel.groups, *(a.size for a in kernel.sizes))
         ]
         parts = (part for kernel in kernels for part in kernel.unchained)
-        sizes.append(total(k.problem.operations if k.problem else k.groups for k in parts))
+        sizes.append(total(k.work.operations if k.work else k.groups for k in parts))
         self._evaluate = compile_sizes(sizes)
         self._symbols = list(symbols_in(sizes))
         ends = list(accumulate(1 + len(kernel.sizes) for kernel in kernels))

@@ -5,30 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from anydnn.compiler.memory import arena_offsets
 from anydnn.compiler.program import Program
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
-from anydnn.kernels.accessors import Kernel
-from anydnn.kernels.source import translation_unit
+from anydnn.program import Kernel, arena_offsets, translation_unit
 
 
 def _kernel(kernel: Kernel, sizes: Mapping[Buffer, int], scope: Scope) -> dict[str, Any]:
-    problem = kernel.problem
+    work = kernel.work
     # A kernel that picks rows from a table, or fills part of a buffer, does not move all of it.
-    most = scope.present(problem.points) if problem else None
+    most = scope.present(work.points) if work else None
     moved = (min(sizes[b], most * b.dtype.itemsize) if most else sizes[b] for b in kernel.buffers)
-    is_own = problem and kernel.source.template.startswith(("gemm", "gemv")) == (
-        problem.family == "gemm"
-    )
+    is_own = work and kernel.source.template.startswith(("gemm", "gemv")) == (work.family == "gemm")
     return {
         "kernel": kernel.source.template,
         "nodes": list(kernel.nodes),
         "reads": [buffer.id for buffer in kernel.buffers if buffer not in kernel.written],
         "writes": [buffer.id for buffer in kernel.buffers if buffer in kernel.written],
-        "flops": scope.present(problem.operations) if problem and is_own else 0,
+        "flops": scope.present(work.operations) if work and is_own else 0,
         "bytes": sum(moved),
-        "kernels considered": dict(kernel.verdicts or {}),
+        "kernels considered": dict(work.verdicts) if work else {},
         "source": translation_unit([kernel.source]),
     }
 

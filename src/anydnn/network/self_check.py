@@ -10,16 +10,15 @@ import numpy as np
 
 from anydnn.errors import DeviceError
 from anydnn.graph.topology import Topology
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.examples import SelfCheck, products_in_turn
 from anydnn.kernels.gemm import GemmMember
-from anydnn.kernels.problems import AttentionProblem, GemmProblem
 from anydnn.kernels.selector import TEMPLATES, Override, generator_version, template_named
 from anydnn.kernels.template import Template
+from anydnn.program import Kernel
 from anydnn.runtime import Device
 from anydnn.runtime.cache import DiskCache
 from anydnn.tensor import dtype as dtypes
-from anydnn.tensor.dtype import Array, DType
+from anydnn.tensor.dtype import Array
 
 _TOLERANCE = 1e-2
 
@@ -31,7 +30,10 @@ _Check = tuple[Template[Any] | None, SelfCheck | None]
 def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evaluate) -> None:
     """Raises DeviceError for a wrong answer. Only success is remembered."""
     passed = DiskCache("self-checks", f"{device.driver}|{device.target}|{generator_version()}")
-    uses = ((k.source.template, k.source.form, _operand_types(k)) for k in kernels)
+    uses = (
+        (k.source.template, k.source.form, k.work.operand_types if k.work else (dtypes.float16,))
+        for k in kernels
+    )
     for name, form, types in dict.fromkeys(uses):
         use = " ".join(filter(None, [name, form, "for", " by ".join(map(str, types))]))
         template, check = _chain_check(device) if name == "chain" else _own_check(name, form)
@@ -56,11 +58,3 @@ def _chain_check(device: Device) -> _Check:
         if (check := member.self_checks.get("")) and member.needs(device.target, dtypes.float16):
             return member, check._replace(example=products_in_turn)
     return None, None
-
-
-def _operand_types(kernel: Kernel) -> tuple[DType, ...]:
-    if isinstance(kernel.problem, GemmProblem):
-        return kernel.problem.a.dtype, kernel.problem.b.dtype
-    return (
-        kernel.problem.dtype if isinstance(kernel.problem, AttentionProblem) else dtypes.float16,
-    )

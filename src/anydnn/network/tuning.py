@@ -15,11 +15,11 @@ import numpy as np
 from anydnn.compiler.program import Task
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.selector import Candidate, Choice, generator_version, is_chainable, rank
 from anydnn.kernels.template import Workspace
 from anydnn.network.options import Options
 from anydnn.network.tuning_file import Result, TuningFile, shipped_table
+from anydnn.program import Kernel
 from anydnn.progress import progress
 from anydnn.runtime import Device, Launch, Memory
 from anydnn.tensor import dtype as dtypes

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anydnn.errors import DeviceError, InputError
-from anydnn.kernels.source import Source, UserSource, translation_unit
+from anydnn.program import Source, UserSource, translation_unit
 from anydnn.progress import progress
 from anydnn.runtime.binary import OPTIONS, BuildError, Executable
 from anydnn.runtime.cache import DiskCache, cache_directory

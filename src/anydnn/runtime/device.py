@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from anydnn.errors import InputError
-from anydnn.kernels.source import Source
+from anydnn.program import Source
 from anydnn.runtime.event import Event
 from anydnn.runtime.faults import FaultWord, settle, unreported
 from anydnn.runtime.launch import Effects, Launch

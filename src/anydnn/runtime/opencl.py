@@ -14,7 +14,7 @@ import numpy as np
 import pyopencl as cl
 
 from anydnn.errors import DeviceError, InputError, OutOfMemoryError
-from anydnn.kernels.source import Source
+from anydnn.program import Source
 from anydnn.runtime import api
 from anydnn.runtime.build import Builder
 from anydnn.runtime.device import Device

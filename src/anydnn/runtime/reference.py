@@ -10,7 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from anydnn.errors import OutOfMemoryError, UnsupportedError
-from anydnn.kernels.source import Source
+from anydnn.program import Source
 from anydnn.runtime.device import Device
 from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Pool

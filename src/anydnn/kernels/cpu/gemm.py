@@ -10,7 +10,6 @@ from itertools import product
 from anydnn.expr import scalar
 from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm import (
     GemmMember,
     Needs,
@@ -23,6 +22,7 @@ from anydnn.kernels.gemm import (
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
+from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import BYTES, DType, float32, int32
 

@@ -11,7 +11,6 @@ from typing import ClassVar, NamedTuple
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.examples import SelfCheck, product
 from anydnn.kernels.gemm import Needs, Side, Tile
 from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, as_stored
@@ -25,6 +24,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site, Workspace
+from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType

@@ -10,7 +10,7 @@ from typing import ClassVar
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import Kernel, KernelBuilder
+from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.chain import fits_a_chain
 from anydnn.kernels.examples import SelfCheck, product
 from anydnn.kernels.gemm import (
@@ -27,8 +27,9 @@ from anydnn.kernels.gemm import (
 from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
-from anydnn.kernels.template import COUNTERS, Parameters, Site
+from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk
+from anydnn.program import COUNTERS, Kernel
 from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm import OPERANDS, GemmMember, Tile, computed_side, split_counts
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
+from anydnn.program import Kernel
 
 # The last two count a thread's blocks of 4 x 4, down and across.
 PARAMETERS = ("rows", "columns", "depth", "block_rows", "block_columns")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from anydnn.expr import scalar
 from anydnn.expr.index import Variable
 from anydnn.expr.scalar import Scalar
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.gemm import OPERANDS, GemmMember, Which
 from anydnn.kernels.portable.reduce import Reduce
 from anydnn.kernels.problems import GemmProblem, ReduceProblem, Reduction
 from anydnn.kernels.template import Parameters, Site, Workspace
+from anydnn.program import Kernel
 
 MOST_VECTORS = 2
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anydnn.expr.index import Index, Variable, ceil_divide
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.problems import MapProblem
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Access, Walk, accesses, best_walk
+from anydnn.program import Kernel
 
 _CPU_RUN_ELEMENTS = 8192
 

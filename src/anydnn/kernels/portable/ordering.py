@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from anydnn.expr.index import ceil_divide
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ScanProblem, ScatterProblem, SortProblem
 from anydnn.kernels.template import Parameters, Site, Template, power_of_two_below
 from anydnn.kernels.walk import Walk, accesses
+from anydnn.program import Kernel
 from anydnn.tensor import dtype as dtypes
 
 

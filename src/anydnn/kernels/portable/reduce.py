@@ -10,11 +10,11 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Index, Variable, ceil_divide
 from anydnn.expr.printer import access_pattern
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.map import vector_walk
 from anydnn.kernels.problems import ReduceProblem, Reduction, Store
 from anydnn.kernels.template import Parameters, Site, Template, power_of_two_below
 from anydnn.kernels.walk import Access, Walk, accesses
+from anydnn.program import Kernel
 
 _THREADS_PER_UNIT, _WARP = 1024, 32
 _CPU_RUN_ELEMENTS = 8192

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Index, Variable, ceil_divide
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import Kernel
 from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ReduceProblem, Store
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk, accesses
+from anydnn.program import Kernel
 
 _MOST_TAPS, _MOST_LINES = 11, 49
 _THREADS_PER_UNIT = 512

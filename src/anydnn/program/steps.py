@@ -1,0 +1,96 @@
+"""What a program does, in order: launches, waits, loops and branches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from anydnn.expr.index import Index
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.signature import SizeArgument
+from anydnn.program.source import Source, UserSource
+from anydnn.tensor.dtype import DType
+
+COUNTERS = 4096
+"""The int32 zeros through which the groups of one launch may count each other."""
+
+Step: TypeAlias = "Kernel | Read | Repeat | Branch"
+
+
+@dataclass(frozen=True)
+class Work:
+    """What is kept of a problem once its kernels are written. They all share one."""
+
+    family: str
+    points: Index
+    operations: Index
+    verdicts: Mapping[str, str]
+    """Why each template of the family was chosen or passed over."""
+    operand_types: tuple[DType, ...]
+    """Those that it multiplies."""
+    weights: Buffer | None
+    """A product's prepared factor."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch. Its arguments are each buffer's memory and offset, and then the sizes."""
+
+    source: Source
+    buffers: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    sizes: tuple[SizeArgument, ...]
+    size_bytes: int
+    groups: Index
+    group_size: int
+    groups_in_a_chain: Index | None = None
+    """If these differ. Of a problem's kernels for different sizes, a chain takes only one."""
+    nodes: tuple[str, ...] = ()
+    """The ids of the user's nodes that it computes."""
+    work: Work | None = field(default=None, compare=False)
+    parts: tuple[Kernel, ...] = ()
+    """Those that it runs in turn, if it is a chain."""
+
+    @property
+    def unchained(self) -> tuple[Kernel, ...]:
+        return self.parts or (self,)
+
+    @property
+    def takes_offsets(self) -> bool:
+        return not isinstance(self.source, UserSource)
+
+
+@dataclass(frozen=True)
+class Read:
+    """The host waits for integers. Each gives a symbol its value, or must be the number given."""
+
+    buffer: Buffer
+    meanings: tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    count: Index
+    counter: str
+    """The symbol that holds the step's number."""
+    body: tuple[Step, ...]
+    until: Buffer | None
+    """A bool that the host reads before each step."""
+
+
+@dataclass(frozen=True)
+class Branch:
+    predicate: Buffer
+    if_true: tuple[Step, ...]
+    if_false: tuple[Step, ...]
+
+
+def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
+    for step in steps:
+        if isinstance(step, Kernel):
+            yield step
+        elif isinstance(step, Repeat):
+            yield from kernels_in(step.body)
+        elif isinstance(step, Branch):
+            yield from kernels_in([*step.if_true, *step.if_false])
