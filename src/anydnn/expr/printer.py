@@ -227,9 +227,14 @@ class Printer:
                 return f"convert_{result}({operands[0]} != ({c_type(source, width)})0)"
             case "convert" if source.kind == "b":
                 return f"convert_{result}({operands[0]} & 1)"
+            case "convert" if source.kind == "f" and x.dtype.kind != "f":
+                # OpenCL turns a NaN into 0, but NVIDIA's 64-bit conversions do not.
+                (number,), zero = operands, f"({c_type(source, width)})0"
+                if max(source.itemsize, x.dtype.itemsize) == 8:
+                    number = f"{number} == {number} ? {number} : {zero}"
+                return f"convert_{result}_sat({number})"
             case "convert":
-                saturates = source.kind == "f" and x.dtype.kind != "f"
-                return f"convert_{result}{'_sat' if saturates else ''}({operands[0]})"
+                return f"convert_{result}({operands[0]})"
         if x.detail == "log" and width == 2:
             # Intel's CPU runtime crashes on some kernels that take two logarithms of pairs.
             return f"log(({operands[0]}).xyxy).xy"

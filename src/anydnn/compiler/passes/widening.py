@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from anydnn.compiler.delicacy import Delicacy, factors, has_halves
-from anydnn.compiler.passes.expand import expand_primitives
+from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
 from anydnn.compiler.rewrite import rebuilt, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import (
@@ -117,7 +117,8 @@ def computed_wide(graph: Graph) -> Graph:
     rounded on its way to more arithmetic, but by a cast that is undone at once."""
     if not has_halves(in_order(graph.roots, lambda node: node.expansion or node.operands)):
         return graph
-    graph = expand_primitives(graph, Settings(Target()))
+    anywhere = Settings(Target())
+    graph = expand_whole_primitives(expand_primitives(graph, anywhere), anywhere)
     delicacy = Delicacy(graph)
     casts = {x for x in delicacy.computed_on if isinstance(x.op, Cast)}
     for node in delicacy.nodes:
