@@ -78,7 +78,7 @@ def limited(device, threads):
 
 def test_groups_shrink_to_what_the_built_kernels_allow(device):
     network = every_template().check(device=limited(device, SMALLEST_GROUP))
-    groups = {kernel.group_size for kernel in network._last[0].executable.program.kernels}
+    groups = {kernel.group_size for kernel in network.runner.inspection.executable.program.kernels}
     assert max(groups) == SMALLEST_GROUP
 
 

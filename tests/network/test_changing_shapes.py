@@ -9,7 +9,7 @@ import pytest
 
 import anydnn
 from anydnn import ops
-from anydnn.network.runner import MOST_PROGRAMS
+from anydnn.network.programs import MOST_PROGRAMS
 from tests.support import error, noise
 
 WEIGHTS = noise(16, 16) / 4

@@ -13,7 +13,7 @@ from functools import partial
 from unittest.mock import patch
 
 from anydnn.runtime import build, select_device
-from anydnn.runtime.binary import OPTIONS, Executable
+from anydnn.runtime.binary import OPTIONS, Module
 from tests.random_graphs.checking import check, shrunk
 from tests.random_graphs.recipes import Recipe
 
@@ -21,8 +21,8 @@ GRAPHS_FOR_A_WORKER = 400
 
 
 def plain_builds():
-    from_source = partial(Executable.from_source, options=f"{OPTIONS} -cl-opt-disable")
-    return patch.object(Executable, "from_source", from_source)
+    from_source = partial(Module.from_source, options=f"{OPTIONS} -cl-opt-disable")
+    return patch.object(Module, "from_source", from_source)
 
 
 def verdict(seed, arguments):

@@ -41,7 +41,8 @@ def networks_of(graph, device):
         "unoptimised": anydnn.Network(graph.topology, optimize=False, **options),
     }
     for network in networks.values():
-        network._changing |= {"n", "m"}  # Symbolic from the first run, which saves a compilation.
+        # Symbolic from the first run, which saves a compilation.
+        network.runner.programs.family().changing |= {"n", "m"}
     return networks
 
 

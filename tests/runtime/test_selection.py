@@ -77,7 +77,7 @@ print(select_device().kind, select_device().kind)
 def test_a_device_that_cannot_build_is_skipped_with_the_reason(device, tmp_path):
     script = """
 from anydnn.runtime import binary, devices, skipped_devices
-binary.Executable.from_source.__defaults__ = ("-Dbarrier=no_such_function",)
+binary.Module.from_source.__defaults__ = ("-Dbarrier=no_such_function",)
 print([device.kind for device in devices()])
 print(all("no_such_function" in reason for _, reason in skipped_devices()), len(skipped_devices()))
 """

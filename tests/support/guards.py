@@ -79,9 +79,9 @@ class GuardedExecutable(Executable):
         self._places[buffer] = memory, offset
         super()._bind(buffer, memory, offset)
 
-    def run(self, run, inputs):
+    def run(self, run):
         self._run, self._born, self.device.watching = run, set(), self._watching
-        super().run(run, inputs)
+        return super().run(run)
 
     def _span(self, buffer):
         memory, offset = self._places[buffer]

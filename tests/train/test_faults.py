@@ -88,7 +88,7 @@ def test_a_large_gradient_is_checked_by_its_factors_and_never_stored(kind, devic
     trainer.step(*batch(shape=shape[1:]))
     Trainer(twin, steep, SGD(0.1, 0.9), trainable="w").step(*batch(shape=shape[1:]))
     np.testing.assert_allclose(network.read("w"), twin.read("w"), atol=1e-5)
-    assert sum(trainer._programs.last().plan()["arenas"]) < before.nbytes / 2
+    assert sum(trainer._inspection().plan()["arenas"]) < before.nbytes / 2
 
 
 def linear(device, weights):
@@ -250,7 +250,7 @@ KINDS = {
 
 @pytest.mark.parametrize(("proto", "shape", "options"), KINDS.values(), ids=KINDS)
 def test_every_kind_of_program_holds_its_updates_back(proto, shape, options, device, monkeypatch):
-    monkeypatch.setattr("anydnn.train.programs.MOST_EXACT_SHAPES", 0)
+    monkeypatch.setattr("anydnn.train.trainer.MOST_EXACT_SHAPES", 0)
     model, twin = load(proto(), device, **options), load(proto())
     trainer, other = (Trainer(each, steep, SGD(1e-3, 0.9)) for each in (model, twin))
     for size in (2, 3, 4):

@@ -96,7 +96,7 @@ def test_steps_on_opencl_compile_once_for_each_shape(device, tmp_path):
 
 
 def test_ever_changing_batches_stop_compiling(device, monkeypatch):
-    monkeypatch.setattr("anydnn.train.programs.MOST_EXACT_SHAPES", 1)
+    monkeypatch.setattr("anydnn.train.trainer.MOST_EXACT_SHAPES", 1)
     model, batches = load(perceptron(), device), [batch_of(n) for n in range(2, 8)]
     trainer = Trainer(model, optimizer=SGD(0.1), trainable="b2")
     for batch in batches:

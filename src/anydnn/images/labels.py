@@ -32,7 +32,8 @@ def labels_of(model: Model) -> tuple[list[str], str]:
     if names := _literal(model.metadata.get("names", "")):  # as Ultralytics writes them
         with interpreting("the model's own `names`"):
             return _names(names, classes), "the model's metadata"
-    if model.fresh_weights:  # The file beside it names the classes of the head that is gone.
+    # The file beside it names the classes of a head that is gone.
+    if model.edition.fresh_weights:
         return [], ""
     config, origin = config_beside(model, "config.json")
     if listed := {key: config[key] for key in ("id2label", "label_names") if config.get(key)}:

@@ -41,6 +41,7 @@ _OFFSET_BYTES = 4
 
 Receipt = list[Mapping[str, Any]]
 """A run adds its outputs to it in the instant in which it updates its variables."""
+Timings = list[tuple[Kernel, float]]
 
 
 class UnservedError(Exception):
@@ -52,17 +53,17 @@ class Run:
     """One run's state, and then its record."""
 
     values: dict[str, int]
-    inputs: Mapping[str, Memory] = field(default_factory=dict)
-    made: dict[Buffer, Memory] = field(default_factory=dict)
-    """The memory of its outputs."""
-    outputs: dict[str, DeviceArray] = field(default_factory=dict)
+    inputs: Mapping[str, Memory]
     doubts: tuple[Doubt, ...] = ()
     """Those of its inputs, and then its own too."""
-    launches: int = 0
-    timings: list[tuple[Kernel, float]] | None = None
+    timings: Timings | None = None
     is_awaited: bool = False
     """Whether its caller reads the results before doing anything else."""
     receipt: Receipt | None = None
+    made: dict[Buffer, Memory] = field(default_factory=dict)
+    """The memory of its outputs."""
+    outputs: dict[str, DeviceArray] = field(default_factory=dict)
+    launches: int = 0
 
 
 class _Batch:
@@ -161,11 +162,12 @@ class _BoundStage:
         self.housed_for: tuple[list[list[int]], int] | None = None
         self.layouts: dict[str, tuple[Layout, int]] = {}
 
-    def check_guards(self, values: Mapping[str, int]) -> None:
+    def failed_guard(self, values: Mapping[str, int]) -> str | None:
         sides = iter(self._guard_sides(values))
         for guard in self.stage.guards:
             if not RELATIONS[guard.relation](next(sides), next(sides)):
-                raise UnservedError(f"the guard {guard} failed")
+                return f"the guard {guard} failed"
+        return None
 
 
 class Executable:
@@ -245,7 +247,7 @@ class Executable:
         if word and word.is_awaited and word.queued > word.cleared:
             word.dismiss()
         if word is None or word.message:
-            word = self._by_thread.word = FaultWord(self.device, self.program.faults)
+            word = self._by_thread.word = self.device.fault_word(self.program.faults)
         if word is not self._word:
             self._word, self.fixed[buffer] = word, word.memory
             self._bind(buffer, word.memory)
@@ -299,31 +301,31 @@ class Executable:
                 return kernel
         return None
 
-    def check_guards(self, values: Mapping[str, int]) -> None:
-        """Raises UnservedError if the inputs' sizes alone rule this program out."""
-        self._stages[0].check_guards(values)
+    def failed_guard(self, values: Mapping[str, int]) -> str | None:
+        """One by which the inputs' sizes alone rule this program out."""
+        return self._stages[0].failed_guard(values)
 
-    def run(self, run: Run, inputs: Mapping[str, Memory]) -> None:
-        """Queues the program. If it raises UnservedError, no variable has changed."""
+    def run(self, run: Run) -> str | None:
+        """Queues the program. Or else it says why it cannot serve, and no variable has changed."""
         if self._is_running:
             self._recover()
-        self._is_running = True
+        self._is_running, reason = True, None
         try:
-            self._bind_and_queue(run, inputs)
-        except UnservedError:
-            self._is_running = False
-            raise
+            self._bind_and_queue(run)
+        except UnservedError as error:
+            reason = str(error)
         self._is_running = False
+        return reason
 
-    def _bind_and_queue(self, run: Run, inputs: Mapping[str, Memory]) -> None:
+    def _bind_and_queue(self, run: Run) -> None:
         if self._weights_version != self.store.version:
             self.store.refresh(self._weights.values(), self.device)
             self._weights_version = self.store.version
         self._use_own_fault_word()
         if word := self._word:
             word.is_awaited = run.is_awaited and word.queued == word.cleared
-        self._bind_inputs(inputs)
-        run.inputs, made = inputs, {}
+        self._bind_inputs(run.inputs)
+        made = {}
         for number, stage in enumerate(self._stages):
             if stage.placed_for != (run.values, self.arenas.generation):
                 self._place(number, stage, run.values)
@@ -362,7 +364,8 @@ class Executable:
 
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
         stage.placed_for = None  # Either check may refuse the sizes.
-        stage.check_guards(values)
+        if reason := stage.failed_guard(values):
+            raise UnservedError(reason)
         sizes = [tenant_bytes(values) for tenant_bytes in stage.tenant_bytes]
         if stage.housed_for != (sizes, self.arenas.generation):
             stage.housed_for = None

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.topology import Port
-from anydnn.runtime import Device, DeviceArray
+from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.foreign import host_array
 
 Tensor: TypeAlias = "Array | DeviceArray"
-Shapes: TypeAlias = "Mapping[str, tuple[int, ...]]"
+Tensors: TypeAlias = "Mapping[str, Tensor]"
 
 
 def converted(what: str, data: Any, dtype: DType) -> Array:
@@ -58,6 +59,10 @@ def check_names(ports: Sequence[Port], given: Mapping[str, Any]) -> None:
         raise InputError(f"the input {missing[0]!r} is missing; the inputs are {names}")
 
 
+def elsewhere(name: str, array: DeviceArray, device: Device) -> InputError:
+    return InputError(f"the input {name!r} is on {array.device!r}, but this runs on {device!r}")
+
+
 def checked_feed(
     ports: Sequence[Port], feed: Mapping[str, Any], device: Device
 ) -> dict[str, Tensor]:
@@ -68,15 +73,41 @@ def checked_feed(
         if not isinstance(data, DeviceArray):
             data = converted(f"the input {port.name!r}", data, port.dtype)
         elif data.device is not device:
-            raise InputError(
-                f"the input {port.name!r} is on {data.device!r}, but this runs on {device!r}"
-            )
+            raise elsewhere(port.name, data, device)
         elif data.layout.dtype != port.dtype:
             raise InputError(
                 f"the input {port.name!r} must be {port.dtype}, but it is {data.dtype}"
             )
         tensors[port.name] = data
     return tensors
+
+
+def stand_ins(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> Tensors:
+    """Zeros that take up no memory. Inputs of a fixed shape need not be among `shapes`."""
+    declared = ((port.name, port.shape) for port in ports if port.shape is not None)
+    given: dict[str, Any] = {name: x for name, x in declared if all(type(n) is int for n in x)}
+    check_names(ports, given := {**given, **shapes})
+    for name, shape in given.items():
+        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+            raise InputError(f"the shape of the input {name!r} must be whole numbers, not {shape}")
+    return {p.name: np.broadcast_to(np.zeros((), p.dtype), given[p.name]) for p in ports}
+
+
+def uploaded(ports: Sequence[Port], tensors: Tensors, device: Device) -> dict[str, Memory]:
+    memories = {}
+    for port in ports:
+        if isinstance(x := tensors[port.name], DeviceArray):
+            memories[port.name] = x.memory
+        else:
+            contents = port.layout(x.shape).pack(x)
+            memories[port.name] = device.allocate(contents.nbytes)
+            device.write(memories[port.name], contents)
+    return memories
+
+
+def leaf_contents(tensors: Tensors, variable: Callable[[str], Array]) -> Callable[[Stored], Array]:
+    """What NumPy's evaluator asks for."""
+    return lambda x: np.asarray(tensors[x.name]) if isinstance(x, Input) else variable(x.name)
 
 
 def dimension_names(port: Port, rank: int) -> list[int | str]:
@@ -105,22 +136,28 @@ def _advice(declared: Sequence[int | str], shape: Sequence[int]) -> str:
     return f"; x{'[None]' * is_sample}{fitting[0]} would fit" if fitting else ""
 
 
-def dimensions(ports: Sequence[Port], shapes: Shapes) -> dict[str, int]:
-    """The size of each named dimension."""
-    sizes: dict[str, int] = {}
+def _misfit(port: Port, shape: Sequence[int]) -> InputError:
+    return InputError(
+        f"the input {port.name!r} must have the shape {port.shape}, but it has {shape}"
+        + _advice(dimension_names(port, len(shape)), shape)
+    )
+
+
+def dimensions(ports: Sequence[Port], tensors: Tensors) -> dict[str, int]:
+    """The size of each named dimension. A decoder comes here with every token, so it calls nothing."""
     first_seen: dict[str, tuple[int, int, str]] = {}
     for port in ports:
-        shape = shapes[port.name]
-        declared = dimension_names(port, len(shape))
-        if not _fits(declared, shape):
-            raise InputError(
-                f"the input {port.name!r} must have the shape {port.shape}, but it has {shape}"
-                + _advice(declared, shape)
-            )
-        for axis, (name, size) in enumerate(zip(declared, shape, strict=True)):
-            if isinstance(name, str):
-                first = first_seen.setdefault(name, here := (size, axis, port.name))
-                if sizes.setdefault(name, size) != size:
-                    places = ("{} on axis {} of the input {!r}".format(*x) for x in (first, here))
-                    raise InputError(f"the dimension {name!r} is {', but '.join(places)}")
-    return sizes
+        x = tensors[port.name]
+        shape: Any = x.layout.shape if isinstance(x, DeviceArray) else x.shape
+        declared = (None,) * len(shape) if port.shape is None else port.shape
+        if len(declared) != len(shape):
+            raise _misfit(port, shape)
+        for axis, size in enumerate(shape):
+            name = f"{port.name}[{axis}]" if declared[axis] is None else declared[axis]
+            if not isinstance(name, str):
+                if name != size:
+                    raise _misfit(port, shape)
+            elif (first := first_seen.setdefault(name, here := (size, axis, port.name)))[0] != size:
+                places = ("{} on axis {} of the input {!r}".format(*x) for x in (first, here))
+                raise InputError(f"the dimension {name!r} is {', but '.join(places)}")
+    return {name: size for name, (size, _, _) in first_seen.items()}

@@ -1,24 +1,74 @@
-"""The options that name nodes: other outputs, every value, forced kernels and types."""
+"""What can be told of a run, and the options that name nodes: outputs, kernels and types."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
+import numpy as np
+
+from anydnn.compiler.program import Implementation
 from anydnn.errors import InputError
+from anydnn.expr.size import Scope
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.leaves import Constant, Variable
 from anydnn.graph.node import Label, Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.kernels.selector import FAMILIES
+from anydnn.network.description import describe
+from anydnn.network.executable import Executable, Timings
+from anydnn.network.feed import Tensors
 from anydnn.network.options import Options
+from anydnn.network.plan import plan
+from anydnn.tensor.dtype import Array
 
 Results = Mapping[Label, Sequence[Value]]
 
 KEPT = "\0value of "
 """Starts the names of the outputs that `debug` adds."""
+NO_VALUES = "no values were kept: pass debug=True, then run"
+NO_PROFILE = "there is no profile: pass profile=True, then run"
+
+
+@dataclass
+class Inspection:
+    """A program, and what a run of it left behind."""
+
+    graph: Graph
+    results: Results
+    executable: Executable | None
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    timings: Timings | None = None
+    kept: Tensors | None = None
+
+    def describe(self) -> list[dict[str, Any]]:
+        if self.executable:
+            implementations = self.executable.program.implementations
+        else:
+            labels = (node.label for node in self.graph.nodes() if node.label)
+            implementations = dict.fromkeys(labels, Implementation("reference"))
+        return describe(self.results, self.graph, implementations, self.sizes)
+
+    def plan(self) -> dict[str, Any]:
+        if self.executable is None:
+            raise InputError("the reference device has no kernels and no memory plan")
+        return plan(self.executable.program, Scope({**self.graph.scope.values, **self.sizes}))
+
+    def values(self) -> dict[str, Array]:
+        if self.kept is None:
+            raise InputError(NO_VALUES)
+        return {name.removeprefix(KEPT): np.asarray(x) for name, x in self.kept.items()}
+
+    def profile(self) -> list[dict[str, Any]]:
+        if self.timings is None:
+            raise InputError(NO_PROFILE)
+        return [
+            {"kernel": kernel.source.template, "nodes": list(kernel.nodes), "seconds": seconds}
+            for kernel, seconds in self.timings
+        ]
 
 
 def _by_id(results: Results) -> Iterator[tuple[str, Value]]:

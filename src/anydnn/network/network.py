@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from anydnn.errors import InputError
-from anydnn.graph.topology import Topology
+from anydnn.graph.topology import Port, Topology
 from anydnn.network.options import Options
+from anydnn.network.runnable import Runnable
 from anydnn.network.runner import Runner
-from anydnn.network.store import WeightStore
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Compiled:
     options: Options
 
 
-class Network(Runner):
+class Network(Runnable):
     """With fixed shapes it is compiled at once; with named dimensions, when it first runs."""
 
     def __init__(self, source: Topology | Compiled, **options: Any) -> None:
@@ -30,15 +30,22 @@ class Network(Runner):
             raise TypeError(f"a Network is made from a Topology, not a {type(source).__name__}")
         elif options:
             source = Compiled(source.topology, Options.parse(**vars(source.options) | options))
-        topology, store = source.topology, WeightStore()
+        topology = self.topology = source.topology
         if not (topology.outputs or topology.updates or source.options.outputs):
             raise InputError("the topology has no output and no update; call its `output` method")
-        self.topology = topology
-        for name, (layout, array) in topology.variables.items():
-            store.add(name, array, layout)
-        super().__init__(list(topology.inputs.values()), topology.build, store, source.options)
+        self._runner = Runner.of(topology, source.options)
         if not topology.depends_on_sizes:
             self.prepare({})
+
+    @property
+    def runner(self) -> Runner:
+        """What serves its calls."""
+        return self._runner
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The name, type and declared shape of each."""
+        return list(self.topology.inputs.values())
 
     def __repr__(self) -> str:
         return f"Network({[port.name for port in self.inputs]}, device={self.device.name!r})"

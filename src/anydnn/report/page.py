@@ -8,14 +8,14 @@ from importlib.resources import files
 from string import Template
 from typing import Any
 
-from anydnn.network.runner import Runner
+from anydnn.network.runnable import Runnable
 from anydnn.report.roofline import measure_roofline
 from anydnn.report.timing import Records, kernel_times
 
 _SCRIPTS = ("elements", "facts", "layout", "graph", "details", "time", "memory", "main")
 
 
-def html(model: Runner, title: str = "anydnn", profiles: Sequence[Records] = ()) -> str:
+def html(model: Runnable, title: str = "anydnn", profiles: Sequence[Records] = ()) -> str:
     """A page about the last run of a model or a network: its graph, kernels, times and memory.
 
     Times need `profile=True`. They are the last run's, or the best of several `profile()`s.
@@ -29,7 +29,7 @@ def html(model: Runner, title: str = "anydnn", profiles: Sequence[Records] = ())
     )
 
 
-def _facts(model: Runner, title: str, profiles: Sequence[Records]) -> dict[str, Any]:
+def _facts(model: Runnable, title: str, profiles: Sequence[Records]) -> dict[str, Any]:
     has_kernels = model.device.kind != "reference"
     plan = model.plan() if has_kernels else {"kernels": [], "buffers": [], "arenas": []}
     if has_kernels and model.options.profile and not profiles:

@@ -6,7 +6,7 @@ import numpy as np
 
 from anydnn.graph.topology import Topology
 from anydnn.network.network import Network
-from anydnn.network.runner import Runner
+from anydnn.network.runnable import Runnable
 from anydnn.runtime import to_device
 
 _RUNS = 5
@@ -16,7 +16,7 @@ _LARGEST_SIDE = 4096
 _LONG_ENOUGH = 5e-3
 
 
-def measure_roofline(model: Runner) -> dict[str, float]:
+def measure_roofline(model: Runnable) -> dict[str, float]:
     """Bytes and operations a second, with the model's device, precision and family of kernels."""
     nbytes = min(_STREAMED_BYTES, model.device.target.max_buffer_bytes)
     stream = Topology()
@@ -38,7 +38,7 @@ def _noise(shape: tuple[int, ...], dtype: object) -> np.ndarray:
     return np.resize(np.linspace(-1, 1, 1021).astype(str(dtype)), shape)
 
 
-def _seconds(model: Runner, topology: Topology) -> float:
+def _seconds(model: Runnable, topology: Topology) -> float:
     network = Network(topology, device=model.device, portable=model.options.portable, profile=True)
     x = topology.inputs["x"]
     shape = tuple(int(size or 0) for size in x.shape or ())

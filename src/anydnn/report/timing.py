@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
-from anydnn.network.runner import Runner
+from anydnn.network.runnable import Runnable
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -35,7 +35,7 @@ def kernel_times(kernels: Records, profiles: Sequence[Records]) -> list[dict[str
     ]
 
 
-def chrome_trace(model: Runner) -> dict[str, Any]:
+def chrome_trace(model: Runnable) -> dict[str, Any]:
     """The last run of a model or network made with `profile=True`, as JSON for Perfetto.
 
     The launches lie end to end: the trace has the device's time in each, and no gaps.

@@ -1,8 +1,7 @@
 """Drivers, devices, memory, building and launching. No driver is touched until one is asked for."""
 
-from anydnn.runtime.array import DeviceArray, to_device
 from anydnn.runtime.cache import cache_directory
-from anydnn.runtime.device import Device
+from anydnn.runtime.device import Device, DeviceArray
 from anydnn.runtime.event import Event
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Memory
@@ -13,6 +12,7 @@ from anydnn.runtime.selection import (
     devices,
     select_device,
     skipped_devices,
+    to_device,
 )
 from anydnn.runtime.waiting import Background
 

@@ -1,4 +1,4 @@
-"""Executables: OpenCL programs that the driver has built, from source or from a saved binary."""
+"""Modules: OpenCL programs that the driver has built, from source or from a saved binary."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class BuildError(DeviceError):
     """The driver rejected a program. The message is its log."""
 
 
-class Executable:
-    """Kernels made from an executable keep it alive in the driver."""
+class Module:
+    """Kernels made from a module keep it alive in the driver."""
 
     def __init__(self, device: cl.Device, handle: int, options: str) -> None:
         self._api = api.library()
@@ -40,21 +40,21 @@ class Executable:
     @staticmethod
     def from_source(
         context: cl.Context, device: cl.Device, text: str, options: str = OPTIONS
-    ) -> Executable:
+    ) -> Module:
         arguments = context.int_ptr, 1, byref(c_char_p(text.encode())), None
         create = api.library().clCreateProgramWithSource
         handle = api.create(create, *arguments, action="reading source")
-        executable = Executable(device, handle, options)
+        module = Module(device, handle, options)
         if HOPPER_MARK in text:
-            return Executable.from_binary(context, device, retarget_to_sm90a(executable.binary()))
-        return executable
+            return Module.from_binary(context, device, retarget_to_sm90a(module.binary()))
+        return module
 
     @staticmethod
-    def from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> Executable:
+    def from_binary(context: cl.Context, device: cl.Device, binary: bytes) -> Module:
         handle, size = c_void_p(device.int_ptr), c_size_t(len(binary))
         arguments = context.int_ptr, 1, byref(handle), byref(size), byref(c_char_p(binary)), None
         create = api.library().clCreateProgramWithBinary
-        return Executable(device, api.create(create, *arguments, action="reading a binary"), "")
+        return Module(device, api.create(create, *arguments, action="reading a binary"), "")
 
     def binary(self) -> bytes:
         """A program has a place for each device of its context, and only ours is filled."""

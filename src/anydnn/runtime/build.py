@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from anydnn.errors import DeviceError, InputError
 from anydnn.program import Source, UserSource, translation_unit
 from anydnn.progress import progress
-from anydnn.runtime.binary import OPTIONS, BuildError, Executable
+from anydnn.runtime.binary import OPTIONS, BuildError, Module
 from anydnn.runtime.cache import DiskCache, cache_directory
 from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.launch import Launch
@@ -53,7 +53,7 @@ class Builder:
         self._listing = listing
         self._where = context, listing.device
         self._disk = DiskCache("kernels", f"{listing.identity}|{OPTIONS}")
-        self._built: OrderedDict[str, tuple[Executable, str]] = OrderedDict()
+        self._built: OrderedDict[str, tuple[Module, str]] = OrderedDict()
         self._lock = threading.RLock()
 
     def build(self, sources: Iterable[Source]) -> int:
@@ -70,7 +70,7 @@ class Builder:
         distinct = {source.digest: source for source in sources}
         if self._listing.is_pocl and (new := sum(x not in self._built for x in distinct)):
             check_room_for(new)
-        loaded: dict[str, Executable | None] = {}
+        loaded: dict[str, Module | None] = {}
         missing = [source for source in distinct.values() if not self._find(source, loaded)]
         for source in missing:
             if isinstance(source, UserSource):
@@ -84,7 +84,7 @@ class Builder:
         self._build([source])  # It may have been evicted.
         return Launch(*self._built[source.digest])
 
-    def _find(self, source: Source, loaded: dict[str, Executable | None]) -> bool:
+    def _find(self, source: Source, loaded: dict[str, Module | None]) -> bool:
         if source.digest in self._built:
             self._built.move_to_end(source.digest)
             return True
@@ -93,17 +93,17 @@ class Builder:
         batch_key, entry = pointer.decode().split()
         if batch_key not in loaded:
             loaded[batch_key] = self._load(self._disk.get(batch_key))
-        if executable := loaded[batch_key]:
-            self._remember(source, executable, entry)
-        return executable is not None
+        if module := loaded[batch_key]:
+            self._remember(source, module, entry)
+        return module is not None
 
-    def _load(self, saved: bytes | None) -> Executable | None:
+    def _load(self, saved: bytes | None) -> Module | None:
         if not saved:
             return None
         try:
             if self._listing.is_pocl:
-                return Executable.from_source(*self._where, saved.decode())
-            return Executable.from_binary(*self._where, saved)
+                return Module.from_source(*self._where, saved.decode())
+            return Module.from_binary(*self._where, saved)
         except DeviceError as error:
             _log.debug("the driver refused a saved binary: %s", error)
             return None
@@ -111,8 +111,8 @@ class Builder:
     def _compile_users(self, source: UserSource) -> None:
         """It is not kept on disk, since it may include files that change."""
         try:
-            executable = Executable.from_source(*self._where, source.text, source.options)
-            count = Launch(executable, source.entry).argument_count
+            module = Module.from_source(*self._where, source.text, source.options)
+            count = Launch(module, source.entry).argument_count
         except DeviceError as error:
             # NVIDIA's log ignores the directive that restarts the count of lines.
             before = source.text[: source.text.index("#line")].count("\n") + 1
@@ -124,7 +124,7 @@ class Builder:
             raise InputError(
                 f"the kernel {source.entry} takes {count} arguments, but is given {source.pointers}"
             )
-        self._remember(source, executable, source.entry)
+        self._remember(source, module, source.entry)
 
     def _compile_all(self, sources: list[Source], advance: Callable[[int], None]) -> None:
         """Drivers compile one program at a time in a process, so more cores need more processes."""
@@ -140,8 +140,8 @@ class Builder:
             advance(len(batch))
         for batches, worker in zip(others, workers, strict=True):
             for batch, binary in zip(batches, worker.result(), strict=True):
-                if executable := self._load(binary):
-                    self._keep(batch, executable, binary)
+                if module := self._load(binary):
+                    self._keep(batch, module, binary)
                 else:
                     self._compile(batch)
                 advance(len(batch))
@@ -156,7 +156,7 @@ class Builder:
     def _compile(self, batch: Batch) -> None:
         unit = translation_unit(batch)
         try:
-            executable = Executable.from_source(*self._where, unit)
+            module = Module.from_source(*self._where, unit)
         except BuildError as log:
             if len(batch) == 1:
                 raise DeviceError(
@@ -164,23 +164,23 @@ class Builder:
                     f"({self._listing.driver}); {_save_failed(batch[0].entry, unit)}\n{log}"
                 ) from None
         else:
-            saved = unit.encode() if self._listing.is_pocl else executable.binary()
-            self._keep(batch, executable, saved)
+            saved = unit.encode() if self._listing.is_pocl else module.binary()
+            self._keep(batch, module, saved)
             return
         # Halving finds the kernel at fault, and serves drivers that fail on large programs.
         self._compile(batch[: len(batch) // 2])
         self._compile(batch[len(batch) // 2 :])
 
-    def _keep(self, batch: Batch, executable: Executable, saved: bytes) -> None:
+    def _keep(self, batch: Batch, module: Module, saved: bytes) -> None:
         names = " ".join(source.digest + source.entry for source in batch)
         batch_key = f"batch-{hashlib.sha256(names.encode()).hexdigest()}"
         self._disk.put(batch_key, saved)
         for source in batch:
             self._disk.put(source.digest, f"{batch_key} {source.entry}".encode())
-            self._remember(source, executable, source.entry)
+            self._remember(source, module, source.entry)
 
-    def _remember(self, source: Source, executable: Executable, entry: str) -> None:
-        self._built[source.digest] = (executable, entry)
+    def _remember(self, source: Source, module: Module, entry: str) -> None:
+        self._built[source.digest] = (module, entry)
         if len(self._built) > MAX_KERNELS_IN_MEMORY:
             self._built.popitem(last=False)
 

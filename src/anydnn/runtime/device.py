@@ -1,11 +1,12 @@
-"""What every device offers."""
+"""What every device offers, and the arrays that live on one."""
 
 from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -14,16 +15,13 @@ from numpy.typing import DTypeLike
 from anydnn.errors import InputError
 from anydnn.program import Source
 from anydnn.runtime.event import Event
-from anydnn.runtime.faults import FaultWord, settle, unreported
+from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.waiting import Backlog
 from anydnn.target import Target
-from anydnn.tensor.dtype import Array
+from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import Format, Layout, PaddingLike
-
-if TYPE_CHECKING:
-    from anydnn.runtime.array import DeviceArray
 
 
 class _ByThread(threading.local):
@@ -65,8 +63,6 @@ class Device(ABC):
         padding: PaddingLike = None,
     ) -> DeviceArray:
         """A pyopencl Buffer of this device's context as a device array, with no copy."""
-        from anydnn.runtime.array import DeviceArray
-
         layout = Layout.parse(dtype, tuple(map(int, shape)), format, padding)
         return DeviceArray(self, layout, self._borrow(buffer, int(layout.nbytes)))
 
@@ -112,12 +108,13 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Waits for all the work asked for so far. It raises a fault that this thread caused."""
         self._wait()
-        settle(unreported(self.fault_words))
+        settle(unreported(self._by_thread.words))
 
-    @property
-    def fault_words(self) -> WeakSet[FaultWord]:
-        """Those of the calling thread."""
-        return self._by_thread.words
+    def fault_word(self, messages: Sequence[str]) -> FaultWord:
+        """A new one, for the calling thread."""
+        self.zero(memory := self.allocate(4))
+        self._by_thread.words.add(word := FaultWord(memory, self, messages))
+        return word
 
     def mark(self) -> Event:
         """An event for the end of all the work asked for so far."""
@@ -162,3 +159,44 @@ class Device(ABC):
 
     @abstractmethod
     def _wait(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class DeviceArray:
+    """The kernels that fill it may still be running."""
+
+    device: Device
+    layout: Layout
+    memory: Memory
+    doubts: tuple[Doubt, ...] = ()
+    """Of the runs that it comes from. If one met a bad index, reading it raises."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In logical order, whatever the format."""
+        return tuple(map(int, self.layout.shape))
+
+    @property
+    def dtype(self) -> DType:
+        """The type of its elements."""
+        return self.layout.dtype
+
+    @property
+    def buffer(self) -> Any:
+        """Its memory as a pyopencl Buffer, with no copy."""
+        return self.memory.lend()
+
+    def numpy(self) -> Array:
+        """Waits for the contents, and returns a copy of them in logical order."""
+        contents = np.empty([int(size) for size in self.layout.physical_shape], self.dtype)
+        self.device.read(self.memory, contents)
+        settle(self.doubts)
+        return self.layout.unpack(contents)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a device array cannot become a NumPy array without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.device.name!r})"

@@ -5,22 +5,24 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.runtime.memory import Memory
+from anydnn.tensor.dtype import Array
 
-if TYPE_CHECKING:
-    from anydnn.runtime.device import Device
+
+class _Reader(Protocol):
+    def read(self, memory: Memory, out: Array) -> None: ...
 
 
 class FaultWord:
     """Where one thread's runs of one program report. Once it is set, it is never used again."""
 
-    def __init__(self, device: Device, messages: Sequence[str]) -> None:
-        self.memory = device.allocate(4)
-        device.zero(self.memory)
+    def __init__(self, memory: Memory, device: _Reader, messages: Sequence[str]) -> None:
+        self.memory = memory
         self.thread = threading.current_thread()
         self.queued = 0
         self.cleared = 0
@@ -30,7 +32,6 @@ class FaultWord:
         self.is_awaited = False
         """Whether the only run in doubt is one whose caller waits for it."""
         self._device, self._messages = device, messages
-        device.fault_words.add(self)
 
     def doubt(self) -> Doubt:
         """Counts a run whose kernels have all been queued."""

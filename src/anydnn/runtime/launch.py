@@ -9,14 +9,11 @@ from ctypes import byref, c_size_t, c_uint32, c_void_p
 from functools import partial
 from itertools import chain, starmap
 from operator import call, length_hint
-from typing import TYPE_CHECKING
 
 from anydnn.errors import DeviceError
 from anydnn.runtime import api
-
-if TYPE_CHECKING:
-    from anydnn.runtime.binary import Executable
-    from anydnn.runtime.memory import Memory
+from anydnn.runtime.binary import Module
+from anydnn.runtime.memory import Memory
 
 _KERNEL_WORK_GROUP_SIZE = 0x11B0
 _KERNEL_NUM_ARGS = 0x1191
@@ -36,11 +33,11 @@ class Launch:
 
     __slots__ = ("_api", "_arguments", "_bound", "_kernel", "_work", "max_group_size", "name")
 
-    def __init__(self, executable: Executable, name: str) -> None:
+    def __init__(self, module: Module, name: str) -> None:
         self.name = name
         self._api = api.library()
         handle = api.create(
-            self._api.clCreateKernel, executable.handle, name.encode(), action=f"creating {name}"
+            self._api.clCreateKernel, module.handle, name.encode(), action=f"creating {name}"
         )
         self._kernel = c_void_p(handle)
         self._bound: dict[int, int] = {}
@@ -48,7 +45,7 @@ class Launch:
         self._arguments: tuple[object, ...] = ()
 
         limit = c_size_t()
-        query = self._kernel, executable.device_handle, _KERNEL_WORK_GROUP_SIZE
+        query = self._kernel, module.device_handle, _KERNEL_WORK_GROUP_SIZE
         status = self._api.clGetKernelWorkGroupInfo(*query, _POINTER_BYTES, byref(limit), None)
         api.check(status, f"querying {name}")
         self.max_group_size = limit.value

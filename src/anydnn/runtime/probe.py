@@ -11,7 +11,7 @@ import pyopencl as cl
 
 from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
-from anydnn.runtime.binary import Executable
+from anydnn.runtime.binary import Module
 from anydnn.runtime.cache import DiskCache
 from anydnn.runtime.drivers import Listing
 from anydnn.runtime.launch import Launch, enqueue
@@ -78,7 +78,7 @@ def run_probe_kernel(device: cl.Device, local_bytes: int, alignment: int = 4) ->
     with api.translated("running a test kernel"):
         context = cl.Context([device])
         queue = cl.CommandQueue(context)
-        launch = Launch(Executable.from_source(context, device, text), "probe")
+        launch = Launch(Module.from_source(context, device, text), "probe")
         sums = np.zeros(min(32, launch.max_group_size), np.uint32)
         buffer = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=sums)
         launch.set_integer(0, buffer.int_ptr, np.dtype(np.uintp).itemsize)  # A handle is a pointer.

@@ -10,12 +10,16 @@ from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
+from numpy.typing import ArrayLike
+
 from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
-from anydnn.runtime.device import Device
+from anydnn.runtime.device import Device, DeviceArray
 from anydnn.runtime.drivers import Listing, listings
 from anydnn.runtime.locks import holding
 from anydnn.runtime.reference import ReferenceDevice
+from anydnn.tensor.foreign import host_array
+from anydnn.tensor.layout import Format, Layout, PaddingLike
 
 INSTALL_ADVICE = (
     "Install your GPU's OpenCL driver, or one for the CPU: anydnn's `cpu` extra on x86-64 Linux, "
@@ -60,6 +64,21 @@ def select_device(spec: str | int | Device | None = None) -> Device:
     lines += [f"  {i}: {d.name} ({d.kind}, {d.driver})" for i, d in enumerate(devices())]
     lines += [f"  skipped: {name}: {reason}" for name, reason in skipped_devices()]
     raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, INSTALL_ADVICE]))
+
+
+def to_device(
+    array: ArrayLike,
+    device: str | int | Device | None = None,
+    *,
+    format: str | Format | None = None,
+    padding: PaddingLike = None,
+) -> DeviceArray:
+    """Copies an array to a device. `format` and `padding` describe the buffer there."""
+    device, contents = select_device(device), host_array(array)
+    layout = Layout.parse(contents.dtype.newbyteorder("="), contents.shape, format, padding)
+    memory = device.allocate(int(layout.nbytes))
+    device.write(memory, layout.pack(contents))
+    return DeviceArray(device, layout, memory)
 
 
 def adopt(queue: Any) -> Device:

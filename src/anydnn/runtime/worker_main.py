@@ -7,7 +7,7 @@ import json
 import os
 import sys
 
-from anydnn.runtime.binary import Executable
+from anydnn.runtime.binary import Module
 from anydnn.runtime.drivers import listings
 
 
@@ -20,10 +20,10 @@ def main() -> None:
     import pyopencl as cl  # Only now: `listings` prepares its loader.
 
     context = cl.Context([device])
-    binaries = [Executable.from_source(context, device, unit).binary() for unit in request["units"]]
+    binaries = [Module.from_source(context, device, unit).binary() for unit in request["units"]]
     for binary in binaries:
         # NVIDIA assembles PTX as it loads it, and caches the result where the parent will find it.
-        Executable.from_binary(context, device, binary)
+        Module.from_binary(context, device, binary)
     with replies:
         json.dump([base64.b64encode(binary).decode() for binary in binaries], replies)
     os._exit(0)  # The parent is waiting, and a driver takes its time to unload.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,8 @@ from anydnn.graph.primitive import values_in
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.options import Options
-from anydnn.network.runner import MOST_PROGRAMS, Runner
+from anydnn.network.programs import Build
+from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.ops.random import mixed
 from anydnn.runtime import Device, DeviceArray, to_device
@@ -42,7 +43,7 @@ class Segment:
         options: Options,
         device: Device,
     ) -> None:
-        self.outputs, self._options, self._device = outputs, options, device
+        self.outputs, self._device = outputs, device
         used = {*own, *placement.behind(x for node in own for x in node.all_input_nodes)}
         turn = placement.turns[own[0]]
         self._nodes = [node for node in own[0].graph.nodes if node in used]
@@ -55,7 +56,7 @@ class Segment:
         wanted = [example(node) for node in (*self._sizes, *self.numbers)]
         wanted += [size for node in self.tensors for size in example(node).shape]
         self.symbols = sorted({s for n in wanted if self._is_known(n) for s in symbols_in(n) or ()})
-        self._runner = lru_cache(MOST_PROGRAMS)(self._new_runner)
+        self._runner = Runner(self._define, WeightStore(), options)
 
     def _is_known(self, number: Any) -> bool:
         symbols = symbols_in(number)
@@ -77,17 +78,17 @@ class Segment:
         if self._is_random:
             seed = int(torch.randint(2**62, (), device="cpu"))
             feed[_SEED] = to_device(np.uint64(seed), self._device)
-        results = self._runner(tuple(fixed)).run(feed)
+        results = self._runner.run(feed, tuple(fixed))
         arrays = {node: results[node.name] for node in self.outputs}
         return arrays if feed else {n: to_device(x, self._device) for n, x in arrays.items()}
 
-    def _new_runner(self, fixed: _Numbers) -> Runner:
+    def _define(self, fixed: _Numbers) -> tuple[list[Port], Build]:
         ports = [Port(_carrier(name), dtypes.bool_, (name, 0)) for name in self.symbols]
         ports += [Port(_SEED, np.dtype(np.uint64), ())] * self._is_random
         for node in self.tensors:
             shape = tuple(n if isinstance(n, int) else str(n) for n in example(node).shape)
             ports.append(Port(node.name, DTYPES[example(node).dtype], shape))
-        return Runner(ports, partial(self._build, dict(fixed)), WeightStore(), self._options)
+        return ports, partial(self._build, dict(fixed))
 
     def _build(self, fixed: Mapping[str, Any], trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         symbols = {name: fixed.get(name, inputs[_carrier(name)].shape[0]) for name in self.symbols}

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from anydnn.errors import InputError
 from anydnn.network.executable import Receipt
@@ -18,9 +18,7 @@ from anydnn.progress import progress as progress_bar
 from anydnn.runtime.faults import settle
 from anydnn.train.checkpoint import Progress
 from anydnn.train.loss import Loss
-
-if TYPE_CHECKING:
-    from anydnn.train.trainer import Trainer
+from anydnn.train.ranks import Ranks
 
 Batch: TypeAlias = "tuple[Any, Any]"
 Batches: TypeAlias = "Iterable[Batch] | Callable[[int], Iterable[Batch]]"
@@ -57,10 +55,22 @@ class Count:
             self.receipt.clear()
 
 
+class _Learner(Protocol):
+    """What a fit needs of its Trainer."""
+
+    model: Any
+    progress: Progress
+    ranks: Ranks
+
+    def flush(self) -> None: ...
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]: ...
+    def save(self, path: Path) -> None: ...
+
+
 class Fit:
     def __init__(
         self,
-        trainer: Trainer,
+        trainer: _Learner,
         step: Callable[[Batch], Count],
         checkpoint: Path | None,
         checkpoint_seconds: float,

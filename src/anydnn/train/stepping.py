@@ -14,16 +14,18 @@ from typing import Any
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.graph.topology import Port
 from anydnn.network.executable import Receipt
 from anydnn.network.feed import Tensor
-from anydnn.runtime import Device, DeviceArray, to_device
+from anydnn.network.programs import Build
+from anydnn.network.runner import Runner
+from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 from anydnn.train import checks
 from anydnn.train.checkpoint import Progress
 from anydnn.train.graphs import GATHERED, LEARNING_RATE, Graphs
 from anydnn.train.loss import Loss
-from anydnn.train.programs import Programs
 from anydnn.train.ranks import Ranks
 from anydnn.train.tally import Tally
 
@@ -33,16 +35,30 @@ Feed = Mapping[str, Tensor]
 class Stepper:
     """Its callers have their turn at the store."""
 
-    def __init__(
-        self, graphs: Graphs, programs: Programs, ranks: Ranks, device: Device, floats: DType
-    ) -> None:
+    def __init__(self, graphs: Graphs, runner: Runner, ranks: Ranks, floats: DType) -> None:
         self._graphs, self._cautious_graphs = graphs, replace(graphs, checks_updates=True)
-        self._programs, self._ranks, self._device, self._floats = programs, ranks, device, floats
+        self._runner, self._ranks, self._device, self._floats = runner, ranks, runner.device, floats
         self._forward, self._state, self._store = graphs.forward, graphs.state, graphs.state.store
         types = {self._store.layout(name).dtype for name in self._forward.weights}
         self._harmless_change = min(map(checks.harmless_change, types))
         self._progress, self._tally = Progress(), Tally(self._state)
         self._numbers: dict[str, tuple[float, DeviceArray]] = {}
+
+    def run(self, build: Build, feed: Feed, receipt: Receipt | None = None) -> dict[str, Any]:
+        """Queues a graph on a checked feed, and gives its outputs as device arrays."""
+        inputs = {port.name: port for port in self._forward.inputs}
+        ports = tuple(inputs.get(name) or self._port(name, feed) for name in feed)
+        return self._runner.queue(feed, (ports, build), receipt)
+
+    def _port(self, name: str, feed: Feed) -> Port:
+        """A target's axes share the names of the first input's, where their sizes agree."""
+        shape: list[int | str | None] = [None] * len(feed[name].shape)
+        first = next(iter(self._forward.inputs), None)
+        if first and first.shape and first.name in feed:
+            sizes = zip(first.shape, feed[first.name].shape, feed[name].shape, strict=False)
+            for axis, (declared, given, own) in enumerate(sizes):
+                shape[axis] = declared if given == own else None
+        return Port(name, feed[name].dtype, tuple(shape))
 
     def progress(self) -> Progress:
         if self._tally.has_met_a_fault:
@@ -78,7 +94,7 @@ class Stepper:
 
         def gather() -> Loss:
             nonlocal is_refused
-            outputs = self._programs.run(self._graphs.gather, batch, receipt)
+            outputs = self.run(self._graphs.gather, batch, receipt)
             self._tally.watch(outputs)
             self._progress.gathered += 1
             try:
@@ -103,7 +119,7 @@ class Stepper:
 
         def gather() -> Loss:
             with ranks.together():
-                loss = Loss([self._programs.run(self._graphs.gather, part) for part in parts])
+                loss = Loss([self.run(self._graphs.gather, part) for part in parts])
                 totals = loss.totals()
             total, terms = ranks.sum(totals)
             progress.gathered += 1
@@ -146,7 +162,7 @@ class Stepper:
         lr = lr if lr <= float(np.finfo(self._floats).max) else math.inf
         feed = batch or self._number(GATHERED, progress.gathered, dtypes.int64)
         feed = {**feed, **self._number(LEARNING_RATE, lr, self._floats)}
-        outputs = self._programs.run(graphs.step if batch else graphs.apply, feed, receipt)
+        outputs = self.run(graphs.step if batch else graphs.apply, feed, receipt)
         self._tally.watch(outputs)
         progress.steps, progress.gathered = progress.steps + 1, 0
         self._forward.weights_changed()

@@ -13,11 +13,13 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.files import check_writable
 from anydnn.network.executable import Receipt
-from anydnn.network.feed import Tensor, checked_feed, dimensions
+from anydnn.network.feed import Tensor, checked_feed, dimensions, elsewhere
+from anydnn.network.inspection import Inspection
 from anydnn.network.network import Network
 from anydnn.network.options import Options
-from anydnn.network.runner import Stats
+from anydnn.network.runner import Runner, Stats
 from anydnn.onnx.serving.model import Model
+from anydnn.runtime import DeviceArray
 from anydnn.tensor import dtype as dtypes
 from anydnn.train import checkpoint as checkpoints, checks, fitting
 from anydnn.train.built import BuiltForward
@@ -29,11 +31,14 @@ from anydnn.train.loss import Loss
 from anydnn.train.objective import LossFunction, Objective, as_inputs
 from anydnn.train.optimizers import Adam, Optimizer, check_range
 from anydnn.train.preparing.loaded import LoadedForward, restore_parameters
-from anydnn.train.programs import Programs
 from anydnn.train.ranks import Ranks
 from anydnn.train.state import State
 from anydnn.train.stepping import Stepper
 from anydnn.train.tally import TALLY
+
+# Up to here each shape of batch has a program of its own. Which kernels a batch meets, and so the
+# bits of its result, then do not depend on the batches before it, and a resumed run is exact.
+MOST_EXACT_SHAPES = 4
 
 
 def _check_count(name: str, number: object, least: int = 1) -> None:
@@ -100,10 +105,9 @@ class Trainer:
             device_kind=model.device.kind,
         )
         self._graphs.add_state(seed)
-        self._programs = Programs({p.name: p for p in self._forward.inputs}, self._store, options)
-        self._stepper = Stepper(
-            self._graphs, self._programs, self.ranks, model.device, self._floats
-        )
+        # A variant is itself a graph's inputs, which a batch's targets decide, and its builder.
+        self._runner = Runner(lambda variant: variant, self._store, options, MOST_EXACT_SHAPES)
+        self._stepper = Stepper(self._graphs, self._runner, self.ranks, self._floats)
         self._uncounted: fitting.Count | None = None
         """The batch that `fit` is at, until the progress has its loss."""
         if self.ranks.size > 1:
@@ -143,15 +147,20 @@ class Trainer:
     @property
     def stats(self) -> Stats:
         """The counts of compilations, launches and memory, as for a Network."""
-        return self._programs.stats
+        return self._runner.stats
 
     def describe(self) -> list[dict[str, Any]]:
         """As `Network.describe`, for the program that ran last."""
-        return self._programs.last().describe()
+        return self._inspection().describe()
 
     def profile(self) -> list[dict[str, Any]]:
         """As `Network.profile`, for the program that ran last."""
-        return self._programs.last().profile()
+        return self._inspection().profile()
+
+    def _inspection(self) -> Inspection:
+        if self._runner.inspection is None:
+            raise InputError("the Trainer has no program until its first step")
+        return self._runner.inspection
 
     def step(self, inputs: Any, targets: Any = None) -> Loss:
         """Learns from one batch, and gives its loss before the update. It does not wait.
@@ -182,7 +191,7 @@ class Trainer:
         loss = terms = correct = 0.0
         for inputs, targets in fitting.pairs(batches):
             for part in self._parts(inputs, targets):
-                outputs = self._programs.run(self._graphs.evaluate, part)
+                outputs = self._stepper.run(self._graphs.evaluate, part)
                 numbers = {name: float(x.numpy()) for name, x in outputs.items()}
                 loss += numbers["loss"] * numbers["terms"]
                 terms, correct = terms + numbers["terms"], correct + numbers.get("correct", 0)
@@ -281,10 +290,13 @@ class Trainer:
         if not isinstance(inputs, Mapping) and len(ports) == 1:
             inputs = {ports[0].name: inputs}
         feed = checked_feed(ports, inputs, self.model.device)
-        dimensions(ports, {name: x.shape for name, x in feed.items()})
+        dimensions(ports, feed)
         if any(x.shape[:1] == (0,) for x in feed.values()):
             return
-        feed |= as_inputs(targets, self._floats)
+        for name, x in as_inputs(targets, self._floats).items():
+            if isinstance(x, DeviceArray) and x.device is not self.model.device:
+                raise elsewhere(name, x, self.model.device)
+            feed[name] = x
         if self._forward.takes_whole(feed):
             yield feed
             return

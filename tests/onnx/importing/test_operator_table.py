@@ -146,6 +146,7 @@ def test_symbolic_sizes_on_opencl(key, device):
         for dim in (dim for dim in dims if dim.dim_value > 1):
             dim.dim_param = f"size {dim.dim_value}"
         model = anydnn.load(proto, device=device)
-        model._changing.update(dim.dim_param for dim in dims)  # as if it had seen other sizes
+        # As if it had seen other sizes.
+        model.runner.programs.family().changing.update(dim.dim_param for dim in dims)
         tolerance = 2e-2 if any(x.dtype.itemsize == 2 for x in feed.values()) else 1e-4
         assert agree(list(model.run(feed).values()), by_anydnn(original, feed), tolerance)

@@ -58,7 +58,7 @@ def check(rows_in_layouts, device, shape_of=tuple, **options):
             topology.output(name, y, **layout(*arrangement, y.ndim))
             expected[name] = wanted
     network = anydnn.Network(topology, device=device, **options)
-    network._changing.update(NAMES.values())  # as after runs on other sizes
+    network.runner.programs.family().changing.update(NAMES.values())  # as after runs on other sizes
     for name, got in network.run(feed).items():
         try:
             assert_equal(got, expected[name])

@@ -23,7 +23,7 @@ from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.feed import converted
-from anydnn.network.runner import Build
+from anydnn.network.programs import Build
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing.importer import import_graph
 from anydnn.onnx.importing.items import (
@@ -70,6 +70,11 @@ class Crossing:
     @property
     def is_tensor(self) -> bool:
         return not (self.is_sequence or self.is_optional)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it crosses as it is."""
+        return self.is_tensor and self.element.dtype in dtypes.ALL
 
     @property
     def port(self) -> Port:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ import numpy as np
 from anydnn.errors import Error
 from anydnn.graph.topology import Port
 from anydnn.network.options import Options
-from anydnn.network.runner import Runner, Stats
+from anydnn.network.programs import Build
+from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing.items import STRING, as_strings, digest_of
 from anydnn.onnx.reading.parsing import Body, Step, between
@@ -50,12 +52,23 @@ def _strings_in(item: Any) -> Iterator[str]:
             yield from _strings_in(part)
 
 
-class HostRunner:
-    def __init__(self, body: Body, weights: WeightStore, options: Options, stats: Stats) -> None:
-        self._body, self._weights, self._options, self._stats = body, weights, options, stats
+def define_part(
+    body: Body, weights: WeightStore, ends: tuple[_Crossings, _Crossings]
+) -> tuple[list[Port], Build]:
+    entries, exits = ends
+    given = [entry.name for entry in entries if entry.name not in body.initializers]
+    part = between(body.steps, given, [exit.name for exit in exits])
+    return interface(replace(part, initializers=body.initializers), weights, entries, exits)
+
+
+class HostPart:
+    """`runner` is the model's own, and computes whatever follows the host's operators."""
+
+    def __init__(self, body: Body, runner: Runner) -> None:
+        self._body, self._runner = body, runner
         self._constants = {digest_of(text): text for text in ("", *_strings_in(body))}
-        self._runners: dict[tuple[_Crossings, _Crossings, bool], Runner] = {}
-        self.latest: Runner | None = None
+        define = partial(define_part, body, runner.store)
+        self._on_host = Runner(define, runner.store, Options(device="reference"))
 
     def run(
         self, entries: _Crossings, exits: _Crossings, feed: Mapping[str, Any]
@@ -64,8 +77,8 @@ class HostRunner:
         for step in filter(_is_on_host, self._body.steps):
             takes, gives = ON_HOST[step.operator]
             operands = tuple(Crossing(Port(name, takes, None)) for name in step.inputs)
-            arrays = self._run_part(entries, operands, feed, on_host=True)
-            assert isinstance(step.definition, Converter) and self.latest
+            arrays = self._run_part(self._on_host, entries, operands, feed)
+            assert isinstance(step.definition, Converter)
             try:
                 inputs = [arrays[name] for name in step.inputs]
                 results = step.definition(inputs, step.attributes, step.opset, len(step.outputs))
@@ -75,31 +88,21 @@ class HostRunner:
             for name, dtype, result in named:
                 entries += (Crossing(Port(name, dtype, None)),)
                 feed[name] = result
-            host_nodes += 1 + self.latest.stats.host_nodes
-        self._stats.host_nodes = 0
-        outputs = self._run_part(entries, exits, feed, on_host=False)
-        self._stats.host_nodes += host_nodes
+            host_nodes += 1 + self._on_host.stats.host_nodes
+        self._runner.stats.host_nodes = 0
+        outputs = self._run_part(self._runner, entries, exits, feed)
+        self._runner.stats.host_nodes += host_nodes
         return outputs
 
     def _run_part(
-        self, entries: _Crossings, exits: _Crossings, feed: Mapping[str, Any], on_host: bool
+        self, runner: Runner, entries: _Crossings, exits: _Crossings, feed: Mapping[str, Any]
     ) -> dict[str, Any]:
-        if (key := (entries, exits, on_host)) not in self._runners:
-            given = [entry.name for entry in entries if entry.name not in self._body.initializers]
-            part = between(self._body.steps, given, [exit.name for exit in exits])
-            part = replace(part, initializers=self._body.initializers)
-            options = Options.parse(device="reference") if on_host else self._options
-            ports, build = interface(part, self._weights, entries, exits)
-            runner = Runner(ports, build, self._weights, options)
-            runner.stats = Stats() if on_host else self._stats
-            self._runners[key] = runner
-        self.latest = self._runners[key]
         encoded, texts = dict(feed), dict(self._constants)
         for entry in entries:
             encoded |= entry.encode(feed)
             if entry.element.dtype == STRING and entry.name in feed:
                 texts |= {digest_of(x): x for x in as_strings(entry.name, feed[entry.name]).flat}
-        results = self.latest.run(encoded)
-        if self.latest.options.outputs is not None:
+        results = runner.run(encoded, (entries, exits))
+        if runner.options.outputs is not None:
             return results
         return {exit.name: exit.decode(results, texts) for exit in exits}

@@ -12,7 +12,9 @@ import numpy as np
 from onnx import ModelProto
 
 from anydnn.errors import InputError, UnsupportedError
+from anydnn.graph.topology import Port
 from anydnn.network.options import Options
+from anydnn.network.runnable import Runnable
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx.exporting import saving
@@ -21,52 +23,98 @@ from anydnn.onnx.reading.source import Source, read
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving import editing, heads
 from anydnn.onnx.serving.boundary import Crossing, interface
-from anydnn.onnx.serving.host import HostRunner, needs_host
+from anydnn.onnx.serving.host import HostPart, define_part, needs_host
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
 
-class Model(Runner):
-    """An ONNX model. It is compiled when it first runs, and again only if a new shape needs it."""
+class Edition:
+    """All that an edit of the graph replaces, so that it happens in one assignment."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        proto, origin = read(source)
-        tensors = TensorReader(origin)
-        self.origin = origin
-        self._body = Parser(tensors, proto.functions).model(
+        proto, self.origin = read(source)
+        tensors, store = TensorReader(self.origin), WeightStore()
+        body = self.body = Parser(tensors, proto.functions).model(
             proto.graph, opsets_of(proto.opset_import)
         )
-        self._weights = WeightStore()
-        for name, array in self._body.initializers.items():
+        for name, array in body.initializers.items():
             if dtypes.is_float(array.dtype) and array.ndim > 0:
-                self._weights.add(name, array)
-        self.weight_names = self._weights.names
+                store.add(name, array)
+        self.weight_names = store.names
         self.fresh_weights: set[str] = set()
         """Those of a head that was replaced or added."""
         self.after_write: Callable[[str], None] | None = None
         """Set by a Trainer, which may derive one weight from others."""
         self.metadata = {entry.key: entry.value for entry in proto.metadata_props}
-        """The file's own notes, which `save` writes back."""
+        self.skeleton = saving.skeleton_of(proto, tensors)
         declared = [Crossing.of(declaration) for declaration in proto.graph.input]
-        self._entries = [entry for entry in declared if entry.name not in self._body.initializers]
-        self._defaulted = [entry for entry in declared if entry.name in self._body.initializers]
-        self._exits = [Crossing.of(declaration) for declaration in proto.graph.output]
-        self._skeleton = saving.skeleton_of(proto, tensors)
-        self._overriding: dict[tuple[Crossing, ...], Runner] = {}
-        ports, build = interface(self._body, self._weights, self._entries, self._exits)
-        super().__init__(ports, build, self._weights, options)
-        self.outputs = [exit.port for exit in self._exits]
-        self._host: HostRunner | None = None
-        if needs_host(self._body, [*declared, *self._exits]):
-            self._host = HostRunner(self._body, self._weights, options, self.stats)
-            self.inputs = [entry.port for entry in self._entries]
+        self.entries = tuple(entry for entry in declared if entry.name not in body.initializers)
+        self.exits = tuple(map(Crossing.of, proto.graph.output))
+        self._defaulted = {x.name: x for x in declared if x.name in body.initializers}
+        self._encoded = [entry for entry in self.entries if not entry.is_plain]
+        self._decoded = [(exit.name, exit.is_plain, exit) for exit in self.exits]
 
-    def _runner_with(self, entries: tuple[Crossing, ...]) -> Runner:
-        if entries not in self._overriding:
-            ports, build = interface(self._body, self._weights, entries, self._exits)
-            self._overriding[entries] = Runner(ports, build, self._weights, self._options)
-            self._overriding[entries].stats = self.stats
-        return self._overriding[entries]
+        has_host, usual = needs_host(body, [*declared, *self.exits]), (self.entries, self.exits)
+        self.runner = Runner(
+            lambda ends: (
+                define_part(body, store, ends)
+                if ends and has_host
+                else interface(body, store, *ends or usual)
+            ),
+            store,
+            options,
+        )
+        self.host = HostPart(body, self.runner) if has_host else None
+        carriers = self.runner.programs.family().inputs
+        self.inputs = [entry.port for entry in self.entries] if has_host else list(carriers)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        overridden = [entry for name, entry in self._defaulted.items() if name in feed]
+        ends = (*self.entries, *overridden), self.exits
+        if self.host:
+            return self.runner.store.in_turn(self.host.run, *ends, feed)
+        encoded = dict(feed)
+        for entry in (*self._encoded, *overridden):
+            encoded |= entry.encode(feed)
+        results = self.runner.run(encoded, ends if overridden else None)
+        if self.runner.options.outputs is not None:
+            return results
+        return {
+            name: results[name] if is_plain and name in results else exit.decode(results)
+            for name, is_plain, exit in self._decoded
+        }
+
+
+class Model(Runnable):
+    """An ONNX model. It is compiled when it first runs, and again only if a new shape needs it."""
+
+    def __init__(self, source: Source, options: Options) -> None:
+        self.edition = Edition(source, options)
+        self.origin = self.edition.origin
+
+    @property
+    def runner(self) -> Runner:
+        """What serves its calls."""
+        return self.edition.runner
+
+    @property
+    def inputs(self) -> list[Port]:
+        """The name, type and declared shape of each."""
+        return self.edition.inputs
+
+    @property
+    def outputs(self) -> list[Port]:
+        """The name, type and declared shape of each."""
+        return [exit.port for exit in self.edition.exits]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The file's own notes, which `save` writes back."""
+        return self.edition.metadata
+
+    @metadata.setter
+    def metadata(self, metadata: dict[str, str]) -> None:
+        self.edition.metadata = metadata
 
     def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
         """The outputs by name. A sequence is a list of arrays, and an empty optional is None.
@@ -75,45 +123,16 @@ class Model(Runner):
         """
         if not isinstance(feed, Mapping):
             raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
-        overridden = tuple(entry for entry in self._defaulted if entry.name in feed)
-        entries = (*self._entries, *overridden)
-        if self._host:
-            return self._weights.in_turn(self._run_with_host, self._host, entries, feed)
-        encoded = dict(feed)
-        for entry in entries:
-            encoded |= entry.encode(feed)
-        if overridden:
-            results = self._runner_with(entries).run(encoded)
-            self._report_on(self._runner_with(entries))
-        else:
-            results = super().run(encoded)
-        if self._options.outputs is not None:
-            return results
-        return {exit.name: exit.decode(results) for exit in self._exits}
-
-    def _run_with_host(
-        self, host: HostRunner, entries: tuple[Crossing, ...], feed: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        results = host.run(entries, tuple(self._exits), feed)
-        self._report_on(host.latest)
-        return results
-
-    def _report_on(self, runner: Runner | None) -> None:
-        """`describe`, `profile` and their like then tell of that runner's last run."""
-        if runner:
-            self._last, self._kept = runner._last, runner._kept
-
-    def _latest(self) -> Any:
-        return self._last or super()._latest()
+        return self.edition.run(feed)
 
     def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        if self._host:
+        if self.edition.host:
             raise UnsupportedError("a model with strings or encoded images is compiled by a run")
         super().prepare(shapes)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:
         """Runs on inputs given in order or by name. One output comes alone, several as a tuple."""
-        names = [entry.name for entry in self._entries]
+        names = [entry.name for entry in self.edition.entries]
         if len(positional) > len(names):
             raise InputError(f"the model has the inputs {names}, but got {len(positional)} values")
         feed = dict(zip(names, positional, strict=False))
@@ -124,23 +143,23 @@ class Model(Runner):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes plain ONNX with the current weights. The file appears whole or not at all."""
-        initializers = {**self._body.initializers, **self._unread_weights()}
-        saving.save(self._skeleton, initializers, self.metadata, Path(path))
+        initializers = {**self.body.initializers, **self._unread_weights()}
+        saving.save(self.skeleton, initializers, self.metadata, Path(path))
 
     @property
     def body(self) -> Body:
         """The parsed graph."""
-        return self._body
+        return self.edition.body
 
     @property
     def has_plain_inputs(self) -> bool:
         """Whether its inputs' shapes alone, as `prepare` takes them, decide what is compiled."""
-        return not self._host and all(entry.is_tensor for entry in self._entries)
+        return not self.edition.host and all(entry.is_tensor for entry in self.edition.entries)
 
     @property
     def skeleton(self) -> bytes:
         """The serialised ModelProto, without the main graph's initializers."""
-        return self._skeleton
+        return self.edition.skeleton
 
     def __repr__(self) -> str:
         names = ([port.name for port in ports] for ports in (self.inputs, self.outputs))
@@ -153,18 +172,18 @@ class Model(Runner):
 
     def _unread_weights(self) -> dict[str, Array]:
         """Those in an external file take up no memory until they are used."""
-        store = self._weights
-        return store.in_turn(lambda: {name: store.contents(name) for name in self.weight_names})
+        store, names = self.store, self.edition.weight_names
+        return store.in_turn(lambda: {name: store.contents(name) for name in names})
 
     def write(self, name: str, array: Any) -> None:
         """Replaces a weight's contents with an array of the same shape."""
-        follow = partial(self.after_write or (lambda name: None), name)
+        follow = partial(self.edition.after_write or (lambda name: None), name)
 
         def change() -> None:
-            self._weights.write(name, array)
+            self.store.write(name, array)
             follow()
 
-        self._weights.attempt(change, follow)
+        self.store.attempt(change, follow)
 
     def replace_head(self, classes: int, *, seed: int = 0) -> None:
         """Gives the last linear layer behind the first output fresh weights for `classes`.
@@ -183,15 +202,13 @@ class Model(Runner):
 
     def edit(self, change: Callable[[editing.Draft], None]) -> None:
         """Changes the graph, keeping the present weights. If it raises, the model is as it was."""
-        initializers = {**self._body.initializers, **self._unread_weights()}
-        proto = ModelProto.FromString(self._skeleton)
-        change(
-            draft := editing.Draft(proto, initializers, {*self.fresh_weights}, {**self.metadata})
-        )
-        edited = Model(draft.finished(), self._options)
+        initializers = {**self.body.initializers, **self._unread_weights()}
+        proto = ModelProto.FromString(self.skeleton)
+        draft = editing.Draft(proto, initializers, {*self.edition.fresh_weights}, {**self.metadata})
+        change(draft)
+        edited = Edition(draft.finished(), self.options)
         edited.fresh_weights, edited.metadata = draft.fresh, draft.metadata
-        edited.origin = self.origin
-        vars(self).update(vars(edited))
+        self.edition = edited
 
 
 def load(

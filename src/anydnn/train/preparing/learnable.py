@@ -86,7 +86,7 @@ def find_weights(model: Model) -> Findings:
     graph = Flattened(model.body)
     graph.tensors |= model.weights
     records = records_of(ModelProto.FromString(model.skeleton), map(own_name, graph.tensors))
-    records |= dict.fromkeys(model.fresh_weights, Record.PARAMETER)
+    records |= dict.fromkeys(model.edition.fresh_weights, Record.PARAMETER)
     with np.errstate(all="ignore"):  # Masks hold infinities.
         uses = _Uses(graph, records)
     reached = graph.leading_to(graph.outputs, avoiding=_ON_SHAPES)

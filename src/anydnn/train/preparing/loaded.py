@@ -66,7 +66,7 @@ class LoadedForward(Forward):
             )
         self.statistics = list(self._averages)
         derived = {*self._claim.ties, *self._claim.adapters}
-        self.saved = [name for name in model.weight_names if name not in derived]
+        self.saved = [name for name in model.edition.weight_names if name not in derived]
         self.saved.append(_seed_random_nodes(self._store, choices.seed))
         for step in body.steps:
             if step.operator == "Conv" and step.inputs[1] in self.weights:
@@ -89,7 +89,7 @@ class LoadedForward(Forward):
         self.weights = chosen = [name for name in chosen if name not in copies]
         adapters: dict[str, lora.Adapter] = {}
         if choices.lora:
-            pretrained = [name for name in chosen if name not in model.fresh_weights]
+            pretrained = [name for name in chosen if name not in model.edition.fresh_weights]
             body, adapters = lora.with_adapters(body, pretrained, choices.lora, choices.seed, state)
             if not adapters:
                 raise ModelError(
@@ -100,7 +100,7 @@ class LoadedForward(Forward):
             self.weights += [name for a in adapters.values() for name in (a.left, a.right)]
         self._claim = Claim(model, self.weights, copies, adapters)
         own = [name for name in learnable if name not in copies and name not in adapters]
-        left_out = summary.what_is_left_out(findings, chosen, model.fresh_weights)
+        left_out = summary.what_is_left_out(findings, chosen, model.edition.fresh_weights)
         self.summary = f"{summary.what_learns(self._store, self.weights, own)}\n{left_out}".strip()
         return body
 
@@ -143,7 +143,8 @@ class LoadedForward(Forward):
         return self._can_widen
 
     def _runner(self, ports: Sequence[Port], body: Body) -> Runner:
-        return Runner(ports, partial(self._import, body, {}), self._store, self._options)
+        build = partial(self._import, body, {})
+        return Runner(lambda _: (ports, build), self._store, self._options)
 
     def weights_changed(self) -> None:
         self._claim.stepped()

@@ -30,9 +30,9 @@ class Claim:
         adapters: Mapping[str, Adapter],
     ) -> None:
         self.trained, self.ties, self.adapters = {*trained, *adapters}, ties, adapters
-        if not isinstance(model.after_write, _Ledger):
-            model.after_write = _Ledger(model.store)
-        self._ledger = model.after_write
+        if not isinstance(model.edition.after_write, _Ledger):
+            model.edition.after_write = _Ledger(model.store)
+        self._ledger = model.edition.after_write
         self._ledger.claims.add(self)
         self._ledger.ties |= ties
 

@@ -23,9 +23,9 @@ _SMALLEST_TIED = 64
 def inlined_weights(model: Model, findings: Findings) -> set[str]:
     """Learnable weights and running averages that are Constant nodes, or lie in a subgraph."""
     floats = {n for n, x in findings.tensors.items() if x.ndim and is_float(x.dtype)}
-    held = set(model.weight_names)
+    held = set(model.edition.weight_names)
     inlined = (floats & {*findings.learnable, *findings.statistics}) - held
-    if inlined and held.intersection(findings.learnable) <= model.fresh_weights:
+    if inlined and held.intersection(findings.learnable) <= model.edition.fresh_weights:
         # The file keeps everything in nodes, so `trainable` must be able to name any of them.
         inlined |= {name for name in floats - held if name == own_name(name)}
     return set(map(own_name, inlined))
