@@ -144,7 +144,7 @@ def _misfit(port: Port, shape: Sequence[int]) -> InputError:
 
 
 def dimensions(ports: Sequence[Port], tensors: Tensors) -> dict[str, int]:
-    """The size of each named dimension. A decoder comes here with every token, so it calls nothing."""
+    """Each named dimension's size. It calls nothing, since a decoder's every token needs it."""
     first_seen: dict[str, tuple[int, int, str]] = {}
     for port in ports:
         x = tensors[port.name]
