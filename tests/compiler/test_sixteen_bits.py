@@ -225,6 +225,33 @@ def test_linear_attention_whose_sums_overflow(run):
     assert error(y, q @ (k @ v) / (q @ k.sum(1, keepdims=True))) < run.tolerance
 
 
+def test_a_spectrogram_whose_powers_overflow(run):
+    graph = """g (REAL[9, 40] real, REAL[9, 40] imaginary) => (REAL[9, 20] y) {
+        first = Mul(real, real)
+        second = Mul(imaginary, imaginary)
+        power = Add(first, second)
+        bands = MatMul(power, filters)
+        audible = Max(bands, floor)
+        y = Log(audible)
+    }"""
+    real, imaginary = short(noise(2, 9, 40) * np.logspace(-3, 3, 9)[:, None])
+    filters, feed = short(abs(noise(40, 20))), {"real": real, "imaginary": imaginary}
+    y = run(graph, feed, filters=filters, **numbers(floor=2**-20))
+    assert error(y, np.log((real**2 + imaginary**2) @ filters)) < run.tolerance
+
+
+def test_points_that_are_moved_before_the_first_layer(run):
+    graph = """g (REAL[30, 2] points) => (REAL[30, 20] y) {
+        moved = Gemm(points, turn, shift)
+        features = Concat<axis=1>(moved, moved, moved, moved, moved, moved, moved, moved, moved)
+        y = MatMul(features, weights)
+    }"""
+    points, turn = 1024.0 + np.arange(60).reshape(30, 2), np.array([[1, 0.5], [-0.5, 1]])
+    shift, weights = np.array([-512.0, -1536.0]), short(noise(18, 20))
+    y = run(graph, {"points": points}, turn=turn, shift=shift, weights=weights)
+    assert error(y, np.tile(points @ turn + shift, 9) @ weights) < run.tolerance
+
+
 def test_a_cast_that_is_its_own_purpose_rounds(options):
     case, ids, x = Case(), ints(4001, 2049), noise(3, 50)
     case.expect(case.input(ids).astype("float16").astype("float32"), [4000, 2048], 0)

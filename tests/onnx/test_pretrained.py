@@ -56,6 +56,28 @@ def test_vit_base(device):
     assert 281 <= logits.argmax() <= 285  # ImageNet's cats
 
 
+def test_smollm2_after_onnxruntimes_float16_converter(device):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    question = [{"role": "user", "content": "Which river runs through the capital of France?"}]
+    ids = np.array([tokenizer(name).apply_chat_template(question, return_dict=False)])
+    feed = {"input_ids": ids, "position_ids": np.arange(ids.size)[None]}
+    path = exported(
+        "smollm2",
+        lambda t: t.AutoModelForCausalLM.from_pretrained(name, dtype="float32"),
+        lambda model, **inputs: model(**inputs, use_cache=False).logits,
+        feed | {"attention_mask": (mask := np.ones_like(ids))},
+    )
+    model = anydnn.load(convert_float_to_float16(onnx.load(path)), device=device)
+    oracle = onnxruntime_session(path)
+    for first in (0, 4000):
+        moved = feed | {"position_ids": feed["position_ids"] + first, "attention_mask": mask}
+        error = relative_error(model(**moved), oracle.run(None, moved)[0])
+        print(f"from position {first}: {error:.1e}")
+        assert error < 0.005
+
+
 def test_distilgpt2(device):
     words = tokenizer("distilbert/distilgpt2")
     feed = {"input_ids": np.array([words.encode("He is the president of the United").ids])}

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import anydnn
+from anydnn.compiler.delicacy import Delicacy
+from anydnn.compiler.markers import Blanked
 from anydnn.kernels import accessors
 from tests.random_graphs.checking import check, shrunk, unambiguous_feed
 from tests.random_graphs.recipes import Recipe
@@ -76,6 +78,23 @@ def test_a_read_of_unwritten_memory_is_found(device, plant):
     plant("map", "BUFFER0[", "BUFFER0[1 + ")
     with pytest.raises(AssertionError, match="off by nan"):
         check(Recipe((1,), (("smooth", 2),)), device)
+
+
+@pytest.mark.parametrize("move", ["spelled_norm", "rotate", "look_up_at_a_coordinate"])
+def test_a_value_that_16_bits_spoil_is_found(device, monkeypatch, move):
+    recipe = Recipe((7, 19), ((move, 1),), "float16")
+    assert check(recipe, device)
+    monkeypatch.setattr(Delicacy, "values", set())
+    with pytest.raises(AssertionError, match="is off by"):
+        check(recipe, device)
+
+
+def test_a_nan_that_spreads_is_found(device, monkeypatch):
+    recipe = Recipe((3, 1, 64), (("plain_convolution", 1),), is_spoilt=True)
+    assert check(recipe, device)
+    monkeypatch.setattr(Blanked, "conditions", lambda *_: ())
+    with pytest.raises(AssertionError, match="off by nan"):
+        check(recipe, device)
 
 
 def test_doubles_are_told_from_floats():

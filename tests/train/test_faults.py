@@ -8,6 +8,7 @@ from safetensors.numpy import load_file
 
 import anydnn
 from anydnn import SGD, Adam, AdamW, Trainer, ops
+from anydnn.train import checks
 from tests.support.mpi import mpiexec
 from tests.support.onnx_helpers import parse
 from tests.support.steep_loss import IMAGE, batch, steep
@@ -78,7 +79,8 @@ def wide_network(device, kind):
 
 
 @pytest.mark.parametrize("kind", ["product", "convolution", "embedding"])
-def test_a_large_gradient_is_checked_by_its_factors_and_never_stored(kind, device):
+def test_a_large_gradient_is_checked_by_its_factors_and_never_stored(kind, device, monkeypatch):
+    monkeypatch.setattr(checks, "worth_bounding", lambda kind: 2**16)
     network, twin = wide_network(device, kind), wide_network("reference", kind)
     trainer, shape = Trainer(network, steep, SGD(0.1, 0.9), trainable="w"), network.inputs[0].shape
     before = network.read("w")

@@ -29,13 +29,14 @@ from anydnn.tensor import dtype as dtypes
 _AMPLIFYING = ("exp", "expm1", "power", "sinh", "cosh")
 _DIVIDING = ("divide", "divide_to_nearest")
 _ROOTS = ("sqrt", "sqrt_to_nearest", "rsqrt")
-_TAMING = (*_DIVIDING, *_ROOTS, "tanh", "erf", "erf_plus_one", "log", "log1p", "log2")
+_LOGARITHMS = ("log", "log1p", "log2")
+_TAMING = (*_DIVIDING, *_ROOTS, *_LOGARITHMS, "tanh", "erf", "erf_plus_one")
 _PERIODIC = ("sin", "cos", "tan", "fmod")
 _ROUNDING = ("floor", "ceil", "trunc", "round")
 _ON_BITS = ("and", "or", "xor", "shift_left", "shift_right")
 
 # A product of so few terms is geometry, not a layer: it spreads positions over rates, or moves
-# points. Only as a part of a result, it counts up to the four coordinates of a point in space.
+# points. Before or after all layers, it counts up to the four coordinates of a point in space.
 _FEW_TERMS, _COORDINATES = 16, 4
 _MANY_TERMS = 64
 
@@ -132,16 +133,30 @@ class Delicacy:
                 any(self._origins[x] == _Origin.COUNTS for x in factors(node))
                 or (result in self._steering and _terms(node) <= _FEW_TERMS)
                 or (result in self._angles and self._is_first(node))
-                or (result in self.results and _terms(node) <= _COORDINATES)
+                or (
+                    _terms(node) <= _COORDINATES
+                    and (result in self.results or self._is_first(node))
+                )
             ):
                 found.add(node)
         return found
 
     @cached_property
-    def products_of_sums(self) -> set[Node]:
-        """Those whose factor is a long sum that nothing has divided, as in linear attention."""
+    def outsized_products(self) -> set[Node]:
+        """Those whose factor float16 may not hold: a long sum that nothing has divided, as in
+        linear attention, or squares on their way to a root or a logarithm, as in a spectrogram."""
+
+        def is_linear(x: Value) -> bool:
+            data = [y for y in x.operands if _Origin.DATA in self._origins[y]]
+            is_plain = _is_function(x.node, "add", "multiply", "maximum", "minimum", *_DIVIDING)
+            return isinstance(x.op, View | Cast) or (is_plain and len(data) == 1)
+
+        ends = (n.operands[0] for n in self.nodes if _is_function(n, *_ROOTS, *_LOGARITHMS))
+        reduced = self._behind(ends, is_linear)
 
         def is_outsized(x: Value, node: Node) -> bool:
+            if x in self._amplified and node.results[0] in reduced:
+                return True
             if isinstance(x.op, Reduce):
                 is_sum = x.op.combine == "add" and x in self._statistics
                 is_spread = isinstance(x.operands[0].op, Unwindow)
@@ -313,7 +328,9 @@ class Delicacy:
             (x for node in self.nodes for x in factors(node)),
             lambda x: isinstance(x.op, View | Concat | Cast | Select),
         )
-        return (self._summed | tamed) - read
+        return ((self._summed | tamed) - read) | self._leading_to(
+            self.outsized_products.__contains__
+        )
 
     @cached_property
     def _statistics(self) -> set[Value]:
@@ -336,7 +353,8 @@ class Delicacy:
                     found.update([x] * found.issuperset(moved))
             elif is_pointwise:
                 aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]
-                if aligned and found.issuperset(aligned):
+                data = (x for x in aligned if _Origin.DATA in self._origins[x])
+                if found.intersection(aligned) and found.issuperset(data):
                     found.add(value)
             # A maximum that is compared with its candidates must equal one of them.
             if _is_function(node, "equal"):

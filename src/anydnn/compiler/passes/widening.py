@@ -103,7 +103,7 @@ def keep_delicate_values_wide(graph: Graph, settings: Settings) -> tuple[Graph, 
     delicacy = Delicacy(graph)
     products = delicacy.products | {
         node
-        for node in delicacy.products_of_sums
+        for node in delicacy.outsized_products
         if float16 in (settings.precision, node.results[0].dtype)
     }
     products = {node for node in products if not settings.forces_product(node.label)}
