@@ -90,6 +90,20 @@ def test_a_template_from_outside_is_selected_checked_and_chained(toy, monkeypatc
     assert {"gemm_toy for float32 by float32", "chain for float16"} <= set(passed)
 
 
+@pytest.mark.parametrize("chains", [True, False])
+def test_each_run_chooses_its_kernels_by_its_sizes(toy, chains):
+    t, formula = layers("rows")
+    network = anydnn.Network(t, device=toy, profile=not chains)
+    network.run({"x": noise(7, 20)})
+    # A tile has 16 rows, and 21 rows of 3 tiles fit the 64 units.
+    for rows in (5, 1, 2, 3, 21 * 16, 21 * 16 + 1, 2, 5):
+        x, is_chained = noise(rows, 20), chains and rows <= 21 * 16
+        assert error(network.run({"x": x})["y"], formula(x)) < 1e-5
+        assert network.stats.kernels == (1 if is_chained else 3)
+        assert templates_of(network) == ["gemm_toy" if is_chained or rows > 2 else "gemv"] * 3
+    assert network.stats.compilations == 2
+
+
 def test_a_template_from_outside_that_is_wrong_gives_way(toy, monkeypatch):
     monkeypatch.setattr(toy_hardware.ToyGemm, "error", 1)
     (t, formula), x = layers(40), noise(40, 20)

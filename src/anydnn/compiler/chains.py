@@ -5,15 +5,18 @@ Where sizes may change, the run's own kernels stay beside the chain, for the siz
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from itertools import groupby
 
 from anydnn.compiler.homes import Buffers
-from anydnn.expr import index
-from anydnn.kernels.chain import chain, links_of
+from anydnn.expr.index import maximum
+from anydnn.kernels.chain import chain
+from anydnn.kernels.portable.gemv import MOST_VECTORS
 from anydnn.kernels.selector import is_chainable
-from anydnn.program import Branch, Kernel, Repeat, Step, kernels_in
+from anydnn.program import Branch, Choose, Kernel, Repeat, Step, kernels_in
 from anydnn.target import Target
 
 _SHORTEST = 3
@@ -23,29 +26,37 @@ _MOST_SOURCES = 8
 _MOST_ARGUMENTS = 128
 
 
-def _runs(problems: Iterable[Sequence[Step]], target: Target) -> Iterator[list[Kernel]]:
+def _chosen_way(step: Choose) -> int:
+    """Of a product's ways, a chain takes the first with tiles, which serves vectors too."""
+    return bisect_right(step.limits, MOST_VECTORS)
+
+
+def _links(steps: Iterable[Step]) -> list[Kernel]:
+    ways = (x.ways[_chosen_way(x)] if isinstance(x, Choose) else [x] for x in steps)
+    return [link for way in ways for link in kernels_in(way)]
+
+
+def _runs(problems: Iterable[Sequence[Step]], target: Target) -> Iterator[list[Step]]:
     room = min(target.buffers_per_kernel - 1, _MOST_ARGUMENTS)
-    run: list[Kernel] = []
-    for kernels in problems:
-        links = links_of([*run, *kernels_in(kernels)])
+    run: list[Step] = []
+    for steps in problems:
+        links = _links([*run, *steps])
         arguments = {argument for link in links for argument in (*link.buffers, *link.sizes)}
         if run and (len({link.source for link in links}) > _MOST_SOURCES or len(arguments) > room):
             yield run
             run = []
-        run += kernels_in(kernels)
+        run += steps
     yield run
 
 
-def _chained(run: Sequence[Kernel], buffers: Buffers, target: Target) -> Sequence[Kernel]:
-    if len(links := links_of(run)) < _SHORTEST:
+def _chained(run: Sequence[Step], buffers: Buffers, target: Target) -> Sequence[Step]:
+    if len(links := _links(run)) < _SHORTEST:
         return run
     joined = chain(links, buffers.counters(), buffers.nbytes, target)
-    if isinstance(joined.groups, int):
-        return [joined]
-    fits = index.one_if_positive(target.compute_units + 1 - joined.groups)
-    parts = tuple(replace(link, groups=link.groups * fits) for link in links)
-    apart = (replace(kernel, groups=kernel.groups * (1 - fits)) for kernel in run)
-    return [replace(joined, groups=joined.groups * fits, parts=parts), *apart]
+    choices = (step for step in run if isinstance(step, Choose))
+    beyond = (x.size - limit for x in choices for limit in x.limits[_chosen_way(x) :][:1])
+    excess = reduce(maximum, dict.fromkeys(beyond), joined.groups - target.compute_units)
+    return [joined if isinstance(excess, int) else Choose(excess, (0,), ((joined,), tuple(run)))]
 
 
 def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tuple[Step, ...]:
@@ -58,11 +69,10 @@ def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tupl
         return step
 
     def is_small(problem: Sequence[Step]) -> bool:
-        return isinstance(problem[0], Kernel) and all(
-            is_chainable(link, target) for link in links_of(kernels_in(problem))
-        )
+        is_plain = isinstance(problem[0], Kernel | Choose)
+        return is_plain and all(is_chainable(link, target) for link in _links(problem))
 
-    by_problem = groupby(steps, lambda step: id(isinstance(step, Kernel) and step.work))
+    by_problem = groupby(steps, lambda step: id(step.work if isinstance(step, Kernel) else step))
     found: list[Step] = []
     for are_small, problems in groupby((list(own) for _, own in by_problem), is_small):
         if are_small:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -20,7 +20,7 @@ from anydnn.kernels.custom import user_kernel
 from anydnn.kernels.problems import AttentionProblem, GemmProblem, Problem, Store
 from anydnn.kernels.selector import Selection, family_of, select
 from anydnn.kernels.template import Site
-from anydnn.program import Branch, Kernel, Read, Repeat, Step, Work
+from anydnn.program import Branch, Choose, Kernel, Read, Repeat, Step, Work
 from anydnn.tensor import dtype as dtypes
 
 # Half the range of an int, which leaves room for tiles that overrun an edge.
@@ -107,7 +107,7 @@ class Emitter:
         self.implementations[label.written] = Implementation("custom", op.outputs)
         return replace(user_kernel(op, item.buffers), nodes=(label.id,))
 
-    def _kernels(self, group: Group) -> list[Kernel]:
+    def _kernels(self, group: Group) -> Sequence[Step]:
         homes = group.region.homes
         stores = {
             value: Store(homes[value].buffer, homes[value].offset(member.at), member.element)
@@ -131,7 +131,10 @@ class Emitter:
                 )
         ids = tuple(label.id for label in labels)
         work = _work(problem, selection)
-        return [replace(kernel, nodes=ids, work=work) for kernel in selection.kernels]
+        ways = tuple(tuple(replace(k, nodes=ids, work=work) for k in way) for way in selection.ways)
+        if isinstance(problem, GemmProblem) and selection.limits:
+            return [Choose(problem.m.extent, tuple(selection.limits), ways)]
+        return ways[0]
 
     def _select(self, group: Group, problem: Problem, stores: Mapping[Value, Store]) -> Selection:
         settings, homes = self.settings, group.region.homes

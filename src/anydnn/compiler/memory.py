@@ -16,7 +16,7 @@ from anydnn.errors import OutOfMemoryError
 from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
-from anydnn.program import Arena, Branch, Kernel, Read, Repeat, Step, Tenant, kernels_in
+from anydnn.program import Arena, Branch, Choose, Kernel, Read, Repeat, Step, Tenant, kernels_in
 from anydnn.program.memory import round_up
 
 # A size that changes moves the buffers above it only in such steps, for moving costs driver calls.
@@ -47,6 +47,8 @@ def lifetimes(stages: Sequence[Sequence[Step]]) -> dict[Buffer, _Life]:
         for step in steps:
             if isinstance(step, Kernel):
                 touch(stage, *step.buffers)
+            elif isinstance(step, Choose):
+                visit(stage, list(kernels_in([step])))
             elif isinstance(step, Read):
                 touch(stage, step.buffer)
             elif isinstance(step, Branch):

@@ -76,6 +76,12 @@ class _Recording(Workspace):
 
     def pattern(self, selection: Selection) -> Pattern:
         number = self.buffers.index
+
+        def numbered(k: Kernel) -> tuple[object, ...]:
+            source = k.source.text, k.source.template, k.source.form
+            arguments = [(number(buffer), buffer in k.written) for buffer in k.buffers]
+            return source, arguments, k.sizes, k.size_bytes, k.groups, k.group_size
+
         return {
             "template": selection.template,
             "verdicts": selection.verdicts,
@@ -84,15 +90,8 @@ class _Recording(Workspace):
                 (number(buffer), x.shape, x.format.order, x.format.blocks, x.padding)
                 for buffer, x in self.layouts.items()
             ],
-            "kernels": [
-                (
-                    k.source.text,
-                    (k.source.template, k.source.form),
-                    [(number(buffer), buffer in k.written) for buffer in k.buffers],
-                    (k.sizes, k.size_bytes, k.groups, k.group_size, k.groups_in_a_chain),
-                )
-                for k in selection.kernels
-            ],
+            "ways": [list(map(numbered, way)) for way in selection.ways],
+            "limits": selection.limits,
         }
 
 
@@ -107,13 +106,15 @@ def _instance(pattern: Pattern, own: Sequence[Buffer], workspace: Workspace) -> 
         workspace.pack(
             weights, Layout(weights.dtype, tuple(shape), format, tuple(map(tuple, padding)))
         )
-    kernels = []
-    for text, (template, form), arguments, (sizes, *dispatch) in pattern["kernels"]:
+
+    def kernel(numbered: Sequence[Any]) -> Kernel:
+        (text, template, form), arguments, sizes, *dispatch = numbered
         used = tuple(buffers[number] for number, _ in arguments)
         written = frozenset(buffers[number] for number, is_written in arguments if is_written)
-        source = Source(template, text, form=form)
-        kernels.append(Kernel(source, used, written, tuple(sizes), *dispatch))
-    return Selection(pattern["template"], kernels, pattern["verdicts"])
+        return Kernel(Source(template, text, form=form), used, written, tuple(sizes), *dispatch)
+
+    ways = [list(map(kernel, way)) for way in pattern["ways"]]
+    return Selection(pattern["template"], ways, pattern["limits"], pattern["verdicts"])
 
 
 class Selections:

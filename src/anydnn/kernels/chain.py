@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import accumulate
@@ -28,15 +28,6 @@ _LINE_WORDS = 32
 def fits_a_chain(groups: int, threads: int, target: Target) -> bool:
     """A chain has one group on each compute unit."""
     return target.groups_see_writes and threads == _THREADS and groups <= target.compute_units
-
-
-def links_of(kernels: Iterable[Kernel]) -> list[Kernel]:
-    """Those that a chain would run, as it would run them."""
-    links = (
-        k if k.groups_in_a_chain is None else replace(k, groups=k.groups_in_a_chain)
-        for k in kernels
-    )
-    return [link for link in links if link.groups != 0]
 
 
 def is_small(link: Kernel, target: Target) -> bool:

@@ -1,5 +1,5 @@
 """On a GPU the best tile for a batch of 1 is a poor one for 64. A product whose m may change
-therefore gets a few kernels, each with no groups to launch outside its own range of m."""
+therefore gets a few kernels, each for its own range of m."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ def for_every_scale(
     choose: Callable[[GemmProblem], tuple[float, Parameters]],
     site: Site,
     gemv: Gemv | None,
-) -> list[Kernel]:
+) -> tuple[list[list[Kernel]], list[int]]:
+    """The kernels for each range, and where all but the last range end."""
     m = problem.m.extent
     if isinstance(m, int) or not all(
         isinstance(a.extent, int) for a in (problem.batch, problem.n, problem.k)
     ):
-        return member.kernels(problem, parameters, site)
+        return [member.kernels(problem, parameters, site)], []
     scales = [int(max(index.least(m), 32)) * _SCALE_STEP**power for power in range(_SCALES)]
     problems = [replace(problem, planned_m=scale) for scale in scales]
     best = [choose(scaled) for scaled in problems]
@@ -48,34 +49,21 @@ def for_every_scale(
         combinations(range(len(winners)), min(_MOST_KERNELS, len(winners))),
         key=lambda chosen: sum(min(regrets[w][s] for w in chosen) ** 4 for s in range(_SCALES)),
     )
-    kernels: list[Kernel] = []
-
-    def add(template: Template[GemmProblem], chosen: Parameters, active: Index) -> None:
-        ranged = replace(site, in_use=active)
-        for kernel in template.kernels(problem, chosen, ranged):
-            kernels.append(replace(kernel, groups=kernel.groups * active, groups_in_a_chain=0))
-
-    def add_smallest(chosen: Parameters, in_range: Index) -> None:
-        """In a chain it serves vectors too, and beyond its range it is too large for one."""
-        ranged = replace(site, in_use=in_range)
-        for kernel in member.kernels(problem, chosen, ranged):
-            apart = kernel.groups * in_range * is_tiled
-            chained = kernel.groups + (1 - in_range) * site.target.compute_units
-            kernels.append(replace(kernel, groups=apart, groups_in_a_chain=chained))
-
-    is_tiled: Index = 1
+    ways, limits, start = [], [], 0
     if gemv and index.least(m) <= MOST_VECTORS:
-        is_tiled = one_if_positive(m - MOST_VECTORS)
-        add(gemv, next(iter(gemv.candidates(problem, site))), 1 - is_tiled)
+        usual = next(iter(gemv.candidates(problem, site)))
+        ways.append(gemv.kernels(problem, usual, _up_to(MOST_VECTORS, m, site)))
+        limits.append(MOST_VECTORS)
     for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
-        served, chosen = list(run), dict(winners[winner])
-        in_range: Index = 1
-        if served[-1] < _SCALES - 1:
-            chosen["most_m"] = int(scales[served[-1]] * math.sqrt(_SCALE_STEP))
-            in_range = one_if_positive(chosen["most_m"] + 1 - m)
-        if served[0] == 0:
-            add_smallest(chosen, in_range)
-        else:
-            fewest = int(scales[served[0] - 1] * math.sqrt(_SCALE_STEP))
-            add(member, chosen, in_range * one_if_positive(m - fewest))
-    return kernels
+        # The first range starts from nothing, since in a chain it serves vectors too.
+        chosen = winners[winner]
+        own = replace(site, in_use=one_if_positive(m - start) if start else 1)
+        if (last := max(run)) < _SCALES - 1:
+            limits.append(most := int(scales[last] * math.sqrt(_SCALE_STEP)))
+            chosen, own, start = {**chosen, "most_m": most}, _up_to(most, m, own), most
+        ways.append(member.kernels(problem, chosen, own))
+    return ways, limits
+
+
+def _up_to(most: int, m: Index, site: Site) -> Site:
+    return replace(site, in_use=site.in_use * one_if_positive(most + 1 - m))

@@ -68,7 +68,9 @@ class Candidate(NamedTuple):
 @dataclass(frozen=True)
 class Selection:
     template: str
-    kernels: list[Kernel]
+    ways: list[list[Kernel]]
+    """Several, if a product has kernels for several ranges of m."""
+    limits: list[int]
     verdicts: Mapping[str, str]
     """For each template of the family: why it refused, or how it ranked."""
 
@@ -163,10 +165,8 @@ def select(
         found = _candidates(template, scaled, site, _name_and_parameters(override)[1])
         return min(((c.cost, c.parameters) for c in found), key=lambda pair: pair[0])
 
-    if isinstance(problem, GemmProblem) and not site.on_cpu and template is not _GEMV:
-        kernels = for_every_scale(
-            template, problem, parameters, cheapest, site, None if override else _GEMV
-        )
-    else:
-        kernels = template.kernels(problem, parameters, site)
-    return Selection(template.name, kernels, verdicts)
+    if not isinstance(problem, GemmProblem) or site.on_cpu or template is _GEMV:
+        return Selection(template.name, [template.kernels(problem, parameters, site)], [], verdicts)
+    gemv = None if override else _GEMV
+    ways, limits = for_every_scale(template, problem, parameters, cheapest, site, gemv)
+    return Selection(template.name, ways, limits, verdicts)

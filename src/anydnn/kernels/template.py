@@ -87,8 +87,8 @@ class Template(Generic[P]):
         return [{}]
 
     def estimate(self, problem: P, parameters: Parameters, site: Site) -> float:
-        """A cost that ranks candidates within the family."""
-        return 0
+        """A positive cost that ranks candidates within the family."""
+        return 1
 
     def kernels(self, problem: P, parameters: Parameters, site: Site) -> list[Kernel]:
         raise NotImplementedError

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, compress, groupby, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from anydnn.program import (
     COUNTERS,
     Arena,
     Branch,
+    Choose,
     Kernel,
     Read,
     Repeat,
@@ -31,6 +32,7 @@ from anydnn.program import (
     arena_offsets,
     kernels_in,
 )
+from anydnn.program.steps import ranged_kernels
 from anydnn.runtime import Device, DeviceArray, Launch, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
 from anydnn.runtime.launch import Effects
@@ -69,18 +71,21 @@ class Run:
 class _Batch:
     """Kernels that run one after another with no wait."""
 
-    def __init__(self, kernels: Sequence[Kernel], device: Device) -> None:
-        self.kernels = kernels
+    def __init__(self, steps: Sequence[Step], device: Device) -> None:
+        ranged = list(ranged_kernels(steps))
+        self.kernels = kernels = [kernel for kernel, _ in ranged]
+        self._ranges = list({x for _, ranges in ranged for x in ranges})
         self.launches = [device.kernel(kernel.source) for kernel in kernels]
-        sizes = [
-            size for kernel in kernels for size in (kernel.groups, *(a.size for a in kernel.sizes))
-        ]
+        sizes = [x.size for x in self._ranges]
+        sizes += (size for k in kernels for size in (k.groups, *(a.size for a in k.sizes)))
         parts = (part for kernel in kernels for part in kernel.unchained)
         sizes.append(total(k.work.operations if k.work else k.groups for k in parts))
         self._evaluate = compile_sizes(sizes)
         self._symbols = list(symbols_in(sizes))
-        ends = list(accumulate(1 + len(kernel.sizes) for kernel in kernels))
-        self._spans = list(map(slice, [0, *ends], ends))
+        ends = accumulate((1 + len(kernel.sizes) for kernel in kernels), initial=len(self._ranges))
+        self._all = list(zip(ranged, self.launches, starmap(slice, pairwise(ends)), strict=True))
+        self._chosen: dict[tuple[bool, ...], list[tuple[Kernel, Launch, slice]]] = {}
+        """By which of the ranges the sizes lie in."""
         self.active: list[Launch] = []
         self.operations = 0
         self.forget()
@@ -96,7 +101,11 @@ class _Batch:
         if present == self._sized_for:
             return
         numbers, self.active = self._evaluate(values), []
-        for kernel, launch, span in zip(self.kernels, self.launches, self._spans, strict=True):
+        inside = tuple([a < n <= b for (_, a, b), n in zip(self._ranges, numbers, strict=False)])
+        if inside not in self._chosen:
+            met = set(compress(self._ranges, inside))
+            self._chosen[inside] = [(k, x, span) for (k, own), x, span in self._all if own <= met]
+        for kernel, launch, span in self._chosen[inside]:
             if numbers[span.start] > 0:
                 if self._set_to.get(launch) != (own := numbers[span]):
                     _set_sizes(kernel, launch, *own)
@@ -254,10 +263,10 @@ class Executable:
 
     def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
         bound: list[_Bound] = []
-        for _, run in groupby(steps, lambda step: isinstance(step, Kernel) or id(step)):
+        for _, run in groupby(steps, lambda step: isinstance(step, Kernel | Choose) or id(step)):
             first, *rest = run
-            if isinstance(first, Kernel):
-                bound.append(self._batch(list(kernels_in([first, *rest]))))
+            if isinstance(first, Kernel | Choose):
+                bound.append(self._batch([first, *rest]))
             elif isinstance(first, Repeat):
                 bound.append(_BoundRepeat(first, self._bound(first.body)))
             elif isinstance(first, Branch):
@@ -268,9 +277,9 @@ class Executable:
                 bound.append(first)
         return bound
 
-    def _batch(self, kernels: Sequence[Kernel]) -> _Batch:
-        self._batches.append(batch := _Batch(kernels, self.device))
-        for kernel, launch in zip(kernels, batch.launches, strict=True):
+    def _batch(self, steps: Sequence[Step]) -> _Batch:
+        self._batches.append(batch := _Batch(steps, self.device))
+        for kernel, launch in zip(batch.kernels, batch.launches, strict=True):
             self._kernel_of[launch] = kernel
             for position, buffer in enumerate(kernel.buffers):
                 self._arguments.setdefault(buffer, []).append(

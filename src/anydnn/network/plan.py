@@ -9,6 +9,7 @@ from anydnn.compiler.program import Program
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
 from anydnn.program import Kernel, arena_offsets, translation_unit
+from anydnn.program.steps import ranged_kernels
 
 
 def _kernel(kernel: Kernel, sizes: Mapping[Buffer, int], scope: Scope) -> dict[str, Any]:
@@ -46,7 +47,9 @@ def _places(program: Program, scope: Scope) -> tuple[dict[Buffer, dict[str, Any]
 
 
 def plan(program: Program, scope: Scope) -> dict[str, Any]:
-    kernels = [kernel for kernel in program.kernels if scope.present(kernel.groups) > 0]
+    launches = ranged_kernels([step for stage in program.stages for step in stage.steps])
+    chosen = (k for k, ranges in launches if all(a < scope.present(x) <= b for x, a, b in ranges))
+    kernels = [part for k in chosen for part in k.unchained if scope.present(part.groups) > 0]
     uses: dict[Buffer, list[int]] = {}
     for number, kernel in enumerate(kernels):
         for buffer in kernel.buffers:

@@ -2,12 +2,23 @@
 
 from anydnn.program.memory import Arena, Tenant, arena_offsets
 from anydnn.program.source import Source, UserSource, translation_unit
-from anydnn.program.steps import COUNTERS, Branch, Kernel, Read, Repeat, Step, Work, kernels_in
+from anydnn.program.steps import (
+    COUNTERS,
+    Branch,
+    Choose,
+    Kernel,
+    Read,
+    Repeat,
+    Step,
+    Work,
+    kernels_in,
+)
 
 __all__ = [
     "COUNTERS",
     "Arena",
     "Branch",
+    "Choose",
     "Kernel",
     "Read",
     "Repeat",

@@ -1,10 +1,11 @@
-"""What a program does, in order: launches, waits, loops and branches."""
+"""What a program does, in order: launches, choices, waits, loops and branches."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from math import inf
+from typing import NamedTuple, TypeAlias
 
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
@@ -15,7 +16,7 @@ from anydnn.tensor.dtype import DType
 COUNTERS = 4096
 """The int32 zeros through which the groups of one launch may count each other."""
 
-Step: TypeAlias = "Kernel | Read | Repeat | Branch"
+Step: TypeAlias = "Kernel | Choose | Read | Repeat | Branch"
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,6 @@ class Kernel:
     size_bytes: int
     groups: Index
     group_size: int
-    groups_in_a_chain: Index | None = None
-    """If these differ. Of a problem's kernels for different sizes, a chain takes only one."""
     nodes: tuple[str, ...] = ()
     """The ids of the user's nodes that it computes."""
     work: Work | None = field(default=None, compare=False)
@@ -59,6 +58,15 @@ class Kernel:
     @property
     def takes_offsets(self) -> bool:
         return not isinstance(self.source, UserSource)
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Takes the first way whose limit the size does not exceed, or else the last. Nothing waits."""
+
+    size: Index
+    limits: tuple[int, ...]
+    ways: tuple[tuple[Step, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -86,11 +94,27 @@ class Branch:
     if_false: tuple[Step, ...]
 
 
-def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
+class Range(NamedTuple):
+    size: Index
+    above: float
+    up_to: float
+
+
+def ranged_kernels(steps: Sequence[Step], *ranges: Range) -> Iterator[tuple[Kernel, set[Range]]]:
+    """Every kernel, with the ranges of sizes in which it is chosen."""
     for step in steps:
         if isinstance(step, Kernel):
-            yield step
+            yield step, set(ranges)
+        elif isinstance(step, Choose):
+            for way, *ends in zip(
+                step.ways, [-inf, *step.limits], [*step.limits, inf], strict=True
+            ):
+                yield from ranged_kernels(way, *ranges, Range(step.size, *ends))
         elif isinstance(step, Repeat):
-            yield from kernels_in(step.body)
+            yield from ranged_kernels(step.body, *ranges)
         elif isinstance(step, Branch):
-            yield from kernels_in([*step.if_true, *step.if_false])
+            yield from ranged_kernels([*step.if_true, *step.if_false], *ranges)
+
+
+def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:
+    return (kernel for kernel, _ in ranged_kernels(steps))

@@ -79,9 +79,6 @@ class Reduce(Template[ReduceProblem]):
     def refusal(self, problem: ReduceProblem, site: Site) -> str | None:
         return None if is_single_pass(problem) else "it passes over a row only once"
 
-    def estimate(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> float:
-        return 1
-
     def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
         """The usual choice first, which wins the tie in estimates; then its neighbours, to tune."""
         usual = self.usual_parameters(problem, site)
