@@ -167,3 +167,57 @@ def test_q_k_and_v_come_from_one_product(device):
 )
 def test_tensor_cores_over_their_emulation(emulated, test, dtype):
     test(emulated, "attention_mma", dtype)
+
+
+@each_form
+def test_our_op_and_its_gradients_reach_the_kernels_unmatched(device, form, dtype, monkeypatch):
+    monkeypatch.setattr("anydnn.compiler.passes.attention.fusing.matches_in", lambda *_: [])
+    shapes = [(2, 4, 19, 16), (2, 2, 23, 16), (2, 2, 23, 8), (2, 4, 19, 8)]
+    *arrays, grad = (noise(*shape, dtype=dtype, seed=n) for n, shape in enumerate(shapes))
+    case, mask = Case(), noise(2, 1, 1, 23)
+    q, k, v = map(case.input, arrays)
+    y = ops.scaled_dot_product_attention(q, k, v, case.input(mask), is_causal=True)
+    repeated = arrays[0], *(np.repeat(x, 2, 1) for x in arrays[1:])
+    bias = mask + np.triu(np.full((19, 23), -np.inf), 1)
+    case.expect(y, by_formula(*repeated, bias), TOLERANCES[dtype])
+    of_query, *shared = by_formula(*repeated, bias, grad=grad.astype(np.float64))
+    wanted = of_query, *(x.reshape(2, 2, 2, 23, -1).sum(2) for x in shared)
+    found = anydnn.grad(ops.sum(y * case.input(grad)), [q, k, v])
+    for name, value, expected in zip("qkv", found, wanted, strict=True):
+        case.expect(value, expected, TOLERANCES[dtype], name)
+    network = case.check(device=device, kernels={"attention": form})
+    kernels = [kernel["kernel"] for kernel in network.plan()["kernels"]]
+    assert kernels.count(form) == 4 and not any(name.startswith("gemm") for name in kernels)
+
+
+@pytest.mark.parametrize("learns_mask", [False, True])
+def test_gradients_under_a_soft_cap_match_finite_differences(device, learns_mask):
+    def loss(q, k, v, mask):
+        powers = np.exp(np.tanh(q @ k.mT * 0.7 / 1.5) * 1.5 + mask)
+        return (powers / powers.sum(-1, keepdims=True) @ v * grad).sum()
+
+    arrays, grad = [*operands(9, 11, 8, 8, "float32"), noise(3, 9, 11)], noise(2, 3, 9, 8, seed=7)
+    t = anydnn.Topology()
+    values = [t.input(f"x{n}", x.shape) for n, x in enumerate(arrays)]
+    y = ops.scaled_dot_product_attention(*values, scale=0.7, softcap=1.5)
+    for n, found in enumerate(anydnn.grad(ops.sum(y * grad), values[: 3 + learns_mask])):
+        t.output(str(n), found)
+    results = anydnn.Network(t, device=device).run({f"x{n}": x for n, x in enumerate(arrays)})
+    for n, found in enumerate(results.values()):
+        step = noise(*found.shape, seed=20 + n).astype(np.float64) * 1e-6
+        ahead, behind = (
+            loss(
+                *(
+                    x.astype(np.float64) + (sign * step if m == n else 0)
+                    for m, x in enumerate(arrays)
+                )
+            )
+            for sign in (1, -1)
+        )
+        assert (found * step).sum() == pytest.approx((ahead - behind) / 2, rel=1e-4)
+
+
+def test_attention_over_constants_runs(device):
+    case, (q, k, v) = Case(), operands(9, 11, 8, 8, "float32")
+    case.expect(ops.scaled_dot_product_attention(q, k, case.input(v)), by_formula(q, k, v))
+    case.check(device=device)

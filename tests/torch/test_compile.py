@@ -326,3 +326,11 @@ def test_an_index_out_of_range_is_an_error():
     for index in (4, -1):
         with pytest.raises(anydnn.InputError, match="embedding"):
             module(torch.tensor([index]))
+
+
+def test_attention_with_a_query_that_sees_no_key(device):
+    def attention(q, k, v):
+        mask = torch.arange(9)[:, None] > torch.arange(11)
+        return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+    assert_like_eager(attention, *leaves((2, 4, 9, 8), (2, 2, 11, 8), (2, 2, 11, 8)), device=device)

@@ -23,6 +23,7 @@ from anydnn.graph.movement import Concat, Packed, Slice, Unwindow, View, Window
 from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
+from anydnn.ops.attention import attention_part, attention_result
 from anydnn.ops.convolution import correlate, correlate_with_gradient
 from anydnn.tensor import dtype as dtypes
 
@@ -34,6 +35,7 @@ _TAMING = (*_DIVIDING, *_ROOTS, *_LOGARITHMS, "tanh", "erf", "erf_plus_one")
 _PERIODIC = ("sin", "cos", "tan", "fmod")
 _ROUNDING = ("floor", "ceil", "trunc", "round")
 _ON_BITS = ("and", "or", "xor", "shift_left", "shift_right")
+_WHOLE_PRODUCTS = correlate, correlate_with_gradient, attention_result, attention_part
 
 # A product of so few terms is geometry, not a layer: it spreads positions over rates, or moves
 # points. Before or after all layers, it counts up to the four coordinates of a point in space.
@@ -67,9 +69,9 @@ def has_halves(nodes: Sequence[Node]) -> bool:
 
 
 def factors(node: Node) -> Sequence[Value]:
-    """As `factors_of`, but also of a convolution that is still whole."""
-    if isinstance(node.op, Call) and node.op.primitive in (correlate, correlate_with_gradient):
-        return node.operands
+    """As `factors_of`, but also of a convolution or an attention that is still whole."""
+    if isinstance(node.op, Call) and node.op.primitive in _WHOLE_PRODUCTS:
+        return node.operands[:3]
     return factors_of(node)
 
 

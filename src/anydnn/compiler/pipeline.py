@@ -14,7 +14,8 @@ from anydnn.compiler.groups import Region
 from anydnn.compiler.homes import Buffers
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
-from anydnn.compiler.passes.attention import fuse_attention
+from anydnn.compiler.passes.attention.fusing import fuse_attention
+from anydnn.compiler.passes.attention.lowering import lower_attention
 from anydnn.compiler.passes.column_sums import drop_centres, split_column_sums
 from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
@@ -48,6 +49,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (drop_centres, WHEN_OPTIMIZING),
     (widen_thin_inputs, WHEN_OPTIMIZING),
     (use_winograd, WHEN_OPTIMIZING),
+    (lower_attention, ALWAYS),
     (expand_whole_primitives, ALWAYS),
     (remove_empty_tensors, ALWAYS),
     (simplify, WHEN_OPTIMIZING),

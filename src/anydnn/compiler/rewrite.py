@@ -75,7 +75,7 @@ def known_before_the_run(graph: Graph) -> set[Value]:
         ):
             is_known = isinstance(value.size, int)
         elif (
-            isinstance(op, (*SEALED, Packed))
+            isinstance(op, (*SEALED, Packed, Recomputed))
             or not node.operands
             or not isinstance(value.size, int)
         ):

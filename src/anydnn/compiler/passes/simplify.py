@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
+from anydnn.compiler.markers import Recomputed
 from anydnn.compiler.rewrite import is_concrete, rebuilt, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same_shape
@@ -26,7 +27,7 @@ def _folded(node: Node) -> Value | None:
     constants = [x.op for x in node.operands if isinstance(x.op, Constant)]
     if len(constants) < len(node.operands) or not (constants or isinstance(node.op, SizeValue)):
         return None
-    if not isinstance(node.op, CoreOp) or not is_concrete(node):
+    if not isinstance(node.op, CoreOp) or isinstance(node.op, Recomputed) or not is_concrete(node):
         return None
     value, given = node.results[0], sum(c.array.size for c in constants)
     if given > _MOST_FOLDED_ELEMENTS or not 0 < value.size <= max(given, 1):

@@ -125,4 +125,5 @@ def computed_wide(graph: Graph) -> Graph:
         if isinstance(node.op, Cast) or node.results[0].dtype.kind == "b":
             casts.difference_update(node.operands)
     products = set(filter(factors, delicacy.nodes))
-    return _retyped(graph, _with_whole_slots(delicacy.values | casts, delicacy), products)
+    graph = _retyped(graph, _with_whole_slots(delicacy.values | casts, delicacy), products)
+    return expand_whole_primitives(graph, Settings(Target()))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, get_args
@@ -12,13 +11,13 @@ from anydnn.errors import UnsupportedError
 from anydnn.expr.size import Shape, Size, count
 from anydnn.graph import compute
 from anydnn.graph.autodiff import pull_back
-from anydnn.graph.compute import typed_like, widen
+from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
 from anydnn.ops import spatial
+from anydnn.ops.attention import Scoring, attend
 from anydnn.ops.channels import other_axes
 from anydnn.ops.pooling import with_overhang
 from anydnn.ops.resampling import Outside
-from anydnn.ops.shapes import positions
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Padding
 from anydnn.torch.converters.registry import converts
@@ -232,27 +231,6 @@ def _layer_norm(
     return ops.layer_norm(x, scale, shift, list(axes), epsilon), mean, factor
 
 
-def _for_each_head(x: Value, query: Value) -> Value:
-    return ops.repeat(x, query.shape[1] // x.shape[1], 1) if x.shape[1] != query.shape[1] else x
-
-
-def _scale(query: Value, scale: float | None) -> Value | float:
-    return ops.rsqrt(ops.cast(query.shape[3], widen(query).dtype)) if scale is None else scale
-
-
-def _scores(query: Value, key: Value, is_causal: bool, mask: Value | None, scale: Any) -> Value:
-    scores = widen(query @ ops.swapaxes(_for_each_head(key, query), 2, 3)) * _scale(query, scale)
-    if is_causal:
-        scores = ops.where(positions(scores, 3) <= positions(scores, 2), scores, -math.inf)
-    return scores if mask is None else scores + mask
-
-
-def _probabilities(scores: Value) -> Value:
-    """A query that may see no key gives zeros."""
-    is_blind = ops.max(scores, 3, keepdims=True) == -math.inf
-    return ops.where(is_blind, 0, ops.softmax(ops.where(is_blind, 0, scores)))
-
-
 @converts("_scaled_dot_product_flash_attention_for_cpu")
 def _attention(
     query: Value,
@@ -266,9 +244,9 @@ def _attention(
 ) -> tuple[Value, Value]:
     if dropout:
         raise UnsupportedError("its dropout is not supported")
-    scores = _scores(query, key, is_causal, attn_mask, scale)
-    weights = typed_like(_probabilities(scores), query)
-    return weights @ _for_each_head(value, query), ops.logsumexp(scores, 3)
+    scoring = Scoring(scale, after=0 if is_causal else None, zeroes="empty")
+    part = partial(attend, query, key, value, attn_mask, scoring)
+    return part(), part(part="log_sums")
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu_backward")
@@ -285,7 +263,7 @@ def _attention_backward(
     attn_mask: Value | None,
     scale: float | None,
 ) -> list[Value]:
-    def attend(q: Value, k: Value, v: Value) -> Value:
+    def forward(q: Value, k: Value, v: Value) -> Value:
         return _attention(q, k, v, dropout, is_causal, attn_mask=attn_mask, scale=scale)[0]
 
-    return pull_back(attend, [query, key, value], grad)
+    return pull_back(forward, [query, key, value], grad)

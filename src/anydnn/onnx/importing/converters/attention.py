@@ -1,4 +1,4 @@
-"""onnxruntime's attention operators. The standard's own are served by their function bodies."""
+"""The standard's attention operator, and onnxruntime's."""
 
 from __future__ import annotations
 
@@ -8,11 +8,17 @@ from typing import Any
 from anydnn import ops
 from anydnn.errors import ShapeError, UnsupportedError
 from anydnn.expr.size import Size, maximum, same
+from anydnn.graph.compute import widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.parameters import Ints
-from anydnn.onnx.registry import MICROSOFT, converts, require_defaults
+from anydnn.onnx.reading.tensors import dtype_of
+from anydnn.onnx.registry import MICROSOFT, choose, converts, require_defaults
+from anydnn.ops.attention import Scoring, attend
 from anydnn.ops.shapes import along
+from anydnn.tensor import dtype as dtypes
+
+_STAGES = dict(enumerate(["scaled", "capped", "scores", "weights"]))
 
 
 def _by_head(x: Value, heads: Size) -> Value:
@@ -25,6 +31,56 @@ def _by_head(x: Value, heads: Size) -> Value:
 
 def _joined(x: Value) -> Value:
     return ops.flatten(ops.swapaxes(x, 1, 2), 2)
+
+
+@converts("Attention")
+def standard_attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    lengths: Value | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    left_window_size: int = -1,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    outputs: int,
+) -> tuple[Value, ...]:
+    if (past_key is None) != (past_value is None) or not (past_key is None or lengths is None):
+        raise ShapeError("past_key needs past_value, and neither goes with nonpad_kv_seqlen")
+    if query.ndim == 3 and not (q_num_heads and kv_num_heads):
+        raise ShapeError("inputs with three axes need q_num_heads and kv_num_heads")
+    if min(left_window_size, right_window_size) < -1:
+        raise ShapeError("a window's size must be at least 0, or -1 for none")
+    heads = _by_head(query, q_num_heads)
+    key, value = _by_head(key, kv_num_heads), _by_head(value, kv_num_heads)
+    start = None if lengths is None else lengths - heads.shape[2]
+    if past_key is not None and past_value is not None:
+        start = as_value(past_key.shape[2])
+        key, value = ops.concatenate([past_key, key], 2), ops.concatenate([past_value, value], 2)
+    if mask is not None and mask.shape[-1] < key.shape[2]:
+        mask, hidden = (mask, False) if mask.dtype == dtypes.bool_ else (widen(mask), -math.inf)
+        spare = (0, key.shape[2] - mask.shape[-1])
+        mask = ops.pad(mask, [*[0] * (mask.ndim - 1), spare], value=hidden)
+    before, after = (None if n < 0 else n for n in (left_window_size, right_window_size))
+    scoring = Scoring(scale, max(softcap, 0.0), before, 0 if is_causal else after, True, "masked")
+    heads = heads.astype(dtypes.float64) if dtype_of(softmax_precision) == dtypes.float64 else heads
+
+    def part(name: str) -> Value:
+        return attend(heads, key, value, mask, scoring, start, lengths, name).astype(query.dtype)
+
+    results = part("result") if query.ndim == 4 else _joined(part("result")), key, value
+    if outputs < 4:
+        return results
+    return *results, part(choose("qk_matmul_output_mode", qk_matmul_output_mode, _STAGES))
 
 
 def _is_visible(mask: Value, batch: Size, keys: Size) -> Value:
@@ -71,17 +127,13 @@ def multi_head_attention(
     if padding_mask is not None:
         penalty = ops.where(_is_visible(padding_mask, batch, keys), 0, mask_filter_value)
         mask = penalty if mask is None else mask + penalty
-    if unidirectional == 1:
-        past = 0 if past_key is None else past_key.shape[2]
-        is_past = ops.arange(keys) <= ops.arange(queries)[:, None] + past
-        if keys > past + queries:  # onnxruntime hides nothing from the last query
-            is_past |= ops.arange(queries)[:, None] == queries - 1
-        mask = is_past if mask is None else ops.where(is_past, mask, -math.inf)
-    return (
-        _joined(ops.scaled_dot_product_attention(query, key, value, mask, scale=scale or None)),
-        key,
-        value,
-    )
+    past, after = 0 if past_key is None else past_key.shape[2], 0 if unidirectional == 1 else None
+    if after == 0 and keys > past + queries:  # onnxruntime hides nothing from the last query
+        place = ops.arange(queries)[:, None]
+        is_seen, after = (ops.arange(keys) <= place + past) | (place == queries - 1), None
+        mask = is_seen if mask is None else ops.where(is_seen, mask, -math.inf)
+    y = attend(query, key, value, mask, Scoring(scale or None, after=after), as_value(past))
+    return _joined(y), key, value
 
 
 def attend_to_projections(
@@ -218,14 +270,8 @@ def group_query_attention(
     capacity = total_length if past_key is None else maximum(total_length, past_key.shape[2])
     key = _written_into(past_key, key, starts, capacity)
     value = _written_into(past_value, value, starts, capacity)
-    age = places[:, None, :, None] - ops.arange(capacity)
-    is_visible = (age >= 0) & (ops.arange(capacity) < along(ends, 0, 4))
-    if local_window_size > 0:
-        is_visible &= (age < local_window_size) | (places >= ends[:, None])[:, None, :, None]
-    mask = is_visible
     if attention_bias is not None:
-        spare = (0, capacity - attention_bias.shape[3])
-        mask = ops.where(is_visible, ops.pad(attention_bias, [0, 0, 0, spare]), -math.inf)
-    cap = max(softcap, 0.0)
-    y = ops.scaled_dot_product_attention(query, key, value, mask, False, scale or None, cap)
-    return _joined(y), key, value
+        attention_bias = ops.pad(attention_bias, [0, 0, 0, (0, capacity - attention_bias.shape[3])])
+    before = local_window_size - 1 if local_window_size > 0 else None
+    scoring = Scoring(scale or None, max(softcap, 0.0), before, after=0)
+    return _joined(attend(query, key, value, attention_bias, scoring, starts, ends)), key, value

@@ -1,0 +1,57 @@
+"""What the attention kernels serve, and in what form they are best given it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from anydnn.compiler.markers import Attend, Recomputed
+from anydnn.compiler.settings import Settings
+from anydnn.expr.size import Size, same, same_shape
+from anydnn.graph import movement
+from anydnn.graph.compute import (
+    Map,
+)
+from anydnn.graph.movement import Broadcast, Permute, Reshape, View
+from anydnn.graph.node import Value
+from anydnn.tensor.dtype import HALVES, DType, float32
+
+_MOST_DEPTH = 128
+# The CPU's vectors run across the rows, and for so few the scores are no burden.
+_FEWEST_ROWS_ON_A_CPU = 8
+
+
+def is_served(depth: Size, dtype: DType) -> bool:
+    return isinstance(depth, int) and depth <= _MOST_DEPTH and dtype in (float32, *HALVES)
+
+
+def has_enough_rows(rows: Size, settings: Settings) -> bool:
+    is_few = isinstance(rows, int) and rows < _FEWEST_ROWS_ON_A_CPU
+    return not (is_few and settings.target.kind == "cpu")
+
+
+def without_scales(
+    op: Attend | Recomputed, operands: Sequence[Value], which: Sequence[int]
+) -> Sequence[Value]:
+    """The op, with single numbers that scale these operands applied to its first result instead."""
+    operands, scales = list(operands), []
+    for position in which:
+        x = operands[position]
+        views: list[View] = []
+        while isinstance(x.op, Reshape | Permute | Broadcast):
+            views.insert(0, x.op)
+            x = x.operands[0]
+        if (
+            isinstance(x.op, Map)
+            and x.op.function in ("multiply", "divide")
+            and same(x.operands[1].size, 1)
+        ):
+            unscaled = x.operands[0]
+            if unscaled.dtype == x.dtype and same_shape(unscaled.shape, x.shape):
+                scales.append((Map(x.op.function, op.dtype), movement.reshape(x.operands[1], ())))
+                for view in views:
+                    unscaled = view(unscaled)
+                operands[position] = unscaled
+    first, *others = op.apply(*operands)
+    for scaling, number in scales:
+        first = scaling(first, number)
+    return [first, *others]
