@@ -3,7 +3,7 @@ use of such a template for some types, it computes a small problem whose answer 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from anydnn.errors import DeviceError
 from anydnn.graph.topology import Topology
 from anydnn.kernels.examples import SelfCheck, products_in_turn
 from anydnn.kernels.gemm import GemmMember
-from anydnn.kernels.selector import TEMPLATES, Override, generator_version, template_named
+from anydnn.kernels.selector import TEMPLATES, Override, generator_version
 from anydnn.kernels.template import Template
 from anydnn.program import Kernel
 from anydnn.runtime import Device
 from anydnn.runtime.cache import DiskCache
+from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
@@ -24,7 +25,6 @@ _TOLERANCE = 1e-2
 
 Evaluate = Callable[[Topology, dict[str, Array], Mapping[str, Override]], dict[str, Any]]
 """Runs a topology on a feed, with these kernels forced."""
-_Check = tuple[Template[Any] | None, SelfCheck | None]
 
 
 def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evaluate) -> None:
@@ -36,9 +36,9 @@ def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evalua
     )
     for name, form, types in dict.fromkeys(uses):
         use = " ".join(filter(None, [name, form, "for", " by ".join(map(str, types))]))
-        template, check = _chain_check(device) if name == "chain" else _own_check(name, form)
-        if not (template and check) or passed.get(use):
+        if not (found := next(_checks(name, form, device.target), None)) or passed.get(use):
             continue
+        template, check = found
         topology, feed, wanted = check.example(*types)
         forced = {template.family: (template.name, check.parameters)}
         got = evaluate(topology, feed, forced)["y"].astype(np.float64)
@@ -47,14 +47,10 @@ def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evalua
         passed.put(use, b"passed")
 
 
-def _own_check(name: str, form: str) -> _Check:
-    template = template_named(name)
-    return template, template.self_checks.get(form) if template else None
-
-
-def _chain_check(device: Device) -> _Check:
-    """A chain is checked with the first of the checked members that suit the device."""
-    for member in (t for t in TEMPLATES if isinstance(t, GemmMember) and t.joins_chains):
-        if (check := member.self_checks.get("")) and member.needs(device.target, dtypes.float16):
-            return member, check._replace(example=products_in_turn)
-    return None, None
+def _checks(name: str, form: str, target: Target) -> Iterator[tuple[Template[Any], SelfCheck]]:
+    """A chain is checked with products in turn, by a checked member that suits the target."""
+    for t in (template for template in TEMPLATES if form in template.self_checks):
+        if t.name == name:
+            yield t, t.self_checks[form]
+        elif name == "chain" and isinstance(t, GemmMember) and t.needs(target, dtypes.float16):
+            yield t, t.self_checks[form]._replace(example=products_in_turn)

@@ -11,6 +11,7 @@ from anydnn import ops
 from anydnn.kernels.nvidia import copy_engine
 from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
 from anydnn.network import building
+from anydnn.network.tuning import Tuner
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target
 from tests.support import Case, error, noise
@@ -44,6 +45,26 @@ def pretended(device, monkeypatch):
 def copying(network):
     """For each launch, whether the copy engine feeds it."""
     return ["make_map" in kernel["source"] for kernel in network.plan()["kernels"]]
+
+
+def small_product():
+    t = anydnn.Topology()
+    t.output("y", t.input("x", (128, 64), "float16") @ t.input("w", (64, 64), "float16"))
+    return t
+
+
+@pytest.mark.parametrize("parameters", [{"form": "copy_engine"}, {"threads": 384}], ids=str)
+def test_it_is_forced_by_its_name_or_its_threads(pretended, parameters):
+    assert copying(anydnn.Network(small_product(), device=pretended)) == [False]
+    forced = {"gemm": ("gemm_wgmma", parameters)}
+    assert copying(anydnn.Network(small_product(), device=pretended, kernels=forced)) == [True]
+
+
+def test_a_tuned_choice_that_names_no_form_still_takes_it(pretended, monkeypatch):
+    tile = {"rows": 128, "columns": 64, "threads": 384, "stages": 8, "in_flight": 1}
+    saved = "gemm_wgmma", tile | {"splits": 1, "persistent": True}
+    monkeypatch.setattr(Tuner, "lookup", lambda self, key: saved)
+    assert copying(anydnn.Network(small_product(), device=pretended)) == [True]
 
 
 @pytest.mark.parametrize(
