@@ -61,16 +61,18 @@ def test_a_link_stays_and_its_file_keeps_its_mode_and_owner(write, device, tmp_p
 def test_a_link_to_nothing_makes_its_file_and_a_loop_is_refused(tmp_path):
     (tmp_path / "link").symlink_to("new")
     (tmp_path / "loop").symlink_to("loop")
-    load(perceptron()).save(tmp_path / "link")
-    assert_weights(load(tmp_path / "new").weights, load(perceptron()).weights, 0)
+    load(perceptron(), "reference").save(tmp_path / "link")
+    assert_weights(
+        load(tmp_path / "new", "reference").weights, load(perceptron(), "reference").weights, 0
+    )
     with pytest.raises(anydnn.InputError, match="loop cannot be written"):
-        load(perceptron()).save(tmp_path / "loop")
+        load(perceptron(), "reference").save(tmp_path / "loop")
 
 
 def test_external_data_is_as_private_and_as_protected_as_its_model(tmp_path, monkeypatch):
     monkeypatch.setattr("anydnn.onnx.exporting.saving._LARGEST_INLINE", 0)
     monkeypatch.setattr("anydnn.onnx.exporting.saving._SMALLEST_EXTERNAL", 0)
-    model, path = load(perceptron()), old_file(tmp_path / "model.onnx", 0o600)
+    model, path = load(perceptron(), "reference"), old_file(tmp_path / "model.onnx", 0o600)
     model.save(path)
     (data,) = tmp_path.glob("*.data")
     assert stat.S_IMODE(data.stat().st_mode) == 0o600
@@ -84,7 +86,7 @@ def test_external_data_is_as_private_and_as_protected_as_its_model(tmp_path, mon
 def test_the_command_refuses_before_it_trains(name, device, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delattr(anydnn.Trainer, "step")
-    load(perceptron()).save("model.onnx")
+    load(perceptron(), "reference").save("model.onnx")
     np.savez("data.npz", **dict(zip(("x", "labels"), batch_of(20), strict=True)))
     old_file(tmp_path / name, 0o444)
     with pytest.raises(SystemExit):

@@ -1,5 +1,6 @@
 """The tests' own arrangement."""
 
+import ast
 import re
 
 from tests.support import ROOT
@@ -24,3 +25,16 @@ def test_nothing_imports_a_test_module():
     ]
     assert imports
     assert [x for x in imports if re.search(r"\b(test_|conftest)", x)] == []
+
+
+def test_no_helper_defaults_to_the_reference():
+    """A test that meant to try the compiler would then pass without it."""
+    trees = {path: ast.parse(path.read_text("utf-8")) for path in TESTS.rglob("*.py")}
+    assert not [
+        f"{path.name}:{default.lineno}"
+        for path, tree in trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.arguments)
+        for default in node.defaults + node.kw_defaults
+        if getattr(default, "value", None) == "reference"
+    ]

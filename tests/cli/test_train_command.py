@@ -130,7 +130,9 @@ def test_ranks_give_the_weights_of_one(ranks, capsys):
     done = mpiexec(ranks, *COMMAND, *recipe, "-o", "shared.onnx")
     assert done.returncode == 0, done.stderr
     assert train(*recipe, "-o", "alone.onnx") == 0
-    assert_weights(load("shared.onnx").weights, load("alone.onnx").weights)
+    assert_weights(
+        load("shared.onnx", "reference").weights, load("alone.onnx", "reference").weights
+    )
     alone, shared = (
         json.loads(text)["history"][-1] for text in (capsys.readouterr().out, done.stdout)
     )

@@ -155,12 +155,11 @@ def test_q_k_and_v_come_from_one_product(device):
     assert case.check(device=device).stats.kernels == 2
 
 
-@pytest.mark.large
 @pytest.mark.parametrize(
     ("test", "dtype"),
     [
-        (test_as_exporters_spell_it, "float16"),
-        (test_gradients_with_dropout, "bfloat16"),
+        pytest.param(test_as_exporters_spell_it, "float16", marks=pytest.mark.peers),
+        pytest.param(test_gradients_with_dropout, "bfloat16", marks=pytest.mark.peers),
         (test_lengths_that_change, "float16"),
         (test_a_nan_or_an_empty_row_shows_as_it_would_unfused, "float16"),
     ],

@@ -114,7 +114,7 @@ def test_a_save_that_fails_partway_leaves_the_old_file_and_no_other(saver, tmp_p
     script = f"""
 import resource, sys, anydnn
 from tests.support.train_helpers import load, perceptron
-trainer = anydnn.Trainer(load(perceptron()))
+trainer = anydnn.Trainer(load(perceptron(), "reference"))
 resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
 try:
     {saver}.save(sys.argv[1])
@@ -142,11 +142,11 @@ def test_a_model_is_saved_onto_its_own_file(tmp_path):
     path, (x, _) = tmp_path / "model.onnx", batch_of(4)
     path.write_bytes(perceptron().SerializeToString())
     path.chmod(0o640)
-    changed, untouched = load(path), load(path)
+    changed, untouched = load(path, "reference"), load(path, "reference")
     changed.write("b2", np.zeros(3))
     changed.save(path)
     assert error(by_onnxruntime(path, {"x": x})[0], changed(x)) < 1e-6
-    assert_weights(untouched.weights, load(perceptron()).weights, 0)
+    assert_weights(untouched.weights, load(perceptron(), "reference").weights, 0)
     assert path.stat().st_mode & 0o777 == 0o640
 
 
@@ -155,7 +155,7 @@ def test_a_save_that_is_killed_leaves_a_whole_file(tmp_path):
 import itertools, sys, numpy as np
 from tests.support.train_helpers import load, perceptron
 model = load(perceptron(w1=np.zeros((5, 200_000), "f"), b1=np.zeros(200_000, "f"),
-                        w2=np.zeros((3, 200_000), "f")))
+                        w2=np.zeros((3, 200_000), "f")), "reference")
 for number in itertools.count():
     for name, array in model.weights.items():
         model.write(name, np.full_like(array, number))
@@ -167,7 +167,7 @@ for number in itertools.count():
         process.stdout.readline()
         while not any(tmp_path.glob(".*.partial")):
             assert process.poll() is None
-    assert len(np.unique(np.concatenate(list(load(path).weights.values()), None))) == 1
+    assert len(np.unique(np.concatenate(list(load(path, "reference").weights.values()), None))) == 1
 
 
 def test_ctrl_c_leaves_a_long_run_while_the_device_is_still_at_work():

@@ -12,7 +12,7 @@ import anydnn
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-def doubling(shape=("rows", 3), dtype="float32", device="reference"):
+def doubling(shape=("rows", 3), dtype="float32", *, device):
     topology = anydnn.Topology()
     topology.output("y", topology.input("x", shape, dtype) * 2)
     network = anydnn.Network(topology, device=device)
@@ -35,7 +35,7 @@ def test_every_protocol_is_taken_with_any_strides(device):
             np.testing.assert_array_equal(anydnn.to_device(given, device).numpy(), X)
     for given in (X.astype(">f4"), X.tolist(), [[0, 1, 2], (3, 4, 5)], list(X)):
         np.testing.assert_array_equal(run(given), 2 * X)
-    assert doubling([2], "int64")(array.array("h", [1, 2])).tolist() == [2, 4]
+    assert doubling([2], "int64", device="reference")(array.array("h", [1, 2])).tolist() == [2, 4]
 
 
 @pytest.mark.peers
@@ -43,9 +43,9 @@ def test_pytorchs_tensors_are_taken():
     torch = pytest.importorskip("torch")
     x = torch.tensor(X.T.copy()).T
     for given in (x, x.clone().requires_grad_(), x.bfloat16(), x.double()):
-        np.testing.assert_array_equal(doubling()(given), 2 * X)
+        np.testing.assert_array_equal(doubling(device="reference")(given), 2 * X)
     with pytest.raises(anydnn.InputError, match="the input 'x' cannot be made from this Tensor"):
-        doubling()(x.to("meta"))
+        doubling(device="reference")(x.to("meta"))
 
 
 @pytest.mark.parametrize(
@@ -67,4 +67,4 @@ def test_pytorchs_tensors_are_taken():
 )
 def test_a_wrong_input_says_what_was_expected(declared, given, message):
     with pytest.raises(anydnn.InputError, match=f"^the input 'x' .*{re.escape(message)}"):
-        doubling(**declared)(given)
+        doubling(**declared, device="reference")(given)

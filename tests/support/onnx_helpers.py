@@ -90,7 +90,7 @@ def with_gradient(model, xs, weights):
     return model
 
 
-def by_anydnn(model, feed, device="reference", **options):
+def by_anydnn(model, feed, device, **options):
     return list(anydnn.load(model, device=device, **options).run(feed).values())
 
 

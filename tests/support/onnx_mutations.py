@@ -1,6 +1,6 @@
 """Loads and runs damaged copies of good models, under a cap on time and memory.
 
-    python -m tests.support.onnx_mutations FIRST_SEED COUNT [DEVICE]
+    python -m tests.support.onnx_mutations FIRST_SEED COUNT DEVICE
 
 It prints each seed that ends in anything but a result or one of anydnn's own errors.
 """
@@ -165,7 +165,7 @@ def give_up(*_):
     raise TookTooLong
 
 
-def main(first, count, device="reference"):
+def main(first, count, device):
     faulthandler.enable()
     warnings.simplefilter("ignore")
     groups, outcomes = originals(), Counter()

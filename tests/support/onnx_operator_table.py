@@ -184,7 +184,7 @@ def types_of(key):
     def runs(type_name):
         example = retyped(key, type_name)
         try:
-            return bool(example and by_anydnn(*example))
+            return bool(example and by_anydnn(*example, "reference"))
         except anydnn.UnsupportedError:
             return False
 
@@ -219,7 +219,7 @@ def slopes(model, feed, dtype):
     ):
         return {}
     weights, found = rng.standard_normal(y.shape).astype(y.dtype), {}
-    gradients = by_anydnn(with_gradient(model, xs, weights), feed)[-len(xs) :]
+    gradients = by_anydnn(with_gradient(model, xs, weights), feed, "reference")[-len(xs) :]
     for x, gradient in zip(xs, gradients, strict=True):
         if gradient.any() and np.isfinite(feed[x]).all():
             # Along the gradient's signs, so that the terms do not cancel.

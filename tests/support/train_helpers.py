@@ -43,7 +43,7 @@ def batch_of(size, shape=(5,), seed=0):
     return draws(100 + seed)(size, *shape), np.random.default_rng(seed).integers(3, size=size)
 
 
-def load(proto, device="reference", **options):
+def load(proto, device, **options):
     return anydnn.load(proto, device=device, **options)
 
 

@@ -25,7 +25,7 @@ def fresh():
     placement._warned.clear()
 
 
-def compiled(function, device="reference", fullgraph=True, dynamic=None, **options):
+def compiled(function, device, fullgraph=True, dynamic=None, **options):
     options |= {"device": device}
     return torch.compile(
         function, backend="anydnn", fullgraph=fullgraph, dynamic=dynamic, options=options
@@ -43,8 +43,8 @@ def gradients(outputs, sources):
     return torch.autograd.grad(outputs, sources, seeds, allow_unused=True, materialize_grads=True)
 
 
-def assert_like_eager(function, *inputs, **options):
-    got, wanted = compiled(function, **options)(*inputs), function(*inputs)
+def assert_like_eager(function, device, *inputs):
+    got, wanted = compiled(function, device)(*inputs), function(*inputs)
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-5)
     sources = [x for x in inputs if x.requires_grad]
     torch.testing.assert_close(
@@ -60,8 +60,8 @@ def sampled(x, grid):
     ]
 
 
-def test_grid_sampling_and_its_gradients():
-    assert_like_eager(sampled, *leaves((2, 3, 5, 7), (2, 4, 6, 2)))
+def test_grid_sampling_and_its_gradients(device):
+    assert_like_eager(sampled, device, *leaves((2, 3, 5, 7), (2, 4, 6, 2)))
 
 
 def test_what_is_not_finite_reaches_the_same_outputs(device):
@@ -131,11 +131,11 @@ def shapes(a, b, n):
 
 
 @pytest.mark.parametrize("function", [pointwise, shapes])
-def test_operators_give_eagers_values_and_gradients(function):
-    assert_like_eager(function, *leaves((3, 4), (4,)), torch.tensor([1, 3, 1, 0]))
+def test_operators_give_eagers_values_and_gradients(function, device):
+    assert_like_eager(function, device, *leaves((3, 4), (4,)), torch.tensor([1, 3, 1, 0]))
 
 
-def test_layers_give_eagers_values_and_gradients():
+def test_layers_give_eagers_values_and_gradients(device):
     def layers(x, w, b):
         mask = torch.arange(7)[:, None] > torch.arange(7)  # The first query sees no key.
         return [
@@ -151,7 +151,7 @@ def test_layers_give_eagers_values_and_gradients():
             F.scaled_dot_product_attention(x, x, x, is_causal=True),
         ]
 
-    assert_like_eager(layers, *leaves((2, 4, 7, 6), (4, 2, 3, 3), (4,)))
+    assert_like_eager(layers, device, *leaves((2, 4, 7, 6), (4, 2, 3, 3), (4,)))
 
 
 def resnet():
@@ -217,11 +217,11 @@ def test_new_sizes_compile_nothing_once_they_are_symbolic(device, caplog):
         assert ("compiling for" in caplog.text) == (number < 2)
 
 
-def test_python_numbers_may_change_between_calls():
+def test_python_numbers_may_change_between_calls(device):
     def function(x, n, factor):
         return x[:, 1:] * n + factor
 
-    module, x = compiled(function), torch.randn(2, 3)
+    module, x = compiled(function, device), torch.randn(2, 3)
     for n, factor in [(2, 0.5), (5, 0.25), (-3, 2.0), (0, 1.0)]:
         torch.testing.assert_close(module(x, n, factor), function(x, n, factor))
 
@@ -234,9 +234,9 @@ def uploads(monkeypatch):
 
 
 @pytest.mark.parametrize("trust_versions", [False, True])
-def test_only_changed_parameters_are_uploaded(uploads, trust_versions):
+def test_only_changed_parameters_are_uploaded(uploads, trust_versions, device):
     eager = nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 7, bias=False))
-    module, x = compiled(eager, trust_versions=trust_versions), torch.randn(2, 5)
+    module, x = compiled(eager, device, trust_versions=trust_versions), torch.randn(2, 5)
     module(x).sum().backward()
     assert uploads.count((7, 6)) == 1
     uploads.clear()
@@ -248,21 +248,21 @@ def test_only_changed_parameters_are_uploaded(uploads, trust_versions):
     assert uploads == [(7, 6), (2, 5)] or uploads == [(2, 5), (7, 6)]
 
 
-def test_a_write_that_pytorch_does_not_count_is_seen():
+def test_a_write_that_pytorch_does_not_count_is_seen(device):
     eager, x = nn.Linear(5, 6), torch.randn(2, 5)
-    module, shared = compiled(eager), eager.bias.detach().numpy()
+    module, shared = compiled(eager, device), eager.bias.detach().numpy()
     module(x)
     eager.weight.data[3, 2] += 1
     shared[1] = 7
     torch.testing.assert_close(module(x), eager(x))
 
 
-def test_an_unsupported_operator_stays_in_pytorch_with_one_warning():
+def test_an_unsupported_operator_stays_in_pytorch_with_one_warning(device):
     def function(x):
         return [torch.lgamma(torch.lgamma(x.exp() + 3).T + 2).sin() * x.T]
 
     with warnings.catch_warnings(record=True, action="always") as caught:
-        assert_like_eager(function, *leaves((2, 3)))
+        assert_like_eager(function, device, *leaves((2, 3)))
     messages = sorted(str(w.message) for w in caught if "anydnn" in str(w.message))
     assert messages == [
         "anydnn leaves aten.digamma.default to PyTorch: it is not supported",
@@ -270,17 +270,17 @@ def test_an_unsupported_operator_stays_in_pytorch_with_one_warning():
     ]
 
 
-def test_sizes_from_data_and_complex_numbers_go_through_pytorch():
+def test_sizes_from_data_and_complex_numbers_go_through_pytorch(device):
     def function(x):
         return (x[x > 0] * 2).sum() + torch.fft.fft(x + 1).abs()
 
     warnings.filterwarnings("ignore", "anydnn leaves")
-    module = compiled(function)
+    module = compiled(function, device)
     for x in torch.randn(3, 8):
         torch.testing.assert_close(module(x), function(x))
 
 
-def test_results_have_eagers_strides_and_aliases():
+def test_results_have_eagers_strides_and_aliases(device):
     def function(x, image):
         x.mul_(2)
         y = x + 1
@@ -288,24 +288,24 @@ def test_results_have_eagers_strides_and_aliases():
 
     x, image = torch.randn(3, 4), torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
     ours, theirs = x.clone(), x.clone()
-    got, wanted = compiled(function)(ours, image), function(theirs, image)
+    got, wanted = compiled(function, device)(ours, image), function(theirs, image)
     for results in (got, wanted):
         results[0].add_(1)
         results[2].zero_()
     torch.testing.assert_close([ours, *got], [theirs, *wanted], check_stride=True)
 
 
-def test_hooks_on_saved_tensors_see_their_contents():
+def test_hooks_on_saved_tensors_see_their_contents(device):
     (x,) = leaves((3, 3))
     function = lambda x: ((x @ x).tanh() @ x).sum()  # noqa: E731
-    module = compiled(function)
+    module = compiled(function, device)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.double(), lambda t: t.float()):
         y = module(x)
     torch.testing.assert_close(gradients([y], [x]), gradients([function(x)], [x]))
 
 
-def test_dropout_follows_the_seed_and_its_gradient_the_mask():
-    module, x = compiled(lambda x: F.dropout(x, 0.25)), torch.ones(4000, requires_grad=True)
+def test_dropout_follows_the_seed_and_its_gradient_the_mask(device):
+    module, x = compiled(lambda x: F.dropout(x, 0.25), device), torch.ones(4000, requires_grad=True)
     torch.manual_seed(3)
     first, second = module(x), module(x)
     torch.manual_seed(3)
@@ -316,13 +316,13 @@ def test_dropout_follows_the_seed_and_its_gradient_the_mask():
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first.detach())
 
 
-def test_bert_with_dropout_leaves_nothing_to_pytorch():
+def test_bert_with_dropout_leaves_nothing_to_pytorch(device):
     module, inputs = bert(dropout=0.1)
-    assert all(x.isfinite().all() for x in step(compiled(module), inputs))
+    assert all(x.isfinite().all() for x in step(compiled(module, device), inputs))
 
 
-def test_an_index_out_of_range_is_an_error():
-    module = compiled(nn.Embedding(4, 2))
+def test_an_index_out_of_range_is_an_error(device):
+    module = compiled(nn.Embedding(4, 2), device)
     for index in (4, -1):
         with pytest.raises(anydnn.InputError, match="embedding"):
             module(torch.tensor([index]))

@@ -26,9 +26,10 @@ class Stop(Exception):
     ids=str,
 )
 @pytest.mark.parametrize("stop", [(0, 1), (0, 3), (1, 2)], ids=str)
-def test_a_resumed_fit_is_the_same_bit_for_bit(options, stop, tmp_path):
+def test_a_resumed_fit_is_the_same_bit_for_bit(options, stop, device, tmp_path):
     def trainer():
-        return Trainer(load(convnet()), optimizer=Adam(schedules.cosine(0.05, 6)), **options)
+        model = load(convnet(), device if stop == (0, 1) and "lora" in options else "reference")
+        return Trainer(model, optimizer=Adam(schedules.cosine(0.05, 6)), **options)
 
     def save_and_stop(progress):
         if (progress.epoch, progress.batch) == stop:
@@ -55,9 +56,9 @@ def test_restoring_rewinds_a_trainer_on_opencl(device, tmp_path):
     assert_weights(trainer.model.weights, wanted, 0)
 
 
-def test_format_1_still_opens():
+def test_format_1_still_opens(device):
     """The file was saved after two steps of this Trainer on this batch."""
-    restored, twin = (Trainer(load(perceptron()), optimizer=Adam(0.1)) for _ in range(2))
+    restored, twin = (Trainer(load(perceptron(), device), optimizer=Adam(0.1)) for _ in range(2))
     restored.restore(FORMAT_1)
     restored.step(*batch_of(6))
     twin.fit([batch_of(6)] * 3)
@@ -70,18 +71,18 @@ DAMAGE = {
     "not a Trainer's checkpoint": lambda path: save_file({"w": np.zeros(2)}, path),
     "truncated": lambda path: path.write_bytes(FORMAT_1.read_bytes()[:-9]),
     "cannot be read": lambda path: None,
-    "lacks 'trainer/adam m/w1'": lambda path: Trainer(load(perceptron()), optimizer=SGD()).save(
-        path
-    ),
+    "lacks 'trainer/adam m/w1'": lambda path: Trainer(
+        load(perceptron(), "reference"), optimizer=SGD()
+    ).save(path),
     r"its 'model/b2' is float32 \(1, 3\)": lambda path: Trainer(
-        load(perceptron(b2=np.ones((1, 3), "f")))
+        load(perceptron(b2=np.ones((1, 3), "f")), "reference")
     ).save(path),
 }
 
 
 @pytest.mark.parametrize(("message", "write"), DAMAGE.items(), ids=DAMAGE)
 def test_a_file_that_does_not_fit_changes_nothing(message, write, tmp_path):
-    trainer = Trainer(load(perceptron()))
+    trainer = Trainer(load(perceptron(), "reference"))
     trainer.step(*batch_of(6))
     before = trainer.model.weights
     write(tmp_path / "run.safetensors")
@@ -91,7 +92,7 @@ def test_a_file_that_does_not_fit_changes_nothing(message, write, tmp_path):
 
 
 def test_weights_that_are_not_finite_spare_the_last_checkpoint(tmp_path):
-    trainer, path = Trainer(load(perceptron())), tmp_path / "run.safetensors"
+    trainer, path = Trainer(load(perceptron(), "reference")), tmp_path / "run.safetensors"
     trainer.save(path)
     contents = path.read_bytes()
     trainer.model.write("b2", np.full(3, np.nan))
@@ -107,7 +108,7 @@ def test_a_checkpoint_from_when_other_tensors_learned_still_opens(accumulate, tm
             p = Gemm(x, w, b)  h = Tanh(p)  y = Add(h, grid)
         }"""
         weights = {"w": draws()(5, 3), "b": draws()(3), "grid": np.arange(3, dtype="f")}
-        return Trainer(load(parse(graph, **weights)), accumulate=accumulate, **options)
+        return Trainer(load(parse(graph, **weights), "reference"), accumulate=accumulate, **options)
 
     earlier, path = trainer(trainable=["w", "grid"]), tmp_path / "run.safetensors"
     for _ in range(3):

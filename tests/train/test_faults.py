@@ -223,7 +223,7 @@ def test_a_mask_of_infinities_trains_and_saves(optimizer, device, tmp_path):
     trainer = Trainer(model, optimizer=optimizer, trainable=["w2", "b2"])
     trainer.fit([(x, labels // 2 * 2)], 2, checkpoint=tmp_path / "run.safetensors")
     model.save(tmp_path / "tuned.onnx")
-    first, masked, last = load(tmp_path / "tuned.onnx").read("b2")
+    first, masked, last = load(tmp_path / "tuned.onnx", "reference").read("b2")
     assert (np.isfinite([first, last]).all(), first != 0, masked) == (True, True, -np.inf)
 
 
@@ -253,7 +253,7 @@ KINDS = {
 @pytest.mark.parametrize(("proto", "shape", "options"), KINDS.values(), ids=KINDS)
 def test_every_kind_of_program_holds_its_updates_back(proto, shape, options, device, monkeypatch):
     monkeypatch.setattr("anydnn.train.trainer.MOST_EXACT_SHAPES", 0)
-    model, twin = load(proto(), device, **options), load(proto())
+    model, twin = load(proto(), device, **options), load(proto(), "reference")
     trainer, other = (Trainer(each, steep, SGD(1e-3, 0.9)) for each in (model, twin))
     for size in (2, 3, 4):
         with pytest.raises(anydnn.InputError, match="the gradient is not finite"):

@@ -53,7 +53,7 @@ POOLED = """u = Reshape(z, maps)  s = Sigmoid(u)
 CONSTANTS = {"last": ints(-1), "column": ints(-1, 1), "maps": ints(-1, 3, 1, 1), "classes": ints(3)}
 CONSTANTS |= {"one": np.ones(1, "f"), "minus": np.array(-1, "f"), "half": np.array(0.5, "f")}
 CONSTANTS |= {"lowest": np.array(-np.inf, "f")}
-WEIGHTS = load(perceptron()).weights
+WEIGHTS = load(perceptron(), "reference").weights
 
 
 def ending_in(end, **weights):
@@ -107,7 +107,7 @@ def test_the_mean_of_two_softmaxes_has_the_loss_of_its_probabilities(each_device
 def test_other_outputs_are_logits(end):
     (x, labels), proto = batch_of(6), ending_in(end)
     wanted = cross_entropy(by_onnxruntime(proto, {"x": x})[0], labels)
-    assert float(Trainer(load(proto)).step(x, labels)) == pytest.approx(wanted, 1e-5)
+    assert float(Trainer(load(proto, "reference")).step(x, labels)) == pytest.approx(wanted, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_probabilities_with_no_logits_are_refused(end, loss, message):
     x, labels = batch_of(6)
     targets = labels if loss == "cross_entropy" else np.eye(3, dtype="f")[labels]
     with pytest.raises(anydnn.ModelError, match=message):
-        Trainer(load(ending_in(end)), loss).step(x, targets)
+        Trainer(load(ending_in(end), "reference"), loss).step(x, targets)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_network_may_spell_its_softmax(end, device):
 
 @pytest.mark.parametrize("end", [*SOFTMAXES.values(), *SIGMOIDS.values()])
 def test_a_head_is_replaced_behind_any_of_them(end, tmp_path):
-    model, (x, labels) = load(ending_in(end)), batch_of(6)
+    model, (x, labels) = load(ending_in(end), "reference"), batch_of(6)
     model.replace_head(8)
     assert model.outputs[0].shape == ("N", 8)
     assert_saved_file_agrees(model, tmp_path / "new.onnx", {"x": x})
@@ -163,7 +163,7 @@ def test_a_head_is_replaced_behind_any_of_them(end, tmp_path):
 )
 def test_features_are_no_head(end):
     with pytest.raises(anydnn.ModelError, match="add_head"):
-        load(ending_in(end)).replace_head(8)
+        load(ending_in(end), "reference").replace_head(8)
 
 
 @pytest.mark.parametrize("edit", ["replace_head", "add_head"])
@@ -177,13 +177,13 @@ def test_the_old_labels_go_with_the_old_head(edit, device, tmp_path):
     assert "labels" in model.metadata
     getattr(model, edit)(3)
     model.save(tmp_path / "new.onnx")
-    assert load(tmp_path / "new.onnx").metadata == {"author": "me"}
+    assert load(tmp_path / "new.onnx", "reference").metadata == {"author": "me"}
 
 
 def test_a_config_beside_the_source_does_not_name_a_new_head(tmp_path):
     onnx.save(perceptron(), tmp_path / "model.onnx")
     (tmp_path / "config.json").write_text(json.dumps({"id2label": dict(enumerate("abc"))}))
-    model = load(tmp_path / "model.onnx")
+    model = load(tmp_path / "model.onnx", "reference")
     assert labels_of(model)[0] == ["a", "b", "c"]
     model.replace_head(3)
     assert labels_of(model)[0] == []

@@ -36,7 +36,7 @@ def test_constants_are_told_from_weights():
         i = Add(h, mask)  j = Mul(i, keep)  k = Concat<axis = 0>(token, j)
         l = MatMul(k, last)  y = Add(l, last_bias)
     }"""
-    model = load(parse(graph, **learnable, **constants))
+    model = load(parse(graph, **learnable, **constants), "reference")
     assert Trainer(model).weights == list(learnable)
     assert Trainer(model, trainable=["last*", "offset"]).weights == ["last", "last_bias", "offset"]
 
@@ -45,18 +45,21 @@ def test_weights_are_found_through_functions():
     graph = """g (float[N, 5] x) => (float[N, 3] y) { y = local.layer(x, w, b) }
     <domain: "local", opset_import: ["" : 21]>
     layer (x, weight, bias) => (y) { p = MatMul(x, weight)  y = Add(p, bias) }"""
-    assert Trainer(load(parse(graph, w=draws()(5, 3), b=draws()(3)))).weights == ["w", "b"]
+    assert Trainer(load(parse(graph, w=draws()(5, 3), b=draws()(3)), "reference")).weights == [
+        "w",
+        "b",
+    ]
 
 
 def test_a_model_with_nothing_to_learn_is_refused():
     graph = "g (float[N, 5] x) => (float[N, 5] y) { y = Sub(x, mean) }"
     with pytest.raises(anydnn.ModelError, match="no learnable weights"):
-        Trainer(load(parse(graph, mean=draws()(5))))
+        Trainer(load(parse(graph, mean=draws()(5)), "reference"))
 
 
 def test_weights_in_constant_nodes_learn(tmp_path):
     proto, batch = with_constant_nodes(perceptron()), batch_of(6)
-    model, twin = load(proto), load(perceptron())
+    model, twin = load(proto, "reference"), load(perceptron(), "reference")
     for subject in (model, twin):
         Trainer(subject).step(*batch)
     assert_weights(model.weights, twin.weights)
@@ -64,13 +67,15 @@ def test_weights_in_constant_nodes_learn(tmp_path):
 
 
 @pytest.mark.parametrize("is_copied", [False, True])
-def test_a_tied_embedding_gets_both_gradients(is_copied, tmp_path):
+def test_a_tied_embedding_gets_both_gradients(is_copied, tmp_path, device):
     table, ids, labels = draws()(11, 6), ints(3, 7, 3), ints(0, 3, 10)
     tie = "" if is_copied else "head = Transpose(table)"
     graph = f"""g (int64[N] ids) => (float[N, 11] y) {{
         {tie}  h = Gather(table, ids)  y = MatMul(h, head)
     }}"""
-    model = load(parse(graph, table=table, **({"head": table.T.copy()} if is_copied else {})))
+    model = load(
+        parse(graph, table=table, **({"head": table.T.copy()} if is_copied else {})), device
+    )
     Trainer(model, optimizer=SGD(1.0)).step(ids, labels)
     z = np.exp(table[ids].astype(np.float64) @ table.T)
     dz = (z / z.sum(1, keepdims=True) - np.eye(11)[labels]) / 3
@@ -80,10 +85,10 @@ def test_a_tied_embedding_gets_both_gradients(is_copied, tmp_path):
     assert_saved_file_agrees(model, tmp_path / "tuned.onnx", {"ids": ids})
 
 
-def test_ones_and_zeros_that_an_exporter_merged_learn_apart(tmp_path):
+def test_ones_and_zeros_that_an_exporter_merged_learn_apart(tmp_path, device):
     def normalising(aliases, operands, **weights):
         nodes = f"{aliases} y = BatchNormalization(x, {operands})"
-        return load(parse(f"g (float[N, 3] x) => (float[N, 3] y) {{ {nodes} }}", **weights))
+        return load(parse(f"g (float[N, 3] x) => (float[N, 3] y) {{ {nodes} }}", **weights), device)
 
     ones, zeros, batch = np.ones(3, "f"), np.zeros(3, "f"), batch_of(6, (3,))
     model = normalising("v = Identity(s)", "s, b, b, v", s=ones, b=zeros)
@@ -95,8 +100,8 @@ def test_ones_and_zeros_that_an_exporter_merged_learn_apart(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["Identity(z)", "Softmax(z)"])
-def test_a_replaced_head_learns_other_classes(end, tmp_path):
-    model, (x, _) = load(perceptron(end=end)), batch_of(6)
+def test_a_replaced_head_learns_other_classes(end, tmp_path, device):
+    model, (x, _) = load(perceptron(end=end), device), batch_of(6)
     stale = Trainer(model)
     stale.step(*batch_of(6))
     first_layer = model.read("w1")
@@ -117,7 +122,7 @@ def test_an_encoder_gets_a_head(pooling, opset, tmp_path):
         h = Gather(table, ids)  states = Tanh(h)
     }"""
     table, ids = draws()(11, 6), np.array([[1, 2, 3, 4], [5, 6, 0, 0]])
-    model = load(parse(graph, opset, table=table))
+    model = load(parse(graph, opset, table=table), "reference")
     feed = {"ids": ids, "attention_mask": np.sign(ids)}
     with pytest.raises(anydnn.ModelError, match="add_head"):
         model.replace_head(3)
@@ -132,8 +137,8 @@ def test_an_encoder_gets_a_head(pooling, opset, tmp_path):
     assert_saved_file_agrees(model, tmp_path / "tuned.onnx", feed)
 
 
-def test_lora_starts_as_a_projection_of_the_gradient():
-    model, batch = load(perceptron()), batch_of(6)
+def test_lora_starts_as_a_projection_of_the_gradient(device):
+    model, batch = load(perceptron(), device), batch_of(6)
     start, trainer = model.weights, Trainer(model, optimizer=SGD(1.0), lora=2)
     left1, _, _, right2 = (model.read(name).astype(np.float64) for name in trainer.weights)
     loss, grads = perceptron_gradients(start, *batch)
@@ -143,8 +148,8 @@ def test_lora_starts_as_a_projection_of_the_gradient():
     assert_weights(model.weights, start | merged)
 
 
-def test_lora_is_merged_into_the_saved_graph(tmp_path):
-    model, (x, labels), path = load(convnet()), batch_of(6, IMAGE), tmp_path / "tuned.onnx"
+def test_lora_is_merged_into_the_saved_graph(tmp_path, device):
+    model, (x, labels), path = load(convnet(), device), batch_of(6, IMAGE), tmp_path / "tuned.onnx"
     model.replace_head(4)
     start = model.weights
     trainer = Trainer(model, optimizer=Adam(0.05), lora=2, batch_norm="frozen")
@@ -162,11 +167,15 @@ def for_one_sample(middle):
     graph = f"""g (float[1, 5] x) => (float[1, 3] y) {{
         p = MatMul(x, w1)  {middle}  q = Add(m, b1)  h = Tanh(q)  y = Gemm<transB = 1>(h, w2, b2)
     }}"""
-    return load(parse(graph, **load(perceptron()).weights, row=ints(1, 7), first=ints(0)))
+    weights = load(perceptron(), "reference").weights
+    return load(parse(graph, **weights, row=ints(1, 7), first=ints(0)), "reference")
 
 
 def assert_trains_as_with_a_named_batch(model):
-    twin, batches = load(perceptron()), [batch_of(1), batch_of(6), batch_of(4), batch_of(1)]
+    twin, batches = (
+        load(perceptron(), "reference"),
+        [batch_of(1), batch_of(6), batch_of(4), batch_of(1)],
+    )
     ours, theirs = (
         Trainer(m, optimizer=SGD(0.1, 0.9)).fit(batches, validation=batches) for m in (model, twin)
     )

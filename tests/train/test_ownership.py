@@ -122,11 +122,11 @@ def test_a_trainer_that_was_written_to_is_still_freed(device):
 def test_a_new_head_keeps_what_adapters_learned(device):
     model = load(perceptron(), device)
     Trainer(model, optimizer=SGD(1.0), lora=2).step(*BATCH)
-    twin = load(perceptron())
+    twin = load(perceptron(), device)
     Trainer(twin, optimizer=SGD(1.0), lora=2).step(*BATCH)
     model.replace_head(4)
     np.testing.assert_allclose(model.read("w1"), twin.read("w1"), 1e-5, 1e-6)
-    assert (model.read("w1") != load(perceptron()).read("w1")).any()
+    assert (model.read("w1") != load(perceptron(), device).read("w1")).any()
 
 
 def tied(device):

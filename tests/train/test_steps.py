@@ -47,7 +47,7 @@ def by_adam(lr, betas=(0.9, 0.999), eps=1e-8, decay=0.0, decoupled=0.0):
 
 
 def trained_by_hand(update, batches, clip_norm=np.inf):
-    weights, losses = load(perceptron()).weights, []
+    weights, losses = load(perceptron(), "reference").weights, []
     states = {name: {} for name in weights}
     for t, batch in enumerate(batches, 1):
         loss, grads = perceptron_gradients(weights, *batch)
@@ -74,7 +74,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize(("optimizer", "update"), OPTIMIZERS.values(), ids=OPTIMIZERS)
 def test_optimizers_follow_their_formulas(optimizer, update):
-    model, batches = load(perceptron()), [batch_of(6, seed=n) for n in range(5)]
+    model, batches = load(perceptron(), "reference"), [batch_of(6, seed=n) for n in range(5)]
     trainer = Trainer(model, optimizer=optimizer)
     losses = [float(trainer.step({"x": x}, labels)) for x, labels in batches]
     weights, wanted = trained_by_hand(update, batches)
@@ -101,7 +101,7 @@ def test_ever_changing_batches_stop_compiling(device, monkeypatch):
     trainer = Trainer(model, optimizer=SGD(0.1), trainable="b2")
     for batch in batches:
         trainer.step(*batch)
-    twin = load(perceptron())
+    twin = load(perceptron(), "reference")
     Trainer(twin, optimizer=SGD(0.1), trainable="b2").fit(batches)
     assert_weights(model.weights, twin.weights)
     assert trainer.stats.compilations < len(batches)
@@ -109,7 +109,7 @@ def test_ever_changing_batches_stop_compiling(device, monkeypatch):
 
 @pytest.mark.parametrize("clip_norm", [0.1, 100.0])
 def test_clipping_by_norm(clip_norm):
-    model, batches = load(perceptron()), [batch_of(6, seed=n) for n in range(3)]
+    model, batches = load(perceptron(), "reference"), [batch_of(6, seed=n) for n in range(3)]
     Trainer(model, optimizer=SGD(0.5), clip_norm=clip_norm).fit(batches)
     assert_weights(model.weights, trained_by_hand(by_sgd(0.5), batches, clip_norm)[0])
 
@@ -132,7 +132,7 @@ def test_weight_decay_spares_what_the_loss_does_not_reach(accumulate):
     graph = (
         "g (float[N, 5] x) => (float[N, 3] y, float[N, 3] z) { y = MatMul(x, a) z = MatMul(x, b) }"
     )
-    model = load(parse(graph, a=draws()(5, 3), b=draws(1)(5, 3)))
+    model = load(parse(graph, a=draws()(5, 3), b=draws(1)(5, 3)), "reference")
     Trainer(model, optimizer=AdamW(0.1), accumulate=accumulate).fit([batch_of(4)] * 2)
     assert error(model.read("a"), draws()(5, 3)) > 0.01
     np.testing.assert_array_equal(model.read("b"), draws(1)(5, 3))
@@ -140,7 +140,7 @@ def test_weight_decay_spares_what_the_loss_does_not_reach(accumulate):
 
 @pytest.mark.parametrize("size", [1, 3, 33])
 def test_batch_norm_trains_with_running_averages(size):
-    model, (x, labels) = load(convnet()), batch_of(size, IMAGE)
+    model, (x, labels) = load(convnet(), "reference"), batch_of(size, IMAGE)
     w = model.weights
     c = convolve(x, w["w"], (1, 1), [(1, 1), (1, 1)], (1, 1), 1).transpose(0, 2, 3, 1)
     mean, variance = c.mean((0, 1, 2)), c.var((0, 1, 2))
@@ -158,7 +158,7 @@ def test_batch_norm_trains_with_running_averages(size):
 
 
 def test_frozen_batch_norm_keeps_its_statistics_and_learns_its_scale():
-    model, (x, labels) = load(convnet()), batch_of(4, IMAGE)
+    model, (x, labels) = load(convnet(), "reference"), batch_of(4, IMAGE)
     before = model.weights
     loss = Trainer(model, batch_norm="frozen").step(x, labels)
     assert float(loss) == pytest.approx(
@@ -181,7 +181,11 @@ def test_one_sample_of_one_place_is_normalised_by_the_running_averages(device):
     ("precision", "tolerance"), [(None, 1e-4), ("bfloat16", 5e-2), ("float16", 1e-2)]
 )
 def test_a_convnet_on_opencl_changes_as_on_the_reference(device, precision, tolerance, tmp_path):
-    model, twin, start = load(convnet(), device), load(convnet()), load(convnet()).weights
+    model, twin, start = (
+        load(convnet(), device),
+        load(convnet(), "reference"),
+        load(convnet(), "reference").weights,
+    )
     batches = [batch_of(8, IMAGE, seed) for seed in range(3)]
     Trainer(model, optimizer=SGD(0.1, 0.9), precision=precision).fit(batches)
     Trainer(twin, optimizer=SGD(0.1, 0.9)).fit(batches)
@@ -192,7 +196,10 @@ def test_a_convnet_on_opencl_changes_as_on_the_reference(device, precision, tole
 
 
 def half_model(weights):
-    return load(parse("g (float16[N, 5] x) => (float16[N, 3] y) { y = MatMul(x, w) }", w=weights))
+    return load(
+        parse("g (float16[N, 5] x) => (float16[N, 3] y) { y = MatMul(x, w) }", w=weights),
+        "reference",
+    )
 
 
 def test_float16_weights_gather_changes_too_small_for_them():
@@ -218,7 +225,7 @@ def test_the_loss_scale_keeps_tiny_gradients_and_backs_off_from_overflow():
         graph = """g (float[N, 5] x) => (float[N, 3] y) {
             h = Cast<to = 10>(x)  p = MatMul(h, w)  y = Cast<to = 1>(p)
         }"""
-        model = load(parse(graph, w=np.zeros((5, 3), np.float16)))
+        model = load(parse(graph, w=np.zeros((5, 3), np.float16)), "reference")
         trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]) * slope, SGD(lr))
         while True:
             trainer.step(np.ones((1, 5), np.float32))
@@ -277,7 +284,7 @@ def test_losses_against_formulas():
 def test_a_final_activation_is_not_applied_twice(end, loss):
     x, labels = batch_of(6)
     targets = labels if end == "Softmax" else np.eye(3)[labels]
-    models = [load(perceptron(end=f"{last}(z)")) for last in (end, "Identity")]
+    models = [load(perceptron(end=f"{last}(z)"), "reference") for last in (end, "Identity")]
     losses = [float(Trainer(model, loss).step(x, targets)) for model in models]
     assert losses[0] == losses[1]
 
@@ -286,7 +293,7 @@ def test_a_custom_loss_takes_a_dict_of_targets():
     def weighted(outputs, targets):
         return ops.mean(targets["weights"] * (outputs["y"] - targets["values"]) ** 2)
 
-    model, (x, _) = load(perceptron()), batch_of(6)
+    model, (x, _) = load(perceptron(), "reference"), batch_of(6)
     values, weights = draws()(6, 3), np.arange(3.0)
     wanted = (weights * (model(x) - values) ** 2).mean()
     loss = Trainer(model, weighted).step(x, {"values": values, "weights": weights})
@@ -307,7 +314,7 @@ def test_a_network_learns_its_free_variables_and_keeps_its_own_updates():
     assert (trainer.weights, network.read("runs")) == (["w"], 1)
 
 
-def dropping(kind, device="reference"):
+def dropping(kind, device):
     ones = np.ones((1, 4000), np.float32)
     if kind == "model":
         graph = "g (float[N, 1] x) => (float[N, 4000] y) { p = MatMul(x, w) y = Dropout(p, rate) }"
@@ -319,7 +326,7 @@ def dropping(kind, device="reference"):
 
 @pytest.mark.parametrize("kind", ["model", "network"])
 def test_dropout_acts_in_steps_alone_and_follows_the_seed(kind, device):
-    def masks(device="reference", **options):
+    def masks(device, **options):
         model, history = dropping(kind, device), [1.0]
         trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]), SGD(0.75), **options)
         for _ in range(2):
@@ -328,13 +335,13 @@ def test_dropout_acts_in_steps_alone_and_follows_the_seed(kind, device):
         np.testing.assert_array_equal(model.run({"x": [[1.0]]})["y"], history[-1])
         return np.round([1 - history[1], history[1] - history[2]], 4)
 
-    first, second = masks()
+    first, second = masks("reference")
     assert set(np.unique(first)) == {0, 1}
     assert first.mean() == pytest.approx(0.75, abs=0.03)
     assert (first * second).mean() == pytest.approx(0.75**2, abs=0.03)
     np.testing.assert_array_equal(masks(device), [first, second])
-    assert (masks(seed=1)[0] != first).any()
-    np.testing.assert_array_equal(masks(dropout=False), 0.75)
+    assert (masks("reference", seed=1)[0] != first).any()
+    np.testing.assert_array_equal(masks("reference", dropout=False), 0.75)
 
 
 def test_schedules():
@@ -347,7 +354,7 @@ def test_schedules():
 
 
 def test_fit_records_each_epoch():
-    model, batches = load(perceptron()), [batch_of(6), batch_of(2, seed=1)]
+    model, batches = load(perceptron(), "reference"), [batch_of(6), batch_of(2, seed=1)]
     x, labels = batch_of(9, seed=2)
     validation = [(x[:7], labels[:7]), (x[7:], labels[7:])]
     history = Trainer(model, optimizer=SGD(0.1)).fit(batches, 2, validation=validation)
@@ -364,7 +371,7 @@ def test_fit_records_each_epoch():
 
 
 def test_trainers_share_a_model_and_take_their_state_with_them(device):
-    model, twin, batch = load(perceptron(), device), load(perceptron()), batch_of(6)
+    model, twin, batch = load(perceptron(), device), load(perceptron(), "reference"), batch_of(6)
     for subject in (model, twin):
         trainers = [Trainer(subject, optimizer=Adam(0.1), trainable=p) for p in ("b2", "b?")]
         for trainer in trainers * 2:
@@ -400,7 +407,7 @@ WRONG = {
 
 @pytest.mark.parametrize(("message", "call"), WRONG.items(), ids=WRONG)
 def test_a_wrong_call_says_why_and_changes_nothing(message, call):
-    model = load(perceptron())
+    model = load(perceptron(), "reference")
     with pytest.raises(anydnn.Error, match=message):
         call(model)
-    assert_weights(model.weights, load(perceptron()).weights, 0)
+    assert_weights(model.weights, load(perceptron(), "reference").weights, 0)

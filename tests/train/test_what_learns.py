@@ -24,7 +24,10 @@ from tests.support.train_helpers import (
 @pytest.mark.parametrize("inlined", [None, ("w", "mean", "head")], ids=["all", "some"])
 @pytest.mark.parametrize("edit", ["replace_head", "add_head"])
 def test_every_layer_in_constant_nodes_learns_under_a_new_head(inlined, edit, device, tmp_path):
-    model, twin = load(with_constant_nodes(convnet(), inlined), device), load(convnet())
+    model, twin = (
+        load(with_constant_nodes(convnet(), inlined), device),
+        load(convnet(), "reference"),
+    )
     x, labels = batch_of(6, (3, 6, 5))
     start = twin.weights
     for subject in (model, twin):
@@ -42,7 +45,7 @@ def subgraph(text, **weights):
 
 def perceptron_within(place):
     """The first layer lies in a branch, a loop or a function, and its weights with it."""
-    weights = load(perceptron()).weights
+    weights = load(perceptron(), "reference").weights
     inner = {name: weights.pop(name) for name in ("w1", "b1")}
     layer = "p = MatMul(x, w1)  r = Add(p, b1)"
     graph = """g (float[N, 5] x) => (float[N, 3] y) {{
@@ -75,10 +78,13 @@ def perceptron_within(place):
 @pytest.mark.parametrize("place", ["If", "Loop", "function"])
 def test_weights_inside_subgraphs_learn(place, device, tmp_path):
     model, (x, labels) = load(perceptron_within(place), device), batch_of(6)
-    start = load(perceptron()).weights
+    start = load(perceptron(), "reference").weights
     Trainer(model, optimizer=SGD(1.0)).step(x, labels)
     grads = perceptron_gradients(start, x, labels)[1]
-    twin = load(perceptron(**{name: (w - grads[name]).astype("f") for name, w in start.items()}))
+    twin = load(
+        perceptron(**{name: (w - grads[name]).astype("f") for name, w in start.items()}),
+        "reference",
+    )
     np.testing.assert_allclose(model(x), twin(x), 1e-4, 1e-4)
     assert_saved_file_agrees(model, tmp_path / "tuned.onnx", {"x": x})
 
@@ -110,7 +116,10 @@ def test_formulas_are_told_from_noise_with_no_help_from_the_exporter(name, dtype
     }}"""
     w, noise = draws()(5, 8).astype(dtype), draws()(*buffer.shape, scale=0.02)
     for tensor, learning in ((buffer, ["w"]), (noise, ["w", "t"]), (1 + noise, ["w", "t"])):
-        assert Trainer(load(parse(graph, w=w, t=tensor.astype(dtype)))).weights == learning
+        assert (
+            Trainer(load(parse(graph, w=w, t=tensor.astype(dtype)), "reference")).weights
+            == learning
+        )
 
 
 def test_rotary_rates_stay_and_a_sine_layer_learns(device):
@@ -129,7 +138,7 @@ def test_rotary_rates_stay_and_a_sine_layer_learns(device):
 def test_a_number_added_after_a_pointwise_convolution_is_no_bias():
     graph = "g (float[N, 3, 4, 5] x) => (float[N, 2, 4, 5] y) { c = Conv(x, w)  y = Add(c, three) }"
     proto = parse(graph, w=draws()(2, 3, 1, 1), three=np.array([3], "f"))
-    assert Trainer(load(proto)).weights == ["w"]
+    assert Trainer(load(proto, "reference")).weights == ["w"]
 
 
 def quantised(path, form):
@@ -163,7 +172,7 @@ def test_a_quantised_model_says_that_only_a_new_head_learns(device, tmp_path):
 
 
 def test_scales_and_what_lies_before_a_quantiser_do_not_learn(tmp_path):
-    trainer = Trainer(load(quantised(tmp_path / "m.onnx", "dynamic")))
+    trainer = Trainer(load(quantised(tmp_path / "m.onnx", "dynamic"), "reference"))
     assert trainer.weights == ["b2"]
     assert "they are quantised: 2 tensors" in trainer.summary
     assert "quantisers after them: 1 tensor ('b1')" in trainer.summary

@@ -195,7 +195,7 @@ def draws(family, seeds):
 def test_on_the_reference_device(family):
     for seed, ((model, feed), expected) in draws(family, range(DRAWS)).items():
         print(f"seed {seed}: {model.graph.node[0]}")
-        assert_same(by_anydnn(model, feed), expected, tolerance=2e-5)
+        assert_same(by_anydnn(model, feed, "reference"), expected, tolerance=2e-5)
 
 
 @pytest.mark.parametrize("count", [6, pytest.param(DRAWS, marks=pytest.mark.large)])

@@ -40,7 +40,7 @@ def test_a_clip_of_zero_clips_nothing(device):
 
 def test_a_negative_clip_is_refused():
     with pytest.raises(anydnn.ModelError, match="clip must be positive"):
-        by_anydnn(*recurrent("GRU", 3, clip=-1.0))
+        by_anydnn(*recurrent("GRU", 3, clip=-1.0), "reference")
 
 
 def causal(queries, keys, past=0, mask=None):
@@ -80,7 +80,7 @@ def grouped(**attributes):
 
 @pytest.mark.parametrize("attribute", [{"local_window_size": 0}, {"softcap": -1.0}], ids=str)
 def test_settings_of_grouped_attention_that_mean_none(attribute):
-    assert_same(by_anydnn(*grouped(**attribute)), by_onnxruntime(*grouped()))
+    assert_same(by_anydnn(*grouped(**attribute), "reference"), by_onnxruntime(*grouped()))
 
 
 def with_no_axes(case):

@@ -62,7 +62,7 @@ def test_every_version_against_onnxruntime():
                     example = table.rebuilt(model, feed, schema)
                     if (expected := attempt(by_onnxruntime, *example)) is not None:
                         left -= 1
-                        if not agree(by_anydnn(*example), expected, 1e-3):
+                        if not agree(by_anydnn(*example, "reference"), expected, 1e-3):
                             wrong.append((key[1], schema.since_version, model.graph.name))
             compared += left < PER_VERSION
     print(f"{compared} of {sum(map(len, table.schemas().values()))} versions were compared")
@@ -83,7 +83,7 @@ def test_every_type_agrees_with_an_oracle():
             if not (example := table.retyped(key, name)):
                 continue
             try:
-                actual = by_anydnn(*example)
+                actual = by_anydnn(*example, "reference")
             except anydnn.UnsupportedError:
                 assert name not in table.PLAIN
                 continue
@@ -149,4 +149,6 @@ def test_symbolic_sizes_on_opencl(key, device):
         # As if it had seen other sizes.
         model.runner.programs.family().changing.update(dim.dim_param for dim in dims)
         tolerance = 2e-2 if any(x.dtype.itemsize == 2 for x in feed.values()) else 1e-4
-        assert agree(list(model.run(feed).values()), by_anydnn(original, feed), tolerance)
+        assert agree(
+            list(model.run(feed).values()), by_anydnn(original, feed, "reference"), tolerance
+        )

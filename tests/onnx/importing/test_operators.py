@@ -21,7 +21,7 @@ from tests.support.onnx_helpers import (
 
 @pytest.mark.parametrize("case", CASES)
 def test_on_the_reference_device(case):
-    assert_same(by_anydnn(*CASES[case]), by_onnxruntime(*CASES[case]))
+    assert_same(by_anydnn(*CASES[case], "reference"), by_onnxruntime(*CASES[case]))
 
 
 @pytest.mark.peers
@@ -36,38 +36,40 @@ def test_each_of_onnxruntimes_operators_has_a_case():
     assert untested == {"DynamicQuantizeLSTM"}  # It has the next test.
 
 
-def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights():
+def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights(device):
     # Seven bits, because onnxruntime's products of eight saturate on some processors.
     weights, recurrence = codes(1, 4, 24, dtype=np.int8) // 2, codes(1, 6, 24, dtype=np.int8) // 2
     x, scales, zero = noise(5, 3, 4), np.abs(noise(2, 1, 24)) / 100, np.zeros((1, 24), np.int8)
     inputs = x, weights, recurrence, *[None] * 5, scales[0], zero, scales[1], zero
     quantized = microsoft("DynamicQuantizeLSTM", *inputs, outputs=3, hidden_size=6)
     decoded = [(w * s).swapaxes(1, 2) for w, s in zip((weights, recurrence), scales, strict=True)]
-    actual = by_anydnn(*quantized)
+    actual = by_anydnn(*quantized, device)
     assert_same(actual, by_onnxruntime(*one_node("LSTM", [x, *decoded], 3, hidden_size=6)))
     assert_same(actual, by_onnxruntime(*quantized), tolerance=0.01)  # it rounds x and h to 8 bits
 
 
 @pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 @pytest.mark.parametrize("length", [-1, 6])
-def test_a_length_outside_the_time_axis_is_an_error(operator, gates, length):
+def test_a_length_outside_the_time_axis_is_an_error(operator, gates, length, device):
     operands = noise(5, 2, 4), noise(1, gates * 6, 4), noise(1, gates * 6, 6)
     model = one_node(operator, [*operands, None, np.int32([5, length])], hidden_size=6)
     with pytest.raises(anydnn.InputError, match=f"{operator} 'node'.*exceeds the time axis"):
-        by_anydnn(*model)
+        by_anydnn(*model, device)
 
 
-def test_packed_inputs_of_attention_mean_the_same_as_separate_ones():
+def test_packed_inputs_of_attention_mean_the_same_as_separate_ones(device):
     packed = noise(2, 5, 3, 3, 4)
     query, key, value = np.moveaxis(packed, 3, 0).reshape(3, 2, 5, 12)
     expected = by_onnxruntime(*microsoft("MultiHeadAttention", query, key, value, num_heads=3))
     for inputs in ([packed], [query, packed[:, :, :, 1:]]):
-        assert_same(by_anydnn(*microsoft("MultiHeadAttention", *inputs, num_heads=3)), expected)
+        assert_same(
+            by_anydnn(*microsoft("MultiHeadAttention", *inputs, num_heads=3), device), expected
+        )
 
 
-def test_batch_norm_before_opset_14_also_gives_the_batch_statistics():
+def test_batch_norm_before_opset_14_also_gives_the_batch_statistics(device):
     x = noise(4, 3, 5)
-    actual = by_anydnn(*one_node("BatchNormalization", [x, *abs(noise(4, 3))], 5, opset=9))
+    actual = by_anydnn(*one_node("BatchNormalization", [x, *abs(noise(4, 3))], 5, opset=9), device)
     assert_same(actual[3:], [x.mean((0, 2)), x.var((0, 2))])
 
 
@@ -89,7 +91,7 @@ def test_gguf_formats(on_opencl, device):
     for name, mine, theirs in zip(formats, actual, by_onnx_reference(*model), strict=True):
         np.testing.assert_allclose(mine, theirs, 1e-5, 1e-37, err_msg=name)
     with pytest.raises(anydnn.UnsupportedError, match="got 'gguf:iq2_xs'"):
-        by_anydnn(*packed_blocks("gguf:iq2_xs"))
+        by_anydnn(*packed_blocks("gguf:iq2_xs"), "reference")
 
 
 def test_gradient_at_other_values_than_the_graph_has(device):

@@ -343,7 +343,7 @@ def test_a_fine_ratio_of_lengths_gives_the_length_that_was_meant():
         case = one_node(
             "Resize", [normal(16001), np.float32([new / 16001])], opset=10, constant=[1]
         )
-        assert by_onnxruntime(*case)[0].size <= by_anydnn(*case)[0].size == new
+        assert by_onnxruntime(*case)[0].size <= by_anydnn(*case, "reference")[0].size == new
 
 
 def test_a_range_of_floats_is_as_long_as_onnxruntimes(device):

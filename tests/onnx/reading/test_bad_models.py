@@ -43,14 +43,14 @@ BAD_FILES = {
 def test_a_file_that_is_no_model(cause, tmp_path):
     (path := tmp_path / "model.onnx").write_bytes(BAD_FILES[cause])
     with pytest.raises(anydnn.ModelError, match=f"model.onnx .*{cause}"):
-        load(path)
+        load(path, "reference")
 
 
 def test_a_source_that_does_not_exist(tmp_path):
     with pytest.raises(anydnn.ModelError, match="cannot be read: No such file"):
-        load(tmp_path / "absent.onnx")
+        load(tmp_path / "absent.onnx", "reference")
     with pytest.raises(anydnn.InputError, match="must have the form hf://owner/repo/path"):
-        load("hf://owner/repo")
+        load("hf://owner/repo", "reference")
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_source_that_does_not_exist(tmp_path):
 )
 def test_a_graph_that_contradicts_itself(nodes, message):
     with pytest.raises(anydnn.ModelError, match=message):
-        load(parse(f"g (float[2] x) => (float[2] y) {{ {nodes} }}"))
+        load(parse(f"g (float[2] x) => (float[2] y) {{ {nodes} }}"), "reference")
 
 
 @pytest.mark.parametrize("dims", [[40, 31], [-40, -30], [2**40, 2**40]])
@@ -81,7 +81,7 @@ def test_weights_that_contradict_their_shape(dims):
     proto = layer()
     proto.graph.initializer[0].dims[:] = dims
     with pytest.raises(anydnn.ModelError, match=r"the tensor 'w': .*shape"):
-        load(proto)
+        load(proto, "reference")
 
 
 def test_external_data_that_cannot_be_used(tmp_path):
@@ -102,9 +102,9 @@ def test_external_data_that_cannot_be_used(tmp_path):
         (folder / "loop.bin").symlink_to("loop.bin")
         (folder / "link.bin").symlink_to(tmp_path / "private.bin")
         with pytest.raises(anydnn.ModelError, match=cause):
-            load(path := with_external_data(folder, location))
+            load(path := with_external_data(folder, location), "reference")
     with pytest.raises(anydnn.ModelError, match="load the model by its path"):
-        load(path.read_bytes())
+        load(path.read_bytes(), "reference")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_external_data_that_cannot_be_used(tmp_path):
 def test_a_node_that_does_not_fit_is_named(node, message):
     proto = parse(f"g (float[2, 3] x) => (float[] y) {{ [one] y = {node} }}", i=ints([1], [0]))
     with pytest.raises(anydnn.ModelError, match=message):
-        load(proto)(normal(2, 3))
+        load(proto, "reference")(normal(2, 3))
 
 
 def test_nothing_is_unpickled(tmp_path):
@@ -131,7 +131,7 @@ def test_nothing_is_unpickled(tmp_path):
 
     for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
         with pytest.raises(anydnn.ModelError, match="not an ONNX model"):
-            load(pickle.dumps(Trap(), protocol))
+            load(pickle.dumps(Trap(), protocol), "reference")
     assert list(tmp_path.iterdir()) == []
 
 
@@ -214,7 +214,7 @@ def test_a_model_beyond_a_limit(limit):
     cause, nodes = EXCESSIVE[limit]
     proto = parse(f"g (float[2] x) => (float[] y) {{ {nodes} }}", **CONSTANTS)
     with pytest.raises(anydnn.ModelError, match=cause):
-        load(proto)([1, 2])
+        load(proto, "reference")([1, 2])
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def test_a_bad_sparse_initializer(shape, places, cause):
     sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(ints(*places)), shape)
     proto.graph.sparse_initializer.append(sparse)
     with pytest.raises(anydnn.ModelError, match=cause):
-        load(proto)
+        load(proto, "reference")
 
 
 def test_the_manual_states_every_limit():
@@ -262,7 +262,7 @@ def test_no_name_reaches_kernel_source_or_a_path(device, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
 def test_damaged_files_raise_only_anydnn_errors():
     first, count = os.environ.get("ANYDNN_MUTATIONS", "0,500").split(",")
-    command = [sys.executable, "-m", "tests.support.onnx_mutations", first, count]
+    command = [sys.executable, "-m", "tests.support.onnx_mutations", first, count, "reference"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     print(result.stdout)
     assert result.returncode == 0, result.stderr

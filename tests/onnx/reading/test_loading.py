@@ -10,22 +10,19 @@ from onnx import helper, numpy_helper
 import anydnn
 from tests.support.external_data import WEIGHTS, X, layer, with_external_data
 from tests.support.onnx_helpers import assert_same, by_onnxruntime, parse
-
-
-def load(source, **options):
-    return anydnn.load(source, device="reference", **options)
+from tests.support.train_helpers import load
 
 
 def test_every_kind_of_source(tmp_path):
     proto, path = layer(), tmp_path / "plain.onnx"
     onnx.save(proto, path)
     for source in (proto, proto.SerializeToString(), path, str(path), with_external_data(tmp_path)):
-        assert_same(load(source)(X), by_onnxruntime(proto, {"x": X}))
+        assert_same(load(source, "reference")(X), by_onnxruntime(proto, {"x": X}))
     assert proto == layer()
 
 
 def test_ports_and_calls():
-    model = load(layer())
+    model = load(layer(), "reference")
     assert [(p.name, p.dtype, p.shape) for p in model.inputs] == [("x", "float32", ("batch", 40))]
     assert [port.name for port in model.outputs] == list(model.run({"x": X})) == ["y", "product"]
     assert_same(model(x=X), model(X), tolerance=0)
@@ -43,7 +40,7 @@ def test_shapes_compile_ahead(device):
 
 
 def test_describe_lists_the_nodes_as_written():
-    nodes = json.loads(json.dumps(load(layer()).describe()))
+    nodes = json.loads(json.dumps(load(layer(), "reference").describe()))
     assert [(node["id"], node["type"], node["dependencies"]) for node in nodes] == [
         ("x", "input_layout", []),
         ("w", "mutable_data", []),
@@ -55,7 +52,7 @@ def test_describe_lists_the_nodes_as_written():
 
 def test_save_writes_the_current_weights_over_the_source(tmp_path):
     path = with_external_data(tmp_path)
-    model = load(path)
+    model = load(path, "reference")
     model.write("w", 2 * WEIGHTS)
     model.save(path)
     (tmp_path / "weights.bin").unlink()
@@ -66,27 +63,27 @@ def test_save_writes_the_current_weights_over_the_source(tmp_path):
 
 def test_save_moves_weights_out_of_a_file_that_would_be_too_large(tmp_path, monkeypatch):
     monkeypatch.setattr("anydnn.onnx.exporting.saving._LARGEST_INLINE", 1000)
-    load(layer()).save(path := tmp_path / "large.onnx")
+    load(layer(), "reference").save(path := tmp_path / "large.onnx")
     assert path.stat().st_size < 1000
     path.rename(kept := tmp_path / "kept.onnx")
     for _ in range(3):
-        load(path if path.exists() else kept).save(path)
+        load(path if path.exists() else kept, "reference").save(path)
     assert len(list(tmp_path.glob("*.data"))) == 2
     for each in (path, kept):
-        assert_same(by_onnxruntime(each, {"x": X}), load(layer())(X))
+        assert_same(by_onnxruntime(each, {"x": X}), load(layer(), "reference")(X))
 
 
 def test_a_failed_save_leaves_nothing(tmp_path):
     (taken := tmp_path / "folder").mkdir()
     with pytest.raises(anydnn.InputError, match="cannot be written"):
-        load(layer()).save(taken)
+        load(layer(), "reference").save(taken)
     assert list(tmp_path.iterdir()) == [taken]
 
 
-def test_an_initializer_that_is_also_an_input_may_be_given():
+def test_an_initializer_that_is_also_an_input_may_be_given(device):
     proto = layer()
     proto.graph.input.append(helper.make_tensor_value_info("w", 1, WEIGHTS.shape))
-    model = load(proto)
+    model = load(proto, device)
     assert [port.name for port in model.inputs] == ["x"]
     assert_same([model(X, w=-WEIGHTS)[1], model(X)[1]], [-X @ WEIGHTS, X @ WEIGHTS])
 
@@ -96,12 +93,12 @@ def test_a_sparse_initializer():
     values, places = numpy_helper.from_array(np.float32([5, 7]), "w"), np.array([[0, 1], [1, 2]])
     sparse = helper.make_sparse_tensor(values, numpy_helper.from_array(places), [2, 3])
     proto.graph.sparse_initializer.append(sparse)
-    assert load(proto)(np.zeros((2, 3))).tolist() == [[0, 5, 0], [0, 0, 7]]
+    assert load(proto, "reference")(np.zeros((2, 3))).tolist() == [[0, 5, 0], [0, 0, 7]]
 
 
 def test_nodes_may_come_in_any_order():
     proto = parse("g (float[2] x) => (float[2] y) { y = Neg(z) z = Abs(x) }")
-    assert load(proto)([-1, 2]).tolist() == [-1, -2]
+    assert load(proto, "reference")([-1, 2]).tolist() == [-1, -2]
 
 
 def test_one_error_lists_everything_that_is_missing():
@@ -117,10 +114,10 @@ def test_one_error_lists_everything_that_is_missing():
         "com.microsoft.Unheard"
     )
     with pytest.raises(anydnn.UnsupportedError, match=f"^unsupported operators: {listed}$"):
-        load(proto)
+        load(proto, "reference")
 
 
 @pytest.mark.parametrize(("opset", "message"), [(6, "Add before opset 7"), (999, "opset 999")])
 def test_an_opset_out_of_range(opset, message):
     with pytest.raises(anydnn.UnsupportedError, match=message):
-        load(parse("g (float[2] x) => (float[2] y) { y = Add(x, x) }", opset))
+        load(parse("g (float[2] x) => (float[2] y) { y = Add(x, x) }", opset), "reference")

@@ -98,7 +98,7 @@ def test_contents_that_point_nowhere_are_errors(device):
     assert np.array_equal(network.run(feed)["back"], feed["x"])
 
 
-def run_row(row, change, device="reference"):
+def run_row(row, change, device):
     topology, feed = topology_of(row.call, [change(x) for x in row.operands])
     return list(anydnn.Network(topology, device=device).run(feed).values())
 
@@ -110,7 +110,7 @@ def test_16_bit_operands(name, dtype):
     for row in CASES[name][:2]:
         rounded = [x.astype(dtype) if x.dtype == np.float32 else x for x in row.operands]
         exact = [x.astype(np.float32) if x.dtype == dtype else x for x in rounded]
-        results = run_row(row._replace(operands=rounded), lambda x: x)
+        results = run_row(row._replace(operands=rounded), lambda x: x, "reference")
         for got, wanted in zip(results, row._replace(operands=exact).expected(), strict=True):
             assert error(got, wanted) <= (1e-3 if dtype == "float16" else 8e-3)
 
@@ -121,7 +121,7 @@ NEED_A_SAMPLE = {"batch_norm_training", "condition", "crop", "border", "max_unpo
 @pytest.mark.parametrize("name", sorted(set(CASES) - NEED_A_SAMPLE - {"roi_pooling"}))
 def test_an_empty_batch(name):
     row = CASES[name][0]
-    results = run_row(row, lambda x: x[:0] if x.shape[0] == 7 else x)
+    results = run_row(row, lambda x: x[:0] if x.shape[0] == 7 else x, "reference")
     for got, full in zip(results, as_list(row.expected()), strict=True):
         assert got.ndim == full.ndim
         assert got.size == 0 or name == "prior_box" or not got.any()
