@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
+from anydnn.compiler.description import Implementation
 from anydnn.compiler.fusion import BranchItem, CustomItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
-from anydnn.compiler.program import Implementation, Task
 from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
+from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import count, same
 from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
 from anydnn.kernels.custom import user_kernel
 from anydnn.kernels.problems import AttentionProblem, GemmProblem, Problem, Store
-from anydnn.kernels.selector import Selection, family_of, select
+from anydnn.kernels.selector import Override, Selection, family_of, select
 from anydnn.kernels.template import Site
 from anydnn.program import Branch, Choose, Kernel, Read, Repeat, Step, Work
 from anydnn.tensor import dtype as dtypes
 
 # Half the range of an int, which leaves room for tiles that overrun an edge.
 _NARROW_INDEX_LIMIT = 2**30
+
+
+@dataclass(frozen=True)
+class Task:
+    """A choice of kernel that the tuner could improve on."""
+
+    problem: Problem
+    site: Site
+    override: Override | None
+    nbytes: Mapping[Buffer, Index]
 
 
 def sequences(fusion: Fusion) -> Iterator[Fusion]:

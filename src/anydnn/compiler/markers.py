@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,19 +10,19 @@ import numpy as np
 from anydnn.expr.size import Shape
 from anydnn.graph.movement import Arrange, At, Conditions, View
 from anydnn.graph.node import CoreOp, Label, Op, TensorType, Value
+from anydnn.program import Recipe
 from anydnn.tensor.dtype import Array, DType, float32
 from anydnn.tensor.layout import Layout
 
 
 @dataclass(frozen=True)
 class Weight(CoreOp):
-    """A tensor that the host prepares from constants and variables, and keeps until they change."""
+    """A tensor that is prepared from constants and variables, and kept until they change."""
 
-    key: str
-    """Equal for equal recipes, whichever program they come from."""
+    recipe: Recipe
     layout: Layout
-    recipe: Value = field(compare=False)
-    variables: tuple[str, ...] = field(compare=False)
+    constants: Mapping[str, Array] = field(compare=False)
+    """Those that the recipe names by their digests."""
     labels: tuple[Label, ...] = field(compare=False)
 
     def result_type(self) -> TensorType:

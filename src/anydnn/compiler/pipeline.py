@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from typing import NamedTuple
 
 from anydnn.compiler.bundles import bundle_maps
 from anydnn.compiler.chains import with_chains
-from anydnn.compiler.emit import Emitter, sequences
+from anydnn.compiler.description import Implementation, Results, described
+from anydnn.compiler.emit import Emitter, Task, sequences
 from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Region
@@ -30,7 +31,6 @@ from anydnn.compiler.passes.weights import extract_weights
 from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
-from anydnn.compiler.program import Implementation, Program, Stage
 from anydnn.compiler.rewrite import SEALED
 from anydnn.compiler.settings import Settings
 from anydnn.compiler.state import update_in_place
@@ -38,7 +38,8 @@ from anydnn.expr.size import Guard
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph
-from anydnn.program import Read, Step
+from anydnn.program import Program, Read, Stage, Step, kernels_in
+from anydnn.tensor.dtype import Array
 
 Pass = Callable[[Graph, Settings], Graph]
 
@@ -63,9 +64,20 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
 )
 
 
+class Compilation(NamedTuple):
+    program: Program
+    tasks: Mapping[str, Task]
+    constants: Mapping[str, Array]
+    """Those that its recipes name by their digests."""
+
+
 def compile_graph(
-    graph: Graph, settings: Settings, after_pass: Callable[[str, Graph], None] | None = None
-) -> Program:
+    graph: Graph,
+    settings: Settings,
+    results: Results,
+    after_pass: Callable[[str, Graph], None] | None = None,
+) -> Compilation:
+    as_written = graph
     after_pass = after_pass or (lambda name, graph: None)
     after_pass("as_written", graph)
     graph = expand_primitives(graph, settings)
@@ -103,28 +115,26 @@ def compile_graph(
         stages = [with_chains(steps, buffers, settings.target) for steps in stages]
     guards = _by_stage(list(graph.scope.guards), graph)
 
+    used = {buffer for steps in stages for kernel in kernels_in(steps) for buffer in kernel.buffers}
+    weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}
+    folded = (label for weight, _ in weights.values() for label in weight.labels)
+    implementations = dict.fromkeys(folded, Implementation("folded into weights"))
     program = Program(
         stages=tuple(Stage(*stage) for stage in zip(guards, arenas, stages, strict=True)),
         inputs=buffers.inputs,
         outputs={name: (home.buffer, home.layout) for name, home in homes.items()},
         variables=buffers.variables,
-        weights=buffers.weights,
+        weights={buffer: (weight.recipe, layout) for buffer, (weight, layout) in weights.items()},
         counters=buffers.counter_words,
         fault_word=buffers.fault_word,
         faults=tuple(buffers.faults),
-        implementations=emitter.implementations,
-        tasks=emitter.tasks,
+        nodes=described(results, as_written, implementations | emitter.implementations),
+        planned_for=dict(graph.scope.values),
         nbytes=buffers.nbytes,
         contents=emitter.contents,
     )
-    used = {buffer for kernel in program.kernels for buffer in kernel.buffers}
-    weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}
-    folded = {
-        label: Implementation("folded into weights")
-        for weight, _ in weights.values()
-        for label in weight.labels
-    }
-    return replace(program, weights=weights, implementations=folded | emitter.implementations)
+    constants = {name: x for weight, _ in weights.values() for name, x in weight.constants.items()}
+    return Compilation(program, emitter.tasks, constants)
 
 
 def _skip_needless_deliveries(graph: Graph, stored: set[Value], buffers: Buffers) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from anydnn.compiler.markers import Attend, Recomputed, Weight
+from anydnn.compiler.markers import Attend, Blanked, KernelEnd, Recomputed, Redone, Weight
 from anydnn.expr.size import Size, map_sizes, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
@@ -23,6 +23,8 @@ SEALED = (Loop, Cond, Custom)
 ANCHORS = (Matmul, Attend, Reduce, Scan, Sort, Scatter, *SEALED)
 """Ops that have a kernel's shape of their own. All others fuse into one of these, or into a map."""
 
+_WITHOUT_RECIPE = (Attend, Recomputed, Blanked, Redone, KernelEnd)
+"""A recipe is followed without the compiler, so it can hold none of the compiler's own ops."""
 _UNLABELLED = Label("", "data")
 
 
@@ -75,7 +77,7 @@ def known_before_the_run(graph: Graph) -> set[Value]:
         ):
             is_known = isinstance(value.size, int)
         elif (
-            isinstance(op, (*SEALED, Packed, Recomputed))
+            isinstance(op, (*SEALED, Packed, *_WITHOUT_RECIPE))
             or not node.operands
             or not isinstance(value.size, int)
         ):

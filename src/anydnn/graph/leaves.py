@@ -18,6 +18,10 @@ from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import Layout
 from anydnn.tensor.lazy import LazyArray
 
+MOST_LITERAL_ELEMENTS = 4096
+"""Anything larger is computed with the weights: once, and only in the layout that a kernel wants.
+A program names it, and does not hold it."""
+
 
 @dataclass(frozen=True)
 class Stored(CoreOp):
@@ -43,11 +47,14 @@ class Constant(CoreOp):
     array: Array
     weak: bool = False
     """It came from a bare number, and so yields to the type of the value that it meets."""
+    name: str = ""
+    """A large one may have a name in the weight store, which then stands for its contents."""
 
     @cached_property
     def digest(self) -> bytes:
-        contents = hashlib.sha256(f"{self.array.dtype}{self.array.shape}".encode())
-        contents.update(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
+        contents = hashlib.sha256(f"{self.array.dtype}{self.array.shape}{self.name}".encode())
+        if not self.name:
+            contents.update(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
         return contents.digest()
 
     def __hash__(self) -> int:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from anydnn.compiler.pipeline import compile_graph
-from anydnn.compiler.program import Program
+from anydnn.compiler.description import Results
+from anydnn.compiler.pipeline import Compilation, compile_graph
 from anydnn.errors import DeviceError
 from anydnn.graph.trace import Graph
 from anydnn.kernels.selector import TEMPLATES, generator_version
@@ -17,12 +18,14 @@ from anydnn.network.arenas import Arenas
 from anydnn.network.dump import Dump
 from anydnn.network.executable import Executable
 from anydnn.network.options import Options
-from anydnn.network.plan import plan
 from anydnn.network.self_check import Evaluate, check_first_uses
 from anydnn.network.store import WeightStore
 from anydnn.network.tuning import Tuner
+from anydnn.program import Program
+from anydnn.program.plan import plan
 from anydnn.runtime import Background, Device
 from anydnn.runtime.cache import DiskCache
+from anydnn.tensor.dtype import Array
 
 SMALLEST_GROUP = 16
 """Every portable template has a form for groups of this size."""
@@ -47,14 +50,14 @@ class Building:
         self.builds = 0
         self.tuned: list[dict[str, Any]] = []
 
-    def executable(self, graph: Graph) -> Executable:
+    def executable(self, graph: Graph, results: Results) -> Executable:
         try:
-            program = self._program(graph)
+            program, _, constants = self._compiled(graph, results)
             if not self._is_forced():
                 check_first_uses(
                     [*program.kernels, *program.launches], self._device, self._evaluate
                 )
-            executable = self._built(program)
+            executable = self._built(program, constants)
         except DeviceError as error:
             if self._is_forced() or not self._options.settings(self._device).target.header:
                 raise
@@ -62,7 +65,7 @@ class Building:
             message = f"{cause}. anydnn is using its portable kernels instead, which are slower."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._options = replace(self._options, portable=True)
-            return self.executable(graph)
+            return self.executable(graph, results)
         crowded = executable.crowded_kernel()
         if not crowded or crowded.group_size <= self._device.target.sure_group_size:
             return executable
@@ -73,14 +76,14 @@ class Building:
             )
         self._most_threads = max(crowded.group_size // 2, SMALLEST_GROUP)
         _log.info("compiling again, for groups of at most %d threads", self._most_threads)
-        return self.executable(graph)
+        return self.executable(graph, results)
 
     def _is_forced(self) -> bool:
         """A template that needs a check serves without one if it is asked for, as in that check."""
         forced = self._options.settings(self._device).forced_templates
         return any(template.self_checks and template.name in forced for template in TEMPLATES)
 
-    def _program(self, graph: Graph) -> Program:
+    def _compiled(self, graph: Graph, results: Results) -> Compilation:
         options = self._options
         dump = None if options.dump_dir is None else Dump(Path(options.dump_dir))
         settings, tuner = options.settings(self._device), Tuner(self._device, options)
@@ -88,20 +91,22 @@ class Building:
         target = replace(settings.target, max_group_size=most_threads)
         written = DiskCache("sources", f"{target}|{generator_version()}")
         settings = replace(settings, target=target, tuned=tuner.lookup, cache=written)
-        program = compile_graph(graph, settings, dump.graph if dump else None)
-        tuner.tune(program.tasks, options.tuning_seconds)
+        compiled = compile_graph(graph, settings, results, dump.graph if dump else None)
+        tuner.tune(compiled.tasks, options.tuning_seconds)
         if tuner.measured:
             self.tuned += [{"problem": key, **asdict(x)} for key, x in tuner.measured.items()]
-            program = compile_graph(graph, settings)
+            compiled = compile_graph(graph, settings, results)
         if dump:
-            dump.plan(plan(program, graph.scope))
-        return program
+            dump.plan(plan(compiled.program, graph.scope))
+        return compiled
 
-    def _built(self, program: Program) -> Executable:
+    def _built(self, program: Program, constants: Mapping[str, Array]) -> Executable:
         device, store = self._device, self._store
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
         building = Background(device.build, [kernel.source for kernel in program.launches])
-        weights = [store.prepared(*weight, device) for weight in program.weights.values()]
+        weights = [
+            store.prepared(*weight, device, constants) for weight in program.weights.values()
+        ]
         store.refresh(weights, device)
         self.builds += building.result()
         return Executable(program, device, store, self._arenas)

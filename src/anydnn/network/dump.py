@@ -22,7 +22,7 @@ def _name(op: Op) -> str:
         return op.primitive.name
     if isinstance(op, Constant):
         return f"Constant({op.array.item()})" if op.array.size == 1 else "Constant"
-    return f"Weight({', '.join(op.variables)})" if isinstance(op, Weight) else repr(op)
+    return f"Weight({', '.join(op.recipe.variables)})" if isinstance(op, Weight) else repr(op)
 
 
 def _as_json(graph: Graph) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.compiler.program import Program, Stage
 from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import total
 from anydnn.expr.scalar import Buffer
@@ -25,8 +24,10 @@ from anydnn.program import (
     Branch,
     Choose,
     Kernel,
+    Program,
     Read,
     Repeat,
+    Stage,
     Step,
     UserSource,
     arena_offsets,

@@ -10,22 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.compiler.program import Implementation
+from anydnn.compiler.description import Implementation, Results, described
 from anydnn.errors import InputError
 from anydnn.expr.size import Scope
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.leaves import Constant, Variable
-from anydnn.graph.node import Label, Node, Value, in_order
+from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.kernels.selector import FAMILIES
-from anydnn.network.description import describe
 from anydnn.network.executable import Executable, Timings
 from anydnn.network.feed import Tensors
 from anydnn.network.options import Options
-from anydnn.network.plan import plan
+from anydnn.program import Program
+from anydnn.program.description import describe
+from anydnn.program.plan import plan
 from anydnn.tensor.dtype import Array
-
-Results = Mapping[Label, Sequence[Value]]
 
 KEPT = "\0value of "
 """Starts the names of the outputs that `debug` adds."""
@@ -46,16 +45,18 @@ class Inspection:
 
     def describe(self) -> list[dict[str, Any]]:
         if self.executable:
-            implementations = self.executable.program.implementations
-        else:
-            labels = (node.label for node in self.graph.nodes() if node.label)
-            implementations = dict.fromkeys(labels, Implementation("reference"))
-        return describe(self.results, self.graph, implementations, self.sizes)
+            return describe(self.executable.program.nodes, self._scope(self.executable.program))
+        labels = (node.label for node in self.graph.nodes() if node.label)
+        implementations = dict.fromkeys(labels, Implementation("reference"))
+        return describe(described(self.results, self.graph, implementations), self.graph.scope)
+
+    def _scope(self, program: Program) -> Scope:
+        return Scope({**program.planned_for, **self.sizes})
 
     def plan(self) -> dict[str, Any]:
         if self.executable is None:
             raise InputError("the reference device has no kernels and no memory plan")
-        return plan(self.executable.program, Scope({**self.graph.scope.values, **self.sizes}))
+        return plan(self.executable.program, self._scope(self.executable.program))
 
     def values(self) -> dict[str, Array]:
         if self.kept is None:

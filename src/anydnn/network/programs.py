@@ -11,6 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from anydnn.compiler.delicacy import has_halves
+from anydnn.compiler.description import Results
 from anydnn.compiler.passes.widening import computed_wide
 from anydnn.errors import DeviceError
 from anydnn.expr.size import Scope, present
@@ -24,7 +25,7 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.network.building import Building
 from anydnn.network.executable import Executable, Run
 from anydnn.network.feed import Tensors, dimension_names, dimensions, leaf_contents, uploaded
-from anydnn.network.inspection import Results, check_node_names, with_chosen_outputs
+from anydnn.network.inspection import check_node_names, with_chosen_outputs
 from anydnn.network.options import Options
 from anydnn.network.store import WeightStore
 from anydnn.runtime import Device, DeviceArray
@@ -203,14 +204,15 @@ class Programs:
         check_node_names(self._options, trace.results)
         graph = with_chosen_outputs(graph, trace.results, self._options)
         graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
-        executable = None if self._device.kind == "reference" else self._building.executable(graph)
+        is_compiled = self._device.kind != "reference"
+        executable = self._building.executable(graph, trace.results) if is_compiled else None
         return Specialization(
             {name: size for name, size in sizes.items() if name not in symbolic},
             list(map(_ARRANGEMENT, layouts)),
             graph if executable else computed_wide(graph),
             trace.results,
             executable,
-            trace.weights_read,
+            {n: x for n, x in trace.weights_read.items() if n not in self._store.constants},
         )
 
     def _measure(self, graph: Graph, family: Family, tensors: Tensors, most_on_host: int) -> Array:
@@ -226,6 +228,6 @@ class Programs:
                 contents = leaf_contents(tensors, self._store.contents)
                 return evaluate([value], contents)[0]
             run = Run(dict(graph.scope.values), uploaded(family.inputs, tensors, self._device))
-            if reason := self._building.executable(graph).run(run):
+            if reason := self._building.executable(graph, {}).run(run):
                 raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
         return run.outputs.popitem()[1].numpy()

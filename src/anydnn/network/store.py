@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -15,12 +15,13 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from anydnn.compiler.markers import Weight
 from anydnn.errors import Error, InputError
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Variable
 from anydnn.graph.node import Value
+from anydnn.graph.recipes import value_of
 from anydnn.network.feed import converted
+from anydnn.program import Recipe
 from anydnn.runtime import Background, Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.locks import holding
@@ -45,9 +46,10 @@ class _Entry:
 class Prepared:
     """A folded, cast and packed copy. It lives as long as a program uses it."""
 
-    weight: Weight
+    recipe: Recipe
     layout: Layout
     memory: Memory
+    constants: Mapping[str, Array]
     versions: tuple[int, ...] | None = None
 
 
@@ -68,6 +70,8 @@ class WeightStore:
     def __init__(self) -> None:
         self.version = 0
         """Grows with every change to any weight."""
+        self.constants: dict[str, Array] = {}
+        """Large tensors that recipes name, and that never change."""
         self.lock = threading.RLock()
         self._repairs: list[Callable[[], object]] = []
         """For changes that were begun and have not ended, the innermost last."""
@@ -212,13 +216,16 @@ class WeightStore:
             entry.resident = DeviceArray(device, entry.layout, memory)
         return entry.resident.memory
 
-    def prepared(self, weight: Weight, layout: Layout, device: Device) -> Prepared:
+    def prepared(
+        self, recipe: Recipe, layout: Layout, device: Device, constants: Mapping[str, Array] = {}
+    ) -> Prepared:
         """The memory for a weight in a layout. `refresh` fills it."""
-        copy = self._prepared.get((weight.key, layout))
+        copy = self._prepared.get((recipe.key, layout))
         if copy is None:
-            copy = self._prepared[weight.key, layout] = Prepared(
-                weight, layout, device.allocate(int(layout.nbytes))
-            )
+            known = ChainMap(constants, self.constants)  # type: ignore[arg-type]
+            own = {name: known[name] for name in recipe.constants}
+            memory = device.allocate(int(layout.nbytes))
+            copy = self._prepared[recipe.key, layout] = Prepared(recipe, layout, memory, own)
         return copy
 
     def refresh(self, copies: Iterable[Prepared], device: Device) -> None:
@@ -226,10 +233,11 @@ class WeightStore:
         stale = [copy for copy in dict.fromkeys(copies) if copy.versions != self._versions(copy)]
         if not stale:
             return
-        sources = {name: self.contents(name) for copy in stale for name in copy.weight.variables}
+        sources = {name: self.contents(name) for copy in stale for name in copy.recipe.variables}
 
         def prepare(copy: Prepared) -> Array:
-            (array,) = evaluate([copy.weight.recipe], lambda leaf: sources[leaf.name])
+            value = value_of(copy.recipe, self.variable, copy.constants)
+            (array,) = evaluate([value], lambda leaf: sources[leaf.name])
             return copy.layout.pack(saturate(array, copy.layout.dtype))
 
         # This thread uploads: Intel's CPU runtime keeps memory for each new one that does.
@@ -241,4 +249,4 @@ class WeightStore:
             copy.versions = self._versions(copy)
 
     def _versions(self, copy: Prepared) -> tuple[int, ...]:
-        return tuple(self._entries[name].version for name in copy.weight.variables)
+        return tuple(self._entries[name].version for name in copy.recipe.variables)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anydnn.compiler.program import Task
+from anydnn.compiler.emit import Task
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.selector import Candidate, Choice, generator_version, is_chainable, rank

@@ -13,14 +13,11 @@ from anydnn.expr.size import same_shape
 from anydnn.graph import movement
 from anydnn.graph.compute import Cast, Elementwise, Map
 from anydnn.graph.evaluate import evaluate_node
-from anydnn.graph.leaves import Constant, SizeValue, constant, single_number
+from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant, SizeValue, constant, single_number
 from anydnn.graph.movement import Broadcast, Concat, Permute, Reshape
 from anydnn.graph.node import CoreOp, Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import computed_as, float32
-
-# Anything larger is computed with the weights: once, and only in the layout that a kernel wants.
-_MOST_FOLDED_ELEMENTS = 4096
 
 
 def _folded(node: Node) -> Value | None:
@@ -30,7 +27,7 @@ def _folded(node: Node) -> Value | None:
     if not isinstance(node.op, CoreOp) or isinstance(node.op, Recomputed) or not is_concrete(node):
         return None
     value, given = node.results[0], sum(c.array.size for c in constants)
-    if given > _MOST_FOLDED_ELEMENTS or not 0 < value.size <= max(given, 1):
+    if given > MOST_LITERAL_ELEMENTS or not 0 < value.size <= max(given, 1):
         return None
     (exact,) = evaluate_node(node, [c.array.astype(computed_as(c.array.dtype)) for c in constants])
     with np.errstate(over="ignore"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 
 from anydnn.compiler.formats import choose_formats
@@ -13,25 +12,18 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Constant, Stored, Variable
 from anydnn.graph.movement import Broadcast, Packed
 from anydnn.graph.node import Node, Value, in_order
+from anydnn.graph.recipes import recipe_of
 from anydnn.graph.trace import Graph
 from anydnn.tensor.layout import Layout
 
 
-def _weight(recipe: Value) -> Value:
-    nodes = in_order([recipe])
-    places = {node: place for place, node in enumerate(nodes)}
-    steps = [(node.op, [places[x.node] for x in node.operands]) for node in nodes]
-    if isinstance(recipe.op, Variable):
-        layout = recipe.op.layout
+def _weight(value: Value) -> Value:
+    nodes, (recipe, constants) = in_order([value]), recipe_of(value)
+    if isinstance(value.op, Variable):
+        layout = value.op.layout
     else:
-        layout = Layout(recipe.dtype, recipe.shape, choose_formats(nodes)[recipe])
-    return Weight(
-        hashlib.sha256(repr(steps).encode()).hexdigest(),
-        layout,
-        recipe,
-        tuple(node.op.name for node in nodes if isinstance(node.op, Variable)),
-        tuple(node.label for node in nodes if node.label),
-    )()
+        layout = Layout(value.dtype, value.shape, choose_formats(nodes)[value])
+    return Weight(recipe, layout, constants, tuple(node.label for node in nodes if node.label))()
 
 
 def _is_tensor(value: Value) -> bool:

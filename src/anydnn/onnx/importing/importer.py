@@ -18,6 +18,7 @@ from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing import folding, randomness
+from anydnn.onnx.importing.constants import named_leaf
 from anydnn.onnx.importing.items import Item, tensor_of, values_of
 from anydnn.onnx.importing.parameters import weight_readers
 from anydnn.onnx.reading import limits
@@ -46,6 +47,11 @@ def import_graph(
     def assume(name: str) -> Array:
         return trace.weights_read.setdefault(name, store.contents(name))
 
+    def fixed(name: str, array: Array) -> Item:
+        if name not in store.constants:
+            return tensor_of(array)
+        return tensor_of(array, named_leaf(name, store.constants[name], trace.weights_read))
+
     names: dict[str, Item] = {}
     ids: dict[str, str] = {}
     weights: Mapping[str, Callable[[], Any]] = {
@@ -58,7 +64,7 @@ def import_graph(
                 names[name] = inputs[name]
             else:
                 array = body.initializers[name]
-                names[name] = store.variable(name) if name in weights else tensor_of(array)
+                names[name] = store.variable(name) if name in weights else fixed(name, array)
             results += values_of(names[name])
         ids[name] = name
     taken = set(ids)
@@ -73,6 +79,8 @@ def import_graph(
             label = _label(step, ids, taken)
             with trace.node(label) as results:
                 _run_once(step, names, searched)
+                if step.operator == "Constant" and (name := step.outputs[0]) in store.constants:
+                    names[name] = fixed(name, step.attributes["value"])
                 results += [v for name in step.outputs if name for v in values_of(names[name])]
             ids.update(dict.fromkeys(step.outputs, label.id))
     with labelled(Label("", "update")):

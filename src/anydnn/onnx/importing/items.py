@@ -93,13 +93,23 @@ def from_codes(codes: Value, dtype: DType) -> Value:
     return looked_up(np.arange(1 << limits_of(dtype).bits, dtype=np.uint8).view(dtype), codes)
 
 
-def tensor_of(array: Array) -> Tensor:
+def carried(array: Array) -> Array:
+    """As a device holds it: strings as their digests, and narrow floats as their codes."""
     if array.dtype == object:
-        return Narrow(constant(digests_of(array)), STRING)
+        return digests_of(array)
     if array.dtype not in dtypes.ALL and carrier_of(array.dtype) == dtypes.float32:
-        codes = constant(array.view(np.uint8))
-        return Narrow(from_codes(codes, array.dtype), array.dtype, codes)
-    return typed_as(constant(array.astype(carrier_of(array.dtype), copy=False)), array.dtype)
+        return array.view(np.uint8)
+    return array.astype(carrier_of(array.dtype), copy=False)
+
+
+def tensor_of(array: Array, leaf: Value | None = None) -> Tensor:
+    """`leaf` is the carried array as a value, if there is one already."""
+    leaf = constant(carried(array)) if leaf is None else leaf
+    if array.dtype == object:
+        return Narrow(leaf, STRING)
+    if leaf.dtype != carrier_of(array.dtype):
+        return Narrow(from_codes(leaf, array.dtype), array.dtype, leaf)
+    return typed_as(leaf, array.dtype)
 
 
 def values_of(item: Item) -> list[Value]:

@@ -18,6 +18,7 @@ from anydnn.network.runnable import Runnable
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx.exporting import saving
+from anydnn.onnx.importing.constants import named_constants
 from anydnn.onnx.reading.parsing import Body, Parser, opsets_of
 from anydnn.onnx.reading.source import Source, read
 from anydnn.onnx.reading.tensors import TensorReader
@@ -40,6 +41,7 @@ class Edition:
         for name, array in body.initializers.items():
             if dtypes.is_float(array.dtype) and array.ndim > 0:
                 store.add(name, array)
+        store.constants = named_constants(body)
         self.weight_names = store.names
         self.fresh_weights: set[str] = set()
         """Those of a head that was replaced or added."""

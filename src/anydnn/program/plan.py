@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from anydnn.compiler.program import Program
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
-from anydnn.program import Kernel, arena_offsets, translation_unit
-from anydnn.program.steps import ranged_kernels
+from anydnn.program.memory import arena_offsets
+from anydnn.program.program import Program
+from anydnn.program.source import translation_unit
+from anydnn.program.steps import Kernel, ranged_kernels
 
 
 def _kernel(kernel: Kernel, sizes: Mapping[Buffer, int], scope: Scope) -> dict[str, Any]:
@@ -41,8 +42,8 @@ def _places(program: Program, scope: Scope) -> tuple[dict[Buffer, dict[str, Any]
     for kind, named in (("input", program.inputs), ("variable", program.variables)):
         places |= {buffer: {"kind": kind, "name": name} for name, buffer in named.items()}
     places |= {b: {"kind": "output", "name": name} for name, (b, _) in program.outputs.items()}
-    for buffer, (weight, _) in program.weights.items():
-        places[buffer] = {"kind": "weights", "name": ", ".join(weight.variables) or "constant"}
+    for buffer, (recipe, _) in program.weights.items():
+        places[buffer] = {"kind": "weights", "name": ", ".join(recipe.variables) or "constant"}
     return places, arenas
 
 

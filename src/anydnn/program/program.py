@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anydnn.compiler.markers import Weight
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Guard
-from anydnn.graph.node import Label
-from anydnn.kernels.problems import Problem
-from anydnn.kernels.selector import Override
-from anydnn.kernels.template import Site
-from anydnn.program import Arena, Kernel, Step, kernels_in
+from anydnn.program.description import NodeDescription
+from anydnn.program.memory import Arena
+from anydnn.program.recipe import Recipe
+from anydnn.program.steps import Kernel, Step, kernels_in
 from anydnn.tensor.layout import Layout
 
 
@@ -27,38 +25,19 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Implementation:
-    """What became of one of the user's nodes."""
-
-    name: str
-    layouts: tuple[Layout, ...] = ()
-    """Those of the kernel's results that reach memory."""
-    verdicts: Mapping[str, str] | None = None
-
-
-@dataclass(frozen=True)
-class Task:
-    """A choice of kernel that the tuner could improve on."""
-
-    problem: Problem
-    site: Site
-    override: Override | None
-    nbytes: Mapping[Buffer, Index]
-
-
-@dataclass(frozen=True)
 class Program:
     stages: tuple[Stage, ...]
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, tuple[Buffer, Layout]]
     variables: Mapping[str, Buffer]
-    weights: Mapping[Buffer, tuple[Weight, Layout]]
+    weights: Mapping[Buffer, tuple[Recipe, Layout]]
     counters: Buffer | None
     fault_word: Buffer
     faults: tuple[str, ...]
     """The message for each value of the fault word, from 1."""
-    implementations: Mapping[Label, Implementation]
-    tasks: Mapping[str, Task]
+    nodes: tuple[NodeDescription, ...]
+    planned_for: Mapping[str, int]
+    """The values that its symbols had then."""
     nbytes: Mapping[Buffer, Index]
     contents: Mapping[Buffer, str]
     """The id of the node whose result each buffer holds."""
