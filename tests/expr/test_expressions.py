@@ -7,11 +7,11 @@ import random
 import pytest
 
 from anydnn.expr import index, size
-from anydnn.expr.index import Symbol, Variable
+from anydnn.expr.index import Coordinate, Symbol
 from anydnn.expr.signature import SizeArgument
 
 N = Symbol("n")
-I, J = Variable("i", 4 * N.index), Variable("j", 6)  # noqa: E741
+I, J = Coordinate("i", 4 * N.index), Coordinate("j", 6)  # noqa: E741
 
 
 def _random_expression(draw, depth):
@@ -59,7 +59,7 @@ def test_simplified_expressions_keep_their_values_and_bounds(seed):
     "shape", [(3, 1, 5, 8), (N.index, 7, 4), (2, N.index + 1, N.index, 3)], ids=str
 )
 def test_splitting_and_joining_an_index_leaves_nothing_to_compute(shape):
-    flat = Variable("flat", index.product(shape)).index
+    flat = Coordinate("flat", index.product(shape)).index
     assert index.flatten(index.unflatten(flat, shape), shape) == flat
     at = tuple(index.coordinate(f"i{axis}", extent) for axis, extent in enumerate(shape))
     assert index.unflatten(index.flatten(at, shape), shape) == at

@@ -9,7 +9,7 @@ from anydnn.compiler.inline import Inliner
 from anydnn.compiler.markers import Attend, Recomputed, Weight
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.expr import scalar
-from anydnn.expr.index import Variable
+from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
@@ -97,15 +97,15 @@ class GemmGroup(Group):
     def start(self, value: Value) -> None:
         a, b = value.operands
         batch, m, n = (
-            Variable(name, extent)
+            Coordinate(name, extent)
             for name, extent in zip("bmn", indices_of(value.shape), strict=True)
         )
-        self.k = Variable("k", index_of(a.shape[2]))
+        self.k = Coordinate("k", index_of(a.shape[2]))
         self.a = self._operand(a, (batch, m, self.k), value)
         self.b = self._operand(b, (batch, self.k, n), value)
         self.total = self._anchor(value, (batch, m, n))
 
-    def _operand(self, x: Value, axes: Sequence[Variable], product: Value) -> GemmOperand:
+    def _operand(self, x: Value, axes: Sequence[Coordinate], product: Value) -> GemmOperand:
         buffers = self.region.buffers
         self.sizes.add(x.size)
         dtype = self._factor_type(x, product)
@@ -151,7 +151,7 @@ class AttentionGroup(Group):
         self.op, (scores, values, *factor) = value.op, value.operands
         names = ("batch", "row", "feature", "column")
         extents = indices_of([*value.shape, values.shape[1]])
-        batch, row, feature, self.column = map(Variable, names, extents)
+        batch, row, feature, self.column = map(Coordinate, names, extents)
         b, i, e, j = map(position_of, (batch, row, feature, self.column))
         inside = in_order(
             [scores], lambda n: () if isinstance(n.op, (Recomputed, *ANCHORS)) else n.operands
@@ -160,7 +160,7 @@ class AttentionGroup(Group):
         factors = [values]
         for node in (node for node in inside if isinstance(node.op, Recomputed)):
             name, (first, second) = f"product{len(self.products)}", node.operands
-            depth = Variable("depth", index_of(first.shape[2]))
+            depth = Coordinate("depth", index_of(first.shape[2]))
             m, n = (j, i) if self.op.transposed else (i, j)
             sides = [
                 self._factor(first, (b, m, position_of(depth))),
@@ -214,14 +214,14 @@ class MatrixGroup(Group):
 
     def start(self, value: Value) -> None:
         row, column = (
-            Variable(name, extent)
+            Coordinate(name, extent)
             for name, extent in zip("rc", indices_of(value.shape), strict=True)
         )
         self.op = value.op
         self.inputs = [self._read(value.operands[0], (position_of(row), position_of(column)))]
         if isinstance(value.op, Scatter):
             _, keys, updates = value.operands
-            self.entry = Variable("e", index_of(keys.shape[0]))
+            self.entry = Coordinate("e", index_of(keys.shape[0]))
             entry = position_of(self.entry)
             self.inputs += [
                 self._read(keys, (entry,)),

@@ -10,7 +10,7 @@ from anydnn.compiler.inline import Inliner
 from anydnn.compiler.rewrite import keeps_elements
 from anydnn.compiler.settings import Settings
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Symbol, Variable
+from anydnn.expr.index import Coordinate, Symbol
 from anydnn.expr.scalar import Buffer, Scalar
 from anydnn.expr.size import Size, indices_of, same_shape
 from anydnn.graph.compute import Elementwise
@@ -52,7 +52,7 @@ class MisalignedError(Exception):
     """A value reads another thread's element of its group, so it needs a later kernel."""
 
 
-def position_of(variable: Variable) -> index.Index:
+def position_of(variable: Coordinate) -> index.Index:
     return 0 if variable.extent == 1 else variable.index
 
 
@@ -72,7 +72,7 @@ class Group:
         self.labels: dict[Label, None] = {}
         self.sizes: set[Size] = set()
         self.checks_indices = False
-        self.axes: tuple[Variable, ...] = ()
+        self.axes: tuple[Coordinate, ...] = ()
 
     def start(self, value: Value) -> None:
         self.add(value, self._span(value))
@@ -100,7 +100,7 @@ class Group:
     def _span(self, value: Value) -> At:
         """Takes the value's axes, in their order in memory, as the iteration space."""
         variables = [
-            Variable(f"i{axis}", extent) for axis, extent in enumerate(indices_of(value.shape))
+            Coordinate(f"i{axis}", extent) for axis, extent in enumerate(indices_of(value.shape))
         ]
         order = self.region.buffers.formats[value].order
         self.axes = tuple(variables[axis] for axis in order if variables[axis].extent != 1)
@@ -190,7 +190,7 @@ class Group:
         precision = self.region.settings.precision_of(product.node.label)
         return precision if precision and x.dtype == float32 else x.dtype
 
-    def _anchor(self, value: Value, axes: Sequence[Variable]) -> Scalar:
+    def _anchor(self, value: Value, axes: Sequence[Coordinate]) -> Scalar:
         """Enters the anchor's result as a number that the template hands to the epilogue."""
         self.axes = tuple(axes)
         result = scalar.parameter("result", value.dtype, [axis.index for axis in axes])

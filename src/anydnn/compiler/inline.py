@@ -7,7 +7,7 @@ from collections.abc import Callable, Container
 from anydnn.compiler.homes import Buffers
 from anydnn.compiler.markers import Blanked, Recomputed, Redone
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, Symbol, Variable
+from anydnn.expr.index import Coordinate, Index, Symbol
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of
 from anydnn.graph.compute import Bitcast, Cast, CheckIndex, Elementwise, Gather, Map, Select
@@ -114,7 +114,7 @@ class Inliner:
 
     def _redone(self, value: Value, at: At, conditions: Conditions) -> Scalar:
         product, a, b = value.operands
-        summed = [Variable(f"term{n}", size) for n, size in enumerate(indices_of(b.shape[:-1]))]
+        summed = [Coordinate(f"term{n}", size) for n, size in enumerate(indices_of(b.shape[:-1]))]
         k = tuple(axis.index for axis in summed)
         left = self.element(a, (*at[:-1], *k), conditions)
         term = scalar.call("multiply", left, self.element(b, (*k, at[-1]), conditions))

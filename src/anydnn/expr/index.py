@@ -23,7 +23,7 @@ class Atom:
 
     key: str
     leaves: frozenset[Atom]
-    """The symbols and variables that it depends on."""
+    """The symbols and coordinates that it depends on."""
     is_size: bool
     """Whether the host can evaluate it before a launch."""
 
@@ -70,7 +70,7 @@ class Symbol(Atom):
         return self.lowest
 
 
-class Variable(Atom):
+class Coordinate(Atom):
     """A coordinate in a kernel, from 0 to `extent` - 1."""
 
     def __init__(self, name: str, extent: Index) -> None:
@@ -288,7 +288,7 @@ def as_atom(x: Index) -> Atom | None:
 
 
 def coordinate(name: str, extent: Index) -> Index:
-    return 0 if extent == 1 else Variable(name, extent).index
+    return 0 if extent == 1 else Coordinate(name, extent).index
 
 
 def substitute(x: Index, values: Substitution) -> Index:

@@ -1,6 +1,6 @@
 """Prints index and scalar expressions as OpenCL C, several neighbouring elements at a time.
 
-An expression that mentions the `lane` variable becomes a vector; any other stays one number.
+An expression that mentions the `lane` coordinate becomes a vector; any other stays one number.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 
 from anydnn.expr import index, scalar
 from anydnn.expr.functions import FUNCTIONS
-from anydnn.expr.index import Atom, Index, Variable
+from anydnn.expr.index import Atom, Coordinate, Index
 from anydnn.expr.scalar import Buffer, Lookup, Scalar, is_half
 from anydnn.expr.signature import Signature, c_type, stored_dtype
 
@@ -21,7 +21,7 @@ Pattern = Literal["uniform", "aligned", "contiguous", "scattered"]
 _INT32 = np.dtype(np.int32)
 
 
-def access_pattern(offset: Index, lane: Variable | None) -> Pattern:
+def access_pattern(offset: Index, lane: Coordinate | None) -> Pattern:
     """How the lanes of a vector lie in memory."""
     if lane is None or lane not in index.leaves(offset):
         return "uniform"
@@ -31,7 +31,7 @@ def access_pattern(offset: Index, lane: Variable | None) -> Pattern:
     return "contiguous" if index.divide_exactly(first, lane.extent) is None else "aligned"
 
 
-def without_lane(condition: Index, lane: Variable | None) -> Index:
+def without_lane(condition: Index, lane: Coordinate | None) -> Index:
     """The same condition with no lane in it, if it holds for whole vectors or not at all."""
     if lane is None or lane not in index.leaves(condition):
         return condition
@@ -84,9 +84,9 @@ class Printer:
     """One block of statements. Each distinct expression is computed once."""
 
     def __init__(
-        self, signature: Signature, names: Mapping[Any, str], lane: Variable | None
+        self, signature: Signature, names: Mapping[Any, str], lane: Coordinate | None
     ) -> None:
-        """`names` gives the C for each coordinate (by its Variable) and parameter (by its name)."""
+        """`names` gives the C for each Coordinate, and for each parameter by its name."""
         self.signature, self.lane = signature, lane
         self.lines: list[str] = []
         self._names: dict[Any, str] = dict(names)

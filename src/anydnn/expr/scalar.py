@@ -183,7 +183,7 @@ def check(
     return Scalar("check", x.dtype, [x, holds(conditions)], [extent], (fault, code))
 
 
-def redone(total: Scalar, term: Scalar, over: Sequence[index.Variable]) -> Scalar:
+def redone(total: Scalar, term: Scalar, over: Sequence[index.Coordinate]) -> Scalar:
     """`total` if it is finite, and otherwise the sum of `term` over these coordinates."""
     return Scalar("redone", total.dtype, [total, term], detail=tuple(over))
 

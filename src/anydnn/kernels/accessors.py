@@ -11,7 +11,7 @@ from typing import Any
 
 from anydnn.expr import index, scalar
 from anydnn.expr.functions import FUNCTIONS
-from anydnn.expr.index import Atom, Index, Variable
+from anydnn.expr.index import Atom, Coordinate, Index
 from anydnn.expr.printer import Printer, access_pattern, c_literal, mask_dtype, spread, without_lane
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.signature import Signature, c_type
@@ -23,7 +23,7 @@ from anydnn.target import Target
 from anydnn.tensor.dtype import DType
 
 
-def _lane(walks: Sequence[Walk]) -> Variable | None:
+def _lane(walks: Sequence[Walk]) -> Coordinate | None:
     return next((walk.lane for walk in walks if walk.lane), None)
 
 
@@ -31,7 +31,7 @@ def _coordinates(walks: Sequence[Walk]) -> dict[Atom, Index]:
     return {axis: position for walk in walks for axis, position in walk.coordinates.items()}
 
 
-def _before_zeros(x: Scalar, lane: Variable | None) -> tuple[Scalar, list[Index]]:
+def _before_zeros(x: Scalar, lane: Coordinate | None) -> tuple[Scalar, list[Index]]:
     """If x is some lanes of a vector and then zeros: that vector, and where those lanes end."""
     if lane and x.kind == "select" and x.operands[2] == scalar.literal(0, x.dtype):
         condition, vector, _ = x.operands

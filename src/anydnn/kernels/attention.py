@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Variable, ceil_divide
+from anydnn.expr.index import Coordinate, ceil_divide
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.problems import AttentionProblem
@@ -32,7 +32,7 @@ class Tile:
     scores_run_across_rows: bool = False
 
 
-def padded(axes: Iterable[Variable], multiple: int) -> int:
+def padded(axes: Iterable[Coordinate], multiple: int) -> int:
     extents = [axis.extent for axis in axes if isinstance(axis.extent, int)]
     return math.ceil(max(extents) / multiple) * multiple
 
@@ -42,7 +42,7 @@ def padded_depth(problem: AttentionProblem, multiple: int) -> int:
 
 
 def define_score(
-    builder: KernelBuilder, name: str, problem: AttentionProblem, tile: Tile, column: Variable
+    builder: KernelBuilder, name: str, problem: AttentionProblem, tile: Tile, column: Coordinate
 ) -> None:
     """`column` stands in for the problem's own, of which it may cover only the first."""
     down, across = (tile.load_width, 1) if tile.scores_run_across_rows else (1, tile.load_width)

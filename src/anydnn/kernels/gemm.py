@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, Variable, ceil_divide, minimum
+from anydnn.expr.index import Coordinate, Index, ceil_divide, minimum
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.portable.reduce import finishing_kernel, partial_totals
@@ -46,9 +46,9 @@ class Side:
 
     which: Which
     value: Scalar
-    batch: Variable
-    outer: Variable
-    k: Variable
+    batch: Coordinate
+    outer: Coordinate
+    k: Coordinate
     k_major: bool
     """Whether its neighbours in memory lie along k."""
 
@@ -94,7 +94,8 @@ def packed_side(
     axes = [problem.batch, outer, problem.k]
     multiples = (1, outer_multiple, k_multiple)
     padded = [
-        Variable(a.name, ceil_divide(a.extent, n) * n) for a, n in zip(axes, multiples, strict=True)
+        Coordinate(a.name, ceil_divide(a.extent, n) * n)
+        for a, n in zip(axes, multiples, strict=True)
     ]
     outer_axis, k_axis = (1, 2) if which == "a" else (2, 1)
     logical = (0, outer_axis, k_axis)
@@ -188,7 +189,7 @@ class GemmMember(Template[GemmProblem]):
         lasts = problem.m.extent - rows, problem.n.extent - columns
         for axis, last, moves in zip("MN", lasts, tile.stays_inside, strict=True):
             builder.macro(f"{axis}_START(x)", f"min(x, (index_t){last})" if moves else "(x)")
-        split = Variable("split", 1 if tile.merges_splits else splits)
+        split = Coordinate("split", 1 if tile.merges_splits else splits)
         stores, later = list(problem.stores), []
         if split.extent != 1:
             total = Reduction(problem.total, "add", 0, problem.total)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from anydnn.expr import index
-from anydnn.expr.index import Index, Variable
+from anydnn.expr.index import Coordinate, Index
 from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first
 from anydnn.tensor.dtype import DType
 
@@ -39,7 +39,7 @@ class Problem:
         roots = [store.value for store in self.stores]
         leaves = {leaf for x in roots for leaf in x.leaves}
         leaves |= {leaf for store in self.stores for leaf in index.leaves(store.offset)}
-        return index.product(leaf.extent for leaf in leaves if isinstance(leaf, Variable))
+        return index.product(leaf.extent for leaf in leaves if isinstance(leaf, Coordinate))
 
     @property
     def operations(self) -> Index:
@@ -48,7 +48,7 @@ class Problem:
 
     def _key(
         self,
-        axes: Sequence[Sequence[Variable]],
+        axes: Sequence[Sequence[Coordinate]],
         elements: Sequence[Scalar],
         stores: Sequence[Store],
     ) -> str | None:
@@ -77,7 +77,7 @@ class Problem:
 @dataclass(frozen=True)
 class MapProblem(Problem):
     family = "map"
-    axes: tuple[Variable, ...]
+    axes: tuple[Coordinate, ...]
     """From slowest to fastest in memory, here and in the other problems."""
     siblings: tuple[MapProblem, ...] = ()
     """Further maps for the same launch, which share nothing with this one."""
@@ -101,8 +101,8 @@ class ReduceProblem(Problem):
     """Reduces each row, in stages whose terms may use earlier results. `stores` are per row."""
 
     family = "reduce"
-    rows: tuple[Variable, ...]
-    columns: tuple[Variable, ...]
+    rows: tuple[Coordinate, ...]
+    columns: tuple[Coordinate, ...]
     stages: tuple[tuple[Reduction, ...], ...]
     element_stores: tuple[Store, ...] = ()
 
@@ -138,10 +138,10 @@ class GemmProblem(Problem):
     """total(batch, m, n) is the sum over k of a(batch, m, k) * b(batch, k, n)."""
 
     family = "gemm"
-    batch: Variable
-    m: Variable
-    n: Variable
-    k: Variable
+    batch: Coordinate
+    m: Coordinate
+    n: Coordinate
+    k: Coordinate
     a: GemmOperand
     b: GemmOperand
     total: Scalar
@@ -170,16 +170,16 @@ class GemmProblem(Problem):
 @dataclass(frozen=True)
 class ScanProblem(Problem):
     family = "scan"
-    row: Variable
-    column: Variable
+    row: Coordinate
+    column: Coordinate
     reduction: Reduction
 
 
 @dataclass(frozen=True)
 class SortProblem(Problem):
     family = "sort"
-    row: Variable
-    column: Variable
+    row: Coordinate
+    column: Coordinate
     key: Scalar
     descending: bool
     position: Scalar
@@ -190,9 +190,9 @@ class ScatterProblem(Problem):
     """total(row, column) is `initial`, combined with each update whose sorted key is the row."""
 
     family = "scatter"
-    row: Variable
-    column: Variable
-    entry: Variable
+    row: Coordinate
+    column: Coordinate
+    entry: Coordinate
     initial: Scalar
     key: Scalar
     update: Scalar
@@ -204,7 +204,7 @@ class ScatterProblem(Problem):
 class InnerProduct:
     """The sum over depth of left(batch, row, depth) * right(batch, column, depth)."""
 
-    depth: Variable
+    depth: Coordinate
     left: Scalar
     right: Scalar
     result: Scalar
@@ -218,10 +218,10 @@ class AttentionProblem(Problem):
     """
 
     family = "attention"
-    batch: Variable
-    row: Variable
-    column: Variable
-    feature: Variable
+    batch: Coordinate
+    row: Coordinate
+    column: Coordinate
+    feature: Coordinate
     dtype: DType
     """What all the factors are known to fit."""
     products: tuple[InnerProduct, ...]

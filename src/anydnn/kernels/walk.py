@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Atom, Index, Variable, ceil_divide
+from anydnn.expr.index import Atom, Coordinate, Index, ceil_divide
 from anydnn.expr.printer import access_pattern
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.problems import Store
@@ -22,15 +22,15 @@ class Walk:
     """
 
     name: str
-    axes: tuple[Variable, ...]
+    axes: tuple[Coordinate, ...]
     width: int = 1
     line_start: int = 0
     tile: Index = 1
     """The template may overrun the last position, up to a multiple of this many elements."""
 
     @cached_property
-    def lane(self) -> Variable | None:
-        return Variable("lane", self.width) if self.width > 1 else None
+    def lane(self) -> Coordinate | None:
+        return Coordinate("lane", self.width) if self.width > 1 else None
 
     @cached_property
     def elements(self) -> Index:
@@ -46,10 +46,10 @@ class Walk:
         return lines * ceil_divide(self.line_length, self.width)
 
     @cached_property
-    def counter(self) -> Variable:
+    def counter(self) -> Coordinate:
         """The position over the width."""
         per_tile = self.tile // self.width if self.tile != 1 else 1
-        return Variable(self.name, ceil_divide(self.vectors, per_tile) * per_tile)
+        return Coordinate(self.name, ceil_divide(self.vectors, per_tile) * per_tile)
 
     @cached_property
     def _line_and_element(self) -> tuple[Index, Index]:
@@ -127,7 +127,7 @@ def access_cost(walk: Walk, memory: Iterable[Access], on_cpu: bool) -> float:
 
 
 def best_walk(
-    name: str, axes: Sequence[Variable], width: int, memory: Sequence[Access], on_cpu: bool
+    name: str, axes: Sequence[Coordinate], width: int, memory: Sequence[Access], on_cpu: bool
 ) -> Walk:
     """The cheapest way to cut the axes into lines and vectors, of at most this width."""
     memory, axes = list(dict.fromkeys(memory)), tuple(axes)

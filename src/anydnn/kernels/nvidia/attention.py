@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import ClassVar
 
-from anydnn.expr.index import Variable
+from anydnn.expr.index import Coordinate
 from anydnn.expr.printer import encode
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import (
@@ -63,7 +63,7 @@ class MmaAttention(AttentionForm):
         columns = problem.column.extent
         whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
         builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
-        inside = Variable("inside", whole * tile.step) if whole else problem.column
+        inside = Coordinate("inside", whole * tile.step) if whole else problem.column
         define_score(builder, "score_inside", problem, tile, inside)
         builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
         define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Variable
+from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.gemm import OPERANDS, GemmMember, Which
 from anydnn.kernels.portable.reduce import Reduce
@@ -55,7 +55,7 @@ class Gemv(GemmMember):
             problem, self._tiled(problem, site), replace(site, workspace=Workspace())
         )
         if not isinstance(problem.m.extent, int) and problem.n.extent not in (1, MOST_VECTORS):
-            reduction = replace(reduction, rows=(problem.batch, Variable("m", 1), problem.n))
+            reduction = replace(reduction, rows=(problem.batch, Coordinate("m", 1), problem.n))
         return Reduce().candidates(reduction, site)
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.expr.index import Index, Variable, ceil_divide
+from anydnn.expr.index import Coordinate, Index, ceil_divide
 from anydnn.kernels.problems import MapProblem
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Access, Walk, accesses, best_walk
@@ -13,7 +13,9 @@ from anydnn.program import Kernel
 _CPU_RUN_ELEMENTS = 8192
 
 
-def vector_walk(name: str, axes: Sequence[Variable], memory: Sequence[Access], site: Site) -> Walk:
+def vector_walk(
+    name: str, axes: Sequence[Coordinate], memory: Sequence[Access], site: Site
+) -> Walk:
     """Vectors as wide as suits the tensors that stream along the fastest axis."""
     streaming = [a.itemsize for a in memory if axes and axes[-1] in getattr(a.offset, "leaves", ())]
     width = site.vector_width(

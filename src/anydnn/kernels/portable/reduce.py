@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Index, Variable, ceil_divide
+from anydnn.expr.index import Coordinate, Index, ceil_divide
 from anydnn.expr.printer import access_pattern
 from anydnn.expr.signature import c_type
 from anydnn.kernels.portable.map import vector_walk
@@ -23,7 +23,7 @@ _SMALL_VECTORS = 2**18
 _MOST_UNROLLED_TRIPS, _LONG_TRIPS = 8, 128
 
 
-def _unit_strides(axes: Sequence[Variable], memory: Iterable[Access]) -> int:
+def _unit_strides(axes: Sequence[Coordinate], memory: Iterable[Access]) -> int:
     """How many accesses step through memory one element at a time on the fastest of these axes."""
     if not axes:
         return 0
@@ -117,8 +117,8 @@ class Reduce(Template[ReduceProblem]):
     def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         lanes, splits = parameters["lanes"], parameters["splits"]
         if splits == 1:
-            return [self._kernel(problem, lanes, Variable("split", 1), problem.stores, site)]
-        split = Variable("split", splits)
+            return [self._kernel(problem, lanes, Coordinate("split", 1), problem.stores, site)]
+        split = Coordinate("split", splits)
         stores, finish = partial_totals(
             problem.reductions, problem.rows, split, problem.stores, site
         )
@@ -128,7 +128,7 @@ class Reduce(Template[ReduceProblem]):
         self,
         problem: ReduceProblem,
         lanes: int,
-        split: Variable,
+        split: Coordinate,
         stores: Sequence[Store],
         site: Site,
     ) -> Kernel:
@@ -205,8 +205,8 @@ class Row(Reduce):
 
 def partial_totals(
     reductions: Sequence[Reduction],
-    rows: tuple[Variable, ...],
-    split: Variable,
+    rows: tuple[Coordinate, ...],
+    split: Coordinate,
     stores: tuple[Store, ...],
     site: Site,
 ) -> tuple[list[Store], ReduceProblem]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Atom, Index, Variable, ceil_divide
+from anydnn.expr.index import Atom, Coordinate, Index, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
 from anydnn.kernels.problems import ReduceProblem, Store
@@ -18,7 +18,7 @@ _THREADS_PER_UNIT = 512
 _BEST_STRIP = 4
 
 
-def _sliding_axis(problem: ReduceProblem) -> Variable | None:
+def _sliding_axis(problem: ReduceProblem) -> Coordinate | None:
     """The output axis that moves through the input as the window's last axis does."""
     for load in scalar.loads([problem.reductions[0].term]):
         strides = {
@@ -70,7 +70,7 @@ class Pooling(Template[ReduceProblem]):
     def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         (reduction,), strip, axis = problem.reductions, parameters["strip"], _sliding_axis(problem)
         assert axis is not None
-        strips, within = Variable("strips", axis.extent // strip), Variable("within", strip)
+        strips, within = Coordinate("strips", axis.extent // strip), Coordinate("within", strip)
         taps, dtype = problem.columns[-1], reduction.result.dtype
         assert isinstance(taps.extent, int)
 
