@@ -39,7 +39,7 @@ def _objects():
     """Members are looked up on objects, as a program does, so it is free which class has them."""
     model, t, feed = anydnn.load(perceptron()), anydnn.Topology(), {"x": batch_of(2)[0]}
     t.output("y", value := t.input("x", (2, 5)) + 1)
-    network = anydnn.Network(t)
+    network, trainer = anydnn.Network(t), anydnn.Trainer(model)
     return {
         "anydnn.Device": model.device,
         "anydnn.DeviceArray": anydnn.to_device(feed["x"]),
@@ -50,7 +50,8 @@ def _objects():
         "anydnn.Network": network,
         "anydnn.Network.submit[result]": network.submit(feed),
         "anydnn.Topology": t,
-        "anydnn.Trainer": anydnn.Trainer(model),
+        "anydnn.Trainer": trainer,
+        "anydnn.Trainer.progress": trainer.progress,
         "anydnn.Value": value,
         "anydnn.ops": anydnn.ops,  # Some ops have the name of their module.
     }

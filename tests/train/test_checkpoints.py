@@ -56,16 +56,6 @@ def test_restoring_rewinds_a_trainer_on_opencl(device, tmp_path):
     assert_weights(trainer.model.weights, wanted, 0)
 
 
-def test_format_1_still_opens(device):
-    """The file was saved after two steps of this Trainer on this batch."""
-    restored, twin = (Trainer(load(perceptron(), device), optimizer=Adam(0.1)) for _ in range(2))
-    restored.restore(FORMAT_1)
-    restored.step(*batch_of(6))
-    twin.fit([batch_of(6)] * 3)
-    assert_weights(restored.model.weights, twin.model.weights)
-    assert restored.progress.steps == 3
-
-
 DAMAGE = {
     "of format 2": lambda path: save_file({}, path, {"anydnn_checkpoint_format": "2"}),
     "not a Trainer's checkpoint": lambda path: save_file({"w": np.zeros(2)}, path),

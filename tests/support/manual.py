@@ -1,0 +1,69 @@
+"""Runs a page of the manual, in a folder with small stand-ins for the files that it names."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+from PIL import Image
+
+IMPORTS = "import numpy as np\nimport anydnn\nfrom anydnn import ops\n"
+CLASSIFIER = """
+<ir_version: 9, opset_import: ["": 18]>
+classifier (float[batch, 3, 224, 224] pixel_values) => (float[batch, 1000] logits) {
+    [conv1] features = Conv <strides = [32, 32]> (pixel_values, filters)
+    active = Relu(features)
+    pooled = GlobalAveragePool(active)
+    flat = Flatten(pooled)
+    [fc] logits = Gemm <transB = 1> (flat, head)
+}
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def shell_lines(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def write_stand_ins():
+    random, model = np.random.default_rng(0), onnx.parser.parse_model(CLASSIFIER)
+    model.graph.node[-1].input[1] = "fc.weight"
+    for name, shape in {"filters": (8, 3, 2, 2), "fc.weight": (1000, 8)}.items():
+        weights = random.standard_normal(shape, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    for name in ("model.onnx", "resnet50.onnx"):
+        onnx.save(model, name)
+    np.save("input.npy", np.zeros((1, 3, 224, 224), np.float32))
+    Path("labels.txt").write_text("".join(f"thing {number}\n" for number in range(1000)))
+    Image.new("RGB", (40, 30), "red").save("photo.jpg")
+    for name in ("cat", "dog"):
+        Path("photos", name).mkdir(parents=True)
+        for number in range(3):
+            shutil.copy("photo.jpg", f"photos/{name}/{number}.jpg")
+
+
+def run_page(page, command):
+    """Its shell lines that call `anydnn`; then its Python blocks, in order in one process."""
+    write_stand_ins()
+    for words in shell_lines(page):
+        if "anydnn" in words[:1] + words[3:4] * (words[0] == "mpiexec"):
+            line = shlex.join(words[words.index("anydnn") + 1 :])
+            with pytest.MonkeyPatch.context() as patch:
+                if line.startswith("cache"):
+                    patch.setenv("ANYDNN_CACHE_DIR", "cache")
+                status, _, errors = command(re.sub(r"hf://\S+", "model.onnx", line))
+            assert status == 0, f"{line}: {errors}"
+    if code := "\n".join(blocks(page, "python")):
+        Path("page.py").write_text(IMPORTS + code)
+        done = subprocess.run([sys.executable, "page.py"], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
