@@ -139,7 +139,7 @@ def test_bad_launches_name_the_kernel(each_device):
     with pytest.raises(DeviceError, match=f"INVALID_ARG_INDEX.*{ADD.entry}"):
         launch.set_integer(9, 0, 4)
     launch.set_work(1, 8)
-    with pytest.raises(DeviceError, match=f"launching {ADD.entry} with the work sizes"):
+    with pytest.raises(DeviceError, match=f"launching {ADD.entry} on .* threads"):
         each_device.replay([launch])
 
 
@@ -169,15 +169,20 @@ def test_the_pool_is_bounded_and_gives_up_spares_before_failing():
         return sum(map(len, alive.values())) - sum(size_class(x.nbytes) for x in held)
 
     alive, numbers = weakref.WeakValueDictionary(), itertools.count()
-    pool = Pool(create, total_bytes=8192, max_block_bytes=8192, max_spare_bytes=2048)
-    held = [pool.allocate(1024) for _ in range(5)]
+    pool = Pool(
+        lambda sizes: list(map(create, sizes)),
+        total_bytes=8192,
+        max_block_bytes=8192,
+        max_spare_bytes=2048,
+    )
+    held = [pool.allocate([1024])[0] for _ in range(5)]
     held.clear()
     assert (pool.allocated_bytes, spare_bytes()) == (0, 2048)
-    held.append(pool.allocate(6000))
+    held += pool.allocate([6000])
     assert (pool.allocated_bytes, spare_bytes()) == (6000, 0)
     for needed in (1000, 3000):
         with pytest.raises(OutOfMemoryError, match=f"{needed:,} bytes .* at most 2,192"):
-            pool.allocate(needed)
+            pool.allocate([needed])
 
 
 def test_size_classes_waste_little():

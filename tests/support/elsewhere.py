@@ -11,7 +11,7 @@ import numpy as np
 from anydnn import runtime
 from anydnn.expr.size import Scope
 from anydnn.network.arenas import Arenas
-from anydnn.network.executable import Executable, Run
+from anydnn.network.executable import Executable, Run, packed_for
 from anydnn.network.store import WeightStore
 from anydnn.program import from_bytes, to_bytes
 from anydnn.program.description import describe
@@ -79,7 +79,8 @@ def replayed(record, device):
         inputs[name] = device.allocate(contents.nbytes)
         device.write(inputs[name], contents)
     run = Run(dict(record.sizes), inputs)
-    assert not Executable(program, device, store, Arenas(device)).run(run)
+    packed = packed_for(program, device, store)
+    assert not Executable(program, packed, device, store, Arenas(device)).run(run)
     return _outcome(program, store, run)
 
 

@@ -13,12 +13,6 @@ from anydnn.kernels import accessors
 class Unbuilt:
     max_group_size = 2**20
 
-    def forget(self): ...
-
-    def set_memory(self, *arguments): ...
-
-    def set_integer(self, *arguments): ...
-
 
 REGION_BYTES, MOST_GROUPS = 2**19, 256
 

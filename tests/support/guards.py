@@ -35,7 +35,10 @@ class GuardedDevice(OpenCLDevice):
         self._wholes = weakref.WeakKeyDictionary()
         self.watching = None
 
-    def allocate(self, nbytes):
+    def allocate_many(self, sizes):
+        return list(map(self._guarded, sizes))
+
+    def _guarded(self, nbytes):
         assert nbytes <= self.target.max_buffer_bytes
         poison = np.full(GUARD + int(nbytes) + GUARD, POISON, np.uint8)
         whole = cl.Buffer(self.queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=poison)
@@ -70,32 +73,31 @@ class GuardedDevice(OpenCLDevice):
 
 class GuardedExecutable(Executable):
     def __init__(self, *arguments, **options):
-        self._places, self._run, self._born = {}, None, set()
+        self._run, self._born = None, set()
         super().__init__(*arguments, **options)
+        self._kernel_of = {x: k for batch in self._batches for x, k in batch.kernels.items()}
         for launch, kernel in self._kernel_of.items():
             self.device.check_limits(kernel, launch)
-
-    def _bind(self, buffer, memory, offset=0):
-        self._places[buffer] = memory, offset
-        super()._bind(buffer, memory, offset)
 
     def run(self, run):
         self._run, self._born, self.device.watching = run, set(), self._watching
         return super().run(run)
 
     def _span(self, buffer):
-        memory, offset = self._places[buffer]
-        return memory, offset, Scope(self._run.values).present(self.program.nbytes[buffer])
+        memory, offset = self._location(buffer.id, self._run)
+        nbytes = Scope(self._run.values).present(self.program.nbytes[buffer])
+        return memory.whole or memory, memory.offset + offset, nbytes
 
     @contextmanager
     def _watching(self, launch):
         kernel, device = self._kernel_of[launch], self.device
         # Later in a chain, a new buffer may take the place of one that is still needed now.
-        for buffer in (self._tenants.keys() & kernel.unchained[0].buffers) - self._born:
+        tenants = {buffer for buffer in kernel.unchained[0].buffers if buffer.id in self._homes}
+        for buffer in tenants - self._born:
             memory, offset, nbytes = self._span(buffer)
             device.write(memory, np.full(nbytes + GUARD, POISON, np.uint8), offset)
         self._born.update(kernel.buffers)
-        memories = {self._places[buffer][0] for buffer in kernel.buffers}
+        memories = {self._span(buffer)[0] for buffer in kernel.buffers}
         before = {memory: device.with_guards(memory) for memory in memories}
         yield
         changed = {memory: device.with_guards(memory) != before[memory] for memory in memories}

@@ -19,7 +19,7 @@ from anydnn.expr.size import Scope
 from anydnn.program import Arena, Branch, Choose, Kernel, Read, Repeat, Step, Tenant, kernels_in
 from anydnn.program.memory import round_up
 
-# A size that changes moves the buffers above it only in such steps, for moving costs driver calls.
+# A size that changes moves the buffers above it only in such steps, which saves the host time.
 _GROWTH_STEP = 2**14
 
 
@@ -148,10 +148,14 @@ def plan_memory(
     # A kernel that takes no offsets needs each buffer at the start of an arena.
     kernels = (kernel for steps in stages for kernel in kernels_in(steps))
     alone = {buffer for k in kernels if not k.takes_offsets for buffer in k.buffers}
-    return [
-        (
-            *_pack({b: life for b, life in born.items() if b not in alone}, nbytes, scope, limit),
-            *((Tenant(buffer, nbytes[buffer], ()),) for buffer in born if buffer in alone),
-        )
-        for born in by_stage
-    ]
+    # Kept apart, buffers of a fixed size never move, so their kernels need not look them up.
+    fixed = {buffer for buffer in lives if isinstance(nbytes[buffer], int)}
+
+    def arenas(born: Mapping[Buffer, _Life]) -> Iterator[Arena]:
+        for kind in (lives.keys() - fixed - alone, fixed - alone):
+            yield from _pack(
+                {b: life for b, life in born.items() if b in kind}, nbytes, scope, limit
+            )
+        yield from ((Tenant(buffer, nbytes[buffer], ()),) for buffer in born if buffer in alone)
+
+    return [tuple(arenas(born)) for born in by_stage]

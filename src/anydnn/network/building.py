@@ -16,7 +16,7 @@ from anydnn.graph.trace import Graph
 from anydnn.kernels.selector import TEMPLATES, generator_version
 from anydnn.network.arenas import Arenas
 from anydnn.network.dump import Dump
-from anydnn.network.executable import Executable
+from anydnn.network.executable import Executable, packed_for
 from anydnn.network.options import Options
 from anydnn.network.self_check import Evaluate, check_first_uses
 from anydnn.network.store import WeightStore
@@ -102,11 +102,12 @@ class Building:
 
     def _built(self, program: Program, constants: Mapping[str, Array]) -> Executable:
         device, store = self._device, self._store
+        packed = packed_for(program, device, store)
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
-        building = Background(device.build, [kernel.source for kernel in program.launches])
+        building = Background(device.build, [packing.source for packing in packed.values()])
         weights = [
             store.prepared(*weight, device, constants) for weight in program.weights.values()
         ]
         store.refresh(weights, device)
         self.builds += building.result()
-        return Executable(program, device, store, self._arenas)
+        return Executable(program, packed, device, store, self._arenas)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate, chain, compress, groupby, pairwise, starmap
+from itertools import groupby, repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from anydnn.expr.evaluation import compile_sizes, symbols_in
-from anydnn.expr.index import total
+from anydnn.expr.evaluation import compile_sizes
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.signature import OFFSET_UNIT
-from anydnn.expr.size import RELATIONS, Scope, indices_of
+from anydnn.expr.size import RELATIONS, Scope
 from anydnn.network.arenas import Arenas
+from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
 from anydnn.network.store import WeightStore
 from anydnn.program import (
     COUNTERS,
@@ -29,18 +30,18 @@ from anydnn.program import (
     Repeat,
     Stage,
     Step,
-    UserSource,
     arena_offsets,
     kernels_in,
 )
-from anydnn.program.steps import ranged_kernels
+from anydnn.program.packing import ROW_WORDS, Packings, packings
 from anydnn.runtime import Device, DeviceArray, Launch, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
-from anydnn.runtime.launch import Effects
+from anydnn.runtime.launch import Effects, Use, bind
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
-_OFFSET_BYTES = 4
+_ROW_NUMBER_BYTES = 4
+_PLACE = attrgetter("serial", "offset")
 
 Receipt = list[Mapping[str, Any]]
 """A run adds its outputs to it in the instant in which it updates its variables."""
@@ -63,81 +64,10 @@ class Run:
     is_awaited: bool = False
     """Whether its caller reads the results before doing anything else."""
     receipt: Receipt | None = None
-    made: dict[Buffer, Memory] = field(default_factory=dict)
-    """The memory of its outputs."""
+    made: dict[int, Memory] = field(default_factory=dict)
+    """The memory of its outputs, by their buffers' ids."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)
     launches: int = 0
-
-
-class _Batch:
-    """Kernels that run one after another with no wait."""
-
-    def __init__(self, steps: Sequence[Step], device: Device) -> None:
-        ranged = list(ranged_kernels(steps))
-        self.kernels = kernels = [kernel for kernel, _ in ranged]
-        self._ranges = list({x for _, ranges in ranged for x in ranges})
-        self.launches = [device.kernel(kernel.source) for kernel in kernels]
-        sizes = [x.size for x in self._ranges]
-        sizes += (size for k in kernels for size in (k.groups, *(a.size for a in k.sizes)))
-        parts = (part for kernel in kernels for part in kernel.unchained)
-        sizes.append(total(k.work.operations if k.work else k.groups for k in parts))
-        self._evaluate = compile_sizes(sizes)
-        self._symbols = list(symbols_in(sizes))
-        ends = accumulate((1 + len(kernel.sizes) for kernel in kernels), initial=len(self._ranges))
-        self._all = list(zip(ranged, self.launches, starmap(slice, pairwise(ends)), strict=True))
-        self._chosen: dict[tuple[bool, ...], list[tuple[Kernel, Launch, slice]]] = {}
-        """By which of the ranges the sizes lie in."""
-        self.active: list[Launch] = []
-        self.operations = 0
-        self.forget()
-
-    def forget(self) -> None:
-        self._sized_for: list[int] | None = None
-        self._set_to: dict[Launch, list[int]] = {}
-        for launch in self.launches:
-            launch.forget()
-
-    def set_sizes(self, values: Mapping[str, int]) -> None:
-        present = [values[symbol] for symbol in self._symbols]
-        if present == self._sized_for:
-            return
-        numbers, self.active = self._evaluate(values), []
-        inside = tuple([a < n <= b for (_, a, b), n in zip(self._ranges, numbers, strict=False)])
-        if inside not in self._chosen:
-            met = set(compress(self._ranges, inside))
-            self._chosen[inside] = [(k, x, span) for (k, own), x, span in self._all if own <= met]
-        for kernel, launch, span in self._chosen[inside]:
-            if numbers[span.start] > 0:
-                if self._set_to.get(launch) != (own := numbers[span]):
-                    _set_sizes(kernel, launch, *own)
-                    self._set_to[launch] = own
-                self.active.append(launch)
-        self._sized_for, self.operations = present, numbers[-1]
-
-
-def _set_sizes(kernel: Kernel, launch: Launch, groups: int, *sizes: int) -> None:
-    if isinstance(kernel.source, UserSource):
-        launch.set_grid(kernel.source.global_size, kernel.source.local_size)
-    else:
-        launch.set_work(groups, kernel.group_size)
-    for position, (argument, size) in enumerate(
-        zip(kernel.sizes, sizes, strict=True), 2 * len(kernel.buffers)
-    ):
-        launch.set_integer(position, argument.number(size), kernel.size_bytes)
-
-
-class _SizedLayout:
-    """Gives a layout and its bytes for the symbols' values, which a decoder changes on each run."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        sizes = (layout.nbytes, *layout.shape, *chain.from_iterable(layout.padding))
-        self._evaluate = compile_sizes(indices_of(sizes))
-
-    def __call__(self, values: Mapping[str, int]) -> tuple[Layout, int]:
-        (nbytes, *sizes), x, rank = self._evaluate(values), self._layout, len(self._layout.shape)
-        padding = tuple(zip(sizes[rank::2], sizes[rank + 1 :: 2], strict=True))
-        return Layout(x.dtype, tuple(sizes[:rank]), x.format, padding), nbytes
 
 
 @dataclass
@@ -153,114 +83,135 @@ class _BoundBranch:
     if_false: list[_Bound]
 
 
-_Bound = _Batch | Read | _BoundRepeat | _BoundBranch
+_Bound = Batch | Read | _BoundRepeat | _BoundBranch
+
+
+class _BoundArena:
+    def __init__(self, tenants: Arena) -> None:
+        self.tenants, self.ids = tenants, [tenant.buffer.id for tenant in tenants]
+        self.tenant_bytes = compile_sizes([tenant.nbytes for tenant in tenants])
+        self.sized_for: list[int] | None = None
+        self.nbytes = 0
+        self.serial: int | None = None
+        """That of the memory which its tenants' kernels were given."""
 
 
 class _BoundStage:
     def __init__(
-        self, stage: Stage, steps: list[_Bound], outputs: Mapping[str, tuple[Buffer, Layout]]
+        self,
+        stage: Stage,
+        steps: list[_Bound],
+        outputs: Mapping[str, tuple[Buffer, Layout]],
+        table: SizeTable | None,
     ) -> None:
-        self.stage, self.steps, self.outputs = stage, steps, outputs
-        self._guard_sides = compile_sizes(
-            [side for g in stage.guards for side in (g.left, g.right)]
-        )
-        self.tenant_bytes = [
-            compile_sizes([tenant.nbytes for tenant in arena]) for arena in stage.arenas
-        ]
-        self.sized_layouts = {name: _SizedLayout(layout) for name, (_, layout) in outputs.items()}
+        self.guards, self.steps, self.table = stage.guards, steps, table
+        self._guard_sides = compile_sizes([x for g in stage.guards for x in (g.left, g.right)])
+        self.arenas = list(map(_BoundArena, stage.arenas))
+        self.outputs = {name: buffer.id for name, (buffer, _) in outputs.items()}
+        self.sized_layouts = SizedLayouts([layout for _, layout in outputs.values()])
         self.placed_for: tuple[dict[str, int], int] | None = None
-        self.housed_for: tuple[list[list[int]], int] | None = None
-        self.layouts: dict[str, tuple[Layout, int]] = {}
+        self.layouts: list[Layout] = []
+        self.output_bytes: list[int] = []
+
+    def reset(self) -> None:
+        self.placed_for = None
+        for arena in self.arenas:
+            arena.sized_for = arena.serial = None
+        if self.table:
+            self.table.written = None
 
     def failed_guard(self, values: Mapping[str, int]) -> str | None:
         sides = iter(self._guard_sides(values))
-        for guard in self.stage.guards:
+        for guard in self.guards:
             if not RELATIONS[guard.relation](next(sides), next(sides)):
                 return f"the guard {guard} failed"
         return None
 
 
+def packed_for(program: Program, device: Device, store: WeightStore) -> Packings:
+    """Puts the variables on the device, since where they lie decides how kernels take them."""
+    arenas = (store.resident(name, device).handle for name in program.variables)
+    return packings(program, dict(zip(program.variables.values(), arenas, strict=True)))
+
+
 class Executable:
-    """Only one thread may run it at a time. Its kernels must have been built.
+    """Only one thread may run it at a time. The kernels of its packings must have been built.
 
     It notes what each kernel was given, so that a run sets only what changed. A run that an
-    exception cuts short may leave any note wrong, so the next one starts by forgetting them all.
+    exception cuts short may leave any note wrong, so the next one starts afresh, as the first does.
+    Buffers go by their ids here, which are hashed with no call of Python's.
     """
 
     def __init__(
-        self, program: Program, device: Device, store: WeightStore, arenas: Arenas
+        self,
+        program: Program,
+        packed: Packings,
+        device: Device,
+        store: WeightStore,
+        arenas: Arenas,
     ) -> None:
         self.program, self.device, self.store, self.arenas = program, device, store, arenas
-        self._arguments: dict[Buffer, list[tuple[Launch, int, bool]]] = {}
-        self._bound_to: dict[Buffer, tuple[int, int]] = {}
-        """The memory's serial number, and the offset."""
-        self._input_names = {buffer: name for name, buffer in program.inputs.items()}
-        self._input_serials: list[int] | None = None
-        self._is_running = False
-        self._batches: list[_Batch] = []
-        self._kernel_of: dict[Launch, Kernel] = {}
-        self._tenants: dict[Buffer, tuple[int, int, int]] = {}
-        """The stage, arena and offset of each."""
+        self._packings = packed
+        self._uses: defaultdict[int, list[Use]] = defaultdict(list)
+        self._rows: list[tuple[Launch, int, Memory, int]] = []
+        """For each launch that reads a table: the argument's position, the table, its first row."""
+        self._inputs = {name: buffer.id for name, buffer in program.inputs.items()}
+        self._input_places: list[tuple[int, int]] | None = None
+        self._offsets: dict[int, int] = {}
+        """Of each tenant in its arena."""
+        self._are_notes_sound = False
+        self._batches: list[Batch] = []
         self._stages: list[_BoundStage] = []
         waiting = dict(program.outputs)
         for stage in program.stages:
             written = {buffer for kernel in kernels_in(stage.steps) for buffer in kernel.written}
-            ready = [
-                n
-                for n, (buffer, _) in waiting.items()
-                if buffer in written or stage is program.stages[-1]
-            ]
-            self._stages.append(
-                _BoundStage(stage, self._bound(stage.steps), {n: waiting.pop(n) for n in ready})
-            )
+            is_last = stage is program.stages[-1]
+            ready = [name for name, (buffer, _) in waiting.items() if buffer in written or is_last]
+            self._stages.append(self._stage(stage, {name: waiting.pop(name) for name in ready}))
+        self._homes = {
+            tenant: (number, place)
+            for number, stage in enumerate(self._stages)
+            for place, arena in enumerate(stage.arenas)
+            for tenant in arena.ids
+        }
         steps = self._stages[-1].steps
-        last = steps.pop() if steps and isinstance(steps[-1], _Batch) else None
-        self._closing = last if isinstance(last, _Batch) else self._batch([])
+        last = steps.pop() if steps and isinstance(steps[-1], Batch) else None
+        self._closing = last if isinstance(last, Batch) else self._batch([])
         """The compiler puts every write to a variable here, so that all happen or none."""
 
         self._weights = {
             buffer: store.prepared(*weight, device) for buffer, weight in program.weights.items()
         }
         self._weights_version = -1
-        self.fixed = {buffer: copy.memory for buffer, copy in self._weights.items()}
-        self.fixed |= {
-            buffer: store.resident(name, device) for name, buffer in program.variables.items()
+        self.fixed = {buffer.id: copy.memory for buffer, copy in self._weights.items()}
+        self.fixed |= {x.id: store.resident(name, device) for name, x in program.variables.items()}
+        if program.counters and program.counters.id in self._uses:
+            self.fixed[program.counters.id] = counters = device.allocate(4 * COUNTERS)
+            device.zero(counters)
+        self._copies = {
+            buffer.id: device.allocate(self.fixed[buffer.id].nbytes)
+            for buffer in program.bare_buffers
+            if buffer.id in self.fixed and self.fixed[buffer.id].offset
         }
-        if program.counters in self._arguments:
-            self.fixed[program.counters] = device.allocate(4 * COUNTERS)
-            device.zero(self.fixed[program.counters])
+        """For custom kernels, of the variables that an earlier program put inside an arena."""
         self._by_thread = threading.local()
         self._word: FaultWord | None = None
-        self._use_own_fault_word()
-        self._bind_fixed()
 
-    def _bind_fixed(self) -> None:
-        for buffer, memory in self.fixed.items():
-            self._bind(buffer, memory)
-
-    def _recover(self) -> None:
-        for batch in self._batches:
-            batch.forget()
-        for stage in self._stages:
-            stage.placed_for = stage.housed_for = None
-        self._bound_to, self._input_serials = {}, None
-        self._bind_fixed()
-        if self._word:
-            self._word.doubt()  # Some of that run's kernels may have been queued.
-            self._word = None
-
-    def _use_own_fault_word(self) -> None:
-        """Each thread has one, so that its bad index neither fails nor stalls another's runs."""
-        buffer, word = self.program.fault_word, getattr(self._by_thread, "word", None)
-        if buffer not in self._arguments:
-            return
-        if word and word.is_awaited and word.queued > word.cleared:
-            word.dismiss()
-        if word is None or word.message:
-            word = self._by_thread.word = self.device.fault_word(self.program.faults)
-        if word is not self._word:
-            self._word, self.fixed[buffer] = word, word.memory
-            self._bind(buffer, word.memory)
+    def _stage(self, stage: Stage, outputs: Mapping[str, tuple[Buffer, Layout]]) -> _BoundStage:
+        first = len(self._batches)
+        steps = self._bound(stage.steps)
+        own = {
+            launch: self._packings[id(kernel)]
+            for batch in self._batches[first:]
+            for launch, kernel in batch.kernels.items()
+        }
+        words = [word for packing in own.values() for word in packing.words]
+        table, row = SizeTable(words, self.device) if words else None, 0
+        for launch, packing in own.items():
+            if table and packing.words:
+                self._rows.append((launch, packing.table, table.memory, row))
+                row += len(packing.words) // ROW_WORDS
+        return _BoundStage(stage, steps, outputs, table)
 
     def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
         bound: list[_Bound] = []
@@ -278,35 +229,48 @@ class Executable:
                 bound.append(first)
         return bound
 
-    def _batch(self, steps: Sequence[Step]) -> _Batch:
-        self._batches.append(batch := _Batch(steps, self.device))
-        for kernel, launch in zip(batch.kernels, batch.launches, strict=True):
-            self._kernel_of[launch] = kernel
-            for position, buffer in enumerate(kernel.buffers):
-                self._arguments.setdefault(buffer, []).append(
-                    (launch, position, kernel.takes_offsets)
-                )
+    def _batch(self, steps: Sequence[Step]) -> Batch:
+        self._batches.append(batch := Batch(steps, self._packings, self.device))
+        for launch, kernel in batch.kernels.items():
+            for buffer, at in zip(kernel.buffers, self._packings[id(kernel)].buffers, strict=True):
+                self._uses[buffer.id].append((launch, *at))
         return batch
 
-    def _bind(self, buffer: Buffer, memory: Memory, offset: int = 0) -> None:
-        if self._bound_to.get(buffer) == (place := (memory.serial, offset)):
-            return
-        for launch, position, takes_offset in self._arguments.get(buffer, ()):
-            launch.set_memory(position << takes_offset, memory)
-            if takes_offset:
-                launch.set_integer(2 * position + 1, offset // OFFSET_UNIT, _OFFSET_BYTES)
-        self._bound_to[buffer] = place
+    def _start_afresh(self) -> None:
+        for batch in self._batches:
+            batch.reset()
+        for stage in self._stages:
+            stage.reset()
+        self._input_places = None
+        bind((self._uses[buffer], memory, 0) for buffer, memory in self.fixed.items())
+        for buffer, copy in self._copies.items():
+            bind([([use for use in self._uses[buffer] if use[2] is None], copy, 0)])
+        for launch, position, table, row in self._rows:
+            launch.set_memory(position, table)
+            launch.set_integer(position + 1, row, _ROW_NUMBER_BYTES)
+        if self._word:
+            self._word.doubt()  # Some of that run's kernels may have been queued.
+            self._word = None
 
-    def _bind_inputs(self, inputs: Mapping[str, Memory]) -> None:
-        serials = [inputs[name].serial for name in self.program.inputs]
-        if serials != self._input_serials:
-            for name, buffer in self.program.inputs.items():
-                self._bind(buffer, inputs[name])
-            self._input_serials = serials
+    def _use_own_fault_word(self) -> None:
+        """Each thread has one, so that its bad index neither fails nor stalls another's runs."""
+        buffer, word = self.program.fault_word.id, getattr(self._by_thread, "word", None)
+        if not self._uses[buffer]:
+            return
+        if word and word.is_awaited and word.queued > word.cleared:
+            word.dismiss()
+        if word is None or word.message:
+            word = self._by_thread.word = self.device.fault_word(self.program.faults)
+        if word is not self._word:
+            self._word, self.fixed[buffer] = word, word.memory
+            bind([(self._uses[buffer], word.memory, 0)])
+
+    def _bind(self, buffers: Iterable[int], memories: Iterable[Memory]) -> None:
+        bind(zip(map(self._uses.__getitem__, buffers), memories, repeat(0)))
 
     def crowded_kernel(self) -> Kernel | None:
         """One whose groups exceed its own limit, which drivers know only once it is built."""
-        for launch, kernel in self._kernel_of.items():
+        for launch, kernel in (pair for batch in self._batches for pair in batch.kernels.items()):
             if kernel.takes_offsets and kernel.group_size > launch.max_group_size:
                 return kernel
         return None
@@ -317,33 +281,38 @@ class Executable:
 
     def run(self, run: Run) -> str | None:
         """Queues the program. Or else it says why it cannot serve, and no variable has changed."""
-        if self._is_running:
-            self._recover()
-        self._is_running, reason = True, None
+        if not self._are_notes_sound:
+            self._start_afresh()
+        self._are_notes_sound, reason = False, None
         try:
             self._bind_and_queue(run)
         except UnservedError as error:
             reason = str(error)
-        self._is_running = False
+        self._are_notes_sound = True
         return reason
 
     def _bind_and_queue(self, run: Run) -> None:
         if self._weights_version != self.store.version:
             self.store.refresh(self._weights.values(), self.device)
             self._weights_version = self.store.version
+        for buffer, copy in self._copies.items():
+            self.device.copy(self.fixed[buffer], copy, copy.nbytes)
         self._use_own_fault_word()
         if word := self._word:
             word.is_awaited = run.is_awaited and word.queued == word.cleared
-        self._bind_inputs(run.inputs)
-        made = {}
+        inputs = list(map(run.inputs.__getitem__, self._inputs))
+        if (places := list(map(_PLACE, inputs))) != self._input_places:
+            self._bind(self._inputs.values(), inputs)
+            self._input_places = places
+        made: list[tuple[str, Layout, Memory]] = []
         for number, stage in enumerate(self._stages):
             if stage.placed_for != (run.values, self.arenas.generation):
                 self._place(number, stage, run.values)
-            for name, (buffer, _) in stage.outputs.items():
-                layout, nbytes = stage.layouts[name]
-                memory = run.made[buffer] = self.device.allocate(nbytes)
-                made[name] = layout, memory
-                self._bind(buffer, memory)
+            if stage.outputs:
+                memories = self.device.allocate_many(stage.output_bytes)
+                self._bind(stage.outputs.values(), memories)
+                run.made.update(zip(stage.outputs.values(), memories, strict=True))
+                made += zip(stage.outputs, stage.layouts, memories, strict=True)
             if stage.steps:
                 self._execute(stage.steps, run)
 
@@ -354,7 +323,7 @@ class Executable:
                 self.store.watch(word)
         own = [Doubt(word, word.queued + 1)] if word else []
         run.doubts = unsettled([*run.doubts, *self.store.doubts(), *own])
-        for name, (layout, memory) in made.items():
+        for name, layout, memory in made:
             run.outputs[name] = DeviceArray(self.device, layout, memory, run.doubts)
         effects = [partial(setattr, word, "queued", word.queued + 1)] if word else []
         if run.receipt is not None:
@@ -362,43 +331,38 @@ class Executable:
         self._queue(self._closing, run, effects)
         self.device.flush()
 
-    def _queue(self, batch: _Batch, run: Run, effects: Effects = ()) -> None:
+    def _queue(self, batch: Batch, run: Run, effects: Effects = ()) -> None:
         batch.set_sizes(run.values)
         run.launches += len(batch.active)
         if run.timings is None:
             self.device.backlog.add(batch.operations)
             self.device.replay(batch.active, effects)
         else:
-            kernels = map(self._kernel_of.__getitem__, batch.active)
+            kernels = map(batch.kernels.__getitem__, batch.active)
             run.timings += zip(kernels, self.device.time(batch.active, effects), strict=True)
 
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
         stage.placed_for = None  # Either check may refuse the sizes.
         if reason := stage.failed_guard(values):
             raise UnservedError(reason)
-        sizes = [tenant_bytes(values) for tenant_bytes in stage.tenant_bytes]
-        if stage.housed_for != (sizes, self.arenas.generation):
-            stage.housed_for = None
-            self._house(number, stage.stage.arenas, sizes)
-            stage.housed_for = sizes, self.arenas.generation
-        stage.layouts = {name: sized(values) for name, sized in stage.sized_layouts.items()}
+        for place, arena in enumerate(stage.arenas):
+            if (sizes := arena.tenant_bytes(values)) != arena.sized_for:
+                offsets, arena.nbytes = arena_offsets(arena.tenants, sizes)
+                self._offsets.update(zip(arena.ids, offsets, strict=True))
+                arena.sized_for = sizes
+            if arena.nbytes > (limit := self.device.target.max_buffer_bytes):
+                raise UnservedError(f"an arena outgrew the device's {limit:,} bytes")
+            if (memory := self.arenas.get(number, place, arena.nbytes)).serial != arena.serial:
+                bind([(self._uses[x], memory, self._offsets[x]) for x in arena.ids])
+                arena.serial = memory.serial
+        if stage.table:
+            stage.table.write(values, self._offsets)
+        stage.layouts, stage.output_bytes = stage.sized_layouts(values)
         stage.placed_for = dict(values), self.arenas.generation
-
-    def _house(self, number: int, arenas: Sequence[Arena], sizes: list[list[int]]) -> None:
-        for place, (arena, tenant_bytes) in enumerate(zip(arenas, sizes, strict=True)):
-            offsets, nbytes = arena_offsets(arena, tenant_bytes)
-            if nbytes > self.device.target.max_buffer_bytes:
-                raise UnservedError(
-                    f"an arena outgrew the device's {self.device.target.max_buffer_bytes:,} bytes"
-                )
-            memory = self.arenas.get(number, place, nbytes)
-            for tenant, offset in zip(arena, offsets, strict=True):
-                self._tenants[tenant.buffer] = number, place, offset
-                self._bind(tenant.buffer, memory, offset)
 
     def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
         for step in steps:
-            if isinstance(step, _Batch):
+            if isinstance(step, Batch):
                 self._queue(step, run)
             elif isinstance(step, _BoundRepeat):
                 for counter in range(Scope(run.values).present(step.step.count)):
@@ -427,11 +391,13 @@ class Executable:
 
     def _read(self, buffer: Buffer, count: int, run: Run) -> Array:
         contents = np.empty(count, buffer.dtype)
-        if buffer in self._tenants:
-            stage, arena, offset = self._tenants[buffer]
-            self.device.read(self.arenas.get(stage, arena, 0), contents, offset)
-        elif count and buffer in self._input_names:
-            self.device.read(run.inputs[self._input_names[buffer]], contents)
-        elif count:
-            self.device.read(run.made.get(buffer) or self.fixed[buffer], contents)
+        if count:
+            memory, offset = self._location(buffer.id, run)
+            self.device.read(memory, contents, offset)
         return contents
+
+    def _location(self, buffer: int, run: Run) -> tuple[Memory, int]:
+        if buffer in self._homes:
+            return self.arenas.get(*self._homes[buffer], 0), self._offsets[buffer]
+        inputs = (run.inputs[name] for name, own in self._inputs.items() if own == buffer)
+        return run.made.get(buffer) or self.fixed.get(buffer) or next(inputs), 0

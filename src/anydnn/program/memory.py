@@ -32,5 +32,5 @@ def arena_offsets(arena: Arena, nbytes: Sequence[int]) -> tuple[list[int], int]:
     ends: list[int] = []
     for tenant, size in zip(arena, nbytes, strict=True):
         offsets.append(max(map(ends.__getitem__, tenant.above), default=0))
-        ends.append(offsets[-1] + round_up(size))
+        ends.append(offsets[-1] + size + -size % OFFSET_UNIT)
     return offsets, max(ends)

@@ -49,3 +49,8 @@ class Program:
     @property
     def kernels(self) -> list[Kernel]:
         return [kernel for launch in self.launches for kernel in launch.unchained]
+
+    @property
+    def bare_buffers(self) -> set[Buffer]:
+        """Those that a custom kernel takes, with no offset."""
+        return {buffer for k in self.launches if not k.takes_offsets for buffer in k.buffers}

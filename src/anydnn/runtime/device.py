@@ -51,7 +51,11 @@ class Device(ABC):
 
     def allocate(self, nbytes: int) -> Memory:
         """Memory with undefined contents, which is freed when nothing refers to it."""
-        return self._pool.allocate(int(nbytes))
+        return self.allocate_many([int(nbytes)])[0]
+
+    def allocate_many(self, sizes: Sequence[int]) -> list[Memory]:
+        """A memory for each size."""
+        return self._pool.allocate(sizes)
 
     def wrap(
         self,
@@ -74,7 +78,11 @@ class Device(ABC):
         array = np.asarray(array, order="C")
         memory.check_range(offset, array.nbytes)
         if array.nbytes:
-            self._write(memory.handle, offset, array.ctypes.data, array.nbytes)
+            self._write(memory.handle, memory.offset + offset, array.ctypes.data, array.nbytes)
+
+    def post(self, memory: Memory, array: Array) -> None:
+        """Writes a few bytes after all earlier work, and never waits for that work."""
+        self.write(memory, array)
 
     def read(self, memory: Memory, out: Array, offset: int = 0) -> None:
         """Fills `out`, after all earlier work."""
@@ -82,7 +90,7 @@ class Device(ABC):
             raise ValueError("the array to read into must be contiguous and writeable")
         memory.check_range(offset, out.nbytes)
         if out.nbytes:
-            self._read(memory.handle, offset, out.ctypes.data, out.nbytes)
+            self._read(memory.handle, memory.offset + offset, out.ctypes.data, out.nbytes)
         else:
             self._wait()
 
@@ -98,12 +106,13 @@ class Device(ABC):
         source.check_range(source_offset, nbytes)
         destination.check_range(destination_offset, nbytes)
         if nbytes:
-            self._copy(source.handle, destination.handle, source_offset, destination_offset, nbytes)
+            start, to = source.offset + source_offset, destination.offset + destination_offset
+            self._copy(source.handle, destination.handle, start, to, nbytes)
 
     def zero(self, memory: Memory) -> None:
         """Queues the filling of a memory with zeros."""
         if memory.nbytes:
-            self._zero(memory.handle, memory.nbytes)
+            self._zero(memory.handle, memory.offset, memory.nbytes)
 
     def synchronize(self) -> None:
         """Waits for all the work asked for so far. It raises a fault that this thread caused."""
@@ -155,7 +164,7 @@ class Device(ABC):
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None: ...
 
     @abstractmethod
-    def _zero(self, handle: int, nbytes: int) -> None: ...
+    def _zero(self, handle: int, offset: int, nbytes: int) -> None: ...
 
     @abstractmethod
     def _wait(self) -> None: ...

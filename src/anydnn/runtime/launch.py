@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import byref, c_size_t, c_uint32, c_void_p
@@ -11,6 +12,7 @@ from itertools import chain, starmap
 from operator import call, length_hint
 
 from anydnn.errors import DeviceError
+from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.runtime import api
 from anydnn.runtime.binary import Module
 from anydnn.runtime.memory import Memory
@@ -18,7 +20,7 @@ from anydnn.runtime.memory import Memory
 _KERNEL_WORK_GROUP_SIZE = 0x11B0
 _KERNEL_NUM_ARGS = 0x1191
 _NO_EVENTS = (0, None, None)
-_POINTER_BYTES = ctypes.sizeof(c_void_p)
+_POINTER_BYTES, _OFFSET_BYTES = ctypes.sizeof(c_void_p), 4
 
 Effects = Iterable[Callable[[], None]]
 """What the host notes if and only if some launches were queued. Each must be written in C, as a
@@ -31,7 +33,7 @@ class Launch:
     It sets only what differs from its notes. After an exception those may be wrong: call `forget`.
     """
 
-    __slots__ = ("_api", "_arguments", "_bound", "_kernel", "_work", "max_group_size", "name")
+    __slots__ = ("_api", "_arguments", "_bound", "_kernel", "max_group_size", "name", "threads")
 
     def __init__(self, module: Module, name: str) -> None:
         self.name = name
@@ -41,8 +43,9 @@ class Launch:
         )
         self._kernel = c_void_p(handle)
         self._bound: dict[int, int] = {}
-        self._work: tuple[object, object] | None = None
         self._arguments: tuple[object, ...] = ()
+        self.threads = c_size_t()
+        """After `set_work`, its value may be changed to any multiple of the group's size but 0."""
 
         limit = c_size_t()
         query = self._kernel, module.device_handle, _KERNEL_WORK_GROUP_SIZE
@@ -51,13 +54,10 @@ class Launch:
         self.max_group_size = limit.value
 
     def forget(self) -> None:
-        self._bound, self._work = {}, None
+        self._bound = {}
 
     def set_memory(self, position: int, memory: Memory) -> None:
-        # Drivers reuse the handles of released buffers, so it is the serial number that identifies.
-        if self._bound.get(position) != memory.serial:
-            self._set(position, memory.handle.to_bytes(_POINTER_BYTES, sys.byteorder))
-            self._bound[position] = memory.serial
+        bind([([(self, position, None)], memory, 0)])
 
     def set_integer(self, position: int, value: int, nbytes: int) -> None:
         if self._bound.get(position) != value:
@@ -67,21 +67,22 @@ class Launch:
                 raise DeviceError(
                     f"argument {position} of {self.name} has {nbytes} bytes, too few for {value}"
                 ) from None
-            self._set(position, contents)
+            api.refuse_if_forked()
+            if status := self._api.clSetKernelArg(self._kernel, position, nbytes, contents):
+                raise self._failure(status, position)
             self._bound[position] = value
 
     def set_work(self, groups: int, group_size: int) -> None:
         """A launch with no groups is skipped."""
-        if self._work != (groups, group_size):
-            self._work = (groups, group_size)
-            sizes = byref(c_size_t(groups * group_size)), byref(c_size_t(group_size))
-            self._arguments = (self._kernel, 1, None, *sizes, *_NO_EVENTS) if groups else ()
+        self.threads.value = groups * group_size
+        sizes = byref(self.threads), byref(c_size_t(group_size))
+        self._arguments = (self._kernel, 1, None, *sizes, *_NO_EVENTS) if groups else ()
 
     def set_grid(self, global_size: Sequence[int], local_size: Sequence[int] | None) -> None:
         """Up to three dimensions. With no `local_size` the driver chooses one."""
         sizes = c_size_t * len(global_size)
         grid = len(global_size), None, sizes(*global_size), local_size and sizes(*local_size)
-        self._work = (global_size, local_size)
+        self.threads.value = math.prod(global_size)
         self._arguments = (self._kernel, *grid, *_NO_EVENTS)
 
     @property
@@ -91,17 +92,38 @@ class Launch:
         api.check(status, f"querying {self.name}")
         return count.value
 
-    def _set(self, position: int, contents: bytes) -> None:
-        api.refuse_if_forked()
-        if status := self._api.clSetKernelArg(self._kernel, position, len(contents), contents):
-            raise api.failure(status, f"setting argument {position} of {self.name}")
+    def _failure(self, status: int, position: int) -> Exception:
+        return api.failure(status, f"setting argument {position} of {self.name}")
 
     def __repr__(self) -> str:
-        return f"{self.name} with the work sizes {self._work}"
+        return f"{self.name} on {self.threads.value:,} threads"
 
     def __del__(self) -> None:
         if hasattr(self, "_kernel") and not api.forked:
             self._api.clReleaseKernel(self._kernel)
+
+
+Use = tuple[Launch, int, int | None]
+"""Where a launch takes a buffer: the position of its memory, and of its offset if it has one."""
+
+
+def bind(places: Iterable[tuple[Sequence[Use], Memory, int]]) -> None:
+    """Gives each buffer's uses a memory and an offset in it. Hundreds take one call of Python's."""
+    api.refuse_if_forked()
+    for uses, memory, offset in places:
+        units = (memory.offset + offset) // OFFSET_UNIT
+        for launch, at_memory, at_offset in uses:
+            # Drivers reuse the handles of released buffers, so the serial number identifies them.
+            for position, note, number, nbytes in (
+                (at_memory, memory.serial, memory.handle, _POINTER_BYTES),
+                (at_offset, units, units, _OFFSET_BYTES),
+            ):
+                if position is not None and launch._bound.get(position) != note:
+                    contents = number.to_bytes(nbytes, sys.byteorder)
+                    status = launch._api.clSetKernelArg(launch._kernel, position, nbytes, contents)
+                    if status:
+                        raise launch._failure(status, position)
+                    launch._bound[position] = note
 
 
 def enqueue(

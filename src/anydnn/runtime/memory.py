@@ -7,8 +7,9 @@ import os
 import sys
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from types import SimpleNamespace
 from weakref import WeakSet, ref
 
 from anydnn.errors import OutOfMemoryError
@@ -31,8 +32,7 @@ if sys.platform != "win32":
     os.register_at_fork(after_in_child=_keep_inherited)
 
 
-@dataclass(eq=False, slots=True)
-class Block:
+class Block(SimpleNamespace):
     owner: object
     """The memory is released when this is dropped."""
     handle: int
@@ -44,13 +44,23 @@ class Block:
 class Memory:
     """Bytes on a device, of undefined contents. They return to the pool with the last reference."""
 
-    __slots__ = ("__weakref__", "_block", "handle", "nbytes", "serial")
+    __slots__ = ("__weakref__", "_block", "handle", "nbytes", "offset", "serial", "whole")
 
     def __init__(self, block: Block, nbytes: int) -> None:
         self._block = block
         self.nbytes = nbytes
         self.handle = block.handle
         self.serial = block.serial
+        self.whole: Memory | None = None
+        self.offset = 0
+        """Where it starts in the driver's buffer."""
+
+    def part(self, offset: int, nbytes: int) -> Memory:
+        """Some of its bytes, which keep them all alive."""
+        self.check_range(offset, nbytes)
+        part = Memory(self._block, nbytes)
+        part.whole, part.offset = self.whole or self, self.offset + offset
+        return part
 
     def lend(self) -> object:
         """The driver's buffer. Its holder may outlive this object, so it is never reused."""
@@ -77,7 +87,7 @@ class Pool:
 
     def __init__(
         self,
-        create: Callable[[int], tuple[object, int]],
+        create: Callable[[Sequence[int]], list[tuple[object, int]]],
         *,
         total_bytes: int,
         max_block_bytes: int,
@@ -109,18 +119,21 @@ class Pool:
     def allocated_bytes(self) -> int:
         return holding(self.lock, self._collect)
 
-    def allocate(self, nbytes: int) -> Memory:
-        if nbytes > self._max_block_bytes:
+    def allocate(self, sizes: Sequence[int]) -> list[Memory]:
+        """Many at once, as a decoder's outputs are, cost little more than one."""
+        if (largest := max(sizes, default=0)) > self._max_block_bytes:
             raise OutOfMemoryError(
-                f"a buffer of {nbytes:,} bytes is needed, and the largest available on this "
+                f"a buffer of {largest:,} bytes is needed, and the largest available on this "
                 f"device is {self._max_block_bytes:,} bytes"
             )
-        return holding(self.lock, self._hand_out, nbytes)
+        return holding(self.lock, self._hand_out, sizes)
 
     def borrow(self, owner: object, handle: int, nbytes: int) -> Memory:
         """Memory that someone else allocated."""
-        block = Block(owner, handle, nbytes, next(_serials), is_lent=True)
-        return holding(self.lock, self._hand_out, nbytes, block)
+        block = Block(
+            owner=owner, handle=handle, nbytes=nbytes, serial=next(_serials), is_lent=True
+        )
+        return holding(self.lock, self._hand_out, [nbytes], [block])[0]
 
     def _collect(self) -> int:
         """Takes back what was freed, and gives the bytes that are still in use."""
@@ -135,27 +148,36 @@ class Pool:
         self._is_changing = False
         return self._allocated_bytes
 
-    def _hand_out(self, nbytes: int, block: Block | None = None) -> Memory:
+    def _hand_out(self, sizes: Sequence[int], blocks: Sequence[Block] = ()) -> list[Memory]:
         self._collect()
         self._is_changing = True
-        memory = Memory(block or self._take(nbytes), nbytes)
-        self._in_use[ref(memory, self._freed.append)] = nbytes, memory.serial
-        self._allocated_bytes += nbytes
+        memories = list(map(Memory, blocks or self._take(sizes), sizes))
+        for memory in memories:
+            self._in_use[ref(memory, self._freed.append)] = memory.nbytes, memory.serial
+        self._allocated_bytes += sum(sizes)
         self._is_changing = False
-        return memory
+        return memories
 
-    def _take(self, nbytes: int) -> Block:
-        size = min(size_class(nbytes), self._max_block_bytes)
-        if spare := self._spare.get(size):
-            serial, block = spare.popitem()
-            self._kept.move_to_end(serial)
-            return block
-        block = self._new_block(size, nbytes)
-        if size <= self._max_spare_bytes:
-            self._trim(self._max_spare_bytes - size)
-            self._kept[block.serial] = block
-            self._kept_bytes += size
-        return block
+    def _take(self, sizes: Sequence[int]) -> list[Block]:
+        blocks: dict[int, Block] = {}
+        missing: dict[int, int] = {}
+        for place, nbytes in enumerate(sizes):
+            if spare := self._spare.get(size := min(size_class(nbytes), self._max_block_bytes)):
+                serial, blocks[place] = spare.popitem()
+                self._kept.move_to_end(serial)
+            else:
+                missing[place] = size
+        if missing:
+            buffers = self._new_buffers(list(missing.values()), sum(sizes))
+            for (place, size), (owner, handle) in zip(missing.items(), buffers, strict=True):
+                blocks[place] = Block(
+                    owner=owner, handle=handle, nbytes=size, serial=next(_serials)
+                )
+                if size <= self._max_spare_bytes:
+                    self._kept[blocks[place].serial] = blocks[place]
+                    self._kept_bytes += size
+            self._trim(self._max_spare_bytes)
+        return list(map(blocks.__getitem__, range(len(sizes))))
 
     def _trim(self, limit: int) -> None:
         while self._kept_bytes > limit:
@@ -163,14 +185,14 @@ class Pool:
             self._spare[block.nbytes].pop(serial, None)
             self._kept_bytes -= block.nbytes
 
-    def _new_block(self, size: int, needed: int) -> Block:
+    def _new_buffers(self, sizes: Sequence[int], needed: int) -> list[tuple[object, int]]:
         available = self._total_bytes - self._allocated_bytes
         # CPU drivers overcommit, and would leave it to the system to kill the process.
         if needed <= available:
             for spare_limit in (available - needed, 0):
                 self._trim(spare_limit)
                 try:
-                    return Block(*self._create(size), size, next(_serials))
+                    return self._create(sizes)
                 except OutOfMemoryError:
                     continue
         raise OutOfMemoryError(
@@ -179,6 +201,7 @@ class Pool:
         )
 
 
+@lru_cache
 def size_class(nbytes: int) -> int:
     """Rounds up by less than a sixteenth, so that similar sizes share blocks."""
     step = max(_SMALLEST_BLOCK, 1 << max(nbytes.bit_length() - 5, 0))

@@ -27,6 +27,7 @@ from anydnn.runtime.probe import probe
 from anydnn.runtime.staging import StagingRing
 from anydnn.runtime.waiting import interruptibly
 from anydnn.target import Target
+from anydnn.tensor.dtype import Array
 
 _NO_EVENTS = (0, None, None)
 _VECTOR_ALIGNMENT = 128
@@ -48,6 +49,14 @@ class _Session:
         """For the thread whose turn it is. A second ring would be freed while still being read."""
         # A device with little memory gets less of it pinned.
         return StagingRing(self.queue, min(8 * 2**20, self.queue.device.global_mem_size // 512))
+
+    @cached_property
+    def small_staging(self) -> StagingRing:
+        """For what is posted. Going round the large ring would make all of it resident."""
+        return StagingRing(self.queue, 2**18)
+
+    def post(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+        self.small_staging.upload(handle, offset, address, nbytes)
 
     def upload(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         self.staging.upload(handle, offset, address, nbytes)
@@ -72,7 +81,7 @@ class OpenCLDevice(Device):
     ) -> None:
         total = listing.device.global_mem_size
         pool = Pool(
-            self._new_buffer,
+            self._new_buffers,
             total_bytes=total,
             max_block_bytes=target.max_buffer_bytes,
             max_spare_bytes=min(total // 16, 2**28 if listing.is_cpu else 2**31),
@@ -125,12 +134,18 @@ class OpenCLDevice(Device):
 
     def _hold_up(self, events: list[cl.Event]) -> None:
         with api.translated("queueing a dependency"):
-            _ = self._session.staging  # Setting it up waits for the queue, which is to stop.
+            # Setting them up waits for the queue, which is to stop.
+            _ = self._session.staging, self._session.small_staging
             self._latest_mark = Event(cl.enqueue_barrier(self.queue, events))
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate_many(self, sizes: Sequence[int]) -> list[Memory]:
         api.refuse_if_forked()
-        return super().allocate(nbytes)
+        return self._pool.allocate(sizes)
+
+    def post(self, memory: Memory, array: Array) -> None:
+        memory.check_range(0, array.nbytes)
+        transfer = memory.handle, memory.offset, array.ctypes.data, array.nbytes
+        holding(self._turn, self._session.post, *transfer)
 
     def flush(self) -> None:
         status = holding(self._turn, self._api.clFlush, self._session.queue_handle)
@@ -178,19 +193,19 @@ class OpenCLDevice(Device):
                 )
         return self._pool.borrow(buffer, buffer.int_ptr, nbytes)
 
-    def _new_buffer(self, nbytes: int) -> tuple[object, int]:
+    def _new_buffers(self, sizes: Sequence[int]) -> list[tuple[object, int]]:
         session = self._session
         try:
             with api.translated("allocating"):
-                buffer = cl.Buffer(session.context, cl.mem_flags.READ_WRITE, nbytes)
-                # Drivers allocate at first use, so use it while a failure can still be explained.
+                buffers = [cl.Buffer(session.context, cl.mem_flags.READ_WRITE, n) for n in sizes]
+                # Drivers allocate at first use, so use them while a failure can still be explained.
                 flags = cl.mem_migration_flags.CONTENT_UNDEFINED
-                cl.enqueue_migrate_mem_objects(session.queue, [buffer], flags)
+                cl.enqueue_migrate_mem_objects(session.queue, buffers, flags)
         except DeviceError as error:
             if getattr(error.__cause__, "code", 0) == cl.status_code.OUT_OF_RESOURCES:
                 raise OutOfMemoryError(str(error)) from error
             raise
-        return buffer, buffer.int_ptr
+        return [(buffer, buffer.int_ptr) for buffer in buffers]
 
     def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         session = self._session
@@ -223,9 +238,9 @@ class OpenCLDevice(Device):
         status = holding(self._turn, self._api.clEnqueueCopyBuffer, *transfer, *_NO_EVENTS)
         api.check(status, "copying")
 
-    def _zero(self, handle: int, nbytes: int) -> None:
-        pattern = bytes(math.gcd(nbytes, 16))  # Some drivers fill one pattern at a time.
-        fill = self._session.queue_handle, handle, pattern, len(pattern), 0, nbytes
+    def _zero(self, handle: int, offset: int, nbytes: int) -> None:
+        pattern = bytes(math.gcd(offset, nbytes, 16))  # Some drivers fill one pattern at a time.
+        fill = self._session.queue_handle, handle, pattern, len(pattern), offset, nbytes
         api.check(holding(self._turn, self._api.clEnqueueFillBuffer, *fill, *_NO_EVENTS), "zeroing")
 
     def _wait(self) -> None:

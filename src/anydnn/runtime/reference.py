@@ -23,7 +23,7 @@ class ReferenceDevice(Device):
     def __init__(self) -> None:
         limit = sys.maxsize
         target = Target("reference", "reference", 1, max_buffer_bytes=limit, float64=True)
-        pool = Pool(_host_block, total_bytes=limit, max_block_bytes=limit, max_spare_bytes=0)
+        pool = Pool(_host_blocks, total_bytes=limit, max_block_bytes=limit, max_spare_bytes=0)
         super().__init__(target, f"NumPy {np.__version__}", pool)
 
     def flush(self) -> None:
@@ -50,19 +50,19 @@ class ReferenceDevice(Device):
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
         ctypes.memmove(destination + to, source + start, nbytes)
 
-    def _zero(self, handle: int, nbytes: int) -> None:
-        ctypes.memset(handle, 0, nbytes)
+    def _zero(self, handle: int, offset: int, nbytes: int) -> None:
+        ctypes.memset(handle + offset, 0, nbytes)
 
     def _wait(self) -> None:
         """Nothing is ever queued."""
 
 
-def _host_block(nbytes: int) -> tuple[object, int]:
+def _host_blocks(sizes: Sequence[int]) -> list[tuple[object, int]]:
     try:
-        contents = np.empty(nbytes, np.uint8)
+        blocks = [np.empty(nbytes, np.uint8) for nbytes in sizes]
     except MemoryError as error:
         raise OutOfMemoryError(str(error)) from error
-    return contents, contents.ctypes.data
+    return [(contents, contents.ctypes.data) for contents in blocks]
 
 
 def _refuse() -> NoReturn:

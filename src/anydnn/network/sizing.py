@@ -1,0 +1,128 @@
+"""What follows from the symbols' values, which a decoder changes on every run: the kernels to
+launch and their groups, the table of sizes, and the outputs' layouts.
+
+None of it makes a call of Python's for each kernel or tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import chain, compress
+
+import numpy as np
+
+from anydnn.errors import DeviceError
+from anydnn.expr.evaluation import compile_sizes, symbols_in
+from anydnn.expr.index import Index, total
+from anydnn.expr.scalar import Buffer
+from anydnn.expr.signature import OFFSET_UNIT, SizeArgument
+from anydnn.expr.size import indices_of
+from anydnn.program import Step, UserSource
+from anydnn.program.packing import Packings, Word
+from anydnn.program.steps import ranged_kernels
+from anydnn.runtime import Device, Launch
+from anydnn.tensor.layout import Layout
+
+
+class Batch:
+    """Kernels that run one after another with no wait."""
+
+    def __init__(self, steps: Sequence[Step], packings: Packings, device: Device) -> None:
+        ranged = list(ranged_kernels(steps))
+        self.kernels = {device.kernel(packings[id(k)].source): k for k, _ in ranged}
+        self._conditions = [ranges for _, ranges in ranged]
+        self._ranges = list(set().union(*self._conditions))
+        self._counted = [
+            (launch, position, argument, kernel.size_bytes)
+            for launch, kernel in self.kernels.items()
+            for position, argument in packings[id(kernel)].sizes.items()
+        ]
+        parts = (part for kernel in self.kernels.values() for part in kernel.unchained)
+        sizes = [kernel.groups for kernel in self.kernels.values()]
+        sizes += [argument.size for _, _, argument, _ in self._counted]
+        sizes += [x.size for x in self._ranges]
+        sizes.append(total(k.work.operations if k.work else k.groups for k in parts))
+        self._evaluate, self._symbols = compile_sizes(sizes), list(symbols_in(sizes))
+        self._chosen: dict[tuple[bool, ...], list[bool]] = {}
+        """Whether each kernel runs, by which of the ranges the sizes lie in."""
+        self._sized_for: list[int] | None = None
+        self.active: list[Launch] = []
+        self.operations = 0
+
+    def reset(self) -> None:
+        self._sized_for = None
+        for launch, kernel in self.kernels.items():
+            launch.forget()
+            if isinstance(kernel.source, UserSource):
+                launch.set_grid(kernel.source.global_size, kernel.source.local_size)
+            else:
+                launch.set_work(1, kernel.group_size)
+
+    def set_sizes(self, values: Mapping[str, int]) -> None:
+        if (present := list(map(values.__getitem__, self._symbols))) == self._sized_for:
+            return
+        numbers, count = self._evaluate(values), len(self.kernels)
+        ranged = zip(self._ranges, numbers[count + len(self._counted) :], strict=False)
+        if (inside := tuple([a < n <= b for (_, a, b), n in ranged])) not in self._chosen:
+            met = set(compress(self._ranges, inside))
+            self._chosen[inside] = [ranges <= met for ranges in self._conditions]
+        self.active = []
+        all_ways = zip(self.kernels.items(), numbers, strict=False)
+        for (launch, kernel), groups in compress(all_ways, self._chosen[inside]):
+            if groups > 0:
+                launch.threads.value = groups * kernel.group_size
+                self.active.append(launch)
+        active = set(self.active) if self._counted else ()
+        for (launch, position, x, nbytes), n in zip(self._counted, numbers[count:], strict=False):
+            if launch in active:
+                launch.set_integer(position, x.number(n), nbytes)
+        self._sized_for, self.operations = present, numbers[-1]
+
+
+class SizeTable:
+    """A stage's kernels read it. The queue is in order, so earlier runs keep their own sizes."""
+
+    def __init__(self, words: Sequence[Word], device: Device) -> None:
+        self._device, self.memory = device, device.allocate(4 * len(words))
+        sizes = [word for word in dict.fromkeys(words) if isinstance(word, SizeArgument)]
+        buffers = [word for word in dict.fromkeys(words) if isinstance(word, Buffer)]
+        places = {word: place for place, word in enumerate([*sizes, *buffers])}
+        self._places = np.array([places[word] for word in words], np.intp)
+        self._evaluate = compile_sizes([argument.size for argument in sizes])
+        self._derived = [(place, x) for place, x in enumerate(sizes) if x.role != "value"]
+        self._tenants = [buffer.id for buffer in buffers]
+        self.written: list[int] | None = None
+
+    def write(self, values: Mapping[str, int], offsets: Mapping[int, int]) -> None:
+        numbers = self._evaluate(values)
+        for place, argument in self._derived:
+            numbers[place] = argument.number(numbers[place])
+        numbers += [offsets[tenant] // OFFSET_UNIT for tenant in self._tenants]
+        if numbers != self.written:
+            if not -(2**31) <= min(numbers) <= max(numbers) < 2**32:
+                raise DeviceError(f"the size {max(numbers, key=abs)} does not fit its 4 bytes")
+            words = np.array(numbers, np.int64).astype(np.uint32)
+            self._device.post(self.memory, words[self._places])
+            self.written = numbers
+
+
+class SizedLayouts:
+    """Gives layouts and their bytes. Those that are alike are worked out once."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        def sizes(x: Layout) -> tuple[Index, ...]:
+            return tuple(indices_of((x.nbytes, *x.shape, *chain.from_iterable(x.padding))))
+
+        forms = [(x.dtype, x.format, len(x.shape), sizes(x)) for x in layouts]
+        places = {form: place for place, form in enumerate(dict.fromkeys(forms))}
+        self._places = [places[form] for form in forms]
+        self._forms = [(*form[:3], compile_sizes(form[3])) for form in places]
+
+    def __call__(self, values: Mapping[str, int]) -> tuple[list[Layout], list[int]]:
+        layouts, nbytes = [], []
+        for dtype, format, rank, evaluate in self._forms:
+            own_bytes, *sizes = evaluate(values)
+            padding = tuple(zip(sizes[rank::2], sizes[rank + 1 :: 2], strict=True))
+            layouts.append(Layout(dtype, tuple(sizes[:rank]), format, padding))
+            nbytes.append(own_bytes)
+        return [layouts[n] for n in self._places], [nbytes[n] for n in self._places]
