@@ -8,7 +8,7 @@ import pytest
 
 from anydnn.expr import index, size
 from anydnn.expr.index import Coordinate, Symbol
-from anydnn.expr.signature import SizeArgument
+from anydnn.expr.signature import SizeArgument, numbers_of
 
 N = Symbol("n")
 I, J = Coordinate("i", 4 * N.index), Coordinate("j", 6)  # noqa: E741
@@ -80,8 +80,8 @@ def test_only_what_cannot_be_proved_becomes_a_guard():
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 640, 12345, 2**20 + 1, 2**30 - 1])
 def test_multiply_and_shift_divides_exactly(divisor):
-    multiplier, shift = (
-        SizeArgument(N.index, role).number(divisor) for role in ("multiplier", "shift")
+    multiplier, shift = numbers_of(
+        [SizeArgument(N.index, role) for role in ("multiplier", "shift")], [divisor] * 2
     )
     assert multiplier < 2**32
     last_multiple = (2**31 - 1) // divisor * divisor

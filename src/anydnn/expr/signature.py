@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,15 +49,20 @@ class SizeArgument:
     size: Index
     role: Role = "value"
 
-    def number(self, size: int) -> int:
-        if self.role == "value":
-            return size
-        if self.role in ("low", "high"):
-            return (size if self.role == "low" else size >> 32) & 0xFFFFFFFF
-        # x / d is (2x * ceil(2^(31 + s) / d)) >> (32 + s), where 2^s >= d, for every x below 2^31.
-        divisor = max(size, 1)
-        shift = (divisor - 1).bit_length()
-        return shift if self.role == "shift" else -(-(1 << (31 + shift)) // divisor)
+
+def numbers_of(arguments: Iterable[SizeArgument], sizes: Iterable[int]) -> list[int]:
+    """What each argument is, given the present value of its size."""
+    numbers = []
+    for argument, size in zip(arguments, sizes, strict=False):
+        if (role := argument.role) in ("low", "high"):
+            size = (size if role == "low" else size >> 32) & 0xFFFFFFFF
+        elif role != "value":
+            # x / d is (2x * ceil(2^(31 + s) / d)) >> (32 + s), where 2^s >= d, for x below 2^31.
+            divisor = max(size, 1)
+            shift = (divisor - 1).bit_length()
+            size = shift if role == "shift" else -(-(1 << (31 + shift)) // divisor)
+        numbers.append(size)
+    return numbers
 
 
 class Signature:

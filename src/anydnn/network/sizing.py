@@ -15,7 +15,7 @@ from anydnn.errors import DeviceError
 from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import Index, total
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.signature import OFFSET_UNIT, SizeArgument
+from anydnn.expr.signature import OFFSET_UNIT, SizeArgument, numbers_of
 from anydnn.expr.size import indices_of
 from anydnn.program import Step, UserSource
 from anydnn.program.packing import Packings, Word
@@ -32,14 +32,15 @@ class Batch:
         self.kernels = {device.kernel(packings[id(k)].source): k for k, _ in ranged}
         self._conditions = [ranges for _, ranges in ranged]
         self._ranges = list(set().union(*self._conditions))
-        self._counted = [
-            (launch, position, argument, kernel.size_bytes)
+        self._counted = {
+            (launch, position, kernel.size_bytes): argument
             for launch, kernel in self.kernels.items()
             for position, argument in packings[id(kernel)].sizes.items()
-        ]
+        }
+        """The arguments that follow a loop's counter."""
         parts = (part for kernel in self.kernels.values() for part in kernel.unchained)
         sizes = [kernel.groups for kernel in self.kernels.values()]
-        sizes += [argument.size for _, _, argument, _ in self._counted]
+        sizes += [argument.size for argument in self._counted.values()]
         sizes += [x.size for x in self._ranges]
         sizes.append(total(k.work.operations if k.work else k.groups for k in parts))
         self._evaluate, self._symbols = compile_sizes(sizes), list(symbols_in(sizes))
@@ -72,10 +73,11 @@ class Batch:
             if groups > 0:
                 launch.threads.value = groups * kernel.group_size
                 self.active.append(launch)
-        active = set(self.active) if self._counted else ()
-        for (launch, position, x, nbytes), n in zip(self._counted, numbers[count:], strict=False):
-            if launch in active:
-                launch.set_integer(position, x.number(n), nbytes)
+        if self._counted:
+            active, given = set(self.active), numbers_of(self._counted.values(), numbers[count:])
+            for (launch, position, nbytes), number in zip(self._counted, given, strict=True):
+                if launch in active:
+                    launch.set_integer(position, number, nbytes)
         self._sized_for, self.operations = present, numbers[-1]
 
 
@@ -89,14 +91,11 @@ class SizeTable:
         places = {word: place for place, word in enumerate([*sizes, *buffers])}
         self._places = np.array([places[word] for word in words], np.intp)
         self._evaluate = compile_sizes([argument.size for argument in sizes])
-        self._derived = [(place, x) for place, x in enumerate(sizes) if x.role != "value"]
-        self._tenants = [buffer.id for buffer in buffers]
+        self._sizes, self._tenants = sizes, [buffer.id for buffer in buffers]
         self.written: list[int] | None = None
 
     def write(self, values: Mapping[str, int], offsets: Mapping[int, int]) -> None:
-        numbers = self._evaluate(values)
-        for place, argument in self._derived:
-            numbers[place] = argument.number(numbers[place])
+        numbers = numbers_of(self._sizes, self._evaluate(values))
         numbers += [offsets[tenant] // OFFSET_UNIT for tenant in self._tenants]
         if numbers != self.written:
             if not -(2**31) <= min(numbers) <= max(numbers) < 2**32:

@@ -57,6 +57,7 @@ class Launch:
         self._bound = {}
 
     def set_memory(self, position: int, memory: Memory) -> None:
+        assert not memory.offset, "a part of a memory must be bound with its offset"
         bind([([(self, position, None)], memory, 0)])
 
     def set_integer(self, position: int, value: int, nbytes: int) -> None:
