@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import threading
 from collections import ChainMap, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -15,12 +16,13 @@ from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from anydnn.errors import Error, InputError
+from anydnn.errors import DeviceError, Error, InputError, OutOfMemoryError, UnsupportedError
 from anydnn.graph.evaluate import evaluate
-from anydnn.graph.leaves import Variable
+from anydnn.graph.leaves import Stored, Variable
 from anydnn.graph.node import Value
 from anydnn.graph.recipes import value_of
 from anydnn.network.feed import converted
+from anydnn.network.refill import Places, Prepared, Refill
 from anydnn.program import Recipe
 from anydnn.runtime import Background, Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
@@ -33,6 +35,8 @@ T = TypeVar("T")
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
 
+_log = logging.getLogger("anydnn")
+
 
 @dataclass
 class _Entry:
@@ -40,17 +44,8 @@ class _Entry:
     resident: DeviceArray | None = None
     """The copy that programs update in place."""
     version: int = 0
-
-
-@dataclass(eq=False)
-class Prepared:
-    """A folded, cast and packed copy. It lives as long as a program uses it."""
-
-    recipe: Recipe
-    layout: Layout
-    memory: Memory
-    constants: Mapping[str, Array]
-    versions: tuple[int, ...] | None = None
+    formula: Recipe | None = None
+    """What the source that it was last derived from works out."""
 
 
 _stores: WeakSet[WeightStore] = WeakSet()
@@ -82,6 +77,8 @@ class WeightStore:
         self._entries: dict[str, _Entry] = {}
         self._on_host: dict[str, Array | Callable[[], Array]] = {}
         """The contents, or what gives them. A variable is absent while the device's are newer."""
+        self._copied: set[str] = set()
+        """The variables whose present contents were prepared from on the device."""
         self._prepared: WeakValueDictionary[tuple[str, Layout], Prepared] = WeakValueDictionary()
 
     @property
@@ -144,11 +141,16 @@ class WeightStore:
     def remove(self, name: str) -> None:
         del self._entries[name]
         self._on_host.pop(name, None)
+        self._copied.discard(name)
 
-    def derive(self, name: str, source: Callable[[], Array]) -> None:
-        """The variable now holds what `source` gives, which is called only if that is wanted."""
+    def derive(self, name: str, source: Callable[[], Array], formula: Recipe | None = None) -> None:
+        """The variable now holds what `source` gives, which is called only if that is wanted.
+
+        With a formula for the same, its copies can be prepared on the device.
+        """
         if (entry := self._entry(name)).resident is None:
             self.version = entry.version = self.version + 1
+            entry.formula = formula
             self._on_host[name] = source
         else:
             self.write(name, source())
@@ -200,10 +202,13 @@ class WeightStore:
         self.changed([name])
         self._on_host[name] = contents
 
-    def changed(self, names: Iterable[str]) -> None:
+    def changed(self, names: Collection[str]) -> None:
         """Notes that the device's copies of these variables are about to be the newer."""
         self.version += 1
-        # Copies are prepared from the host's contents, so those of any other are stale already.
+        # Copies of any variable that is in neither are stale already.
+        for name in self._copied.intersection(names) if self._copied else ():
+            self._entries[name].version = self.version
+            self._copied.remove(name)
         for name in filter(self._on_host.__contains__, names):
             self._entries[name].version = self.version
             del self._on_host[name]
@@ -231,8 +236,8 @@ class WeightStore:
     def refresh(self, copies: Iterable[Prepared], device: Device) -> None:
         """Prepares again each copy whose variables have changed."""
         stale = [copy for copy in dict.fromkeys(copies) if copy.versions != self._versions(copy)]
-        if not stale:
-            return
+        self._refill([x for x in stale if self._is_behind(x) and not x.needs_the_host], device)
+        stale = [copy for copy in stale if copy.versions != self._versions(copy)]
         sources = {name: self.contents(name) for copy in stale for name in copy.recipe.variables}
 
         def prepare(copy: Prepared) -> Array:
@@ -250,3 +255,59 @@ class WeightStore:
 
     def _versions(self, copy: Prepared) -> tuple[int, ...]:
         return tuple(self._entries[name].version for name in copy.recipe.variables)
+
+    def _places(self, names: Iterable[str]) -> Places:
+        """Of these variables, and of those that they follow from."""
+        places: dict[str, Layout | Recipe | None] = {}
+        for name in filter(self._entries.__contains__, names):
+            entry = self._entries[name]
+            if entry.formula and callable(self._on_host.get(name)):
+                places |= {name: entry.formula, **self._places(entry.formula.variables)}
+            else:
+                places[name] = None if entry.resident is None else entry.layout
+        return places
+
+    def _is_behind(self, copy: Prepared) -> bool:
+        """Whether the host would have to download a source."""
+        return not self._places(copy.recipe.variables).keys() <= self._on_host.keys()
+
+    def _refill(self, copies: Sequence[Prepared], device: Device) -> None:
+        """What it cannot prepare stays stale."""
+        known = {copy.refill for copy in copies}
+        valid = {x for x in known if x and x.places == self._places(x.places)}
+        try:
+            if lacking := [copy for copy in copies if copy.refill not in valid]:
+                self._plan_refill(lacking, device)
+            for refill in filter(None, dict.fromkeys(copy.refill for copy in copies)):
+                self.refresh(refill.weights.values(), device)
+                variables = refill.program.variables
+                refill.queue({b: self.resident(name, device) for name, b in variables.items()})
+                self._copied.update(variables)
+        except (DeviceError, OutOfMemoryError, UnsupportedError) as error:
+            _log.info("preparing weights on the host: %s", error)
+            for copy in copies:
+                copy.refill, copy.needs_the_host = None, True
+        for copy in copies:
+            if copy.refill:
+                copy.versions = self._versions(copy)
+
+    def _plan_refill(self, copies: Sequence[Prepared], device: Device) -> None:
+        from anydnn.compiler import recipes  # A process that only runs programs never needs it.
+
+        places = self._places(name for copy in copies for name in copy.recipe.variables)
+
+        def source(name: str) -> Value:
+            if isinstance(place := places[name], Recipe):
+                return value_of(place, source, {})
+            return Stored(name, place)() if place else self.variable(name)
+
+        values = {copy: value_of(copy.recipe, source, copy.constants) for copy in copies}
+        for copy, value in values.items():
+            copy.refill, copy.needs_the_host = None, not recipes.suits_the_device(value)
+        if copies := [copy for copy in copies if not copy.needs_the_host]:
+            wanted = [(values[copy], copy.layout) for copy in copies]
+            program, _, constants = recipes.compile_recipes(wanted, device.target)
+            weights = {b: self.prepared(*x, device, constants) for b, x in program.weights.items()}
+            refill = Refill(program, device, places, weights, [copy.memory for copy in copies])
+            for copy in copies:
+                copy.refill = refill

@@ -26,7 +26,7 @@ BYTES = (np.dtype(np.int8), np.dtype(np.uint8))
 FLOATS = (*HALVES, float32, float64)
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 ALL = (bool_, *INTEGERS, *FLOATS)
-_LARGEST = {float16: (2 - 2**-10) * 2**15, bfloat16: (2 - 2**-7) * 2**127}
+LARGEST = {float16: (2 - 2**-10) * 2**15, bfloat16: (2 - 2**-7) * 2**127}
 
 
 def as_dtype(spec: DTypeLike) -> DType:
@@ -74,7 +74,7 @@ def highest(dtype: DType) -> float:
 def saturate(array: Array, dtype: DType) -> Array:
     """Converts, keeping finite values finite: the lowest float32 becomes the lowest float16."""
     if dtype in HALVES and array.dtype != dtype and array.size:
-        limit = _LARGEST[dtype]
+        limit = LARGEST[dtype]
         if not -limit <= array.min() <= array.max() <= limit:
             array = np.where(np.isfinite(array), np.clip(array, -limit, limit), array)
     return array.astype(dtype, copy=False)

@@ -142,7 +142,7 @@ class Layout:
         inner = (at[axis] % size for axis, size in blocks.items())
         return index.flatten((*outer, *inner), indices_of(self.physical_shape))
 
-    def _as_logical(self) -> tuple[list[int], list[int], tuple[slice, ...]]:
+    def as_logical(self) -> tuple[list[int], list[int], tuple[slice, ...]]:
         """The order that puts each block after its axis, the merged shape, and the data's box."""
         rank, blocks = len(self.shape), dict(self.format.blocks)
         order, merged = [], []
@@ -157,7 +157,7 @@ class Layout:
     def pack(self, array: Array) -> Array:
         """The contiguous contents of a buffer that holds `array`."""
         if not self.is_plain:
-            order, merged, box = self._as_logical()
+            order, merged, box = self.as_logical()
             if list(array.shape) != merged:
                 padded = np.zeros(merged, self.dtype)
                 padded[box] = array
@@ -171,5 +171,5 @@ class Layout:
         physical = contents.reshape([int(size) for size in self.physical_shape])
         if self.is_plain:
             return physical
-        order, merged, box = self._as_logical()
+        order, merged, box = self.as_logical()
         return np.ascontiguousarray(physical.transpose(order).reshape(merged)[box])

@@ -12,12 +12,15 @@ import numpy as np
 
 from anydnn import ops
 from anydnn.errors import InputError
-from anydnn.graph.compute import cast
+from anydnn.graph.compute import Map, Matmul, cast
+from anydnn.graph.movement import Packed, Reshape
 from anydnn.graph.node import Value
+from anydnn.graph.recipes import recipe_of
 from anydnn.network.store import WeightStore
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import Converter
-from anydnn.tensor.dtype import Array, computed_as
+from anydnn.program import Recipe
+from anydnn.tensor.dtype import Array, computed_as, float32, float64
 from anydnn.train.preparing.steps import computing, converted_by, with_computed_weights
 from anydnn.train.state import State
 
@@ -32,6 +35,7 @@ class Adapter:
         self.base, self.left, self.right = base, left, right
         self._state, self._weight = state, weight
         self._rebased: _Rebased | None = None
+        self._formula = _formula(*map(state.store.variable, (base, left, right)))
 
     def publish(self) -> None:
         """The factors have changed, so the model's weight follows them."""
@@ -39,7 +43,7 @@ class Adapter:
         store.contents(self.base)  # It may still have to be worked out from the present weight.
         if self._rebased and self._rebased.wanted is None:  # A checkpoint has replaced the base.
             self._rebased = None
-        store.derive(self._weight, self._merged)
+        store.derive(self._weight, self._merged, None if self._rebased else self._formula)
 
     def follow(self) -> None:
         """Someone else may have changed the model's weight, so the base makes up the difference."""
@@ -72,7 +76,21 @@ class Adapter:
 
 
 def _sum(base: Array, left: Array, right: Array) -> Array:
-    return np.asarray(base + np.tensordot(left, right, 1), base.dtype)
+    """In float64, so that the host and the device round it alike."""
+    total = np.tensordot(left.astype(float64), right.astype(float64), 1)
+    total += base
+    return total.astype(base.dtype)
+
+
+def _formula(base: Value, left: Value, right: Value) -> Recipe | None:
+    """As `_sum`. A 16-bit weight may overflow, which the host has to see."""
+    if base.dtype != float32:
+        return None
+    rows, rank = left.shape
+    a, b = Reshape((1, rows, rank))(left), Reshape((1, rank, right.size // rank))(right)
+    product = Reshape(base.shape)(Matmul(float64)(cast(a, float64), cast(b, float64)))
+    total = Map("add", float64)(product, cast(Packed()(base), float64))
+    return recipe_of(cast(total, float32))[0]
 
 
 class _Rebased:

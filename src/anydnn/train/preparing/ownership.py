@@ -13,6 +13,8 @@ from weakref import WeakSet
 
 import numpy as np
 
+from anydnn.graph.movement import Permute
+from anydnn.graph.recipes import recipe_of
 from anydnn.network.store import WeightStore
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array
@@ -77,7 +79,8 @@ class _Ledger:
     def _retie(self, originals: Collection[str]) -> None:
         for copy, original in self.ties.items():
             if original in originals:
-                self.store.derive(copy, partial(_transposed, self.store, original))
+                formula, _ = recipe_of(Permute((1, 0))(self.store.variable(original)))
+                self.store.derive(copy, partial(_transposed, self.store, original), formula)
 
 
 def _transposed(store: WeightStore, name: str) -> Array:
