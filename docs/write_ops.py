@@ -29,7 +29,7 @@ SECTIONS = {
     "Reductions and sorting": "reductions sorting",
     "Shapes and layouts": "shapes borders reordering",
     "Indexing": "indexing filtering",
-    "Recurrence and branches": "recurrent control branching",
+    "Recurrence and branches": "lstm control branching",
     "Detection": "ssd proposals regions yolo detection",
     "Training": "losses backward optimizers random",
     "Quantisation": "quantized",

@@ -57,7 +57,7 @@ class Graph:
         )
 
 
-_current: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
+current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
 
 class Trace:
@@ -70,6 +70,10 @@ class Trace:
     def __init__(self, scope: Scope, measure: Callable[[Graph], Array] | None = None) -> None:
         self.scope, self.measure = scope, measure
         self.readings: list[Reading] = []
+        self.dropout_keys: Iterator[Value] = iter(())
+        """A Trainer's step has one for each dropout that has no key of its own."""
+        self.weight_readers: Mapping[str, Callable[[], Array]] = {}
+        """For the variables that may be read while building: Resize's scales may be a weight."""
         self.weights_read: dict[str, Array] = {}
         """The variables that were read while building. The graph serves these contents alone."""
         self.results: dict[Label, Sequence[Value]] = {}
@@ -77,13 +81,13 @@ class Trace:
 
     @staticmethod
     def current() -> Trace:
-        trace = _current.get()
+        trace = current_trace.get()
         if trace is None:
             raise UnsupportedError("a size that depends on data needs an operand from a Topology")
         return trace
 
     def active(self) -> AbstractContextManager[None]:
-        return setting(_current, self)
+        return setting(current_trace, self)
 
     @contextmanager
     def node(self, label: Label) -> Iterator[list[Value]]:

@@ -3,8 +3,9 @@
 A converter is a function whose positional parameters are an operator's inputs and whose other
 parameters are its attributes. An input that was an attribute in older opsets has that attribute's
 name. Annotations say in what form each is wanted: `Value` on the device, `Sizes` or `Size` as
-symbolic sizes, `Ints`, `Floats`, `int`, `float`, `bool` or `Array` on the host. Two keywords are
-special: `opset` receives the version of the operator's domain, and `outputs` the count of outputs.
+symbolic sizes, `Ints`, `Floats`, `int`, `float`, `bool` or `Array` on the host. Three keywords
+are special: `opset` receives the version of the operator's domain, `outputs` the count of outputs,
+and `stream` the graph's random numbers.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from anydnn.errors import Error, ModelError, UnsupportedError
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.items import STRING, Item, Narrow, numbers_of
-from anydnn.onnx.importing.parameters import as_array, as_sizes
+from anydnn.onnx.importing.parameters import as_sizes, on_host
 from anydnn.onnx.reading.schemas import check_types
 from anydnn.tensor.dtype import DType, bool_, int64
 
@@ -38,11 +39,11 @@ def _single(items: Sequence[Any]) -> Any:
 
 _FORMS: dict[str, Callable[[Value], Any]] = {
     "Value": lambda value: value,
-    "Array": as_array,
+    "Array": on_host,
     "Sizes": as_sizes,
     "Size": lambda value: _single(as_sizes(value)),
-    **dict.fromkeys(("Ints", "Floats"), lambda value: as_array(value).ravel().tolist()),
-    **dict.fromkeys(("int", "float", "bool"), lambda v: _single(as_array(v).ravel().tolist())),
+    **dict.fromkeys(("Ints", "Floats"), lambda value: on_host(value).ravel().tolist()),
+    **dict.fromkeys(("int", "float", "bool"), lambda v: _single(on_host(v).ravel().tolist())),
 }
 
 
@@ -96,7 +97,7 @@ class Converter:
         return [p.name for p in named if p.default is p.empty]
 
     def takes(self, attribute: str) -> bool:
-        return attribute in self.parameters and attribute != "outputs"
+        return attribute in self.parameters and attribute not in ("outputs", "stream")
 
     def __call__(
         self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int

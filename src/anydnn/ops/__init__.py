@@ -60,6 +60,7 @@ from anydnn.ops.cldnn.backward import (
 )
 from anydnn.ops.cldnn.branching import condition as condition
 from anydnn.ops.cldnn.eltwise import eltwise as eltwise, select as select
+from anydnn.ops.cldnn.lstm import lstm as lstm, lstm_elt as lstm_elt, lstm_gemm as lstm_gemm
 from anydnn.ops.cldnn.named_activations import (
     activation as activation,
     activation_grad as activation_grad,
@@ -169,7 +170,6 @@ from anydnn.ops.quantized import (
     keep_packed as keep_packed,
 )
 from anydnn.ops.random import dropout as dropout, uniform as uniform
-from anydnn.ops.recurrent import lstm as lstm, lstm_elt as lstm_elt, lstm_gemm as lstm_gemm
 from anydnn.ops.reductions import (
     all as all,
     any as any,

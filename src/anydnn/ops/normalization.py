@@ -9,6 +9,7 @@ from anydnn.errors import ShapeError
 from anydnn.expr.size import ceil_divide, count
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import elementwise, typed_like, widen
+from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
@@ -165,6 +166,19 @@ def _(
     terms += [] if of_variance is None else [normalized * (2 * of_variance / factor / samples)]
     terms += [] if of_factor is None else [normalized * (-of_factor * factor * factor / samples)]
     return found | {"x": sum(terms[1:], terms[0])}
+
+
+def running_averages(
+    batch: BatchNormResult, mean: Value, variance: Value, share: float, *, unbiased: bool
+) -> list[Value]:
+    """The next mean and variance, of which this batch's make up `share`."""
+    size = count(batch.output.shape[axis] for axis in other_axes(batch.output))
+    samples = compute.cast(as_value(size), batch.variance.dtype)
+    own = batch.variance * (samples / (samples - 1)) if unbiased else batch.variance
+    return [
+        typed_like(widen(old) * (1 - share) + new.reshape(old.shape) * share, old)
+        for old, new in ((mean, batch.mean), (variance, own))
+    ]
 
 
 def _batch_norm_info(

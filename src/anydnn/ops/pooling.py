@@ -23,22 +23,14 @@ from anydnn.tensor.layout import Padding
 Mode = Literal["max", "average", "average_no_padding", "max_with_argmax"]
 
 
-def with_overhang(
-    x: Value,
-    taps: Sequence[Size],
-    stride: Sequence[Size],
-    dilation: Sequence[Size],
-    padding: Padding,
-) -> Padding:
-    """The padding that rounds the count of windows up. None starts beyond the data."""
+def with_overhang(x: Value, taps: Sequence[Size], windows: Geometry) -> Geometry:
+    """With the padding that rounds the count of windows up. None starts beyond the data."""
     extended = []
-    for size, k, s, d, (lower, upper) in zip(
-        x.shape[2:], taps, stride, dilation, padding, strict=True
-    ):
+    for size, k, s, (lower, upper), d in zip(x.shape[2:], taps, *windows, strict=True):
         last = sizes.ceil_divide(size + lower + upper - spatial.span(k, d), s)
         last = sizes.minimum(last, sizes.maximum((size + lower - 1) // s, last - 1))
         extended.append((lower, sizes.maximum(last * s + spatial.span(k, d) - size - lower, 0)))
-    return tuple(extended)
+    return windows._replace(padding=tuple(extended))
 
 
 def _taps_within(
@@ -119,16 +111,19 @@ class Maxima(NamedTuple):
     indices: Value
 
 
-def _where_maxima_are(x: Value, maxima: Value, taps: Shape, windows: Geometry) -> Value:
+def first_maxima(x: Value, places: Value, taps: Sequence[Size], windows: Geometry) -> Maxima:
+    """Each window's maximum, and the least of the ascending `places` that holds it or a NaN."""
     stride, padding, dilation = windows
-    nowhere = np.iinfo(np.int64).max
-    patches = spatial.windows(x, taps, stride, dilation, padding, dtypes.lowest(x.dtype))
-    places = spatial.windows(
-        Iota(x.size)().reshape(x.shape), taps, stride, dilation, padding, nowhere
+    maxima, nowhere = (
+        _first_maximum(x, taps, stride, dilation, padding),
+        dtypes.highest(places.dtype),
     )
+    patches = spatial.windows(x, taps, stride, dilation, padding, dtypes.lowest(x.dtype))
+    places = spatial.windows(places, taps, stride, dilation, padding, nowhere)
     is_maximum = (patches == maxima.reshape(*maxima.shape, *[1] * len(taps))) | (patches != patches)
     candidates = compute.select(is_maximum, places, as_value(nowhere))
-    return compute.reduce("minimum", candidates, range(x.ndim, patches.ndim)).reshape(maxima.shape)
+    first = compute.reduce("minimum", candidates, range(x.ndim, patches.ndim))
+    return Maxima(maxima, first.reshape(maxima.shape))
 
 
 @primitive
@@ -167,17 +162,16 @@ def pooling(
         check_starts(positions, extents, windows)
         extended = windows.holding(positions, taps, extents)
     elif ceil_mode:
-        extended = with_overhang(x, taps, strides, dilations, extended)
+        extended = with_overhang(x, taps, windows).padding
 
     def counted(y: Value) -> Value:
         return y if output_size is None else y[(..., *map(slice, positions))]
 
-    if mode in ("max", "max_with_argmax"):
-        maxima = _first_maximum(x, taps, strides, dilations, extended)
-        if mode == "max":
-            return counted(maxima)
-        indices = _where_maxima_are(x, maxima, taps, windows._replace(padding=extended))
-        return Maxima(counted(maxima), counted(indices))
+    if mode == "max":
+        return counted(_first_maximum(x, taps, strides, dilations, extended))
+    if mode == "max_with_argmax":
+        places, windows = Iota(x.size)().reshape(x.shape), windows._replace(padding=extended)
+        return Maxima(*map(counted, first_maxima(x, places, taps, windows)))
     patches = spatial.windows(_summable(x), taps, strides, dilations, extended)
     shape = patches.shape[: x.ndim]
     sums = compute.reduce("add", patches, range(x.ndim, patches.ndim)).reshape(shape)

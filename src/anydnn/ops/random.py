@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
+from collections.abc import Sequence
 
 import numpy as np
 
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Size, count
-from anydnn.graph.ambient import setting
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
+from anydnn.graph.trace import current_trace
 from anydnn.ops.shapes import arange
 from anydnn.tensor import dtype as dtypes
 
 # The constants of the SplitMix64 generator.
 _INCREMENT, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _PRECISION = 23
-
-_keys: ContextVar[Iterator[Value] | None] = ContextVar("dropout keys", default=None)
 
 
 def mixed(key: Value, counter: Value) -> Value:
@@ -31,11 +26,6 @@ def mixed(key: Value, counter: Value) -> Value:
     z = (z ^ (z >> 30)) * constant(_FIRST, np.uint64)
     z = (z ^ (z >> 27)) * constant(_SECOND, np.uint64)
     return z ^ (z >> 31)
-
-
-def dropping_out(key: Value) -> AbstractContextManager[None]:
-    """Inside, each dropout that has no key of its own draws one from this one."""
-    return setting(_keys, (mixed(key, constant(draw)) for draw in itertools.count()))
 
 
 @primitive
@@ -55,8 +45,8 @@ def dropout(x: Value, rate: float = 0.5, key: Value | None = None) -> Value:
     """
     if not 0 <= rate < 1:
         raise ShapeError(f"the rate must be at least 0 and below 1, got {rate}")
-    if key is None and (keys := _keys.get()):
-        key = next(keys)
+    if key is None and (trace := current_trace.get()):
+        key = next(trace.dropout_keys, None)
     if key is None or rate == 0:
         return x
     return x * (uniform(key, x.shape) >= rate) / (1 - rate)

@@ -1,167 +1,28 @@
-"""LSTM. One product serves the inputs of all steps; only the recurrence is a loop."""
+"""Recurrent layers. One product serves the inputs of all steps; only the recurrence is a loop."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape, Size, same
+from anydnn.expr.size import Size, same
 from anydnn.graph import compute
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.control import loop
 from anydnn.graph.node import Value
-from anydnn.graph.primitive import primitive
 from anydnn.ops import elementwise
-from anydnn.ops.choices import check_choice
-from anydnn.ops.cldnn.named_activations import activation
 from anydnn.ops.elementwise import where
 from anydnn.ops.indexing import take_along_axis
 from anydnn.ops.linear import linear
-from anydnn.ops.shapes import along, flip, moveaxis, positions, split, stack, swapaxes, zeros
+from anydnn.ops.shapes import along, flip, positions, split, stack, zeros
 from anydnn.tensor import dtype as dtypes
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 IS_BACKWARD = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-_USUAL = ("logistic", "hyperbolic_tan", "hyperbolic_tan")
 
 
-def reversed_in_time(steps: Value, lengths: Value | None) -> Value:
-    """(time, batch, ...) with each sample's own steps in reverse, and the rest left in place."""
-    if lengths is None:
-        return flip(steps, 0)
-    time, lengths = positions(steps, 0), along(lengths, 1, steps.ndim)
-    return take_along_axis(steps, where(time < lengths, lengths - 1 - time, time), 0)
-
-
-def over_time(
-    cell: Callable[..., Sequence[Value]],
-    inputs: Value,
-    states: Sequence[Value],
-    lengths: Value | None,
-) -> list[Value]:
-    """The first state after each step, and then the final states, which are (..., batch, units)."""
-
-    def step(time: Value, *before: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        after = cell(compute.Gather(0)(inputs, time), *before)
-        if lengths is None:
-            return after, after[:1]
-        is_running = (time < lengths)[:, None]
-        kept = [where(is_running, new, old) for new, old in zip(after, before, strict=True)]
-        return kept, [where(is_running, after[0], 0)]
-
-    if same(inputs.shape[0], 0):
-        finals, stacked = tuple(states), [zeros((0, *states[0].shape), states[0].dtype)]
-    else:
-        finals, (*stacked,) = loop(inputs.shape[0], step, states)
-    return [
-        *stacked,
-        *(x if lengths is None else where(lengths[:, None] > 0, x, 0) for x in finals),
-    ]
-
-
-class LstmState(NamedTuple):
-    hidden: Value
-    cell: Value
-
-
-class LstmCell(NamedTuple):
-    """What an LSTM does after its products."""
-
-    activations: Sequence[Callable[[Value], Value]]
-    """For the gates, for the candidate z, and for the cell on its way out."""
-    gate_order: str
-    clip: float | None
-    input_forget: bool
-
-    def __call__(self, sums: Value, cell: Value, peepholes: Value | None) -> LstmState:
-        of_gate, of_candidate, of_cell = self.activations
-        parts = dict(zip(self.gate_order, split(sums, 4, -1), strict=True))
-
-        def clipped(x: Value) -> Value:
-            return x if self.clip is None else elementwise.clip(x, -self.clip, self.clip)
-
-        def gate(letter: str, seen: Value) -> Value:
-            if peepholes is None:
-                return of_gate(clipped(parts[letter]))
-            weight = split(peepholes, 3, -1)[self.gate_order.replace("z", "").index(letter)]
-            return of_gate(clipped(parts[letter] + weight * seen))
-
-        admitted = gate("i", cell)
-        kept = 1 - admitted if self.input_forget else gate("f", cell)
-        cell = kept * cell + admitted * of_candidate(clipped(parts["z"]))
-        return LstmState(gate("o", cell) * of_cell(cell), cell)
-
-
-def _cell(
-    activations: Sequence[Any], gate_order: str, clip: float | None, input_forget: bool
-) -> LstmCell:
-    if not isinstance(gate_order, str) or sorted(gate_order) != sorted("iofz"):
-        raise ShapeError(f"gate_order must have each of i, o, f and z once, got {gate_order!r}")
-    if clip is not None and not clip > 0:
-        raise ShapeError(f"clip must be positive, or None for no clipping; got {clip}")
-    if isinstance(activations, str) or len(activations) != 3:
-        raise ShapeError(f"there must be three activations, got {activations!r}")
-
-    def function(choice: Any) -> Callable[[Value], Value]:
-        return lambda x: activation(x, *([choice] if isinstance(choice, str) else choice))
-
-    return LstmCell(list(map(function, activations)), gate_order, clip, input_forget)
-
-
-def shaped(name: str, operand: Value, shape: Shape, meaning: str) -> Value:
-    """The operand in this shape, from which it may differ by axes of size 1 alone."""
-    own, wanted = ([n for n in sizes if not same(n, 1)] for sizes in (operand.shape, shape))
-    if own != wanted and operand.shape != shape:
-        raise ShapeError(f"{name} must be {meaning}, which is {shape}; got {operand.shape}")
-    return operand.reshape(shape)
-
-
-def checked_weights(
-    weights: Value, recurrence: Value, bias: Value | None
-) -> tuple[Value, Value, Value | None]:
-    """The three, each with an axis for the directions first."""
-    if min(weights.ndim, recurrence.ndim) < 2:
-        raise ShapeError(f"weights {weights.shape} and recurrence {recurrence.shape} need matrices")
-    units, ways = recurrence.shape[-1], recurrence.shape[-3] if recurrence.ndim > 2 else 1
-    rows, meaning = (ways, 4 * units), "(directions, 4 * units"
-    return (
-        shaped("weights", weights, (*rows, weights.shape[-1]), meaning + ", features)"),
-        shaped("recurrence", recurrence, (*rows, units), meaning + ", units)"),
-        None if bias is None else shaped("bias", bias, rows, meaning + ")"),
-    )
-
-
-def checked_state(name: str, state: Value, batch: Size, recurrence: Value) -> Value:
-    shape = (batch, recurrence.shape[0], recurrence.shape[2])
-    return shaped(name, state, shape, "(batch, directions, units)")
-
-
-def checked_peepholes(peepholes: Value, recurrence: Value) -> Value:
-    shape = (recurrence.shape[0], 3 * recurrence.shape[2])
-    return shaped("peepholes", peepholes, shape, "(directions, 3 * units)")
-
-
-def inputs_by_direction(x: Value, weights: Value) -> list[Value]:
-    """(batch, time, features), once if the directions share it and otherwise for each."""
-    ways, _, features = weights.shape
-    if x.ndim not in (3, 4) or x.shape[-1] != features or x.shape[2:-1] not in ((), (1,), (ways,)):
-        raise ShapeError(
-            f"the input must be (batch, time, {features}), or (batch, time, {ways}, {features}) "
-            f"with one for each direction; got {x.shape}"
-        )
-    return [x] if x.ndim == 3 else [x[:, :, way] for way in range(x.shape[2])]
-
-
-def direction_of(direction: Direction | None, weights: Value) -> Direction:
-    direction = direction or ("bidirectional" if weights.shape[0] == 2 else "forward")
-    check_choice("direction", direction, IS_BACKWARD)
-    if len(IS_BACKWARD[direction]) != weights.shape[0]:
-        raise ShapeError(f"weights for {weights.shape[0]} direction(s) cannot run {direction}")
-    return direction
-
-
-def checked_lengths(lengths: Value, batch: Size, steps: Size) -> Value:
+def _checked_lengths(lengths: Value, batch: Size, steps: Size) -> Value:
     if lengths.shape != (batch,) or not dtypes.is_integer(lengths.dtype):
         raise ShapeError(
             f"lengths must be ({batch},) integers, got {lengths.dtype} {lengths.shape}"
@@ -172,123 +33,101 @@ def checked_lengths(lengths: Value, batch: Size, steps: Size) -> Value:
     return where(is_valid, lengths, 0) + fault
 
 
-class LstmResult(NamedTuple):
-    sequence: Value
+def _reversed_in_time(steps: Value, lengths: Value | None) -> Value:
+    """(time, batch, ...) with each sample's own steps in reverse, and the rest left in place."""
+    if lengths is None:
+        return flip(steps, 0)
+    time, lengths = positions(steps, 0), along(lengths, 1, steps.ndim)
+    return take_along_axis(steps, where(time < lengths, lengths - 1 - time, time), 0)
+
+
+def over_time(
+    cell: Callable[..., Sequence[Value]],
+    sources: Sequence[Value],
+    weights: Value,
+    bias: Value | None,
+    states: Sequence[Value],
+    lengths: Value | None,
+    direction: Direction,
+) -> list[Value]:
+    """The first state after each step, and then the final states.
+
+    `sources` has (time, batch, features), once or for each direction. A state is (directions,
+    batch, units), and `cell(projected input, *states)` gives the next ones. The directions share
+    one loop, as a batch of products, which halves the launches.
+    """
+    (steps, batch, _), is_backward = sources[0].shape, IS_BACKWARD[direction]
+    lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
+
+    def in_own_order(way: int, by_time: Value) -> Value:
+        return _reversed_in_time(by_time, lengths) if is_backward[way] else by_time
+
+    def projected(way: int) -> Value:
+        by_time = in_own_order(way, sources[way % len(sources)])
+        return linear(by_time, weights[way], None if bias is None else bias[way])
+
+    ways = range(len(is_backward))
+    inputs = stack(list(map(projected, ways)), 1)
+
+    def step(time: Value, *before: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        found = cell(widen(compute.Gather(0)(inputs, time)), *before)
+        after = [new.astype(old.dtype) for new, old in zip(found, before, strict=True)]
+        if lengths is None:
+            return after, after[:1]
+        is_running = (time < lengths)[:, None]
+        kept = [where(is_running, new, old) for new, old in zip(after, before, strict=True)]
+        return kept, [where(is_running, after[0], 0)]
+
+    if same(steps, 0):
+        finals, every = tuple(states), zeros((0, *states[0].shape), states[0].dtype)
+    else:
+        finals, (every,) = loop(steps, step, states)
+    return [
+        stack([in_own_order(way, every[:, way]) for way in ways], 1),
+        *(x if lengths is None else where(lengths[:, None] > 0, x, 0) for x in finals),
+    ]
+
+
+class LstmState(NamedTuple):
     hidden: Value
     cell: Value
 
 
-@primitive
-def lstm(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    initial_hidden: Value | None = None,
-    initial_cell: Value | None = None,
-    peepholes: Value | None = None,
-    lengths: Value | None = None,
-    clip: float | None = None,
-    input_forget: bool = False,
-    activations: Sequence[Any] = _USUAL,
-    gate_order: str = "iofz",
-    direction: Direction | None = None,
-) -> LstmResult:
-    """An LSTM over x (batch, time, features), or (batch, time, directions, features).
+class Cell(NamedTuple):
+    """One step of each kind of layer."""
 
-    `weights` is (directions, 4 * units, features), `recurrence` (directions, 4 * units, units),
-    `bias` (directions, 4 * units), `peepholes` (directions, 3 * units) and each state (batch,
-    directions, units); axes of size 1 may be added or left out. Weights for two directions make it
-    bidirectional. `sequence` is (batch, time, directions, units), with zeros beyond a sample's
-    length. The other parameters are those of `lstm_elt`.
-    """
-    finish = _cell(activations, gate_order, clip, input_forget)
-    weights, recurrence, bias = checked_weights(weights, recurrence, bias)
-    is_backward = IS_BACKWARD[direction_of(direction, weights)]
-    sources, (batch, steps) = inputs_by_direction(x, weights), x.shape[:2]
-    lengths = None if lengths is None else checked_lengths(lengths, batch, steps)
-    peepholes = None if peepholes is None else checked_peepholes(peepholes, recurrence)[:, None]
-    dtype = compute.common_dtype(x, weights, recurrence)
-    if not dtypes.is_float(dtype):
-        raise ShapeError(f"the input or the weights must be floats, not {dtype}")
+    activations: Sequence[Callable[[Value], Value]]
+    """For the gates, for the candidate, and for an LSTM's cell on its way out."""
+    clip: float | None
+    gate_order: str = "iofz"
+    input_forget: bool = False
 
-    def start(name: str, given: Value | None) -> Value:
-        if given is None:
-            return zeros((len(is_backward), batch, recurrence.shape[2]), dtype)
-        return swapaxes(checked_state(name, given, batch, recurrence), 0, 1).astype(dtype)
+    def activated(self, which: int, sums: Value) -> Value:
+        clipped = sums if self.clip is None else elementwise.clip(sums, -self.clip, self.clip)
+        return self.activations[which](clipped)
 
-    def in_own_order(way: int, by_time: Value) -> Value:
-        return reversed_in_time(by_time, lengths) if is_backward[way] else by_time
+    def gru(
+        self, given: Value, hidden: Value, recurrence: Value, bias: Value, resets_last: bool
+    ) -> Value:
+        """`bias` is the recurrence's for the candidate, which the reset gate may scale."""
+        cut = 2 * hidden.shape[-1]
+        gates = given[..., :cut] + hidden @ recurrence[..., :cut]
+        update, reset = split(self.activated(0, gates), 2, -1)
+        seen = hidden if resets_last else typed_like(reset * hidden, hidden)
+        recalled = seen @ recurrence[..., cut:] + bias
+        sums = given[..., cut:] + (reset * recalled if resets_last else recalled)
+        return (1 - update) * self.activated(1, sums) + update * hidden
 
-    def projected(way: int) -> Value:
-        by_time = in_own_order(way, swapaxes(sources[way % len(sources)], 0, 1))
-        return linear(by_time, weights[way], None if bias is None else bias[way])
+    def lstm(self, sums: Value, cell: Value, peepholes: Value | None) -> LstmState:
+        parts = dict(zip(self.gate_order, split(sums, 4, -1), strict=True))
 
-    # The directions share one loop, as a batch of products, which halves the launches.
-    def step(given: Value, hidden: Value, cell: Value) -> list[Value]:
-        state = finish(widen(given) + hidden @ swapaxes(recurrence, 1, 2), cell, peepholes)
-        return [state.hidden.astype(dtype), state.cell.astype(cell.dtype)]
+        def gate(letter: str, seen: Value) -> Value:
+            if peepholes is None:
+                return self.activated(0, parts[letter])
+            weight = split(peepholes, 3, -1)[self.gate_order.replace("z", "").index(letter)]
+            return self.activated(0, parts[letter] + weight * seen)
 
-    ways = range(len(is_backward))
-    states = [start("initial_hidden", initial_hidden), widen(start("initial_cell", initial_cell))]
-    every, *finals = over_time(step, stack(list(map(projected, ways)), 1), states, lengths)
-    sequence = moveaxis(stack([in_own_order(way, every[:, way]) for way in ways], 2), 0, 1)
-    return LstmResult(sequence, *(swapaxes(state, 0, 1).astype(dtype) for state in finals))
-
-
-@primitive
-def lstm_gemm(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    hidden: Value | None = None,
-    direction: int = 0,
-) -> Value:
-    """One step's sums for the four gates, (batch, 4 * units): x @ Wᵀ + hidden @ Rᵀ + bias.
-
-    The weights are as for `lstm`, and `direction` picks from them. x is (batch, features) and
-    `hidden` is (batch, units); either may have an axis for the directions before its last.
-    """
-    weights, recurrence, bias = checked_weights(weights, recurrence, bias)
-    ways = weights.shape[0]
-    if not isinstance(direction, int) or not 0 <= direction < ways:
-        raise ShapeError(f"the weights have {ways} direction(s), so there is none at {direction!r}")
-
-    def own(name: str, operand: Value, matrix: Value, last: str) -> Value:
-        held = ways if operand.ndim > 2 and operand.shape[-2] != 1 else 1
-        shape = (*x.shape[:1], held, matrix.shape[2])
-        return shaped(name, operand, shape, f"(batch, directions, {last})")[:, direction % held]
-
-    offset = None if bias is None else bias[direction]
-    sums = linear(own("the input", x, weights, "features"), weights[direction], offset)
-    if hidden is None:
-        return sums
-    return sums + linear(own("hidden", hidden, recurrence, "units"), recurrence[direction])
-
-
-@primitive
-def lstm_elt(
-    gates: Value,
-    cell: Value | None = None,
-    peepholes: Value | None = None,
-    clip: float | None = None,
-    input_forget: bool = False,
-    activations: Sequence[Any] = _USUAL,
-    gate_order: str = "iofz",
-) -> LstmState:
-    """One step's states from its sums (..., 4 * units): cell = f * cell + i * z, hidden = o * cell.
-
-    `gate_order` spells the order of the input, output and forget gates and the candidate z
-    (PyTorch's is "ifzo"); `peepholes` has the gates in that order too. The three `activations`
-    serve the gates, z, and the cell before it meets o. Each is a name from `activation`, or a
-    tuple of one with its parameters. `clip` bounds each sum, and `input_forget` makes f = 1 - i.
-    """
-    finish = _cell(activations, gate_order, clip, input_forget)
-    if gates.ndim == 0 or gates.shape[-1] % 4 != 0:
-        raise ShapeError(f"the gates must be (..., 4 * units), got {gates.shape}")
-    shape = (*gates.shape[:-1], gates.shape[-1] // 4)
-    cell = zeros(shape) if cell is None else shaped("cell", cell, shape, "(..., units)")
-    if peepholes is not None:
-        peepholes = shaped("peepholes", peepholes, (3 * shape[-1],), "(3 * units,)")
-    return LstmState(*(typed_like(x, gates) for x in finish(widen(gates), cell, peepholes)))
+        admitted = gate("i", cell)
+        kept = 1 - admitted if self.input_forget else gate("f", cell)
+        cell = kept * cell + admitted * self.activated(1, parts["z"])
+        return LstmState(gate("o", cell) * self.activations[2](cell), cell)

@@ -6,9 +6,9 @@ processes, it is `gather` for each batch and then `apply`.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 
@@ -22,7 +22,7 @@ from anydnn.graph.compute import cast, require, widen
 from anydnn.graph.leaves import Variable, constant
 from anydnn.graph.node import Label, Value, in_order
 from anydnn.graph.trace import Graph, Trace
-from anydnn.ops.random import dropping_out, mixed
+from anydnn.ops.random import mixed
 from anydnn.target import Kind
 from anydnn.tensor import dtype as dtypes
 from anydnn.train import checks
@@ -149,12 +149,13 @@ class Graphs:
             random = self.state["random"]
             key = mixed(mixed(random[0], random[1]), constant(self.rank))
             advanced = {self.state.names["random"]: random + constant([0, 1], np.uint64)}
-        with dropping_out(key) if self.dropout else nullcontext():
-            forward = self.forward.build(trace, inputs, training=True)
-            with trace.node(Label("loss", "loss")):
-                outputs = self._loss(forward.outputs, inputs)
-                loss = outputs["loss"]
-                scaled = loss * self.state["loss scale"] if self.scales_loss else loss
+        if self.dropout:
+            trace.dropout_keys = (mixed(key, constant(draw)) for draw in itertools.count())
+        forward = self.forward.build(trace, inputs, training=True)
+        with trace.node(Label("loss", "loss")):
+            outputs = self._loss(forward.outputs, inputs)
+            loss = outputs["loss"]
+            scaled = loss * self.state["loss scale"] if self.scales_loss else loss
         with trace.active():
             grads = _gradients_by_name(trace, scaled, self.forward.weights)
         if not grads:

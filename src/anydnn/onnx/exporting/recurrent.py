@@ -8,7 +8,8 @@ from typing import Any
 from anydnn import ops
 from anydnn.graph.node import Value
 from anydnn.onnx.exporting.operators import operators, retyped
-from anydnn.ops import recurrent
+from anydnn.ops.cldnn import lstm as operands
+from anydnn.ops.recurrent import Direction
 from anydnn.tensor import dtype as dtypes
 
 _ACTIVATIONS = {"logistic": "Sigmoid", "hyperbolic_tan": "Tanh", "relu": "Relu"}
@@ -38,24 +39,24 @@ def lstm(
     input_forget: bool,
     activations: Sequence[Any],
     gate_order: str,
-    direction: recurrent.Direction | None,
+    direction: Direction | None,
 ) -> list[Value] | None:
     if not all(isinstance(name, str) and name in _ACTIVATIONS for name in activations):
         return None
-    weights, recurrence, bias = recurrent.checked_weights(weights, recurrence, bias)
-    direction = recurrent.direction_of(direction, weights)
+    weights, recurrence, bias = operands.checked_weights(weights, recurrence, bias)
+    direction = operands.direction_of(direction, weights)
     (batch, steps), (ways, _, units) = x.shape[:2], recurrence.shape
     if not isinstance(units, int):
         return None
     if bias is not None:  # ONNX has a second bias, for the recurrence
         bias = ops.pad(_reordered(bias, gate_order), [0, (0, 4 * units)])
     if peepholes is not None:
-        peepholes = recurrent.checked_peepholes(peepholes, recurrence)
+        peepholes = operands.checked_peepholes(peepholes, recurrence)
         peepholes = _reordered(peepholes, gate_order.replace("z", ""))
     states = [
         None
         if state is None
-        else recurrent.checked_state("", state, batch, recurrence).transpose(1, 0, 2)
+        else operands.checked_state("", state, batch, recurrence).transpose(1, 0, 2)
         for state in (initial_hidden, initial_cell)
     ]
     by_way = [
@@ -82,7 +83,7 @@ def lstm(
             input_forget=bool(input_forget),
         )
 
-    sources = recurrent.inputs_by_direction(x, weights)
+    sources = operands.inputs_by_direction(x, weights)
     if len(sources) == 1:
         sequence, *finals = layer(sources[0], slice(None), direction)
     else:  # ONNX's two directions share their input

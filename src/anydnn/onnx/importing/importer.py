@@ -13,16 +13,14 @@ from onnx import FunctionProto, TypeProto, defs, helper
 from onnx.shape_inference import InferenceError
 
 from anydnn.errors import Error, ModelError, ShapeError, UnsupportedError
-from anydnn.graph.ambient import setting
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing import folding, randomness
 from anydnn.onnx.importing.constants import named_leaf
-from anydnn.onnx.importing.items import Item, tensor_of, values_of
-from anydnn.onnx.importing.parameters import weight_readers
+from anydnn.onnx.importing.items import Item, Subgraph, tensor_of, values_of
 from anydnn.onnx.reading import limits
-from anydnn.onnx.reading.parsing import Body, Context, Parser, StandardFunction, Step
+from anydnn.onnx.reading.parsing import Body, Nesting, Parser, StandardFunction, Step
 from anydnn.onnx.reading.schemas import check_types, typed_by
 from anydnn.onnx.reading.source import Origin
 from anydnn.onnx.reading.tensors import TensorReader, code_of
@@ -67,24 +65,17 @@ def import_graph(
                 names[name] = store.variable(name) if name in weights else fixed(name, array)
             results += values_of(names[name])
         ids[name] = name
-    taken = set(ids)
-    searched: dict[Value, Item] = {}
-    stream = randomness.Stream(store)
-    with (
-        setting(weight_readers, weights),
-        setting(randomness.current, stream),
-        setting(limits.budget, limits.Budget()),
-    ):
-        for step in body.steps:
-            label = _label(step, ids, taken)
-            with trace.node(label) as results:
-                _run_once(step, names, searched)
-                if step.operator == "Constant" and (name := step.outputs[0]) in store.constants:
-                    names[name] = fixed(name, step.attributes["value"])
-                results += [v for name in step.outputs if name for v in values_of(names[name])]
-            ids.update(dict.fromkeys(step.outputs, label.id))
+    taken, importer, trace.weight_readers = set(ids), _Importer(store), weights
+    for step in body.steps:
+        label = _label(step, ids, taken)
+        with trace.node(label) as results:
+            importer.run_once(step, names)
+            if step.operator == "Constant" and (name := step.outputs[0]) in store.constants:
+                names[name] = fixed(name, step.attributes["value"])
+            results += [v for name in step.outputs if name for v in values_of(names[name])]
+        ids.update(dict.fromkeys(step.outputs, label.id))
     with labelled(Label("", "update")):
-        return {name: names[name] for name in body.outputs}, stream.updates()
+        return {name: names[name] for name in body.outputs}, importer.stream.updates()
 
 
 def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
@@ -112,93 +103,90 @@ def _as_json(attribute: Any) -> Any:
     )
 
 
-def _call(body: Body, outer: Names, *inputs: Item) -> list[Item]:
-    """A subgraph's or function's outputs. Its nodes count as part of the node that holds it."""
-    if len(inputs) != len(body.inputs):
-        raise ModelError(f"its body has {len(body.inputs)} inputs, but is given {len(inputs)}")
-    own: dict[str, Item] = {name: tensor_of(array) for name, array in body.initializers.items()}
-    names = ChainMap(own | dict(zip(body.inputs, inputs, strict=True)), outer)
-    for step in body.steps:
-        _run(step, names)
-    return [names[name] if name else None for name in body.outputs]
-
-
-def _run_once(step: Step, names: Names, searched: dict[Value, Item]) -> None:
-    """Exporters repeat NonZero for each use of one mask, and each would cost every run a wait."""
-    mask = names.get(step.inputs[0]) if step.definition is CONVERTERS["", "NonZero"] else None
-    if not isinstance(mask, Value):
-        _run(step, names)
-    elif mask in searched:
-        names[step.outputs[0]] = searched[mask]
-    else:
-        _run(step, names)
-        searched[mask] = names[step.outputs[0]]
-
-
-def _call_subgraph(body: Body, outer: Names, *inputs: Item) -> list[Item]:
-    limits.budget.get().add_expansion()
-    return _call(body, outer, *inputs)
-
-
 def _ends_of(items: Sequence[Item]) -> list[Value]:
     """Of a sequence only the last few, or one that grows in a loop would take quadratic time."""
     return [value for item in items for value in values_of(item)[-8:]]
 
 
-def _may_fold(step: Step, inputs: Sequence[Value]) -> bool:
-    """Fractions of sizes stay as they are written, until something makes whole numbers of them."""
-    if step.operator in _ROUNDING:
-        return limits.budget.get().are_constants(inputs)
-    return all(map(folding.is_known, inputs))
+class _Importer:
+    def __init__(self, store: WeightStore) -> None:
+        self.budget, self.stream = limits.Budget(), randomness.Stream(store)
+        self._searched: dict[Value, Item] = {}
 
+    def run_once(self, step: Step, names: Names) -> None:
+        """Exporters repeat NonZero for each use of one mask, and each would cost a run a wait."""
+        mask = names.get(step.inputs[0]) if step.definition is CONVERTERS["", "NonZero"] else None
+        if not isinstance(mask, Value):
+            self._run(step, names)
+        elif mask in self._searched:
+            names[step.outputs[0]] = self._searched[mask]
+        else:
+            self._run(step, names)
+            self._searched[mask] = names[step.outputs[0]]
 
-def _run(step: Step, names: Names) -> None:
-    inputs = [names[name] if name else None for name in step.inputs]
-    try:
-        outputs = _convert(step, inputs, names)
-        if any(step.outputs[len(outputs) :]):
-            raise UnsupportedError(f"it gives {len(outputs)} outputs, not {len(step.outputs)}")
-        if _may_fold(step, _ends_of(inputs)):
-            outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
-        needed = _ends_of([names[name] for name in step.needs])
-        limits.budget.get().add_node(needed, _ends_of(outputs))
-    except Error as error:
-        kind = MisfitError if isinstance(error, ShapeError) else type(error)
-        raise kind(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
-    except (
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        MemoryError,
-        TypeError,
-        ValueError,
-    ) as error:
-        raise ModelError(
-            f"{step}: its inputs and attributes do not fit together ({error})"
-        ) from error
-    names.update((name, x) for name, x in zip(step.outputs, outputs, strict=False) if name)
+    def _call(self, body: Body, outer: Names, *inputs: Item) -> list[Item]:
+        """A subgraph's or function's outputs. Its nodes count as part of the node that holds it."""
+        if len(inputs) != len(body.inputs):
+            raise ModelError(f"its body has {len(body.inputs)} inputs, but is given {len(inputs)}")
+        own: dict[str, Item] = {name: tensor_of(array) for name, array in body.initializers.items()}
+        names = ChainMap(own | dict(zip(body.inputs, inputs, strict=True)), outer)
+        for step in body.steps:
+            self._run(step, names)
+        return [names[name] if name else None for name in body.outputs]
 
+    def _may_fold(self, step: Step, inputs: Sequence[Value]) -> bool:
+        """Fractions of sizes stay as written, until something makes whole numbers of them."""
+        if step.operator in _ROUNDING:
+            return self.budget.are_constants(inputs)
+        return all(map(folding.is_known, inputs))
 
-def _convert(step: Step, inputs: Sequence[Item], names: Names) -> list[Item]:
-    definition = step.definition
-    if isinstance(definition, Converter):
-        attributes = {
-            key: partial(_call_subgraph, attribute, names)
-            if isinstance(attribute, Body)
-            else attribute
-            for key, attribute in step.attributes.items()
-        }
-        return definition(inputs, attributes, step.opset, len(step.outputs))
-    if isinstance(definition, StandardFunction):
-        check_types(definition.schema.domain, definition.schema.name, inputs)
-        body = _expanded(definition, step.opset, inputs)
-        return typed_by(definition.schema, inputs, _call_function(body, names, inputs))
-    assert definition is not None
-    return _call_function(definition, names, inputs)
+    def _run(self, step: Step, names: Names) -> None:
+        inputs = [names[name] if name else None for name in step.inputs]
+        try:
+            outputs = self._convert(step, inputs, names)
+            if any(step.outputs[len(outputs) :]):
+                raise UnsupportedError(f"it gives {len(outputs)} outputs, not {len(step.outputs)}")
+            if self._may_fold(step, _ends_of(inputs)):
+                outputs = [folding.folded(x) if isinstance(x, Value) else x for x in outputs]
+            needed = _ends_of([names[name] for name in step.needs])
+            self.budget.add_node(needed, _ends_of(outputs))
+        except Error as error:
+            kind = MisfitError if isinstance(error, ShapeError) else type(error)
+            raise kind(f"{step}: {str(error).removeprefix(f'{step}: ')}") from error.__cause__
+        except (
+            ArithmeticError,
+            AttributeError,
+            LookupError,
+            MemoryError,
+            TypeError,
+            ValueError,
+        ) as error:
+            raise ModelError(
+                f"{step}: its inputs and attributes do not fit together ({error})"
+            ) from error
+        names.update((name, x) for name, x in zip(step.outputs, outputs, strict=False) if name)
 
+    def _convert(self, step: Step, inputs: Sequence[Item], names: Names) -> list[Item]:
+        definition = step.definition
+        if isinstance(definition, Converter):
+            attributes = {
+                key: Subgraph(partial(self._call, attribute, names), self.budget, self.stream)
+                if isinstance(attribute, Body)
+                else attribute
+                for key, attribute in step.attributes.items()
+            }
+            return definition(
+                inputs, attributes | {"stream": self.stream}, step.opset, len(step.outputs)
+            )
+        if isinstance(definition, StandardFunction):
+            check_types(definition.schema.domain, definition.schema.name, inputs)
+            body = _expanded(definition, step.opset, inputs)
+            return typed_by(definition.schema, inputs, self._call_function(body, names, inputs))
+        assert definition is not None
+        return self._call_function(definition, names, inputs)
 
-def _call_function(body: Body, names: Names, inputs: Sequence[Item]) -> list[Item]:
-    return _call(body, names, *inputs, *[None] * (len(body.inputs) - len(inputs)))
+    def _call_function(self, body: Body, names: Names, inputs: Sequence[Item]) -> list[Item]:
+        return self._call(body, names, *inputs, *[None] * (len(body.inputs) - len(inputs)))
 
 
 def _type_of(item: Item, specialised: bool) -> TypeProto:
@@ -240,8 +228,8 @@ def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) ->
     declared = standard.schema.attributes.values()
     defaults = [attribute.default_value for attribute in declared if attribute.default_value.name]
     parser = Parser(TensorReader(Origin()), checks_types=False)  # Attention's body mixes types
-    context = Context({"": defs.onnx_opset_version(), standard.schema.domain: version})
-    body = parser.function(function, [*defaults, *standard.node.attribute], context)
+    nesting = Nesting({"": defs.onnx_opset_version(), standard.schema.domain: version})
+    body = parser.function(function, [*defaults, *standard.node.attribute], nesting)
     if body.captures:
         raise UnsupportedError("its subgraphs cannot use names from outside them")
     return parser.finished(body)

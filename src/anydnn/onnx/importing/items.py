@@ -14,6 +14,8 @@ from anydnn.errors import InputError
 from anydnn.graph.compute import Gather
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
+from anydnn.onnx.importing.randomness import Stream
+from anydnn.onnx.reading.limits import Budget
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
@@ -36,7 +38,19 @@ class Narrow:
 Tensor: TypeAlias = "Value | Narrow"
 Item: TypeAlias = "Value | Narrow | list[Value] | None"
 """A tensor, a sequence of tensors, or an empty optional."""
-Subgraph: TypeAlias = "Callable[..., list[Item]]"
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """A graph in an attribute, with what the import around it keeps count of."""
+
+    run: Callable[..., list[Item]]
+    budget: Budget
+    stream: Stream
+
+    def __call__(self, *inputs: Item) -> list[Item]:
+        self.budget.add_expansion()
+        return self.run(*inputs)
 
 
 def carrier_of(dtype: DType) -> DType:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from typing import TypeAlias
 
 from anydnn.expr.size import Size, SymbolicSize
@@ -18,22 +16,19 @@ Sizes: TypeAlias = "list[Size]"
 Ints: TypeAlias = "list[int]"
 Floats: TypeAlias = "list[float]"
 
-weight_readers: ContextVar[Mapping[str, Callable[[], Array]]] = ContextVar("weight readers")
-"""For the model that is being imported. A float parameter, as Resize's scales, may be a weight."""
-
 
 def as_sizes(value: Value) -> Sizes:
     """The elements as sizes. They stay symbolic, also where they come from data."""
     limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
     integers = cast(value, int64) if is_float(value.dtype) else value
-    array = folding.contents(integers, weight_readers.get())
+    array = folding.contents(integers, Trace.current().weight_readers)
     if array is None:
         return Trace.current().read_sizes(value)
     return [item if isinstance(item, SymbolicSize) else int(item) for item in array.flat]
 
 
-def as_array(value: Value) -> Array:
+def on_host(value: Value) -> Array:
     """The contents. The program then serves these contents alone."""
     limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
-    array = folding.present_contents(value, weight_readers.get())
+    array = folding.present_contents(value, Trace.current().weight_readers)
     return Trace.current().read_array(value) if array is None else array

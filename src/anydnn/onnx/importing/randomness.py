@@ -6,7 +6,6 @@ import secrets
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 import numpy as np
 
@@ -49,21 +48,15 @@ class Stream:
     def updates(self) -> dict[str, Value]:
         return {} if self._state is None else {STATE: self._state + constant([1, 0], np.uint64)}
 
+    @contextmanager
+    def varying_with(self, step: Value) -> Iterator[None]:
+        """Around a loop's body, so that each step draws other numbers."""
+        self.steps.append(step)
+        try:
+            yield
+        finally:
+            self.steps.pop()
 
-current: ContextVar[Stream] = ContextVar("random stream")
-
-
-@contextmanager
-def varying_with(step: Value) -> Iterator[None]:
-    """Around a loop's body, so that each step draws other numbers."""
-    steps = current.get().steps
-    steps.append(step)
-    try:
-        yield
-    finally:
-        steps.pop()
-
-
-def uniform(shape: Sequence[Size], seed: float | None) -> Value:
-    """float32 strictly between 0 and 1."""
-    return ops.uniform(current.get().key(seed), shape)
+    def uniform(self, shape: Sequence[Size], seed: float | None) -> Value:
+        """float32 strictly between 0 and 1."""
+        return ops.uniform(self.key(seed), shape)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 
 from anydnn.errors import ModelError
 from anydnn.expr.size import Size, present
@@ -75,6 +74,3 @@ class Budget:
             outer = max(outer, total)
         finally:
             self._trips = outer
-
-
-budget: ContextVar[Budget] = ContextVar("budget")

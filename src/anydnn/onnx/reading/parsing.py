@@ -64,7 +64,7 @@ class Body:
 
 
 @dataclass(frozen=True)
-class Context:
+class Nesting:
     opsets: Mapping[str, int]
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
     """Inside a function, the attributes of its call."""
@@ -122,7 +122,7 @@ class Parser:
         limits.check(nodes, limits.NODES, "the number of nodes, counting each call's,")
         limits.check(nbytes, limits.GRAPH_BYTES, "the size in bytes of all function calls")
         try:
-            return self.finished(self._graph(graph, Context(opsets)))
+            return self.finished(self._graph(graph, Nesting(opsets)))
         except UnicodeDecodeError:
             raise ModelError("the model is corrupt: one of its names is not UTF-8") from None
 
@@ -151,14 +151,14 @@ class Parser:
         return sorted(self._missing)
 
     def function(
-        self, function: FunctionProto, call: Iterable[AttributeProto], outer: Context
+        self, function: FunctionProto, call: Iterable[AttributeProto], outer: Nesting
     ) -> Body:
         arguments = {a.name: a for a in (*function.attribute_proto, *call)}
         opsets = {**outer.opsets, **opsets_of(function.opset_import)}
-        context = Context(opsets, arguments, outer.depth + 1)
-        return self._body(function.input, function.output, function.node, {}, context)
+        nesting = Nesting(opsets, arguments, outer.depth + 1)
+        return self._body(function.input, function.output, function.node, {}, nesting)
 
-    def _graph(self, graph: GraphProto, context: Context) -> Body:
+    def _graph(self, graph: GraphProto, nesting: Nesting) -> Body:
         names = [
             t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
         ]
@@ -167,7 +167,7 @@ class Parser:
         initializers |= {t.values.name: self._tensors.sparse(t) for t in graph.sparse_initializer}
         inputs = [port.name for port in graph.input if port.name not in initializers]
         return self._body(
-            inputs, [port.name for port in graph.output], graph.node, initializers, context
+            inputs, [port.name for port in graph.output], graph.node, initializers, nesting
         )
 
     def _body(
@@ -176,10 +176,10 @@ class Parser:
         outputs: Sequence[str],
         nodes: Sequence[NodeProto],
         initializers: Mapping[str, Array],
-        context: Context,
+        nesting: Nesting,
     ) -> Body:
-        _check_nesting(context.depth)
-        steps = [self._step(node, position, context) for position, node in enumerate(nodes)]
+        _check_nesting(nesting.depth)
+        steps = [self._step(node, position, nesting) for position, node in enumerate(nodes)]
         steps = [_with_target(step, steps) if _is_gradient(step) else step for step in steps]
         computed = (name for step in steps for name in step.outputs if name)
         defined = _check_distinct([*inputs, *initializers, *computed])
@@ -188,17 +188,17 @@ class Parser:
             captures |= {name: str(user) for name in names if name and name not in defined}
         return Body(list(inputs), list(outputs), _in_running_order(steps), initializers, captures)
 
-    def _step(self, node: NodeProto, position: int, context: Context) -> Step:
+    def _step(self, node: NodeProto, position: int, nesting: Nesting) -> Step:
         name, domain = node.name or f"{node.op_type}:{position}", _domain(node.domain)
-        given = _resolved(node.attribute, context.arguments)
+        given = _resolved(node.attribute, nesting.arguments)
         try:
-            if domain not in context.opsets and not domain:
+            if domain not in nesting.opsets and not domain:
                 raise ModelError("the model does not declare the default operator set")
-            opset = context.opsets.get(domain, 1)
-            definition = self._definition(node, given, domain, opset, context)
-            attributes = {a.name: self._attribute(a, context) for a in given}
+            opset = nesting.opsets.get(domain, 1)
+            definition = self._definition(node, given, domain, opset, nesting)
+            attributes = {a.name: self._attribute(a, nesting) for a in given}
         except (ModelError, UnsupportedError) as error:
-            if context.depth:
+            if nesting.depth:
                 raise
             raise type(error)(f"{node.op_type} {name!r}: {error}") from None
         inputs, outputs = list(node.input), list(node.output)
@@ -212,10 +212,10 @@ class Parser:
         given: list[AttributeProto],
         domain: str,
         opset: int,
-        context: Context,
+        nesting: Nesting,
     ) -> Converter | Body | StandardFunction | None:
         if function := self._functions.get(_key_of(node)):
-            return _closed(self.function(function, given, context))
+            return _closed(self.function(function, given, nesting))
         schema, title = (
             schema_of(domain, node.op_type, opset),
             f"{domain}.{node.op_type}".lstrip("."),
@@ -229,7 +229,7 @@ class Parser:
             check_node(schema, node, given)
         if schema or (domain, node.op_type) in CONVERTERS:
             check_ranges(node.op_type, given)
-        if context.depth and title in ON_HOST:
+        if nesting.depth and title in ON_HOST:
             self._missing[f"{title} in a subgraph or function"] = None
         if converter := CONVERTERS.get((domain, node.op_type)):
             lacking = (a.name for a in given if not converter.takes(a.name))
@@ -243,10 +243,10 @@ class Parser:
         self._missing[title] = None
         return None
 
-    def _attribute(self, attribute: AttributeProto, context: Context) -> Any:
+    def _attribute(self, attribute: AttributeProto, nesting: Nesting) -> Any:
         match attribute.type:
             case AttributeProto.GRAPH:
-                inner = Context(context.opsets, context.arguments, context.depth + 1)
+                inner = Nesting(nesting.opsets, nesting.arguments, nesting.depth + 1)
                 return self._graph(attribute.g, inner)
             case AttributeProto.TENSOR:
                 return np.asarray(self._tensors.dense(attribute.t))

@@ -16,10 +16,10 @@ from anydnn.graph.node import Value
 from anydnn.ops import spatial
 from anydnn.ops.attention import Scoring, attend
 from anydnn.ops.channels import other_axes
-from anydnn.ops.pooling import with_overhang
+from anydnn.ops.normalization import running_averages
+from anydnn.ops.pooling import first_maxima, with_overhang
 from anydnn.ops.resampling import Outside
 from anydnn.tensor import dtype as dtypes
-from anydnn.tensor.layout import Padding
 from anydnn.torch.converters.registry import converts
 
 Ints = Sequence[int]
@@ -80,36 +80,28 @@ def _batched(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
 
 def _window(
     x: Value, size: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
-) -> tuple[Shape, Shape, Shape, Padding]:
+) -> tuple[Shape, spatial.Geometry]:
     rank = x.ndim - 2
-    taps, steps, gaps = (_each(numbers, rank) for numbers in (size, stride or size, dilation))
-    margins = spatial.padding_per_axis(_each(padding, rank), rank)
-    return taps, steps, gaps, with_overhang(x, taps, steps, gaps, margins) if ceil_mode else margins
+    taps, *placement = (_each(n, rank) for n in (size, stride or size, padding, dilation))
+    windows = spatial.geometry(rank, *placement)
+    return taps, with_overhang(x, taps, windows) if ceil_mode else windows
 
 
-def _places(x: Value, taps: Shape, steps: Shape, gaps: Shape, margins: Padding) -> Value:
-    """Where in its feature map each tap of each window lies. Padding lies beyond the end."""
-    pixels = count(x.shape[2:])
-    places = ops.arange(pixels, dtype=dtypes.int32).reshape(1, 1, *x.shape[2:])
-    return spatial.windows(places, taps, steps, gaps, margins, dtypes.highest(dtypes.int32))
+def _places(x: Value) -> Value:
+    return ops.arange(count(x.shape[2:]), dtype=dtypes.int32).reshape(1, 1, *x.shape[2:])
 
 
 def _max_pool(x: Value, *geometry: Any) -> tuple[Value, Value]:
-    window = _window(x, *geometry)
-    patches = spatial.windows(x, *window, dtypes.lowest(x.dtype))
-    axes = list(range(x.ndim, patches.ndim))
-    is_maximum = (patches == ops.max(patches, axes, keepdims=True)) | ops.isnan(patches)
-    candidates = ops.where(is_maximum, _places(x, *window), dtypes.highest(dtypes.int32))
-    return ops.max(patches, axes), ops.min(candidates, axes)
+    return first_maxima(x, _places(x), *_window(x, *geometry))
 
 
 def _max_pool_backward(grad: Value, x: Value, *rest: Any) -> Value:
     *geometry, indices = rest
-    window = _window(x, *geometry)
+    taps, (steps, margins, gaps) = _window(x, *geometry)
     each_tap = (*grad.shape, *[1] * (x.ndim - 2))
-    is_chosen = _places(x, *window) == indices.reshape(each_tap)
-    routed = ops.where(is_chosen, grad.reshape(each_tap), 0)
-    spread = spatial.unwindows(routed, x.shape[2:], *window[1:])
+    places = spatial.windows(_places(x), taps, steps, gaps, margins, dtypes.highest(dtypes.int32))
+    routed = ops.where(places == indices.reshape(each_tap), grad.reshape(each_tap), 0)
+    spread = spatial.unwindows(routed, x.shape[2:], steps, gaps, margins)
     return ops.sum(spread, list(range(x.ndim, spread.ndim)))
 
 
@@ -123,7 +115,8 @@ def _average_pool(
     divisor: int | None,
 ) -> Value:
     if divisor is not None:
-        patches = spatial.windows(x, *_window(x, size, stride, padding, [1], ceil_mode))
+        taps, windows = _window(x, size, stride, padding, [1], ceil_mode)
+        patches = spatial.windows(x, taps, windows.stride, windows.dilation, windows.padding)
         return ops.sum(patches, list(range(x.ndim, patches.ndim))) / divisor
     taps, steps, margins = (_each(n, x.ndim - 2) for n in (size, stride or size, padding))
     mode = "average" if counts_padding else "average_no_padding"
@@ -214,10 +207,7 @@ def _batch_norm_training(
     if not training:
         return *_batch_norm(x, scale, shift, mean, variance, momentum, epsilon), mean, variance
     batch = ops.batch_norm_training(x, scale, shift, epsilon)
-    samples = count(x.shape[axis] for axis in other_axes(x))
-    unbiased = batch.variance * samples / (samples - 1)
-    pairs = (mean, batch.mean), (variance, unbiased)
-    running = (old * (1 - momentum) + new * momentum for old, new in pairs)
+    running = running_averages(batch, mean, variance, momentum, unbiased=True)
     return batch.output, batch.mean, batch.inv_variance, *running
 
 

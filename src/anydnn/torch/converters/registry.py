@@ -34,14 +34,14 @@ _IGNORED = ("device", "dtype", "implicit", "layout", "memory_format", "non_block
 
 
 @dataclass(frozen=True)
-class Converter:
+class AtenConverter:
     function: Callable[..., Any]
     keywords: frozenset[str]
     promotion: Promotion
     """To which type the positional operands, numbers among them, are converted first."""
 
 
-CONVERTERS: dict[str, Converter] = {}
+CONVERTERS: dict[str, AtenConverter] = {}
 
 
 def converts(
@@ -54,7 +54,7 @@ def converts(
         keywords = frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
         for overload in overloads:
             name = f"{namespace}.{overload}" + ("" if "." in overload else ".default")
-            CONVERTERS[name] = Converter(function, keywords, promotion)
+            CONVERTERS[name] = AtenConverter(function, keywords, promotion)
         return function
 
     return register

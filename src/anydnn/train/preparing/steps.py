@@ -7,11 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from anydnn import ops
-from anydnn.graph.compute import widen
-from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import Converter
+from anydnn.ops.normalization import running_averages
 
 
 def computing(output: str, function: Callable[..., Value], *inputs: str) -> Step:
@@ -37,13 +36,8 @@ def _batch_normalization(
         # One number has no variance: the layer would give its shift, and its averages decay.
         return ops.batch_norm(x, mean, variance, scale, shift, epsilon), mean, variance
     batch = ops.batch_norm_training(x, scale, shift, epsilon)
-    samples = widen(as_value(x.size // x.shape[1]))
-    unbiased = batch.variance * (samples / (samples - 1))  # as in PyTorch
-    running = (
-        (widen(old) * momentum + new * (1 - momentum)).astype(old.dtype)
-        for old, new in ((mean, batch.mean), (variance, unbiased))
-    )
-    return batch.output, *running
+    # The variance is unbiased as in PyTorch, and unlike in ONNX's own training mode.
+    return batch.output, *running_averages(batch, mean, variance, 1 - momentum, unbiased=True)
 
 
 def with_batch_statistics(body: Body, variables: Collection[str]) -> tuple[Body, dict[str, str]]:

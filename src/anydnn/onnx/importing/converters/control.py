@@ -17,7 +17,7 @@ from anydnn.graph import compute
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph, Trace
-from anydnn.onnx.importing import folding, randomness
+from anydnn.onnx.importing import folding
 from anydnn.onnx.importing.items import Item, Subgraph
 from anydnn.onnx.importing.parameters import Ints, as_sizes
 from anydnn.onnx.reading import limits
@@ -89,13 +89,13 @@ def _counted_loop(
     """Runs all its trips, so the body's condition must be constantly true unless it is ignored."""
 
     def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        with randomness.varying_with(number):
+        with body.stream.varying_with(number):
             again, *results = _on_device(body, number, going, *carried)
         if not (may_ignore or folding.contents(again)):
             raise _NeedsHostError
         return _same_types(initial, results[: len(initial)]), results[len(initial) :]
 
-    with limits.budget.get().repeating(trips):
+    with body.budget.repeating(trips):
         finals, stacked = ops.loop(trips, step, initial)
     return *finals, *stacked
 
@@ -108,7 +108,7 @@ def _stopping_loop(
     def step(
         number: Value, stopped: Value, taken: Value, *carried: Value
     ) -> tuple[Sequence[Value], Sequence[Value]]:
-        with randomness.varying_with(number):
+        with body.stream.varying_with(number):
             again, *results = _on_device(body, number, going, *carried)
         after = _same_types(initial, results[: len(initial)])
         return [~again.reshape(()), number + 1, *after], results[len(initial) :] * keeps_outputs
@@ -131,12 +131,11 @@ def _loop_on_device(
             return counted
         stopped = _attempt(lambda: _stopping_loop(body, trips, going, initial, True))
         return stopped and stopped[1:]
-    stream = randomness.current.get()
-    draws = stream.draws
+    draws = body.stream.draws
     if _attempt(lambda: _counted_loop(body, 1, going, initial)):
         raise limits.LimitError(f"it does not end within {limits.TRIPS:,} steps")
     # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
-    stream.draws = draws
+    body.stream.draws = draws
     most = limits.OPEN_TRIPS + 1 if trips is None else sizes.minimum(trips, limits.OPEN_TRIPS + 1)
     first = _attempt(lambda: _stopping_loop(body, most, going, initial, False))
     if first is None:
@@ -146,12 +145,12 @@ def _loop_on_device(
         raise limits.LimitError(f"its condition still holds after {limits.OPEN_TRIPS:,} steps")
     if outputs == len(initial):
         return first[1:]
-    stream.draws = draws
+    body.stream.draws = draws
     return _counted_loop(body, taken, going, initial, may_ignore=True)
 
 
 def _loop_written_out(
-    body: Subgraph,
+    body: Callable[..., list[Item]],
     trips: Size | None,
     going: Any,
     carried: Sequence[Item],
@@ -199,7 +198,7 @@ def _scan(
         raise ShapeError(f"the scanned inputs differ in length: {[x.shape for x in scanned]}")
 
     def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        with randomness.varying_with(number):
+        with body.stream.varying_with(number):
             results = _on_device(body, *carried, *(compute.Gather(0)(x, number) for x in scanned))
         return _same_types(states, results[: len(states)]), results[len(states) :]
 

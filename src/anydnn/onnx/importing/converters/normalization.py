@@ -11,6 +11,7 @@ from anydnn.onnx.importing.parameters import Ints
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops.channels import per_channel
+from anydnn.ops.normalization import running_averages
 
 
 @converts("BatchNormalization")
@@ -34,10 +35,7 @@ def batch_normalization(
         y = ops.batch_norm(features, given_mean, given_variance, scale, shift, epsilon)
         return (y.reshape(x.shape),)
     batch = ops.batch_norm_training(features, scale, shift, epsilon)
-    running = (
-        (old * momentum + new.reshape(old.shape) * (1 - momentum)).astype(old.dtype)
-        for old, new in ((mean, batch.mean), (variance, batch.variance))
-    )
+    running = running_averages(batch, mean, variance, 1 - momentum, unbiased=False)
     saved = (statistic.astype(x.dtype) for statistic in (batch.mean, batch.variance))
     return batch.output.reshape(x.shape), *running, *saved
 

@@ -1,17 +1,19 @@
-"""RNN, GRU and LSTM. One product serves the inputs of all steps; only the recurrence is a loop."""
+"""RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from anydnn import ops
 from anydnn.errors import ShapeError
+from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.parameters import Floats
 from anydnn.onnx.registry import choose, converts
-from anydnn.ops.recurrent import IS_BACKWARD, LstmCell, checked_lengths, over_time, reversed_in_time
+from anydnn.ops.recurrent import IS_BACKWARD, Cell, Direction, over_time
 
 Activation = Callable[[Value], Value]
 
@@ -31,29 +33,28 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 }
 
 
-class Direction(NamedTuple):
-    """What a cell needs to run in one direction."""
+@dataclass(frozen=True)
+class _Activation:
+    function: Callable[..., Value]
+    parameters: tuple[float, ...]
 
-    number: int
-    recurrence: Value
-    bias: Value
-    activations: Sequence[Activation]
-    clip: float | None
-
-    def clipped(self, x: Value) -> Value:
-        return x if self.clip is None else ops.clip(x, -self.clip, self.clip)
+    def __call__(self, x: Value) -> Value:
+        return self.function(x, *self.parameters)
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> Iterator[Activation]:
     supplies = iter(alphas), iter(betas)
     for name in names:
         function, defaults = choose("activations", name.lower(), _ACTIVATIONS)
-        given = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
-        yield partial(lambda function, given, x: function(x, *given), function, given)
+        yield _Activation(function, tuple(map(next, supplies, defaults)))
+
+
+def _by_direction(functions: Sequence[Activation], x: Value) -> Value:
+    return ops.stack([function(part) for function, part in zip(functions, x, strict=True)])
 
 
 def layer(
-    cell: Callable[..., Sequence[Value]],
+    step: Callable[..., Sequence[Value]],
     operands: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
     defaults: Sequence[str],
@@ -62,46 +63,35 @@ def layer(
     activation_alpha: Floats | None = None,
     activation_beta: Floats | None = None,
     clip: float | None = None,
-    direction: str = "forward",
+    direction: Direction = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> tuple[Value, ...]:
-    """Runs `cell(direction, projected input, *states)` over time, in each direction."""
+    """Runs `step(cell, projected input, *states)` over time."""
     x, weights, recurrence, bias, lengths = operands
-    backward, width = choose("direction", direction, IS_BACKWARD), recurrence.shape[2]
-    if weights.shape[0] != len(backward) or hidden_size not in (None, width):
+    ways, units = len(choose("direction", direction, IS_BACKWARD)), recurrence.shape[2]
+    if weights.shape[0] != ways or hidden_size not in (None, units):
         raise ShapeError(
             f"the weights {recurrence.shape} do not fit {direction} and {hidden_size} units"
         )
     if clip is not None and not clip >= 0:
         raise ShapeError(f"clip must be positive, or 0 for no clipping; got {clip}")
-    clip = clip or None
-    x = ops.swapaxes(x, 0, 1) if layout else x
-    lengths = None if lengths is None else checked_lengths(lengths, x.shape[1], x.shape[0])
-    names = activations or [*defaults] * len(backward)
+    names, each = activations or [*defaults] * ways, len(defaults)
     functions = list(_activations(names, activation_alpha or [], activation_beta or []))
-    bias = ops.zeros((len(backward), 2 * weights.shape[1]), x.dtype) if bias is None else bias
-    states = [
-        ops.zeros((len(backward), x.shape[1], width), x.dtype)
-        if state is None
-        else ops.swapaxes(state, 0, layout)
-        for state in initial
-    ]
-
-    results = []
-    for number, is_backward in enumerate(backward):
-        input_bias, recurrent_bias = ops.split(bias[number], 2)
-        own = functions[number * len(defaults) :][: len(defaults)]
-        inputs = ops.linear(
-            reversed_in_time(x, lengths) if is_backward else x, weights[number], input_bias
-        )
-        one_way = partial(cell, Direction(number, recurrence[number], recurrent_bias, own, clip))
-        y, *finals = over_time(one_way, inputs, [state[number] for state in states], lengths)
-        results.append([reversed_in_time(y, lengths) if is_backward else y, *finals])
-    ys, *last = zip(*results, strict=True)
-    return ops.moveaxis(ops.stack(ys, 1), 2, 0 if layout else 2), *(
-        ops.stack(h, layout) for h in last
+    by_role = [functions[role : ways * each : each] for role in range(each)]
+    if len(functions) < ways * each:
+        raise ShapeError(f"it needs {ways * each} activations, got {names}")
+    shared = [own[0] if len({*own}) == 1 else partial(_by_direction, own) for own in by_role]
+    x = ops.swapaxes(x, 0, layout)
+    hidden, *others = (
+        ops.zeros((ways, x.shape[1], units), x.dtype) if h is None else ops.swapaxes(h, 0, layout)
+        for h in initial
     )
+    bias = None if bias is None else ops.add(*ops.split(bias, 2, 1))
+    cell, states = partial(step, Cell(shared, clip or None)), [hidden, *map(widen, others)]
+    y, *finals = over_time(cell, [x], weights, bias, states, lengths, direction)
+    finals = [ops.swapaxes(state, 0, layout).astype(x.dtype) for state in finals]
+    return ops.moveaxis(y, 2, 0 if layout else 2), *finals
 
 
 @converts("RNN", forwards_to=layer)
@@ -114,10 +104,10 @@ def rnn(
     initial_h: Value | None = None,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    def cell(way: Direction, given: Value, h: Value) -> list[Value]:
-        return [way.activations[0](way.clipped(given + ops.linear(h, way.recurrence, way.bias)))]
+    def step(cell: Cell, given: Value, h: Value) -> list[Value]:
+        return [cell.activated(0, given + h @ ops.swapaxes(recurrence, 1, 2))]
 
-    return layer(cell, (x, weights, recurrence, bias, lengths), [initial_h], ["tanh"], **attributes)
+    return layer(step, (x, weights, recurrence, bias, lengths), [initial_h], ["tanh"], **attributes)
 
 
 @converts("GRU", forwards_to=layer)
@@ -132,16 +122,15 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    def cell(way: Direction, given: Value, h: Value) -> list[Value]:
-        (gate, squash), cut = way.activations, 2 * h.shape[1]
-        gates = given[:, :cut] + ops.linear(h, way.recurrence[:cut], way.bias[:cut])
-        update, reset = ops.split(gate(way.clipped(gates)), 2, 1)
-        recall = partial(ops.linear, weights=way.recurrence[cut:], bias=way.bias[cut:])
-        recalled = reset * recall(h) if linear_before_reset else recall(reset * h)
-        return [(1 - update) * squash(way.clipped(given[:, cut:] + recalled)) + update * h]
+    last, units = ops.zeros((), x.dtype), recurrence.shape[2]
+    if bias is not None:  # The last part stays with the recurrence, and the rest joins the input.
+        bias, last = ops.pad(bias[:, :-units], [0, (0, units)]), bias[:, None, -units:]
+
+    def step(cell: Cell, given: Value, h: Value) -> list[Value]:
+        return [cell.gru(given, h, ops.swapaxes(recurrence, 1, 2), last, bool(linear_before_reset))]
 
     operands = x, weights, recurrence, bias, lengths
-    return layer(cell, operands, [initial_h], ["sigmoid", "tanh"], **attributes)
+    return layer(step, operands, [initial_h], ["sigmoid", "tanh"], **attributes)
 
 
 @converts("LSTM", forwards_to=layer)
@@ -158,10 +147,10 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> tuple[Value, ...]:
-    def cell(way: Direction, given: Value, h: Value, c: Value) -> list[Value]:
-        finish = LstmCell(way.activations, "iofz", way.clip, bool(input_forget))
-        sums = given + ops.linear(h, way.recurrence, way.bias)
-        return list(finish(sums, c, None if peepholes is None else peepholes[way.number]))
+    def step(cell: Cell, given: Value, h: Value, c: Value) -> Sequence[Value]:
+        sums = given + h @ ops.swapaxes(recurrence, 1, 2)
+        cell = cell._replace(input_forget=bool(input_forget))
+        return cell.lstm(sums, c, None if peepholes is None else peepholes[:, None])
 
     operands = x, weights, recurrence, bias, lengths
-    return layer(cell, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], **attributes)
+    return layer(step, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], **attributes)

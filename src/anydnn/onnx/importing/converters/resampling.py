@@ -17,7 +17,7 @@ from anydnn.graph.compute import widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.converters.spatial import geometry, taps_of
-from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_array, as_sizes
+from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_sizes, on_host
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops import spatial
 from anydnn.ops.channels import per_channel
@@ -118,13 +118,13 @@ def resize(
     transformation = coordinate_transformation_mode
     rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     if opset < 11 and roi is not None:  # the second input was the scales then
-        transformation, scales = "asymmetric", as_array(roi).tolist()
+        transformation, scales = "asymmetric", on_host(roi).tolist()
     elif opset < 11:
         transformation = "asymmetric"
     chosen = normalize_axes(axes or None, x.ndim)
     is_crop = transformation == "tf_crop_and_resize"
     region = (
-        as_array(roi).reshape(2, len(chosen)).T.tolist() if is_crop and roi is not None else None
+        on_host(roi).reshape(2, len(chosen)).T.tolist() if is_crop and roi is not None else None
     )
     olds = [x.shape[axis] for axis in chosen]
     targets = _targets(olds, scales or [], sizes or [], keep_aspect_ratio_policy)
@@ -223,22 +223,7 @@ def roi_align(
 
 @converts("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
-    scaled = widen(rois[:, 1:]) * spatial_scale
-    corners = ops.trunc(scaled + ops.sign(scaled) * 0.5).astype(dtypes.int64)
-    y, is_empty = ops.take(x, rois[:, 0].astype(dtypes.int64), 0), ops.full((), False)
-    for axis, bins in zip((2, 3), pooled_shape, strict=True):
-        start = along(corners[:, 3 - axis], 0, 4)
-        length = ops.maximum(along(corners[:, 5 - axis], 0, 4) - start + 1, 1)
-        number = along(ops.arange(bins), axis, 4)
-        low = ops.maximum(start + number * length // bins, 0)
-        high = ops.minimum(start - (-(number + 1) * length) // bins, x.shape[axis])
-        place = along(ops.arange(x.shape[axis]), axis + 1, 5)
-        is_inside = (place >= ops.expand_dims(low, axis + 1)) & (
-            place < ops.expand_dims(high, axis + 1)
-        )
-        y = ops.max(ops.where(is_inside, ops.expand_dims(y, axis), -math.inf), axis + 1)
-        is_empty = is_empty | (high <= low)
-    return ops.where(is_empty, 0, y)
+    return ops.roi_pooling(x, rois, pooled_shape, "max", spatial_scale)
 
 
 @converts("DeformConv")

@@ -15,17 +15,11 @@ from anydnn.graph.node import Value
 from anydnn.onnx.importing.parameters import Ints, Sizes
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops import spatial
-from anydnn.ops.pooling import with_overhang
-from anydnn.tensor import dtype as dtypes
+from anydnn.ops.pooling import first_maxima, with_overhang
+from anydnn.ops.spatial import Geometry
 from anydnn.tensor.layout import Padding
 
 _UPPER_SIDE_TAKES_MORE = {"SAME_UPPER": True, "SAME_LOWER": False, "VALID": None, "NOTSET": None}
-
-
-class Geometry(NamedTuple):
-    stride: Shape
-    padding: Padding
-    dilation: Shape
 
 
 def pairs(pads: Ints | None, rank: int) -> Padding:
@@ -88,73 +82,60 @@ def conv(x: Value, weights: Value, bias: Value | None = None, **attributes: Any)
     return ops.convolution(x, weights, bias, *conv_geometry(x, weights, **attributes))
 
 
-def _rounds_up(ceil_mode: int, auto_pad: str) -> bool:
-    return bool(ceil_mode) and not auto_pad.startswith("SAME")
+class _Pool(NamedTuple):
+    x: Value
+    taps: Ints
+    windows: Geometry
+    rounds_up: bool
+
+    @property
+    def with_overhang(self) -> Geometry:
+        return with_overhang(self.x, self.taps, self.windows) if self.rounds_up else self.windows
 
 
-def _centered(x: Value, taps: Sequence[Size], auto_pad: str, windows: Geometry) -> Value:
-    """Where strides outrun the window, a pool's SAME padding is negative, and so crops."""
-    if auto_pad.startswith("SAME"):
-        for axis, (k, s, d) in enumerate(
-            zip(taps, windows.stride, windows.dilation, strict=True), 2
-        ):
-            unused = (x.shape[axis] - 1) % s + 1 - spatial.span(k, d)
-            skipped = sizes.maximum((unused - (auto_pad == "SAME_LOWER")) // 2, 0)
-            x = movement.narrow(x, axis, skipped, x.shape[axis] - skipped)
-    return x
-
-
-@converts("AveragePool")
-def average_pool(
+def _pool(
     x: Value,
     *,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
-    count_include_pad: int = 0,
     dilations: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Value:
+) -> _Pool:
     windows = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
+    if not auto_pad.startswith("SAME"):
+        return _Pool(x, kernel_shape, windows, bool(ceil_mode))
+    # Where strides outrun the window, SAME padding is negative, and so crops.
+    for axis, (k, s, _, d) in enumerate(zip(kernel_shape, *windows, strict=True), 2):
+        unused = (x.shape[axis] - 1) % s + 1 - spatial.span(k, d)
+        skipped = sizes.maximum((unused - (auto_pad == "SAME_LOWER")) // 2, 0)
+        x = movement.narrow(x, axis, skipped, x.shape[axis] - skipped)
+    return _Pool(x, kernel_shape, windows, False)
+
+
+@converts("AveragePool", forwards_to=_pool)
+def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
+    x, taps, windows, rounds_up = _pool(x, **attributes)
     mode = "average" if count_include_pad else "average_no_padding"
-    x = _centered(x, kernel_shape, auto_pad, windows)
-    return ops.pooling(x, mode, kernel_shape, *windows, _rounds_up(ceil_mode, auto_pad))
+    return ops.pooling(x, mode, taps, *windows, rounds_up)
 
 
-@converts("MaxPool")
+@converts("MaxPool", forwards_to=_pool)
 def max_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    storage_order: int = 0,
-    strides: Ints | None = None,
-    outputs: int,
+    x: Value, *, storage_order: int = 0, outputs: int, **attributes: Any
 ) -> tuple[Value, ...]:
-    windows = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    rounds_up, used = _rounds_up(ceil_mode, auto_pad), _centered(x, kernel_shape, auto_pad, windows)
-    y = ops.pooling(used, "max", kernel_shape, *windows, rounds_up)
+    pool = _pool(x, **attributes)
     if outputs == 1:
-        return (y,)
-    stride, padding, dilation = windows
-    padding = with_overhang(x, kernel_shape, stride, dilation, padding) if rounds_up else padding
-
-    def by_window(image: Value, fill: float) -> Value:
-        image = _centered(image, kernel_shape, auto_pad, windows)
-        patches = spatial.windows(image, kernel_shape, stride, dilation, padding, fill)
-        return ops.flatten(patches, x.ndim)
-
+        return (ops.pooling(pool.x, "max", pool.taps, *pool.windows, pool.rounds_up),)
     places = ops.arange(x.size).reshape(x.shape)
+    y, first = first_maxima(pool.x, _pool(places, **attributes).x, pool.taps, pool.with_overhang)
+    is_found = first < x.size
     if storage_order:
         reversed_axes = (0, 1, *range(x.ndim - 1, 1, -1))
         places = places.reshape(x.transpose(reversed_axes).shape).transpose(reversed_axes)
-    patches, places = by_window(x, dtypes.lowest(x.dtype)), by_window(places, -1)
-    is_greatest = ((patches == y[..., None]) | ops.isnan(patches)) & (places >= 0)
-    return y, ops.take_along_axis(places, ops.argmax(is_greatest, -1, keepdims=True))[..., 0]
+        first = ops.flatten(places)[first * is_found]
+    return y, ops.where(is_found, first, -1)
 
 
 @converts("MaxUnpool")
@@ -175,23 +156,11 @@ def max_unpool(
     return flat.reshape(shape)
 
 
-@converts("LpPool")
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    p: int = 2,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Value:
-    windows = geometry(x, kernel_shape, auto_pad, pads, strides, dilations)
-    x, (stride, padding, dilation) = _centered(x, kernel_shape, auto_pad, windows), windows
-    if _rounds_up(ceil_mode, auto_pad):
-        padding = with_overhang(x, kernel_shape, stride, dilation, padding)
-    patches = spatial.windows(abs(widen(x)) ** p, kernel_shape, stride, dilation, padding)
+@converts("LpPool", forwards_to=_pool)
+def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
+    pool = _pool(x, **attributes)
+    stride, padding, dilation = pool.with_overhang
+    patches = spatial.windows(abs(widen(pool.x)) ** p, pool.taps, stride, dilation, padding)
     return typed_like(ops.sum(patches, range(x.ndim, patches.ndim)) ** (1 / p), x)
 
 
