@@ -6,7 +6,7 @@ import pytest
 
 import anydnn
 from anydnn import SGD, Adam, Trainer
-from tests.support import error
+from tests.support import error, noise
 from tests.support.onnx_helpers import by_onnxruntime, ints, parse
 from tests.support.train_helpers import (
     assert_saved_file_agrees,
@@ -193,3 +193,23 @@ def test_a_file_that_would_mix_samples_takes_them_one_by_one():
     with pytest.warns(RuntimeWarning, match="sample by sample"):
         model = for_one_sample("s = ReduceMean(p, first)  t = Sub(p, p)  m = Add(s, t)")
         assert_trains_as_with_a_named_batch(model)
+
+
+@pytest.mark.parametrize("sizes", [(4, 1), (1, 4)])
+def test_batch_norm_stays_frozen_where_samples_go_one_by_one(sizes, device):
+    def trained(batch, middle, **options):
+        graph = f"""g (float[{batch}, 3, 4] x) => (float[{batch}, 3] y) {{
+            n = BatchNormalization(x, scale, shift, mean, variance)  {middle}
+            f = Flatten(m)  y = MatMul(f, w)
+        }}"""
+        statistics = {"mean": noise(3), "variance": abs(noise(3, seed=1)) + 0.5}
+        weights = {"scale": noise(3, seed=2), "shift": noise(3, seed=3), "w": noise(12, 3)}
+        model = load(parse(graph, **statistics, **weights, first=ints(0)), device=device)
+        trainer = Trainer(model, optimizer=SGD(0.1), accumulate=2, **options)
+        for size in sizes:
+            trainer.step(*batch_of(size, (3, 4)))
+        return model.weights
+
+    with pytest.warns(RuntimeWarning, match="batch norm stays frozen"):
+        ours = trained(1, "m = ReduceMean(n, first)")
+    assert_weights(ours, trained("batch", "m = Identity(n)", batch_norm="frozen"))

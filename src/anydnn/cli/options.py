@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from anydnn.runtime import Device
+
 
 class Precision(StrEnum):
     float16 = "float16"
@@ -104,7 +106,7 @@ def dimensions(given: list[str] | None) -> dict[str, int]:
 
 
 def for_load(
-    device: str | None, precision: Precision | None, portable: bool, keep: list[str] | None
+    device: Device | str | None, precision: Precision | None, portable: bool, keep: list[str] | None
 ) -> dict[str, Any]:
     """The keywords for `load`."""
     narrowed = precision.value if precision else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import sys
 from dataclasses import replace
 from enum import StrEnum
@@ -16,13 +15,11 @@ from anydnn.cli import options
 from anydnn.cli.files import check_spares_inputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
 from anydnn.cli.samples import read_samples
-from anydnn.onnx import Model, load
+from anydnn.onnx import load
 from anydnn.train import Ranks
 from anydnn.train.checkpoint import Progress
-from anydnn.train.tasks.classes import match_classes
 from anydnn.train.tasks.images import ImageSamples
-from anydnn.train.tasks.job import Job, Recipe
-from anydnn.train.tasks.provenance import CLASSES_BY_NAME, check_unchanged, notes_in, provenance
+from anydnn.train.tasks.job import Job, Recipe, earlier_notes, matches_by_name
 
 OptimizerName = StrEnum("OptimizerName", ["adamw", "adam", "sgd"])
 ScheduleName = StrEnum("ScheduleName", ["cosine", "constant"])
@@ -103,56 +100,21 @@ def train(
     )
     ranks = Ranks.world()
     try:
-        narrowed = precision.value if precision else None
-        model = load(source, device=ranks.device(device), precision=narrowed, portable=portable)
-        if lr is None:
-            recipe = recipe.with_usual_lr(model)
-        job, part = _job(model, data, validation, settings, recipe, output, resume=resume)
+        model = load(source, **options.for_load(ranks.device(device), precision, portable, None))
+        earlier = earlier_notes(output) if resume else None
+        is_by_name = matches_by_name(earlier)
+        samples, held_out, part = read_samples(data, validation, model, settings, is_by_name)
+        images = samples.paths if isinstance(samples, ImageSamples) else []
+        # The model's own file may be tuned in place.
+        check_spares_inputs(output, None, [data, part, *images, *model.origin.data_files])
+        recipe = replace(recipe.with_usual_lr(model) if lr is None else recipe, validation=held_out)
+        job = Job(model, samples, recipe, output, earlier)
         history = _run(job, part, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
     except Exception:
         ranks.fail()
         raise
     if ranks.rank == 0:
         _report(job, history, as_json)
-
-
-def _job(
-    model: Model,
-    data: Path,
-    validation: str | None,
-    image_settings: dict[str, Any],
-    recipe: Recipe,
-    output: Path,
-    *,
-    resume: bool,
-) -> tuple[Job, Path | None]:
-    """Also the folder or file of the samples that are held out, if they have one of their own."""
-    checkpoint = output.parent / f"{output.name}.checkpoint.safetensors"
-    earlier = notes_in(checkpoint) if resume else None
-    # A run goes on with the numbers that it gave its classes.
-    is_by_name = earlier is None or CLASSES_BY_NAME in earlier
-    samples, held_out, part = read_samples(data, validation, model, image_settings, is_by_name)
-    images = samples.paths if isinstance(samples, ImageSamples) else []
-    # The model's own file may be tuned in place.
-    check_spares_inputs(output, None, [data, part, *images, *model.origin.data_files])
-    recipe, has_names = replace(recipe, validation=held_out), "names" in model.metadata
-    notes = {CLASSES_BY_NAME: "yes"} if is_by_name else {}
-    if is_by_name and recipe.loss == "cross_entropy":
-        notes["choice of --keep-head"] = str(recipe.keep_head)
-        recipe = replace(
-            recipe, keep_head=match_classes(model, samples, keep_head=recipe.keep_head)
-        )
-    notes |= provenance(model, samples)
-    check_unchanged(checkpoint, earlier or {}, notes)
-    job = Job(model, samples, recipe, output, resume=resume)
-    job.trainer.progress.notes |= notes
-    if samples.class_names is not None:
-        model.metadata["labels"] = json.dumps(samples.class_names)
-    if has_names and (job.new_classes or samples.class_names):  # Ultralytics reads these.
-        model.metadata.pop("names", None)
-        if samples.class_names:
-            model.metadata["names"] = repr(dict(enumerate(samples.class_names)))
-    return job, part
 
 
 def _class_counts(job: Job) -> list[dict[str, Any]]:

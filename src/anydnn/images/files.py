@@ -10,22 +10,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from anydnn.errors import InputError
 
-SUFFIXES = tuple(
-    f".{end}"
-    for end in [
-        "jpg",
-        "jpeg",
-        "jfif",
-        "png",
-        "webp",
-        "bmp",
-        "gif",
-        "pgm",
-        "ppm",
-        "tif",
-        "tiff",
-        "avif",
-    ]
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp"),
+    *(".gif", ".pgm", ".ppm", ".tif", ".tiff", ".avif"),
 )
 # Pillow knows more, but hands some of those to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")

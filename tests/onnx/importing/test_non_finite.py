@@ -11,6 +11,7 @@ from tests.support.onnx_helpers import (
     normal,
     one_node,
     onnxruntime_session,
+    parse,
     side_by_side,
 )
 
@@ -154,3 +155,27 @@ def test_the_samplers_among_the_ops(device):
     assert np.array_equal(np.isnan(y["rows kept"]).any(3), np.isnan(given).any(3))
     np.testing.assert_array_equal(y["middles"], given)
     assert not y["outside"].any()
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        "y = Mul(p, factor)",
+        "c = Constant<value = float[3] {1, 0, 2}>()  r = Reciprocal(c)  y = Mul(p, r)",
+        "y = BatchNormalization<epsilon = 0.0>(p, one, one, one, variance)",
+    ],
+)
+def test_an_infinite_factor_after_a_product_gives_infinities(scaling, device):
+    weights = {
+        "w": normal(5, 3),
+        "factor": np.float32([2, np.inf, 1]),
+        "variance": np.float32([2, 0, 1]),
+        "one": np.ones(3, np.float32),
+    }
+    model = parse(
+        f"g (float[4, 5] x) => (float[4, 3] y) {{ p = MatMul(x, w)  {scaling} }}", **weights
+    )
+    x = normal(4, 5)
+    y = anydnn.load(model.SerializeToString(), device=device).run({"x": x})["y"]
+    centred = x @ weights["w"] - ("Batch" in scaling)
+    assert np.isfinite(y[:, ::2]).all() and (y[:, 1] == np.sign(centred[:, 1]) * np.inf).all()

@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
 from anydnn.graph.compute import Map, Matmul
+from anydnn.graph.evaluate import evaluate
+from anydnn.graph.leaves import Stored, Variable
 from anydnn.graph.movement import Reshape
-from anydnn.graph.node import Node, Value, labelled
+from anydnn.graph.node import Node, Value, in_order, labelled
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.convolution import correlate
-from anydnn.tensor.dtype import float32, float64
+from anydnn.tensor.dtype import Array, computed_as, float32, float64
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,20 @@ def _is_per_feature(operand: Value, y: Value, axis: int) -> bool:
     return operand.ndim <= y.ndim and all(same(size, 1) for size in others)
 
 
+def _may_be_infinite(factor: Value) -> bool:
+    """Weights times an infinity would sum to NaN. Variables may change, and are tried at zero,
+    which is where a variance with no epsilon fails."""
+    if any(isinstance(node.op, Call) for node in in_order([factor])):
+        return False
+
+    def trial(leaf: Stored) -> Array:
+        is_infinite = isinstance(leaf, Variable) and leaf.starts_infinite
+        number = np.array(np.inf if is_infinite else 0, computed_as(leaf.layout.dtype))
+        return np.broadcast_to(number, [int(n) for n in leaf.layout.shape])
+
+    return not np.isfinite(evaluate([factor], trial)[0]).all()
+
+
 def fold_scales(graph: Graph, settings: Settings) -> Graph:
     known, users = known_before_the_run(graph), users_of(graph)
     affine: dict[Value, _Affine] = {}
@@ -78,7 +96,7 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
             elif isinstance(op, Map) and len(operands) == 2 and same_shape(y.shape, value.shape):
                 other = operands[1 - position]
                 if node.operands[1 - position] in known and _is_per_feature(other, y, form.axis):
-                    if op.function == "multiply":
+                    if op.function == "multiply" and not _may_be_infinite(other):
                         affine[value] = form.scaled(other)
                     elif op.function == "add" or (op.function == "subtract" and position == 0):
                         affine[value] = form.shifted(other if op.function == "add" else -other)

@@ -13,6 +13,7 @@ from onnx import FunctionProto, TypeProto, defs, helper
 from onnx.shape_inference import InferenceError
 
 from anydnn.errors import Error, ModelError, ShapeError, UnsupportedError
+from anydnn.graph.leaves import Variable
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
@@ -60,9 +61,12 @@ def import_graph(
         with trace.node(Label(name, kind)) as results:
             if name in inputs:
                 names[name] = inputs[name]
+            elif name in weights:
+                names[name] = Variable.starting_as(
+                    body.initializers[name], name, store.layout(name)
+                )
             else:
-                array = body.initializers[name]
-                names[name] = store.variable(name) if name in weights else fixed(name, array)
+                names[name] = fixed(name, body.initializers[name])
             results += values_of(names[name])
         ids[name] = name
     taken, importer, trace.weight_readers = set(ids), _Importer(store), weights

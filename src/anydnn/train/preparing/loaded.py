@@ -56,7 +56,7 @@ class LoadedForward(Forward):
         self._declared = model.inputs
         self._is_narrow = widening.is_for_one_sample(model.inputs)
         self._can_widen: bool | None = None
-        """None until a batch of more than one comes."""
+        """None until a trial has shown it."""
         self.inputs = widening.widened_ports(model.inputs) if self._is_narrow else model.inputs
         self._inference = self._training = steps.with_dropout(body)
         self._averages: dict[str, str] = {}
@@ -64,7 +64,7 @@ class LoadedForward(Forward):
             self._training, self._averages = steps.with_batch_statistics(
                 self._inference, set(self._store.names)
             )
-        self.statistics = list(self._averages)
+        self.statistics, self._may_freeze = list(self._averages), bool(self._averages)
         derived = {*self._claim.ties, *self._claim.adapters}
         self.saved = [name for name in model.edition.weight_names if name not in derived]
         self.saved.append(_seed_random_nodes(self._store, choices.seed))
@@ -124,23 +124,35 @@ class LoadedForward(Forward):
             raise InputError(
                 "another Trainer has untied the model's weights, so it needs a new one"
             )
-        if not self._is_narrow or feed[self.inputs[0].name].shape[0] == 1:
+        if not self._is_narrow:
             return True
-        if self._can_widen is None:
-            wide = self._runner(self.inputs, widening.widened(self._inference))
-            single = self._runner(self._declared, self._inference)
-            arrays = {port.name: np.asarray(feed[port.name]) for port in self.inputs}
-            self._can_widen = widening.serves_batches(wide, single, arrays)
-            if not self._can_widen:
-                advice = ", so batch norm sees one sample at a time" if self.statistics else ""
-                warnings.warn(
-                    "the model was exported for a batch of 1, and its graph cannot be widened: "
-                    f"batches go through it sample by sample{advice}. "
-                    "An export with a named batch dimension trains faster",
-                    RuntimeWarning,
-                    stacklevel=4,
-                )
-        return self._can_widen
+        is_single = feed[self.inputs[0].name].shape[0] == 1
+        # Which statistics batch norm uses is settled before any step, and so for all of them.
+        if self._can_widen is None and (not is_single or self._may_freeze):
+            self._may_freeze, serves = False, self._serves_batches(feed)
+            # Copies of one sample of integers would hide a graph that mixes samples.
+            self._can_widen = None if is_single and serves else serves
+            if not serves:
+                self._go_sample_by_sample()
+        return is_single or bool(self._can_widen)
+
+    def _serves_batches(self, feed: Mapping[str, Tensor]) -> bool:
+        wide = self._runner(self.inputs, widening.widened(self._inference))
+        single = self._runner(self._declared, self._inference)
+        arrays = {port.name: np.asarray(feed[port.name]) for port in self.inputs}
+        return widening.serves_batches(wide, single, arrays)
+
+    def _go_sample_by_sample(self) -> None:
+        """One sample's statistics are no batch's, so the running averages serve, and stay."""
+        self._training, self._averages = self._inference, {name: name for name in self._averages}
+        advice = ", and batch norm stays frozen" if self.statistics else ""
+        warnings.warn(
+            "the model was exported for a batch of 1, and its graph cannot be widened: "
+            f"batches go through it sample by sample{advice}. "
+            "An export with a named batch dimension trains faster",
+            RuntimeWarning,
+            stacklevel=5,
+        )
 
     def _runner(self, ports: Sequence[Port], body: Body) -> Runner:
         build = partial(self._import, body, {})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -19,9 +19,13 @@ from anydnn.train import checkpoint, schedules
 from anydnn.train.optimizers import SGD, Adam, AdamW, Optimizer, Schedule, check_range
 from anydnn.train.ranks import Ranks
 from anydnn.train.tasks import curves
+from anydnn.train.tasks.classes import match_classes
 from anydnn.train.tasks.data import Loader, Samples, split
 from anydnn.train.tasks.images import ImageSamples
+from anydnn.train.tasks.provenance import check_unchanged, provenance
 from anydnn.train.trainer import Trainer
+
+_BY_NAME = "classes by name"
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def _fit_head(model: Model, samples: Samples, seed: int) -> int | None:
         return None
     classes, shape = int(samples.targets.max()) + 1, model.outputs[0].shape or ()
     names = model.metadata.get("labels")
-    is_for_others = samples.class_names and names and names != _labels(samples)
+    is_for_others = samples.class_names and names and names != json.dumps(samples.class_names)
     if len(shape) > 2:
         model.add_head(classes, seed=seed)
     elif is_for_others or (shape and shape[-1] != classes):
@@ -81,17 +85,45 @@ def _fit_head(model: Model, samples: Samples, seed: int) -> int | None:
     return classes
 
 
-def _labels(samples: Samples) -> str:
-    return json.dumps(samples.class_names)
+def _checkpoint_of(output: Path) -> Path:
+    return output.parent / f"{output.name}.checkpoint.safetensors"
+
+
+def earlier_notes(output: Path) -> dict[str, str] | None:
+    """Those of the unfinished run that would write `output`, if there is one."""
+    path = _checkpoint_of(output)
+    return checkpoint.read(path)[1].notes if path.exists() else None
+
+
+def matches_by_name(earlier: Mapping[str, str] | None) -> bool:
+    """Whether a run looks for split folders and for the model's own labels. One that is resumed
+    goes on with the numbers that it gave its classes."""
+    return earlier is None or _BY_NAME in earlier
 
 
 class Job:
+    """It resumes the run whose notes are `earlier`."""
+
     def __init__(
-        self, model: Model, samples: Samples, recipe: Recipe, output: Path, *, resume: bool
+        self,
+        model: Model,
+        samples: Samples,
+        recipe: Recipe,
+        output: Path,
+        earlier: Mapping[str, str] | None,
     ) -> None:
+        notes, has_names = {}, "names" in model.metadata
+        if matches_by_name(earlier):
+            notes[_BY_NAME] = "yes"
+            if recipe.loss == "cross_entropy":
+                notes["choice of --keep-head"] = str(recipe.keep_head)
+                keeps = match_classes(model, samples, keep_head=recipe.keep_head)
+                recipe = replace(recipe, keep_head=keeps)
+        notes |= provenance(model, samples)
         self.model, self.samples, self.recipe, self.output = model, samples, recipe, output
-        self.checkpoint = output.with_name(f"{output.name}.checkpoint.safetensors")
-        self.picture = output.with_name(f"{output.name}.curves.svg")
+        self.checkpoint = _checkpoint_of(output)
+        check_unchanged(self.checkpoint, earlier or {}, notes)
+        self.picture = output.parent / f"{output.name}.curves.svg"
         if output.is_dir() or not output.parent.is_dir():
             raise InputError(
                 f"{output} cannot be written: it must be a file in a folder that exists"
@@ -99,7 +131,7 @@ class Job:
         with Ranks.world().together():
             for path in (output, self.checkpoint, self.picture) * (Ranks.world().rank == 0):
                 check_writable(path)
-        if self.checkpoint.exists() and not resume:
+        if self.checkpoint.exists() and earlier is None:
             raise InputError(f"{self.checkpoint} holds an unfinished run: resume it, or delete it")
         is_classifying = recipe.loss == "cross_entropy" and not recipe.keep_head
         self.new_classes = _fit_head(model, samples, recipe.seed) if is_classifying else None
@@ -121,11 +153,12 @@ class Job:
             "precision": model.options.precision,
         }
         self.trainer.progress.notes = {name: str(value) for name, value in settings.items()}
-        if self.checkpoint.exists():
-            self._resume()
+        if earlier is not None:
+            self._resume(earlier)
+        self.trainer.progress.notes |= notes
+        self._name_classes(has_names)
 
-    def _resume(self) -> None:
-        earlier = checkpoint.read(self.checkpoint)[1].notes
+    def _resume(self, earlier: Mapping[str, str]) -> None:
         for name, value in self.trainer.progress.notes.items():
             if earlier.get(name) != value:
                 raise InputError(
@@ -133,6 +166,15 @@ class Job:
                     f"not {value}"
                 )
         self.trainer.restore(self.checkpoint)
+
+    def _name_classes(self, for_ultralytics: bool) -> None:
+        metadata, names = self.model.metadata, self.samples.class_names
+        if names is not None:
+            metadata["labels"] = json.dumps(names)
+        if for_ultralytics and names:
+            metadata["names"] = repr(dict(enumerate(names)))
+        elif self.new_classes:
+            metadata.pop("names", None)
 
     def _epoch(self, number: int) -> Loader:
         order = np.random.default_rng([self.recipe.seed, number + 1]).permutation(self.training)
@@ -157,7 +199,6 @@ class Job:
 
     def _save(self, history: list[dict[str, float]]) -> None:
         if isinstance(self.samples, ImageSamples):
-            self.model.metadata["labels"] = _labels(self.samples)
             self.model.metadata["preprocessing"] = self.samples.preprocessing.to_json()
         self.model.save(self.output)
         with replacing(self.picture) as file:

@@ -13,16 +13,8 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array
-from anydnn.train import checkpoint
 from anydnn.train.tasks.data import Samples
 from anydnn.train.tasks.images import ImageSamples
-
-CLASSES_BY_NAME = "classes by name"
-"""The note of a run that looked for split folders and for the model's own labels."""
-
-
-def notes_in(path: Path) -> dict[str, str] | None:
-    return checkpoint.read(path)[1].notes if path.exists() else None
 
 
 def provenance(model: Model, samples: Samples) -> dict[str, str]:
