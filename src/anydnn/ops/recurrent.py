@@ -33,12 +33,10 @@ def _checked_lengths(lengths: Value, batch: Size, steps: Size) -> Value:
     return where(is_valid, lengths, 0) + fault
 
 
-def _reversed_in_time(steps: Value, lengths: Value | None) -> Value:
-    """(time, batch, ...) with each sample's own steps in reverse, and the rest left in place."""
-    if lengths is None:
-        return flip(steps, 0)
-    time, lengths = positions(steps, 0), along(lengths, 1, steps.ndim)
-    return take_along_axis(steps, where(time < lengths, lengths - 1 - time, time), 0)
+def reverse_each(x: Value, lengths: Value, time_axis: int = 0, batch_axis: int = 1) -> Value:
+    """x with each sample's own steps in reverse, and the rest left in place."""
+    time, lengths = positions(x, time_axis), along(lengths, batch_axis, x.ndim)
+    return take_along_axis(x, where(time < lengths, lengths - 1 - time, time), time_axis)
 
 
 def over_time(
@@ -60,7 +58,9 @@ def over_time(
     lengths = None if lengths is None else _checked_lengths(lengths, batch, steps)
 
     def in_own_order(way: int, by_time: Value) -> Value:
-        return _reversed_in_time(by_time, lengths) if is_backward[way] else by_time
+        if not is_backward[way]:
+            return by_time
+        return flip(by_time, 0) if lengths is None else reverse_each(by_time, lengths)
 
     def projected(way: int) -> Value:
         by_time = in_own_order(way, sources[way % len(sources)])

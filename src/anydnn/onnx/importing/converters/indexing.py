@@ -12,6 +12,7 @@ from anydnn.graph.leaves import Iota
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.importing import folding
 from anydnn.onnx.registry import choose, converts
+from anydnn.ops.recurrent import reverse_each
 from anydnn.ops.shapes import along, positions
 from anydnn.tensor import dtype as dtypes
 
@@ -91,8 +92,7 @@ def tensor_scatter(
 
 @converts("ReverseSequence", moves=True)
 def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
-    time, lengths = positions(x, time_axis), along(lengths, batch_axis, x.ndim)
-    return ops.take_along_axis(x, ops.where(time < lengths, lengths - 1 - time, time), time_axis)
+    return reverse_each(x, lengths, time_axis, batch_axis)
 
 
 @converts("OneHot", moves=True)

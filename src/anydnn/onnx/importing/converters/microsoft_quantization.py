@@ -285,6 +285,12 @@ def qlinear_global_average_pool(*given: Value | None, channels_last: int = 0) ->
     return _pooled(spatial.global_average_pool, channels_last, given)
 
 
-@converts("QLinearAveragePool", domain=MICROSOFT, forwards_to=spatial.average_pool)
-def qlinear_average_pool(*given: Value | None, channels_last: int = 0, **attributes: Any) -> Tensor:
-    return _pooled(lambda x: spatial.average_pool(x, **attributes), channels_last, given)
+@converts("QLinearAveragePool", domain=MICROSOFT, forwards_to=spatial.pool_geometry)
+def qlinear_average_pool(
+    *given: Value | None, channels_last: int = 0, count_include_pad: int = 0, **attributes: Any
+) -> Tensor:
+    return _pooled(
+        lambda x: spatial.average_pool(x, count_include_pad=count_include_pad, **attributes),
+        channels_last,
+        given,
+    )

@@ -223,6 +223,7 @@ def roi_align(
 
 @converts("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Value:
+    rois = ops.where(ops.arange(5) == 0, ops.trunc(rois), rois)  # the image's number
     return ops.roi_pooling(x, rois, pooled_shape, "max", spatial_scale)
 
 

@@ -93,7 +93,7 @@ class _Pool(NamedTuple):
         return with_overhang(self.x, self.taps, self.windows) if self.rounds_up else self.windows
 
 
-def _pool(
+def pool_geometry(
     x: Value,
     *,
     kernel_shape: Ints,
@@ -114,22 +114,24 @@ def _pool(
     return _Pool(x, kernel_shape, windows, False)
 
 
-@converts("AveragePool", forwards_to=_pool)
+@converts("AveragePool", forwards_to=pool_geometry)
 def average_pool(x: Value, *, count_include_pad: int = 0, **attributes: Any) -> Value:
-    x, taps, windows, rounds_up = _pool(x, **attributes)
+    x, taps, windows, rounds_up = pool_geometry(x, **attributes)
     mode = "average" if count_include_pad else "average_no_padding"
     return ops.pooling(x, mode, taps, *windows, rounds_up)
 
 
-@converts("MaxPool", forwards_to=_pool)
+@converts("MaxPool", forwards_to=pool_geometry)
 def max_pool(
     x: Value, *, storage_order: int = 0, outputs: int, **attributes: Any
 ) -> tuple[Value, ...]:
-    pool = _pool(x, **attributes)
+    pool = pool_geometry(x, **attributes)
     if outputs == 1:
         return (ops.pooling(pool.x, "max", pool.taps, *pool.windows, pool.rounds_up),)
     places = ops.arange(x.size).reshape(x.shape)
-    y, first = first_maxima(pool.x, _pool(places, **attributes).x, pool.taps, pool.with_overhang)
+    y, first = first_maxima(
+        pool.x, pool_geometry(places, **attributes).x, pool.taps, pool.with_overhang
+    )
     is_found = first < x.size
     if storage_order:
         reversed_axes = (0, 1, *range(x.ndim - 1, 1, -1))
@@ -156,9 +158,9 @@ def max_unpool(
     return flat.reshape(shape)
 
 
-@converts("LpPool", forwards_to=_pool)
+@converts("LpPool", forwards_to=pool_geometry)
 def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
-    pool = _pool(x, **attributes)
+    pool = pool_geometry(x, **attributes)
     stride, padding, dilation = pool.with_overhang
     patches = spatial.windows(abs(widen(pool.x)) ** p, pool.taps, stride, dilation, padding)
     return typed_like(ops.sum(patches, range(x.ndim, patches.ndim)) ** (1 / p), x)

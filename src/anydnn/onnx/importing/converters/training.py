@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from anydnn import ops
 from anydnn.errors import ModelError
@@ -31,19 +32,12 @@ def negative_log_likelihood(
     return typed_like(choose("reduction", reduction, reductions), x)
 
 
-@converts("SoftmaxCrossEntropyLoss")
+@converts("SoftmaxCrossEntropyLoss", forwards_to=negative_log_likelihood)
 def softmax_cross_entropy(
-    scores: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    scores: Value, labels: Value, weights: Value | None = None, **attributes: Any
 ) -> tuple[Value, Value]:
     logs = precise_log_softmax(scores, 1)
-    return negative_log_likelihood(
-        logs, labels, weights, ignore_index=ignore_index, reduction=reduction
-    ), logs
+    return negative_log_likelihood(logs, labels, weights, **attributes), logs
 
 
 @converts("Gradient", domain=TRAINING)
