@@ -1,7 +1,9 @@
 """What a warm call costs the host. These tests count, and time nothing."""
 
+import gc
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
@@ -9,10 +11,13 @@ import pytest
 
 import anydnn
 from anydnn import ops
+from anydnn.network.runner import Runner
 from anydnn.runtime import api
 from anydnn.tensor.layout import Layout
 from tests.support import error, noise
+from tests.support.guards import GuardedDevice, guarded
 from tests.support.onnx_helpers import parse
+from tests.support.train_helpers import batch_of, perceptron
 
 LAYERS, HEADS, HEAD = 30, 3, 16
 WIDTH = HEADS * HEAD
@@ -173,3 +178,73 @@ def test_64_bit_sizes_cross_the_table_whole(device, monkeypatch):
         shares = np.exp((x := noise(*shape)).T[::-1])
         assert error(network.run({"x": x})["y"], shares / shares.mean(1, keepdims=True)) < 1e-5
     assert network.stats.compilations == 2
+
+
+def descent(count):
+    t, starts = anydnn.Topology(), [noise(100 + n) for n in range(count)]
+    for n, start in enumerate(starts):
+        w, m = t.variable(f"w{n}", start), t.variable(f"m{n}", 0 * start)
+        speed = 0.5 * m + t.input(f"g{n}", start.shape)
+        t.update(m, speed)
+        t.update(w, w - speed)
+    return t, {f"g{n}": start / 4 for n, start in enumerate(starts)}
+
+
+def assert_two_steps(network, feed):
+    for _ in range(2):
+        network.run(feed)
+    for n, gradient in enumerate(feed.values()):
+        assert error(network.read(f"w{n}"), 1.5 * np.asarray(gradient)) < 1e-6
+
+
+def test_a_kernel_takes_the_arena_of_its_variables_once(device, arguments_set):
+    t, feed = descent(12)
+    network = anydnn.Network(t, device=device)
+    arguments_set.clear()
+    assert_two_steps(network, {name: anydnn.to_device(x, device) for name, x in feed.items()})
+    memories = [x for _, _, x in arguments_set if len(x) == 8]
+    assert len(memories) == len(feed) + network.stats.kernels < 2 * len(feed)
+
+
+def test_variables_take_several_arenas_where_buffers_are_small(device):
+    t, feed = descent(6)
+    small = GuardedDevice(device, replace(device.target, max_buffer_bytes=2**14))
+    with guarded():
+        network = anydnn.Network(t, device=small)
+        assert_two_steps(network, feed)
+    assert 1 < len({network.store.resident(name, small).handle for name in t.variables}) < 12
+
+
+def test_a_custom_kernel_reads_a_variable_inside_an_arena(device):
+    t = anydnn.Topology()
+    a, b = t.variable("a", noise(70)), t.variable("b", noise(50))
+    t.update(a, a + 1)
+    t.update(b, b + 1)
+    first = anydnn.Network(t, device=device)
+    twice = """__kernel void twice(__global const float *x, __global float *y) {
+        y[get_global_id(0)] = 2 * x[get_global_id(0)];
+    }"""
+    t.output("y", ops.custom_gpu_primitive([b], twice, "twice"))
+    second = Runner(lambda _: ([], t.build), first.store, first.options)
+    assert first.store.resident("b", device).offset
+    for step in range(2):
+        assert error(second.run({})["y"], 2 * (noise(50) + step)) < 1e-6
+
+
+def test_a_trainer_takes_its_arena_with_it(device):
+    model = anydnn.load(perceptron(), device=device)
+
+    def bytes_with_and_after():
+        trainer = anydnn.Trainer(model)
+        float(trainer.step(*batch_of(4)))
+        names = set(model.store.names) - set(model.weights)
+        own = {model.store.resident(name, device).handle for name in names if "trainer" in name}
+        assert own.isdisjoint(model.store.resident(name, device).handle for name in model.weights)
+        during = device.allocated_bytes
+        del trainer
+        gc.collect()
+        return during, device.allocated_bytes
+
+    (during, after), again = bytes_with_and_after(), bytes_with_and_after()
+    assert after < during
+    assert again == (during, after)

@@ -10,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from anydnn.expr.size import Scope
+from anydnn.network.arenas import side_by_side
 from anydnn.network.executable import Executable
 from anydnn.program import arena_offsets
 from anydnn.runtime.opencl import OpenCLDevice
@@ -107,6 +108,11 @@ class GuardedExecutable(Executable):
             raise OverrunError(f"{launch.name} for {kernel.nodes} wrote outside its buffers")
 
 
+def _variables_with_guards(sizes, device):
+    roomy = side_by_side([min(n + GUARD, device.target.max_buffer_bytes) for n in sizes], device)
+    return (memory.part(0, nbytes) for memory, nbytes in zip(roomy, sizes, strict=True))
+
+
 def _offsets_with_guards(arena, nbytes):
     return arena_offsets(arena, [size + GUARD for size in nbytes])
 
@@ -117,4 +123,5 @@ def guarded():
     with ExitStack() as stack:
         stack.enter_context(patch("anydnn.network.building.Executable", GuardedExecutable))
         stack.enter_context(patch("anydnn.network.executable.arena_offsets", _offsets_with_guards))
+        stack.enter_context(patch("anydnn.network.store.side_by_side", _variables_with_guards))
         yield

@@ -1,14 +1,19 @@
-"""Working memory, which a model's programs share because they never run at the same time."""
+"""Large allocations that hold many buffers: of working memory, or of variables."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import starmap
 
 from anydnn.errors import OutOfMemoryError
+from anydnn.program.memory import round_up
 from anydnn.runtime import Device, Memory
 
 
 class Arenas:
+    """Working memory, which a model's programs share because they never run at the same time."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._memories: dict[tuple[int, int], Memory] = {}
@@ -36,3 +41,17 @@ class Arenas:
     @property
     def nbytes(self) -> int:
         return sum(memory.nbytes for memory in self._memories.values())
+
+
+def side_by_side(sizes: Sequence[int], device: Device) -> Iterator[Memory]:
+    """Memories of these sizes, in as few arenas as the device allows. Each keeps its own alive."""
+    arenas: list[list[tuple[int, int]]] = []
+    end = 0
+    for nbytes in sizes:
+        if not arenas or end + nbytes > device.target.max_buffer_bytes:
+            arenas.append([])
+            end = 0
+        arenas[-1].append((end, nbytes))
+        end += round_up(nbytes)
+    for spans in arenas:
+        yield from starmap(device.allocate(sum(spans[-1])).part, spans)

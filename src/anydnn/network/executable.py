@@ -130,7 +130,9 @@ class _BoundStage:
 
 def packed_for(program: Program, device: Device, store: WeightStore) -> Packings:
     """Puts the variables on the device, since where they lie decides how kernels take them."""
-    arenas = (store.resident(name, device).handle for name in program.variables)
+    bare = program.bare_buffers
+    alone = {name for name, buffer in program.variables.items() if buffer in bare}
+    arenas = (memory.handle for memory in store.residents(program.variables, device, alone))
     return packings(program, dict(zip(program.variables.values(), arenas, strict=True)))
 
 

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections import ChainMap, deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -21,6 +21,7 @@ from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Stored, Variable
 from anydnn.graph.node import Value
 from anydnn.graph.recipes import value_of
+from anydnn.network.arenas import side_by_side
 from anydnn.network.feed import converted
 from anydnn.network.refill import Places, Prepared, Refill
 from anydnn.program import Recipe
@@ -41,6 +42,7 @@ _log = logging.getLogger("anydnn")
 @dataclass
 class _Entry:
     layout: Layout
+    owner: str
     resident: DeviceArray | None = None
     """The copy that programs update in place."""
     version: int = 0
@@ -127,10 +129,10 @@ class WeightStore:
     def doubts(self) -> list[Doubt]:
         return unreported(word for word in self._fault_words if word.is_ours)
 
-    def add(self, name: str, array: Array, layout: Layout | None = None) -> None:
-        """The store keeps the array itself, and never writes to it."""
+    def add(self, name: str, array: Array, layout: Layout | None = None, owner: str = "") -> None:
+        """The store keeps the array itself, and never writes to it. Owners share no arena."""
         self._on_host[name] = array
-        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape))
+        self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape), owner)
 
     def arrange(self, name: str, format: Format) -> None:
         """Stores a variable in another format, unless a program already holds it on the device."""
@@ -214,12 +216,24 @@ class WeightStore:
             del self._on_host[name]
 
     def resident(self, name: str, device: Device) -> Memory:
-        entry = self._entries[name]
-        if entry.resident is None:
-            memory = device.allocate(int(entry.layout.nbytes))
-            device.write(memory, entry.layout.pack(self.contents(name)))
-            entry.resident = DeviceArray(device, entry.layout, memory)
-        return entry.resident.memory
+        if (resident := self._entries[name].resident) is None:
+            return self.residents([name], device)[0]
+        return resident.memory
+
+    def residents(
+        self, names: Collection[str], device: Device, alone: Container[str] = ()
+    ) -> list[Memory]:
+        """Those not yet on the device go there side by side, unless they must be `alone`."""
+        groups: dict[object, dict[str, _Entry]] = {}
+        for name in names:
+            if (entry := self._entries[name]).resident is None:
+                groups.setdefault((entry.owner, name in alone and name), {})[name] = entry
+        for group in groups.values():
+            memories = side_by_side([int(x.layout.nbytes) for x in group.values()], device)
+            for (name, entry), memory in zip(group.items(), memories, strict=True):
+                device.write(memory, entry.layout.pack(self.contents(name)))
+                entry.resident = DeviceArray(device, entry.layout, memory)
+        return [self.resident(name, device) for name in names]
 
     def prepared(
         self, recipe: Recipe, layout: Layout, device: Device, constants: Mapping[str, Array] = {}

@@ -35,7 +35,7 @@ class State:
 
     def add(self, key: str, array: Array, layout: Layout | None = None) -> str:
         """Returns the variable's name in the store."""
-        self.store.add(self._prefix + key, array, layout)
+        self.store.add(self._prefix + key, array, layout, owner=self._prefix)
         self.names[key] = self._prefix + key
         return self.names[key]
 
