@@ -52,7 +52,7 @@ def recorded(call, *arguments):
     records, real = [], Executable.run
 
     def run(self, run):
-        store, copies = self.store, list(self.store._prepared.values())
+        store, copies = self.store, list(self.store.copies.values())
         record = Record(
             to_bytes(self.program),
             dict(run.values),

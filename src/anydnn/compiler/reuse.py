@@ -3,10 +3,9 @@ repeat, and from one process to the next, where writing kernels would be a third
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from anydnn.compiler.settings import Cache
 from anydnn.expr.index import Index, Polynomial
@@ -14,12 +13,9 @@ from anydnn.expr.scalar import Buffer, Scalar, lookups, operands_first
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Selection
 from anydnn.kernels.template import Site, Workspace
-from anydnn.program import Kernel, Source
-from anydnn.tensor.dtype import DType, as_dtype
-from anydnn.tensor.layout import Format, Layout
-
-Pattern = dict[str, Any]
-"""A selection with numbers in place of buffers. If its sizes are fixed, it is JSON."""
+from anydnn.program import Kernel, from_bytes, to_bytes
+from anydnn.tensor.dtype import DType
+from anydnn.tensor.layout import Layout
 
 
 def _outline(problem: Problem, site: Site) -> tuple[str | None, list[Buffer]]:
@@ -56,12 +52,12 @@ class _Recording(Workspace):
 
     workspace: Workspace
     buffers: list[Buffer]
-    requests: list[tuple[str, Index] | None] = field(default_factory=list)
+    requests: list[tuple[DType, Index] | None] = field(default_factory=list)
     """A scratch buffer's type and size, or None for the counters."""
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
 
     def scratch(self, dtype: DType, count: Index) -> Buffer:
-        self.requests.append((dtype.name, count))
+        self.requests.append((dtype, count))
         self.buffers.append(self.workspace.scratch(dtype, count))
         return self.buffers[-1]
 
@@ -74,53 +70,36 @@ class _Recording(Workspace):
         self.layouts[weights] = layout
         self.workspace.pack(weights, layout)
 
-    def pattern(self, selection: Selection) -> Pattern:
-        number = self.buffers.index
 
-        def numbered(k: Kernel) -> tuple[object, ...]:
-            source = k.source.text, k.source.template, k.source.form
-            arguments = [(number(buffer), buffer in k.written) for buffer in k.buffers]
-            return source, arguments, k.sizes, k.size_bytes, k.groups, k.group_size
+class _Pattern(NamedTuple):
+    """A selection, and what a `_Recording` noted of it."""
 
-        return {
-            "template": selection.template,
-            "verdicts": selection.verdicts,
-            "requests": self.requests,
-            "layouts": [
-                (number(buffer), x.shape, x.format.order, x.format.blocks, x.padding)
-                for buffer, x in self.layouts.items()
-            ],
-            "ways": [list(map(numbered, way)) for way in selection.ways],
-            "limits": selection.limits,
-        }
+    template: str
+    ways: list[list[Kernel]]
+    limits: list[int]
+    verdicts: Mapping[str, str]
+    buffers: list[Buffer]
+    requests: list[tuple[DType, Index] | None]
+    layouts: dict[Buffer, Layout]
 
+    def instance(self, own: Sequence[Buffer], workspace: Workspace) -> Selection:
+        granted = (workspace.scratch(*x) if x else workspace.counters() for x in self.requests)
+        new = dict(zip(self.buffers, [*own, *granted], strict=True)).__getitem__
+        for weights, layout in self.layouts.items():
+            workspace.pack(new(weights), layout)
 
-def _instance(pattern: Pattern, own: Sequence[Buffer], workspace: Workspace) -> Selection:
-    buffers = list(own)
-    for request in pattern["requests"]:
-        buffers.append(
-            workspace.scratch(as_dtype(request[0]), request[1]) if request else workspace.counters()
-        )
-    for number, shape, order, blocks, padding in pattern["layouts"]:
-        format, weights = Format(tuple(order), tuple(map(tuple, blocks))), buffers[number]
-        workspace.pack(
-            weights, Layout(weights.dtype, tuple(shape), format, tuple(map(tuple, padding)))
-        )
+        def moved(k: Kernel) -> Kernel:
+            buffers, written = tuple(map(new, k.buffers)), frozenset(map(new, k.written))
+            return replace(k, buffers=buffers, written=written)
 
-    def kernel(numbered: Sequence[Any]) -> Kernel:
-        (text, template, form), arguments, sizes, *dispatch = numbered
-        used = tuple(buffers[number] for number, _ in arguments)
-        written = frozenset(buffers[number] for number, is_written in arguments if is_written)
-        return Kernel(Source(template, text, form=form), used, written, tuple(sizes), *dispatch)
-
-    ways = [list(map(kernel, way)) for way in pattern["ways"]]
-    return Selection(pattern["template"], ways, pattern["limits"], pattern["verdicts"])
+        ways = [list(map(moved, way)) for way in self.ways]
+        return Selection(self.template, ways, self.limits, self.verdicts)
 
 
 class Selections:
     def __init__(self, cache: Cache | None) -> None:
         self._cache = cache
-        self._patterns: dict[str, Pattern] = {}
+        self._patterns: dict[str, _Pattern] = {}
 
     def get(
         self,
@@ -135,12 +114,15 @@ class Selections:
             return select(site)
         key = f"{variant} {outline}"
         if key not in self._patterns and self._cache and (saved := self._cache.get(key)):
-            self._patterns[key] = json.loads(saved)
+            self._patterns[key] = _Pattern(*from_bytes(saved))
         if key in self._patterns:
-            return _instance(self._patterns[key], buffers, site.workspace)
+            return self._patterns[key].instance(buffers, site.workspace)
         recording = _Recording(site.workspace, buffers)
         selection = select(replace(site, workspace=recording))
-        self._patterns[key] = recording.pattern(selection)
+        notes = recording.buffers, recording.requests, recording.layouts
+        self._patterns[key] = _Pattern(
+            selection.template, selection.ways, selection.limits, selection.verdicts, *notes
+        )
         if self._cache and not site.scope.values:
-            self._cache.put(key, json.dumps(self._patterns[key]).encode())
+            self._cache.put(key, to_bytes(tuple(self._patterns[key])))
         return selection

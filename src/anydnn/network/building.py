@@ -18,6 +18,7 @@ from anydnn.network.arenas import Arenas
 from anydnn.network.dump import Dump
 from anydnn.network.executable import Executable, packed_for
 from anydnn.network.options import Options
+from anydnn.network.preparing import prepared, refresh
 from anydnn.network.self_check import Evaluate, check_first_uses
 from anydnn.network.store import WeightStore
 from anydnn.network.tuning import Tuner
@@ -105,9 +106,7 @@ class Building:
         packed = packed_for(program, device, store)
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
         building = Background(device.build, [packing.source for packing in packed.values()])
-        weights = [
-            store.prepared(*weight, device, constants) for weight in program.weights.values()
-        ]
-        store.refresh(weights, device)
+        weights = prepared(program, store, device, constants)
+        refresh(weights.values(), store, device)
         self.builds += building.result()
         return Executable(program, packed, device, store, self._arenas)

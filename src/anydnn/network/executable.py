@@ -17,6 +17,7 @@ from anydnn.expr.evaluation import compile_sizes
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import RELATIONS, Scope
 from anydnn.network.arenas import Arenas
+from anydnn.network.preparing import prepared, refresh
 from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
 from anydnn.network.store import WeightStore
 from anydnn.program import (
@@ -181,9 +182,7 @@ class Executable:
         self._closing = last if isinstance(last, Batch) else self._batch([])
         """The compiler puts every write to a variable here, so that all happen or none."""
 
-        self._weights = {
-            buffer: store.prepared(*weight, device) for buffer, weight in program.weights.items()
-        }
+        self._weights = prepared(program, store, device)
         self._weights_version = -1
         self.fixed = {buffer.id: copy.memory for buffer, copy in self._weights.items()}
         self.fixed |= {x.id: store.resident(name, device) for name, x in program.variables.items()}
@@ -295,7 +294,7 @@ class Executable:
 
     def _bind_and_queue(self, run: Run) -> None:
         if self._weights_version != self.store.version:
-            self.store.refresh(self._weights.values(), self.device)
+            refresh(self._weights.values(), self.store, self.device)
             self._weights_version = self.store.version
         for buffer, copy in self._copies.items():
             self.device.copy(self.fixed[buffer], copy, copy.nbytes)

@@ -2,41 +2,32 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import sys
 import threading
-from collections import ChainMap, deque
-from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
-from anydnn.errors import DeviceError, Error, InputError, OutOfMemoryError, UnsupportedError
-from anydnn.graph.evaluate import evaluate
-from anydnn.graph.leaves import Stored, Variable
+from anydnn.errors import Error, InputError
+from anydnn.graph.leaves import Variable
 from anydnn.graph.node import Value
-from anydnn.graph.recipes import value_of
 from anydnn.network.arenas import side_by_side
 from anydnn.network.feed import converted
-from anydnn.network.refill import Places, Prepared, Refill
 from anydnn.program import Recipe
-from anydnn.runtime import Background, Device, DeviceArray, Memory
+from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.locks import holding
-from anydnn.tensor.dtype import Array, saturate
+from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout
 
 T = TypeVar("T")
-
-# Each holds one prepared tensor in host memory until it is uploaded.
-_PREPARING_THREADS = 4
-
-_log = logging.getLogger("anydnn")
+Places: TypeAlias = "Mapping[str, Layout | Recipe | None]"
+"""For each variable: how the device holds it, how it follows from others, or None for the host."""
 
 
 @dataclass
@@ -81,7 +72,8 @@ class WeightStore:
         """The contents, or what gives them. A variable is absent while the device's are newer."""
         self._copied: set[str] = set()
         """The variables whose present contents were prepared from on the device."""
-        self._prepared: WeakValueDictionary[tuple[str, Layout], Prepared] = WeakValueDictionary()
+        self.copies: WeakValueDictionary[tuple[str, Layout], Any] = WeakValueDictionary()
+        """What has been prepared from it, by the recipe's key and the layout."""
 
     @property
     def names(self) -> list[str]:
@@ -235,93 +227,24 @@ class WeightStore:
                 entry.resident = DeviceArray(device, entry.layout, memory)
         return [self.resident(name, device) for name in names]
 
-    def prepared(
-        self, recipe: Recipe, layout: Layout, device: Device, constants: Mapping[str, Array] = {}
-    ) -> Prepared:
-        """The memory for a weight in a layout. `refresh` fills it."""
-        copy = self._prepared.get((recipe.key, layout))
-        if copy is None:
-            known = ChainMap(constants, self.constants)  # type: ignore[arg-type]
-            own = {name: known[name] for name in recipe.constants}
-            memory = device.allocate(int(layout.nbytes))
-            copy = self._prepared[recipe.key, layout] = Prepared(recipe, layout, memory, own)
-        return copy
+    def to_copy_from(self, name: str, device: Device) -> Memory:
+        """As `resident`. The next change gives the variable a new version."""
+        self._copied.add(name)
+        return self.resident(name, device)
 
-    def refresh(self, copies: Iterable[Prepared], device: Device) -> None:
-        """Prepares again each copy whose variables have changed."""
-        stale = [copy for copy in dict.fromkeys(copies) if copy.versions != self._versions(copy)]
-        self._refill([x for x in stale if self._is_behind(x) and not x.needs_the_host], device)
-        stale = [copy for copy in stale if copy.versions != self._versions(copy)]
-        sources = {name: self.contents(name) for copy in stale for name in copy.recipe.variables}
+    def versions(self, names: Iterable[str]) -> tuple[int, ...]:
+        return tuple(self._entries[name].version for name in names)
 
-        def prepare(copy: Prepared) -> Array:
-            value = value_of(copy.recipe, self.variable, copy.constants)
-            (array,) = evaluate([value], lambda leaf: sources[leaf.name])
-            return copy.layout.pack(saturate(array, copy.layout.dtype))
+    def needs_download(self, names: Iterable[str]) -> bool:
+        return not self.places(names).keys() <= self._on_host.keys()
 
-        # This thread uploads: Intel's CPU runtime keeps memory for each new one that does.
-        started = map(partial(Background, prepare), stale)
-        coming = deque(islice(started, _PREPARING_THREADS))
-        for copy in stale:
-            device.write(copy.memory, coming.popleft().result())
-            coming.extend(islice(started, 1))
-            copy.versions = self._versions(copy)
-
-    def _versions(self, copy: Prepared) -> tuple[int, ...]:
-        return tuple(self._entries[name].version for name in copy.recipe.variables)
-
-    def _places(self, names: Iterable[str]) -> Places:
+    def places(self, names: Iterable[str]) -> Places:
         """Of these variables, and of those that they follow from."""
         places: dict[str, Layout | Recipe | None] = {}
         for name in filter(self._entries.__contains__, names):
             entry = self._entries[name]
             if entry.formula and callable(self._on_host.get(name)):
-                places |= {name: entry.formula, **self._places(entry.formula.variables)}
+                places |= {name: entry.formula, **self.places(entry.formula.variables)}
             else:
                 places[name] = None if entry.resident is None else entry.layout
         return places
-
-    def _is_behind(self, copy: Prepared) -> bool:
-        """Whether the host would have to download a source."""
-        return not self._places(copy.recipe.variables).keys() <= self._on_host.keys()
-
-    def _refill(self, copies: Sequence[Prepared], device: Device) -> None:
-        """What it cannot prepare stays stale."""
-        known = {copy.refill for copy in copies}
-        valid = {x for x in known if x and x.places == self._places(x.places)}
-        try:
-            if lacking := [copy for copy in copies if copy.refill not in valid]:
-                self._plan_refill(lacking, device)
-            for refill in filter(None, dict.fromkeys(copy.refill for copy in copies)):
-                self.refresh(refill.weights.values(), device)
-                variables = refill.program.variables
-                refill.queue({b: self.resident(name, device) for name, b in variables.items()})
-                self._copied.update(variables)
-        except (DeviceError, OutOfMemoryError, UnsupportedError) as error:
-            _log.info("preparing weights on the host: %s", error)
-            for copy in copies:
-                copy.refill, copy.needs_the_host = None, True
-        for copy in copies:
-            if copy.refill:
-                copy.versions = self._versions(copy)
-
-    def _plan_refill(self, copies: Sequence[Prepared], device: Device) -> None:
-        from anydnn.compiler import recipes  # A process that only runs programs never needs it.
-
-        places = self._places(name for copy in copies for name in copy.recipe.variables)
-
-        def source(name: str) -> Value:
-            if isinstance(place := places[name], Recipe):
-                return value_of(place, source, {})
-            return Stored(name, place)() if place else self.variable(name)
-
-        values = {copy: value_of(copy.recipe, source, copy.constants) for copy in copies}
-        for copy, value in values.items():
-            copy.refill, copy.needs_the_host = None, not recipes.suits_the_device(value)
-        if copies := [copy for copy in copies if not copy.needs_the_host]:
-            wanted = [(values[copy], copy.layout) for copy in copies]
-            program, _, constants = recipes.compile_recipes(wanted, device.target)
-            weights = {b: self.prepared(*x, device, constants) for b, x in program.weights.items()}
-            refill = Refill(program, device, places, weights, [copy.memory for copy in copies])
-            for copy in copies:
-                copy.refill = refill

@@ -1,4 +1,4 @@
-"""A Program as MessagePack, and back. It is a cache entry, so the format may change at any time.
+"""A Program, or parts of one, as MessagePack and back. The format may change at any time.
 
 The bytes hold plain values, and then records that each make one object from earlier ones. Layers
 share their sources, sizes and layouts, so each is written, and later made, only once. Reading makes
@@ -83,7 +83,7 @@ class _Tables(msgspec.Struct, array_like=True):
     """A kind, and its parts: records by their places, and plain values by theirs, inverted."""
 
 
-def to_bytes(program: Program) -> bytes:
+def to_bytes(whole: Program | tuple[Any, ...]) -> bytes:
     plain: dict[tuple[type, _Plain], int] = {}
     records: dict[tuple[int, ...], int] = {}
     seen: dict[int, tuple[int, object]] = {}  # It keeps each object, whose id is then its own.
@@ -104,11 +104,11 @@ def to_bytes(program: Program) -> bytes:
             seen[id(x)] = records.setdefault(record, len(records)), x
         return seen[id(x)][0]
 
-    place(program)
+    place(whole)
     return msgspec.msgpack.encode(_Tables(values, list(records)))
 
 
-def from_bytes(contents: bytes) -> Program:
+def from_bytes(contents: bytes) -> Any:
     """Raises ValueError for what `to_bytes` cannot have written. A checksum is the keeper's job."""
     joins = [kind.join for kind in _KINDS.values()]
     try:
@@ -116,9 +116,6 @@ def from_bytes(contents: bytes) -> Program:
         made = [None] * len(tables.records) + tables.plain[::-1]
         for number, (kind, *parts) in enumerate(tables.records):
             made[number] = joins[kind](*map(made.__getitem__, parts))
-        program = made[len(tables.records) - 1]
+        return made[len(tables.records) - 1]
     except (msgspec.DecodeError, AttributeError, LookupError, TypeError, UnsupportedError) as error:
         raise ValueError(f"these bytes hold no program: {error}") from None
-    if not isinstance(program, Program):
-        raise ValueError("these bytes hold no program")
-    return program

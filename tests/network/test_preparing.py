@@ -81,7 +81,7 @@ def test_no_weight_passes_through_the_host(case, device, tmp_path):
 
 def prepared_bytes(model):
     found = {}
-    for key, copy in model.store._prepared.items():
+    for key, copy in model.store.copies.items():
         model.device.read(copy.memory, contents := np.empty(copy.memory.nbytes, np.uint8))
         found[key] = contents.tobytes()
     return found
@@ -101,7 +101,7 @@ def test_the_device_gives_the_hosts_bits(options, each_device):
     x, store = noise(1, 130, 12, 12), model.store
     model(x)
     wanted = prepared_bytes(model)
-    for copy in (x for x in store._prepared.values() if x.recipe.variables):
+    for copy in (x for x in store.copies.values() if x.recipe.variables):
         each_device.write(copy.memory, np.full(copy.memory.nbytes, 255, np.uint8))
     for name in weights:
         store.resident(name, each_device)
