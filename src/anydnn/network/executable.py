@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,14 +34,14 @@ from anydnn.program import (
     arena_offsets,
     kernels_in,
 )
-from anydnn.program.packing import ROW_WORDS, Packings, packings
-from anydnn.runtime import Device, DeviceArray, Launch, Memory
+from anydnn.program.packing import Packings, packings
+from anydnn.program.steps import bodies_of
+from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
 from anydnn.runtime.launch import Effects, Use, bind
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
-_ROW_NUMBER_BYTES = 4
 _PLACE = attrgetter("serial", "offset")
 
 Receipt = list[Mapping[str, Any]]
@@ -71,20 +71,11 @@ class Run:
     launches: int = 0
 
 
-@dataclass
-class _BoundRepeat:
-    step: Repeat
-    body: list[_Bound]
+class _Bound(NamedTuple):
+    """A step, and for a loop or a branch those inside it."""
 
-
-@dataclass
-class _BoundBranch:
-    step: Branch
-    if_true: list[_Bound]
-    if_false: list[_Bound]
-
-
-_Bound = Batch | Read | _BoundRepeat | _BoundBranch
+    step: Batch | Read | Repeat | Branch
+    bodies: Sequence[Sequence[_Bound]] = ()
 
 
 class _BoundArena:
@@ -119,7 +110,7 @@ class _BoundStage:
         for arena in self.arenas:
             arena.sized_for = arena.serial = None
         if self.table:
-            self.table.written = None
+            self.table.reset()
 
     def failed_guard(self, values: Mapping[str, int]) -> str | None:
         sides = iter(self._guard_sides(values))
@@ -156,8 +147,6 @@ class Executable:
         self.program, self.device, self.store, self.arenas = program, device, store, arenas
         self._packings = packed
         self._uses: defaultdict[int, list[Use]] = defaultdict(list)
-        self._rows: list[tuple[Launch, int, Memory, int]] = []
-        """For each launch that reads a table: the argument's position, the table, its first row."""
         self._inputs = {name: buffer.id for name, buffer in program.inputs.items()}
         self._input_places: list[tuple[int, int]] | None = None
         self._offsets: dict[int, int] = {}
@@ -178,7 +167,7 @@ class Executable:
             for tenant in arena.ids
         }
         steps = self._stages[-1].steps
-        last = steps.pop() if steps and isinstance(steps[-1], Batch) else None
+        last = steps.pop().step if steps and isinstance(steps[-1].step, Batch) else None
         self._closing = last if isinstance(last, Batch) else self._batch([])
         """The compiler puts every write to a variable here, so that all happen or none."""
 
@@ -201,17 +190,13 @@ class Executable:
     def _stage(self, stage: Stage, outputs: Mapping[str, tuple[Buffer, Layout]]) -> _BoundStage:
         first = len(self._batches)
         steps = self._bound(stage.steps)
-        own = {
-            launch: self._packings[id(kernel)]
+        readers = {
+            launch: packing
             for batch in self._batches[first:]
             for launch, kernel in batch.kernels.items()
+            if (packing := self._packings[id(kernel)]).words
         }
-        words = [word for packing in own.values() for word in packing.words]
-        table, row = SizeTable(words, self.device) if words else None, 0
-        for launch, packing in own.items():
-            if table and packing.words:
-                self._rows.append((launch, packing.table, table.memory, row))
-                row += len(packing.words) // ROW_WORDS
+        table = SizeTable(readers, self.device) if readers else None
         return _BoundStage(stage, steps, outputs, table)
 
     def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
@@ -219,15 +204,9 @@ class Executable:
         for _, run in groupby(steps, lambda step: isinstance(step, Kernel | Choose) or id(step)):
             first, *rest = run
             if isinstance(first, Kernel | Choose):
-                bound.append(self._batch([first, *rest]))
-            elif isinstance(first, Repeat):
-                bound.append(_BoundRepeat(first, self._bound(first.body)))
-            elif isinstance(first, Branch):
-                bound.append(
-                    _BoundBranch(first, self._bound(first.if_true), self._bound(first.if_false))
-                )
+                bound.append(_Bound(self._batch([first, *rest])))
             else:
-                bound.append(first)
+                bound.append(_Bound(first, list(map(self._bound, bodies_of(first)))))
         return bound
 
     def _batch(self, steps: Sequence[Step]) -> Batch:
@@ -246,9 +225,6 @@ class Executable:
         bind((self._uses[buffer], memory, 0) for buffer, memory in self.fixed.items())
         for buffer, copy in self._copies.items():
             bind([([use for use in self._uses[buffer] if use[2] is None], copy, 0)])
-        for launch, position, table, row in self._rows:
-            launch.set_memory(position, table)
-            launch.set_integer(position + 1, row, _ROW_NUMBER_BYTES)
         if self._word:
             self._word.doubt()  # Some of that run's kernels may have been queued.
             self._word = None
@@ -362,21 +338,18 @@ class Executable:
         stage.placed_for = dict(values), self.arenas.generation
 
     def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
-        for step in steps:
+        for step, bodies in steps:
             if isinstance(step, Batch):
                 self._queue(step, run)
-            elif isinstance(step, _BoundRepeat):
-                for counter in range(Scope(run.values).present(step.step.count)):
-                    if step.step.until and self._read(step.step.until, 1, run)[0]:
+            elif isinstance(step, Repeat):
+                for counter in range(Scope(run.values).present(step.count)):
+                    if step.until and self._read(step.until, 1, run)[0]:
                         break
-                    run.values[step.step.counter] = counter
-                    self._execute(step.body, run)
-                run.values.pop(step.step.counter, None)
-            elif isinstance(step, _BoundBranch):
-                self._execute(
-                    step.if_true if self._read(step.step.predicate, 1, run)[0] else step.if_false,
-                    run,
-                )
+                    run.values[step.counter] = counter
+                    self._execute(bodies[0], run)
+                run.values.pop(step.counter, None)
+            elif isinstance(step, Branch):
+                self._execute(bodies[0 if self._read(step.predicate, 1, run)[0] else 1], run)
             else:
                 self._learn_sizes(step, run)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anydnn.errors import InputError
-from anydnn.graph.topology import Port, Topology
+from anydnn.graph.topology import Topology
 from anydnn.network.options import Options
 from anydnn.network.runnable import Runnable
 from anydnn.network.runner import Runner
@@ -33,19 +33,9 @@ class Network(Runnable):
         topology = self.topology = source.topology
         if not (topology.outputs or topology.updates or source.options.outputs):
             raise InputError("the topology has no output and no update; call its `output` method")
-        self._runner = Runner.of(topology, source.options)
+        self.runner, self.inputs = Runner.of(topology, source.options), [*topology.inputs.values()]
         if not topology.depends_on_sizes:
             self.prepare({})
-
-    @property
-    def runner(self) -> Runner:
-        """What serves its calls."""
-        return self._runner
-
-    @property
-    def inputs(self) -> list[Port]:
-        """The name, type and declared shape of each."""
-        return list(self.topology.inputs.values())
 
     def __repr__(self) -> str:
         return f"Network({[port.name for port in self.inputs]}, device={self.device.name!r})"

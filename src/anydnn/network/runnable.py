@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,18 +16,11 @@ from anydnn.runtime import Device
 from anydnn.tensor.dtype import Array
 
 
-class Runnable(ABC):
+class Runnable:
     """Threads may share one: they take turns to queue their runs."""
 
-    @property
-    @abstractmethod
-    def runner(self) -> Runner:
-        """What serves its calls."""
-
-    @property
-    @abstractmethod
-    def inputs(self) -> list[Port]:
-        """The name, type and declared shape of each."""
+    runner: Runner
+    inputs: list[Port]
 
     @property
     def device(self) -> Device:

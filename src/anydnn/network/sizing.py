@@ -18,7 +18,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT, SizeArgument, numbers_of
 from anydnn.expr.size import indices_of
 from anydnn.program import Step, UserSource
-from anydnn.program.packing import Packings, Word
+from anydnn.program.packing import ROW_WORDS, Packing, Packings
 from anydnn.program.steps import ranged_kernels
 from anydnn.runtime import Device, Launch
 from anydnn.tensor.layout import Layout
@@ -84,25 +84,34 @@ class Batch:
 class SizeTable:
     """A stage's kernels read it. The queue is in order, so earlier runs keep their own sizes."""
 
-    def __init__(self, words: Sequence[Word], device: Device) -> None:
-        self._device, self.memory = device, device.allocate(4 * len(words))
+    def __init__(self, readers: Mapping[Launch, Packing], device: Device) -> None:
+        words = [word for packing in readers.values() for word in packing.words]
+        self._device, self._readers = device, readers
+        self._memory = device.allocate(4 * len(words))
         sizes = [word for word in dict.fromkeys(words) if isinstance(word, SizeArgument)]
         buffers = [word for word in dict.fromkeys(words) if isinstance(word, Buffer)]
         places = {word: place for place, word in enumerate([*sizes, *buffers])}
         self._places = np.array([places[word] for word in words], np.intp)
         self._evaluate = compile_sizes([argument.size for argument in sizes])
         self._sizes, self._tenants = sizes, [buffer.id for buffer in buffers]
-        self.written: list[int] | None = None
+        self._written: list[int] | None = None
+
+    def reset(self) -> None:
+        self._written, row = None, 0
+        for launch, packing in self._readers.items():
+            launch.set_memory(packing.table, self._memory)
+            launch.set_integer(packing.table + 1, row, 4)
+            row += len(packing.words) // ROW_WORDS
 
     def write(self, values: Mapping[str, int], offsets: Mapping[int, int]) -> None:
         numbers = numbers_of(self._sizes, self._evaluate(values))
         numbers += [offsets[tenant] // OFFSET_UNIT for tenant in self._tenants]
-        if numbers != self.written:
+        if numbers != self._written:
             if not -(2**31) <= min(numbers) <= max(numbers) < 2**32:
                 raise DeviceError(f"the size {max(numbers, key=abs)} does not fit its 4 bytes")
             words = np.array(numbers, np.int64).astype(np.uint32)
-            self._device.post(self.memory, words[self._places])
-            self.written = numbers
+            self._device.post(self._memory, words[self._places])
+            self._written = numbers
 
 
 class SizedLayouts:

@@ -16,7 +16,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import SizeArgument
 from anydnn.program.program import Program
 from anydnn.program.source import Source
-from anydnn.program.steps import Branch, Kernel, Repeat, Step
+from anydnn.program.steps import Kernel, Repeat, Step, bodies_of
 
 ROW_WORDS = 4
 """A row of the table is one load of so many uint32."""
@@ -55,9 +55,9 @@ def packings(program: Program, arena_of: Mapping[Buffer, int]) -> Packings:
 def _counters(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Repeat):
-            yield from (step.counter, *_counters(step.body))
-        elif isinstance(step, Branch):
-            yield from _counters([*step.if_true, *step.if_false])
+            yield step.counter
+        for body in bodies_of(step):
+            yield from _counters(body)
 
 
 def _packing(

@@ -100,6 +100,13 @@ class Range(NamedTuple):
     up_to: float
 
 
+def bodies_of(step: Step) -> Sequence[Sequence[Step]]:
+    """A loop's body, or a branch's two."""
+    if isinstance(step, Branch):
+        return step.if_true, step.if_false
+    return [step.body] if isinstance(step, Repeat) else []
+
+
 def ranged_kernels(steps: Sequence[Step], *ranges: Range) -> Iterator[tuple[Kernel, set[Range]]]:
     """Every kernel, with the ranges of sizes in which it is chosen."""
     for step in steps:
@@ -110,10 +117,8 @@ def ranged_kernels(steps: Sequence[Step], *ranges: Range) -> Iterator[tuple[Kern
                 step.ways, [-inf, *step.limits], [*step.limits, inf], strict=True
             ):
                 yield from ranged_kernels(way, *ranges, Range(step.size, *ends))
-        elif isinstance(step, Repeat):
-            yield from ranged_kernels(step.body, *ranges)
-        elif isinstance(step, Branch):
-            yield from ranged_kernels([*step.if_true, *step.if_false], *ranges)
+        for body in bodies_of(step):
+            yield from ranged_kernels(body, *ranges)
 
 
 def kernels_in(steps: Sequence[Step]) -> Iterator[Kernel]:

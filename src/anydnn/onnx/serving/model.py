@@ -95,12 +95,12 @@ class Model(Runnable):
         self.origin = self.edition.origin
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> Runner:  # type: ignore[override]
         """What serves its calls."""
         return self.edition.runner
 
     @property
-    def inputs(self) -> list[Port]:
+    def inputs(self) -> list[Port]:  # type: ignore[override]
         """The name, type and declared shape of each."""
         return self.edition.inputs
 
