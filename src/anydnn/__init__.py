@@ -6,73 +6,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import (
-    DeviceError,
-    Error,
-    InputError,
-    ModelError,
-    OutOfMemoryError,
-    ShapeError,
-    UnsupportedError,
+    DeviceError as DeviceError,
+    Error as Error,
+    InputError as InputError,
+    ModelError as ModelError,
+    OutOfMemoryError as OutOfMemoryError,
+    ShapeError as ShapeError,
+    UnsupportedError as UnsupportedError,
 )
 
 if TYPE_CHECKING:
-    from anydnn import images, onnx, ops, report, train
-    from anydnn.graph.autodiff import grad
-    from anydnn.graph.node import Value
-    from anydnn.graph.topology import Topology
-    from anydnn.network.network import Network, compile
-    from anydnn.onnx.serving.model import Model, load
+    from anydnn import images as images, onnx as onnx, ops as ops, report as report, train as train
+    from anydnn.graph.autodiff import grad as grad
+    from anydnn.graph.node import Value as Value
+    from anydnn.graph.topology import Topology as Topology
+    from anydnn.network.network import Network as Network, compile as compile
+    from anydnn.onnx.serving.model import Model as Model, load as load
     from anydnn.onnxruntime.session import (
-        ExecutionMode,
-        GraphOptimizationLevel,
-        InferenceSession,
-        RunOptions,
-        SessionOptions,
-        get_available_providers,
-        get_device,
-        set_default_logger_severity,
+        ExecutionMode as ExecutionMode,
+        GraphOptimizationLevel as GraphOptimizationLevel,
+        InferenceSession as InferenceSession,
+        RunOptions as RunOptions,
+        SessionOptions as SessionOptions,
+        get_available_providers as get_available_providers,
+        get_device as get_device,
+        set_default_logger_severity as set_default_logger_severity,
     )
-    from anydnn.runtime import Device, DeviceArray, adopt, devices, to_device
-    from anydnn.train import SGD, Adam, AdamW, Trainer
+    from anydnn.runtime import (
+        Device as Device,
+        DeviceArray as DeviceArray,
+        adopt as adopt,
+        devices as devices,
+        to_device as to_device,
+    )
+    from anydnn.train import SGD as SGD, Adam as Adam, AdamW as AdamW, Trainer as Trainer
 
-__all__ = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "Device",
-    "DeviceArray",
-    "DeviceError",
-    "Error",
-    "ExecutionMode",
-    "GraphOptimizationLevel",
-    "InferenceSession",
-    "InputError",
-    "Model",
-    "ModelError",
-    "Network",
-    "OutOfMemoryError",
-    "RunOptions",
-    "SessionOptions",
-    "ShapeError",
-    "Topology",
-    "Trainer",
-    "UnsupportedError",
-    "Value",
-    "adopt",
-    "compile",
-    "devices",
-    "get_available_providers",
-    "get_device",
-    "grad",
-    "images",
-    "load",
-    "onnx",
-    "ops",
-    "report",
-    "set_default_logger_severity",
-    "to_device",
-    "train",
-]
 
 # Loaded on first use, so that `import anydnn` costs next to nothing and touches no driver.
 _MODULES = {
@@ -94,10 +62,13 @@ _MODULES = {
     "runtime": ("Device", "DeviceArray", "adopt", "devices", "to_device"),
     "train": ("SGD", "Adam", "AdamW", "Trainer"),
 }
+_PACKAGES = "images", "onnx", "ops", "report", "train"
+_ERRORS = [name for name in globals() if name.endswith("Error")]
+__all__ = sorted([*_ERRORS, *_PACKAGES, *(name for names in _MODULES.values() for name in names)])
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("images", "onnx", "ops", "report", "train"):
+    if name in _PACKAGES:
         return import_module(f"anydnn.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("anydnn")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from anydnn.expr.size import Shape
-from anydnn.graph.movement import Arrange, At, Conditions, View
+from anydnn.graph.movement import Arrange, At, Conditions, Unmoved
 from anydnn.graph.node import CoreOp, Label, Op, TensorType, Value
 from anydnn.program import Recipe
 from anydnn.tensor.dtype import Array, DType, float32
@@ -54,20 +54,14 @@ class KernelEnd(Arrange):
 
 
 @dataclass(frozen=True)
-class Blanked(View):
+class Blanked(Unmoved):
     """Zeros in place of each line's elements from `length` on. Unlike padding, those exist, so a
     kernel may load whole vectors across them."""
 
     length: int
 
-    def result_type(self, x: Value) -> TensorType:
-        return x.shape, x.dtype
-
     def evaluate(self, x: Array) -> Array:
         return np.where(np.arange(x.shape[-1]) < self.length, x, 0)
-
-    def source(self, at: At, shape: Shape) -> At:
-        return at
 
     def conditions(self, at: At, shape: Shape) -> Conditions:
         return (self.length - 1 - at[-1],)

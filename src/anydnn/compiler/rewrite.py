@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from anydnn.compiler.markers import Attend, Blanked, KernelEnd, Recomputed, Redone, Weight
-from anydnn.expr.size import Size, map_sizes, same
+from anydnn.expr.size import has_symbols, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.custom import Custom
@@ -99,14 +99,7 @@ def known_before_the_run(graph: Graph) -> set[Value]:
 
 def is_concrete(node: Node) -> bool:
     """Whether no size in the node's parameters or results may change."""
-    symbolic: list[Size] = []
-
-    def note(size: Size) -> Size:
-        symbolic.append(size)
-        return size
-
-    map_sizes((node.op, *(value.shape for value in node.results)), note)
-    return not symbolic
+    return not has_symbols((node.op, *(value.shape for value in node.results)))
 
 
 def keeps_elements(node: Node, operand: Value) -> bool:

@@ -233,6 +233,12 @@ def evaluate(expression: Index, values: Mapping[str, Size]) -> Size:
     return reduce(operator.add, terms)
 
 
+def has_symbols(tree: Any) -> bool:
+    found: list[Size] = []
+    map_sizes(tree, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
+    return bool(found)
+
+
 def map_sizes(tree: T, change: Callable[[SymbolicSize], Size]) -> T:
     """Applies `change` to each symbolic size in nested tuples, lists, slices and dataclasses."""
     result: Any = tree

@@ -232,8 +232,21 @@ class Unwindow(View):
         return distance, last - distance, -(distance % stride)
 
 
+class Unmoved(View):
+    """Each element stays at its place."""
+
+    def result_type(self, x: Value) -> TensorType:
+        return x.shape, x.dtype
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def source(self, at: At, shape: Shape) -> At:
+        return at
+
+
 @dataclass(frozen=True)
-class Arrange(View):
+class Arrange(Unmoved):
     """The operand itself, lying in memory in the given format and padding."""
 
     format: Format
@@ -241,28 +254,10 @@ class Arrange(View):
     required: bool = False
     """Otherwise it is advice, which costs nothing where the operand's axes already lie so."""
 
-    def result_type(self, x: Value) -> TensorType:
-        return x.shape, x.dtype
-
-    def evaluate(self, x: Array) -> Array:
-        return x
-
-    def source(self, at: At, shape: Shape) -> At:
-        return at
-
 
 @dataclass(frozen=True)
-class Packed(View):
+class Packed(Unmoved):
     """The operand itself. What follows from it is not folded, so it stays small on the device."""
-
-    def result_type(self, x: Value) -> TensorType:
-        return x.shape, x.dtype
-
-    def evaluate(self, x: Array) -> Array:
-        return x
-
-    def source(self, at: At, shape: Shape) -> At:
-        return at
 
 
 @dataclass(frozen=True)

@@ -278,9 +278,9 @@ def _learn_sizes(written: Value, actual: Value, known: dict[str, Size]) -> None:
             known.setdefault(symbol.name, actual_size)
 
 
-def _as_json(item: Any) -> Any:
+def as_json(item: Any) -> Any:
     if isinstance(item, list | tuple):
-        return [_as_json(inner) for inner in item]
+        return [as_json(inner) for inner in item]
     is_plain = isinstance(item, bool | int | str | None) or (
         type(item) is float and np.isfinite(item)
     )
@@ -294,4 +294,4 @@ def _info(node: Node, ids: Sequence[Any]) -> dict[str, Any]:
     blocks = (
         primitive.info(**arguments) if primitive.info else {f"{primitive.name} info": arguments}
     )
-    return {title: {k: _as_json(v) for k, v in block.items()} for title, block in blocks.items()}
+    return {title: {k: as_json(v) for k, v in block.items()} for title, block in blocks.items()}

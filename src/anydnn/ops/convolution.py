@@ -64,12 +64,7 @@ def checked_geometry(
             f"with {groups} group(s), an input {x.shape} needs weights (a multiple of {groups}, "
             f"{x.shape[1]}/{groups}, ...), got {weights.shape}"
         )
-    return (
-        spatial.per_axis("stride", stride, rank),
-        spatial.padding_per_axis(padding, rank),
-        spatial.per_axis("dilation", dilation, rank),
-        groups,
-    )
+    return *spatial.geometry(rank, stride, padding, dilation), groups
 
 
 @whole_primitive

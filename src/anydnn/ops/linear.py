@@ -23,14 +23,19 @@ def linear(x: Value, weights: Value, bias: Value | None = None) -> Value:
     return y if bias is None else y + bias
 
 
-@primitive
-def fully_connected(x: Value, weights: Value, bias: Value | None = None) -> Value:
-    """`linear` on whole samples: (batch, ...) and weights (out, ...) give (batch, out)."""
+def flat_weights(weights: Value, x: Value) -> Value:
     if min(x.ndim, weights.ndim) < 2 or count(x.shape[1:]) != count(weights.shape[1:]):
         raise ShapeError(
             f"each row of the weights {weights.shape} must be as large as a sample of {x.shape}"
         )
-    return linear(flatten(x, 1), flatten(weights, 1), None if bias is None else flatten(bias))
+    return flatten(weights, 1)
+
+
+@primitive
+def fully_connected(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    """`linear` on whole samples: (batch, ...) and weights (out, ...) give (batch, out)."""
+    weights = flat_weights(weights, x)
+    return linear(flatten(x, 1), weights, None if bias is None else flatten(bias))
 
 
 @primitive

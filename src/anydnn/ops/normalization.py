@@ -10,17 +10,14 @@ from anydnn.expr.size import ceil_divide, count
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import elementwise, typed_like, widen
 from anydnn.graph.leaves import as_value
-from anydnn.graph.node import Value, normalize_axis
+from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import other_axes, per_channel, require_same_shape
+from anydnn.ops.shapes import normalize_axes
 
 # The share of a batch whose mean centres the sums. It bounds their cancellation to this factor.
 _PILOT_FRACTION = 32
-
-
-def _axes(axis: int | Sequence[int], x: Value) -> list[int]:
-    return [normalize_axis(a, x.ndim) for a in (axis if isinstance(axis, Sequence) else [axis])]
 
 
 def _affine(y: Value, scale: Value | None, shift: Value | None) -> Value:
@@ -220,7 +217,7 @@ def layer_norm(
 ) -> Value:
     """(x - mean) / sqrt(variance + epsilon) * scale + shift, the statistics taken over `axis`."""
     _check_epsilon(epsilon)
-    axes, wide = _axes(axis, x), widen(x)
+    axes, wide = normalize_axes(axis, x.ndim), widen(x)
     centered = wide - compute.mean(wide, axes)
     factor = elementwise("rsqrt", compute.mean(centered * centered, axes) + epsilon)
     return typed_like(_affine(centered * factor, scale, shift), x)
@@ -233,7 +230,7 @@ def rms_norm(
     """x / sqrt(mean(x²) + epsilon) * scale, the mean taken over `axis`."""
     _check_epsilon(epsilon)
     wide = widen(x)
-    factor = elementwise("rsqrt", compute.mean(wide * wide, _axes(axis, x)) + epsilon)
+    factor = elementwise("rsqrt", compute.mean(wide * wide, normalize_axes(axis, x.ndim)) + epsilon)
     return typed_like(_affine(wide * factor, scale, None), x)
 
 
@@ -245,7 +242,7 @@ def _below_maximum(x: Value, axes: Sequence[int]) -> Value:
 @primitive
 def softmax(x: Value, axis: int | Sequence[int] = -1) -> Value:
     """exp(x) / sum(exp(x)) over one axis or several."""
-    axes = _axes(axis, x)
+    axes = normalize_axes(axis, x.ndim)
     powers = elementwise("exp", _below_maximum(x, axes))
     return typed_like(powers * (1.0 / compute.reduce("add", powers, axes)), x)
 
@@ -253,7 +250,7 @@ def softmax(x: Value, axis: int | Sequence[int] = -1) -> Value:
 @primitive
 def log_softmax(x: Value, axis: int | Sequence[int] = -1) -> Value:
     """log(softmax(x)), without its underflow."""
-    axes = _axes(axis, x)
+    axes = normalize_axes(axis, x.ndim)
     shifted = _below_maximum(x, axes)
     total = compute.reduce("add", elementwise("exp", shifted), axes)
     return typed_like(shifted - elementwise("log", total), x)
@@ -264,10 +261,13 @@ def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[s
     g, y = widen(grad), widen(result)
     # A wholly masked row is NaN. Attention replaces it, and then no NaN may flow back from it.
     y = compute.select((g == 0) & (y != y), g, y)
-    return {"x": y * (g - compute.reduce("add", g * y, _axes(axis, x)))}
+    return {"x": y * (g - compute.reduce("add", g * y, normalize_axes(axis, x.ndim)))}
 
 
 @log_softmax.define_gradient
 def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[str, Value]:
     g = widen(grad)
-    return {"x": g - elementwise("exp", widen(result)) * compute.reduce("add", g, _axes(axis, x))}
+    return {
+        "x": g
+        - elementwise("exp", widen(result)) * compute.reduce("add", g, normalize_axes(axis, x.ndim))
+    }

@@ -13,8 +13,10 @@ from anydnn.graph.node import Value
 from anydnn.graph.operators import multiply_matrices
 from anydnn.graph.primitive import primitive
 from anydnn.ops import spatial
-from anydnn.ops.channels import per_channel
+from anydnn.ops.channels import one_or_per_channel, per_channel
 from anydnn.ops.convolution import checked_geometry, correlate
+from anydnn.ops.linear import flat_weights
+from anydnn.ops.shapes import flatten
 from anydnn.ops.spatial import PerAxis, SpatialPadding
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import BYTES, int32
@@ -86,7 +88,7 @@ def integer_convolution(
     y = correlate(x, weights, stride, padding, *rest)
     features, taps = weights.shape[0], count(weights.shape[1:])
     if weights_zero is not None:
-        weights_zero = _per_output("weights_zero", weights_zero, y)
+        weights_zero = one_or_per_channel("weights_zero", weights_zero, y)
         ones = movement.broadcast(constant(1, weights.dtype), (groups, *weights.shape[1:]))
         windows = correlate(x, ones, stride, padding, *rest)
         repeated = (y.shape[0], groups, features // groups, *y.shape[2:])
@@ -98,10 +100,6 @@ def integer_convolution(
     return y
 
 
-def _per_output(name: str, operand: Value, y: Value) -> Value:
-    return operand.reshape(()) if operand.size == 1 else per_channel(name, operand, y)
-
-
 def _rescaled(
     sums: Value,
     scale: Value | None,
@@ -110,14 +108,18 @@ def _rescaled(
     dtype: DTypeLike,
 ) -> Value:
     if bias is not None and dtypes.is_integer(bias.dtype):
-        sums, bias = sums + cast(_per_output("bias", bias, sums), int32), None
+        sums, bias = sums + cast(one_or_per_channel("bias", bias, sums), int32), None
     if scale is None and bias is None and output_scale is None:
         return sums
-    y = widen(sums) if scale is None else widen(sums) * widen(_per_output("scale", scale, sums))
-    y = y if bias is None else y + widen(_per_output("bias", bias, y))
+    y = (
+        widen(sums)
+        if scale is None
+        else widen(sums) * widen(one_or_per_channel("scale", scale, sums))
+    )
+    y = y if bias is None else y + widen(one_or_per_channel("bias", bias, y))
     if output_scale is None:
         return y
-    steps = elementwise("round", y / widen(_per_output("output_scale", output_scale, y)))
+    steps = elementwise("round", y / widen(one_or_per_channel("output_scale", output_scale, y)))
     return cast(steps, dtypes.as_dtype(dtype))
 
 
@@ -152,12 +154,8 @@ def fully_connected_int8(
     output_scale: Value | None = None,
 ) -> Value:
     """`fully_connected` on int8 or uint8 tensors, scaled as in `convolution_int8`."""
-    if min(x.ndim, weights.ndim) < 2 or count(x.shape[1:]) != count(weights.shape[1:]):
-        raise ShapeError(
-            f"each row of the weights {weights.shape} must be as large as a sample of {x.shape}"
-        )
-    rows, columns = (m.reshape(m.shape[0], count(m.shape[1:])) for m in (x, weights))
-    return _rescaled(integer_matmul(rows, columns.T), scale, bias, output_scale, x.dtype)
+    columns = flat_weights(weights, x).T
+    return _rescaled(integer_matmul(flatten(x, 1), columns), scale, bias, output_scale, x.dtype)
 
 
 @primitive

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from anydnn import ops
-from anydnn.expr.size import SymbolicSize
+from anydnn.expr.size import has_symbols
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Node, Value, normalize_axis
 from anydnn.graph.primitive import Call, Primitive, values_in
@@ -45,15 +45,9 @@ def _translates(*primitives: Primitive[Any]) -> Callable[[Rule], Rule]:
     return register
 
 
-def _has_symbols(parameters: Any) -> bool:
-    if isinstance(parameters, list | tuple):
-        return any(map(_has_symbols, parameters))
-    return isinstance(parameters, SymbolicSize)
-
-
 def translate_primitive(node: Node, op: Call) -> list[Value] | None:
     primitive, y = op.primitive, node.results[0]
-    if primitive not in _RULES or (_has_symbols(op.parameters) and primitive not in _TAKE_SYMBOLS):
+    if primitive not in _RULES or (has_symbols(op.parameters) and primitive not in _TAKE_SYMBOLS):
         return None
     lengths = op.arguments(node.operands).get("lengths")
     tensors = [y, *(x for x in node.operands if x is not lengths)]
@@ -185,7 +179,7 @@ def _(y: Value, x: Value, size: int, k: float, alpha: float, beta: float, region
 def _or_filled(given: Value | None, shape: Sequence[Any], fill: float, x: Value) -> Value:
     if given is not None:
         return given
-    if _has_symbols(shape):
+    if has_symbols(shape):
         return ops.full(shape, fill, x.dtype)
     return constant(np.full(shape, fill, x.dtype))
 

@@ -73,12 +73,6 @@ def _with_symbols(node: Node, arrays: Sequence[Array]) -> Array:
     raise UnknownError
 
 
-def _is_concrete(op: CoreOp) -> bool:
-    found: list[Size] = []
-    sizes.map_sizes(op, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
-    return not found
-
-
 def _is_within(value: Value, limit: int) -> bool:
     return all(isinstance(size, int) for size in value.shape) and value.size <= limit
 
@@ -89,7 +83,7 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> Array:
         return _settled(np.asarray(op.size, object), result.dtype)
     if isinstance(op, Constant):
         return np.asarray(op.array, dtypes.computed_as(result.dtype))
-    if not (isinstance(op, CoreOp) and _is_concrete(op) and _is_within(result, _LARGEST_STEP)):
+    if not isinstance(op, CoreOp) or sizes.has_symbols(op) or not _is_within(result, _LARGEST_STEP):
         raise UnknownError
     if any(array.dtype == object for array in arrays):
         return _settled(_with_symbols(node, arrays), result.dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from functools import partial
@@ -15,6 +14,7 @@ from onnx.shape_inference import InferenceError
 from anydnn.errors import Error, ModelError, ShapeError, UnsupportedError
 from anydnn.graph.leaves import Variable
 from anydnn.graph.node import Label, Value, labelled
+from anydnn.graph.topology import as_json
 from anydnn.graph.trace import Trace
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing import folding, randomness
@@ -87,24 +87,16 @@ def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
     while name in taken:
         name, number = f"{step.name}:{number}", number + 1
     taken.add(name)
-    info = {key: _as_json(attribute) for key, attribute in step.attributes.items()}
+    info = {key: _shown(attribute) for key, attribute in step.attributes.items()}
     dependencies = tuple(ids[needed] for needed in step.needs)
     return Label(name, step.operator, dependencies, {f"{step.operator} info": info})
 
 
-def _as_json(attribute: Any) -> Any:
-    match attribute:
-        case list():
-            return [_as_json(item) for item in attribute]
-        case np.ndarray():
-            return f"{attribute.dtype} {attribute.shape}"
-        case Body():
-            return f"a graph of {len(attribute.steps)} nodes"
-        case int() | str():
-            return attribute
-    return (
-        attribute if isinstance(attribute, float) and math.isfinite(attribute) else str(attribute)
-    )
+def _shown(attribute: Any) -> Any:
+    if isinstance(attribute, np.ndarray):
+        return f"{attribute.dtype} {attribute.shape}"
+    is_graph = isinstance(attribute, Body)
+    return f"a graph of {len(attribute.steps)} nodes" if is_graph else as_json(attribute)
 
 
 def _ends_of(items: Sequence[Item]) -> list[Value]:

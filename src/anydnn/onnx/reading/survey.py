@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from anydnn.errors import UnsupportedError
 from anydnn.onnx.reading.declarations import NodeArg, element_name
@@ -17,6 +16,7 @@ from anydnn.onnx.reading.parsing import Parser, opsets_of
 from anydnn.onnx.reading.source import Origin, Source, read
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving.boundary import Crossing
+from anydnn.onnx.serving.editing import graphs_in
 from anydnn.tensor.dtype import Array
 
 
@@ -39,8 +39,10 @@ def survey(source: Source) -> dict[str, Any]:
     """JSON-serialisable facts about the file. A damaged one raises ModelError."""
     proto, origin = read(source)
     unsupported = _unsupported(proto, origin)
-    nodes = list(_with_nested([*proto.graph.node, *(n for f in proto.functions for n in f.node)]))
-    graphs = [proto.graph, *(graph for node in nodes for graph in _graphs_of(node))]
+    own = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
+    inner = (a.g for node in own for a in node.attribute if a.HasField("g"))
+    graphs = [proto.graph, *(graph for outer in inner for graph in graphs_in(outer))]
+    nodes = [*own, *(node for graph in graphs[1:] for node in graph.node)]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
     tensors += [a.t for node in nodes for a in node.attribute if a.HasField("t")]
     weights: dict[str, Counter[str]] = {}
@@ -76,16 +78,6 @@ def _unsupported(proto: ModelProto, origin: Origin) -> list[str]:
         except UnsupportedError as error:
             found.append(str(error))
     return list(dict.fromkeys(found + tensors.refusals))
-
-
-def _graphs_of(node: NodeProto) -> list[GraphProto]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _with_nested(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        yield from _with_nested(inner for graph in _graphs_of(node) for inner in graph.node)
 
 
 def _stored_bytes(tensor: TensorProto) -> int:

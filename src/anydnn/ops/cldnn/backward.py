@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape, count
+from anydnn.expr.size import Shape
 from anydnn.graph import compute
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
@@ -13,6 +13,7 @@ from anydnn.graph.primitive import primitive
 from anydnn.ops import reductions, spatial
 from anydnn.ops.channels import other_axes
 from anydnn.ops.convolution import convolution, correlate_with_gradient, input_gradient
+from anydnn.ops.linear import flat_weights
 from anydnn.ops.losses import IGNORED, checked_labels
 from anydnn.ops.shapes import arange, flatten, zeros
 from anydnn.ops.spatial import PerAxis, SpatialPadding
@@ -97,13 +98,9 @@ def _as_rows(grad: Value, x: Value) -> Value:
 @primitive
 def fully_connected_grad_input(grad: Value, x: Value, weights: Value) -> Value:
     """The gradient of `fully_connected`'s input: grad @ weights. Of x it uses the shape alone."""
-    rows = _as_rows(grad, x)
-    if weights.ndim < 2 or count(weights.shape[1:]) != count(x.shape[1:]):
-        raise ShapeError(
-            f"each row of the weights {weights.shape} must be as large as a sample of {x.shape}"
-        )
+    rows, weights = _as_rows(grad, x), flat_weights(weights, x)
     _check_gradient(rows, (x.shape[0], weights.shape[0]))
-    return (rows @ flatten(weights, 1)).reshape(x.shape)
+    return (rows @ weights).reshape(x.shape)
 
 
 @primitive

@@ -17,40 +17,16 @@ from anydnn.ops.shapes import positions
 from anydnn.tensor import dtype as dtypes
 
 _LARGEST = 3.4028234663852886e38
+_SAME_NAME = (
+    "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Mish "
+    "Reciprocal Relu Round Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Tan Tanh"
+)
 _UNARY = {
-    "Abs": ops.abs,
-    "Acos": ops.acos,
-    "Acosh": ops.acosh,
-    "Asin": ops.asin,
-    "Asinh": ops.asinh,
-    "Atan": ops.atan,
-    "Atanh": ops.atanh,
+    **{name: getattr(ops, name.lower()) for name in _SAME_NAME.split()},
     "BitwiseNot": ops.invert,
-    "Ceil": ops.ceil,
-    "Cos": ops.cos,
-    "Cosh": ops.cosh,
-    "Exp": ops.exp,
-    "Expm1": ops.expm1,
-    "Floor": ops.floor,
     "HardSwish": ops.hard_swish,
-    "IsNaN": ops.isnan,
-    "Log": ops.log,
-    "Log1p": ops.log1p,
-    "Mish": ops.mish,
     "Neg": ops.negative,
     "Not": ops.logical_not,
-    "Reciprocal": ops.reciprocal,
-    "Relu": ops.relu,
-    "Round": ops.round,
-    "Sigmoid": ops.sigmoid,
-    "Sign": ops.sign,
-    "Sin": ops.sin,
-    "Sinh": ops.sinh,
-    "Softplus": ops.softplus,
-    "Softsign": ops.softsign,
-    "Sqrt": ops.sqrt,
-    "Tan": ops.tan,
-    "Tanh": ops.tanh,
 }
 _FOLDING = {
     "Add": ops.add,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -289,8 +290,5 @@ def qlinear_global_average_pool(*given: Value | None, channels_last: int = 0) ->
 def qlinear_average_pool(
     *given: Value | None, channels_last: int = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Tensor:
-    return _pooled(
-        lambda x: spatial.average_pool(x, count_include_pad=count_include_pad, **attributes),
-        channels_last,
-        given,
-    )
+    pool = partial(spatial.average_pool, count_include_pad=count_include_pad, **attributes)
+    return _pooled(pool, channels_last, given)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from anydnn.graph import compute
 from anydnn.graph.compute import widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
-from anydnn.onnx.importing.converters.spatial import geometry, taps_of
+from anydnn.onnx.importing.converters.spatial import conv_geometry
 from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_sizes, on_host
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops import spatial
@@ -227,7 +228,7 @@ def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: fl
     return ops.roi_pooling(x, rois, pooled_shape, "max", spatial_scale)
 
 
-@converts("DeformConv")
+@converts("DeformConv", forwards_to=conv_geometry)
 def deform_conv(
     x: Value,
     weights: Value,
@@ -235,15 +236,11 @@ def deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
     offset_group: int = 1,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Value:
-    taps = taps_of(weights, kernel_shape)
-    stride, padding, dilation = geometry(x, taps, "NOTSET", pads, strides, dilations)
+    stride, padding, dilation, group = conv_geometry(x, weights, **attributes)
+    taps = weights.shape[2:]
     (batch, features, *extents), rank, outputs = x.shape, spatial.spatial_rank(x), offsets.shape[2:]
     # The samples lie on the axes (image and offset group, taps..., outputs...).
     images, depth = batch * offset_group, 1 + 2 * rank

@@ -57,12 +57,6 @@ def geometry(
     return Geometry(stride, tuple(halves(total, side) for total in totals), dilation)
 
 
-def taps_of(weights: Value, kernel_shape: Ints | None) -> Shape:
-    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
-        raise ShapeError(f"kernel_shape {kernel_shape} contradicts the weights {weights.shape}")
-    return weights.shape[2:]
-
-
 def conv_geometry(
     x: Value,
     weights: Value,
@@ -74,7 +68,9 @@ def conv_geometry(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> tuple[Shape, Padding, Shape, int]:
-    return *geometry(x, taps_of(weights, kernel_shape), auto_pad, pads, strides, dilations), group
+    if kernel_shape and tuple(kernel_shape) != weights.shape[2:]:
+        raise ShapeError(f"kernel_shape {kernel_shape} contradicts the weights {weights.shape}")
+    return *geometry(x, weights.shape[2:], auto_pad, pads, strides, dilations), group
 
 
 @converts("Conv", forwards_to=conv_geometry)
@@ -181,23 +177,19 @@ def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return typed_like(ops.sum(abs(widen(x)) ** p, range(2, x.ndim), keepdims=True) ** (1 / p), x)
 
 
-@converts("ConvTranspose")
+@converts("ConvTranspose", forwards_to=conv_geometry)
 def conv_transpose(
     x: Value,
     weights: Value,
     bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
     output_padding: Ints | None = None,
     output_shape: Sizes | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **attributes: Any,
 ) -> Value:
-    taps, rank = taps_of(weights, kernel_shape), spatial.spatial_rank(x)
-    stride, padding, dilation = geometry(x, taps, auto_pad, pads, strides, dilations)
+    stride, padding, dilation, group = conv_geometry(x, weights, auto_pad=auto_pad, **attributes)
+    taps, rank = weights.shape[2:], spatial.spatial_rank(x)
     extras: Sizes = [*(output_padding or [0] * rank)]
     if auto_pad.startswith("SAME") and not output_shape:
         output_shape = [size * s for size, s in zip(x.shape[2:], stride, strict=True)]
