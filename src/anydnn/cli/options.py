@@ -10,11 +10,7 @@ import typer
 
 from anydnn.runtime import Device
 
-
-class Precision(StrEnum):
-    float16 = "float16"
-    bfloat16 = "bfloat16"
-
+Precision = StrEnum("Precision", ["float16", "bfloat16"])
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/path.onnx.")
@@ -109,10 +105,5 @@ def for_load(
     device: Device | str | None, precision: Precision | None, portable: bool, keep: list[str] | None
 ) -> dict[str, Any]:
     """The keywords for `load`."""
-    narrowed = precision.value if precision else None
-    return {
-        "device": device,
-        "precision": narrowed,
-        "portable": portable,
-        "keep_float32": keep or (),
-    }
+    narrowing = {"precision": precision and precision.value, "keep_float32": keep or ()}
+    return {"device": device, "portable": portable, **narrowing}

@@ -14,6 +14,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import other_axes, per_channel, require_same_shape
+from anydnn.ops.choices import check_choice
 from anydnn.ops.shapes import normalize_axes
 
 # The share of a batch whose mean centres the sums. It bounds their cancellation to this factor.
@@ -62,8 +63,7 @@ def lrn(
     """
     if not isinstance(size, int) or size < 1:
         raise ShapeError(f"the size of normalization must be a positive integer, got {size}")
-    if region not in ("across_channel", "within_channel"):
-        raise ShapeError(f"region must be 'across_channel' or 'within_channel', got {region!r}")
+    check_choice("region", region, ("across_channel", "within_channel"))
     other_axes(x)
     axes = [1] if region == "across_channel" else range(2, 2 + spatial.spatial_rank(x))
     wide = neighbours = widen(x)

@@ -223,7 +223,7 @@ def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) ->
     function.output[:] = [name if name in computed else "" for name in function.output]
     declared = standard.schema.attributes.values()
     defaults = [attribute.default_value for attribute in declared if attribute.default_value.name]
-    parser = Parser(TensorReader(Origin()), checks_types=False)  # Attention's body mixes types
+    parser = Parser(TensorReader(Origin()), checks_types=False)  # FlexAttention mixes types
     nesting = Nesting({"": defs.onnx_opset_version(), standard.schema.domain: version})
     body = parser.function(function, [*defaults, *standard.node.attribute], nesting)
     if body.captures:

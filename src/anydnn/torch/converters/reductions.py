@@ -60,14 +60,12 @@ def _var_mean(x: Value, dims: Dims, *, correction: float | None, keepdim: bool) 
     return variance, ops.mean(x, _axes(x, dims), keepdim)
 
 
-@converts("cumsum")
-def _cumsum(x: Value, dim: int, *, dtype: DType) -> Value:
-    return ops.cumsum(compute.cast(x, dtype), dim) if x.ndim else x
+def _running(scan: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda x, dim, *, dtype: scan(compute.cast(x, dtype), dim) if x.ndim else x
 
 
-@converts("cumprod")
-def _cumprod(x: Value, dim: int, *, dtype: DType) -> Value:
-    return ops.cumprod(compute.cast(x, dtype), dim) if x.ndim else x
+converts("cumsum")(_running(ops.cumsum))
+converts("cumprod")(_running(ops.cumprod))
 
 
 @converts("topk")

@@ -205,17 +205,7 @@ def gather_block_quantized(
 
 @converts("DynamicQuantizeLSTM", domain=MICROSOFT, forwards_to=layer)
 def dynamic_quantize_lstm(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    peepholes: Value | None = None,
-    *quantization: Value,
-    input_forget: int = 0,
-    **attributes: Any,
+    x: Value, w: Value, r: Value, *rest: Value, input_forget: int = 0, **attributes: Any
 ) -> tuple[Value, ...]:
     """Only the weights are quantised: the activations keep their precision."""
 
@@ -223,9 +213,8 @@ def dynamic_quantize_lstm(
         scale, zero_point = (p.reshape(codes.shape[0], 1, -1) for p in (scale, zero_point))
         return ops.swapaxes(decoded(kept_packed(codes, -1), scale, zero_point), 1, 2)
 
-    matrices = matrix(weights, *quantization[:2]), matrix(recurrence, *quantization[2:])
-    others = bias, lengths, initial_h, initial_c, peepholes
-    return lstm(x, *matrices, *others, input_forget=input_forget, **attributes)
+    matrices = matrix(w, *rest[5:7]), matrix(r, *rest[7:])
+    return lstm(x, *matrices, *rest[:5], input_forget=input_forget, **attributes)
 
 
 def _on_real_numbers(op: Callable[..., Value], operands: int, given: tuple[Any, ...]) -> Tensor:

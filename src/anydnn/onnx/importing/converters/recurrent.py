@@ -55,9 +55,8 @@ def _by_direction(functions: Sequence[Activation], x: Value) -> Value:
 
 def layer(
     step: Callable[..., Sequence[Value]],
-    operands: tuple[Value, Value, Value, Value | None, Value | None],
-    initial: Sequence[Value | None],
     defaults: Sequence[str],
+    operands: Sequence[Any],
     *,
     activations: list[str] | None = None,
     activation_alpha: Floats | None = None,
@@ -67,8 +66,8 @@ def layer(
     hidden_size: int | None = None,
     layout: int = 0,
 ) -> tuple[Value, ...]:
-    """Runs `step(cell, projected input, *states)` over time."""
-    x, weights, recurrence, bias, lengths = operands
+    """Runs `step(cell, projected input, *states)` over time. `operands` ends with the states."""
+    x, weights, recurrence, bias, lengths, *initial = operands
     ways, units = len(choose("direction", direction, IS_BACKWARD)), recurrence.shape[2]
     if weights.shape[0] != ways or hidden_size not in (None, units):
         raise ShapeError(
@@ -94,63 +93,41 @@ def layer(
     return ops.moveaxis(y, 2, 0 if layout else 2), *finals
 
 
-@converts("RNN", forwards_to=layer)
-def rnn(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    initial_h: Value | None = None,
-    **attributes: Any,
-) -> tuple[Value, ...]:
-    def step(cell: Cell, given: Value, h: Value) -> list[Value]:
-        return [cell.activated(0, given + h @ ops.swapaxes(recurrence, 1, 2))]
+def _filled(given: Sequence[Value | None], count: int) -> list[Value | None]:
+    return [*given, *[None] * (count - len(given))]
 
-    return layer(step, (x, weights, recurrence, bias, lengths), [initial_h], ["tanh"], **attributes)
+
+@converts("RNN", forwards_to=layer)
+def rnn(x: Value, w: Value, r: Value, *rest: Value | None, **attributes: Any) -> tuple[Value, ...]:
+    def step(cell: Cell, given: Value, h: Value) -> list[Value]:
+        return [cell.activated(0, given + h @ ops.swapaxes(r, 1, 2))]
+
+    return layer(step, ["tanh"], [x, w, r, *_filled(rest, 3)], **attributes)
 
 
 @converts("GRU", forwards_to=layer)
 def gru(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    initial_h: Value | None = None,
-    *,
-    linear_before_reset: int = 0,
-    **attributes: Any,
+    x: Value, w: Value, r: Value, *rest: Value | None, linear_before_reset: int = 0, **others: Any
 ) -> tuple[Value, ...]:
-    last, units = ops.zeros((), x.dtype), recurrence.shape[2]
+    (bias, lengths, initial), last, units = _filled(rest, 3), ops.zeros((), x.dtype), r.shape[2]
     if bias is not None:  # The last part stays with the recurrence, and the rest joins the input.
         bias, last = ops.pad(bias[:, :-units], [0, (0, units)]), bias[:, None, -units:]
 
     def step(cell: Cell, given: Value, h: Value) -> list[Value]:
-        return [cell.gru(given, h, ops.swapaxes(recurrence, 1, 2), last, bool(linear_before_reset))]
+        return [cell.gru(given, h, ops.swapaxes(r, 1, 2), last, bool(linear_before_reset))]
 
-    operands = x, weights, recurrence, bias, lengths
-    return layer(step, operands, [initial_h], ["sigmoid", "tanh"], **attributes)
+    return layer(step, ["sigmoid", "tanh"], [x, w, r, bias, lengths, initial], **others)
 
 
 @converts("LSTM", forwards_to=layer)
 def lstm(
-    x: Value,
-    weights: Value,
-    recurrence: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    initial_h: Value | None = None,
-    initial_c: Value | None = None,
-    peepholes: Value | None = None,
-    *,
-    input_forget: int = 0,
-    **attributes: Any,
+    x: Value, w: Value, r: Value, *rest: Value | None, input_forget: int = 0, **others: Any
 ) -> tuple[Value, ...]:
+    *optional, peepholes = _filled(rest, 5)
+
     def step(cell: Cell, given: Value, h: Value, c: Value) -> Sequence[Value]:
-        sums = given + h @ ops.swapaxes(recurrence, 1, 2)
+        sums = given + h @ ops.swapaxes(r, 1, 2)
         cell = cell._replace(input_forget=bool(input_forget))
         return cell.lstm(sums, c, None if peepholes is None else peepholes[:, None])
 
-    operands = x, weights, recurrence, bias, lengths
-    return layer(step, operands, [initial_h, initial_c], ["sigmoid", "tanh", "tanh"], **attributes)
+    return layer(step, ["sigmoid", "tanh", "tanh"], [x, w, r, *optional], **others)

@@ -232,14 +232,10 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, features, height, width = x.shape
     depth = features // blocksize**2
+    parts, order = [depth, blocksize, blocksize], [0, 1, 4, 2, 5, 3]
     if choose("mode", mode, {"DCR": True, "CRD": False}):
-        blocks = x.reshape(batch, blocksize, blocksize, depth, height, width).transpose(
-            0, 3, 4, 1, 5, 2
-        )
-    else:
-        blocks = x.reshape(batch, depth, blocksize, blocksize, height, width).transpose(
-            0, 1, 4, 2, 5, 3
-        )
+        parts, order = parts[::-1], [0, 3, 4, 1, 5, 2]
+    blocks = x.reshape(batch, *parts, height, width).transpose(order)
     return blocks.reshape(batch, depth, height * blocksize, width * blocksize)
 
 
