@@ -87,13 +87,15 @@ def prepared_bytes(model):
     return found
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "float16"}])
-def test_the_device_gives_the_hosts_bits(options, each_device):
+@pytest.mark.parametrize("options", [{}, {"precision": "float16", "portable": True}])
+def test_the_device_gives_the_hosts_bits(options, each_device, monkeypatch):
     """With padding, Winograd's transform, quotients, roots, and numbers too large for 16 bits."""
     graph = """g (float[1, 130, 12, 12] x) => (float[1, 131, 12, 12] y) {
         c = Conv<pads = [1, 1, 1, 1]>(x, w)
         y = BatchNormalization(c, scale, shift, mean, variance)
     }"""
+    if options:
+        monkeypatch.setattr(each_device, "target", each_device.target.portable())
     norm = {name: noise(131, seed=n) for n, name in enumerate(["scale", "shift", "mean"])}
     weights = {"w": noise(131, 130, 3, 3), "variance": noise(131) ** 2, **norm}
     weights["w"][0, :3, 0, 0] = 1e9, -1e9, 1e-7

@@ -75,7 +75,7 @@ class Trace:
         self.weight_readers: Mapping[str, Callable[[], Array]] = {}
         """For the variables that may be read while building: Resize's scales may be a weight."""
         self.weights_read: dict[str, Array] = {}
-        """The variables that were read while building. The graph serves these contents alone."""
+        """The variables and named constants that planning read. It serves these contents alone."""
         self.results: dict[Label, Sequence[Value]] = {}
         """The user's nodes in order, each with the values that it gave."""
 
