@@ -12,22 +12,10 @@
 typedef union { uint drawn; LINKS_ARRAYS } shared_t;
 #define LOCAL_MEMORY(ARRAY) ARRAY(shared_t, shared, [1] ALIGNED(1024))
 
-// Packed arguments are unpacked again for each draw, while it is under way. Held throughout, they
-// would take the registers that the links need.
-#ifdef PACKED_PARAMETERS
-#undef PARAMETERS
-#undef ARGUMENTS
-#define PARAMETERS PACKED_PARAMETERS
-#define ARGUMENTS PACKED_ARGUMENTS
-#else
-#define UNPACK
-#endif
-
 INLINE void run_group(PARAMETERS, size_t group_id, size_t real_groups, __local shared_t *shared) {
   KEEP_RESIDENT(1);
   const bool leads = get_local_id(0) == 0;
   for (;;) {
-    UNPACK
     if (leads) shared->drawn = atomic_inc(DRAWN);
     barrier(CLK_LOCAL_MEM_FENCE);
     const uint number = shared->drawn;

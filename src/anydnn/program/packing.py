@@ -107,7 +107,6 @@ def _packing(
     if unpacked:
         lines = [
             "#define PACKED_PARAMETERS " + ", ".join(map(" ".join, parameters)),
-            "#define PACKED_ARGUMENTS " + ", ".join(name for _, name in parameters),
             "#define UNPACK " + " ".join(unpacked),
         ]
         packing.source = replace(kernel.source, text="\n".join([*lines, kernel.source.text]))
