@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -11,14 +10,7 @@ import typer
 from anydnn.cli.options import JsonOption
 from anydnn.cli.printing import format_bytes, print_json, print_table, printable
 from anydnn.errors import InputError
-from anydnn.runtime import cache_directory
-
-_HASH = "[0-9a-f]" * 32
-# The folder may be one of the user's own, so only files that are named as anydnn names them count.
-_SECTIONS = {
-    **dict.fromkeys(("kernels", "sources", "devices", "tuning"), f"{_HASH}/{_HASH}*"),
-    "failed": f"*{'[0-9a-f]' * 12}.cl",
-}
+from anydnn.runtime.cache import SECTIONS, cache_directory, cache_limit, files_in
 
 
 def cache(
@@ -29,30 +21,25 @@ def cache(
     as_json: JsonOption = False,
 ) -> None:
     """Show where the cache is and what it holds, or empty it."""
-    folder, sections, freed = cache_directory(), {}, 0
-    for name, pattern in _SECTIONS.items():
-        sizes = _sizes(folder / name, pattern)
+    folder, limit, sections, freed = cache_directory(), cache_limit(), {}, 0
+    for name in SECTIONS:
+        sizes = {path: status.st_size for path, status in files_in(name).items()}
         if clear_tuning if name == "tuning" else clear:
             freed += sum(sizes.values())
             _delete(list(sizes))
             sizes = {}
         sections[name] = {"files": len(sizes), "bytes": sum(sizes.values())}
     if as_json:
-        print_json({"folder": str(folder), "sections": sections, "freed_bytes": freed})
+        totals = {"limit_bytes": limit, "freed_bytes": freed}
+        print_json({"folder": str(folder), "sections": sections, **totals})
         return
     print(f"{printable(str(folder))}\n")
     rows = ((name, x["files"], format_bytes(x["bytes"])) for name, x in sections.items())
     print_table(("section", "files", "size"), rows)
+    used = sum(x["bytes"] for name, x in sections.items() if name != "tuning")
+    print(f"\n{format_bytes(used)} of at most {format_bytes(limit)}, not counting tuning")
     if clear or clear_tuning:
         print(f"\nFreed {format_bytes(freed)}")
-
-
-def _sizes(folder: Path, pattern: str) -> dict[Path, int]:
-    sizes = {}
-    for path in folder.glob(pattern):
-        with suppress(FileNotFoundError):  # Another process may be replacing it.
-            sizes[path] = path.stat().st_size
-    return sizes
 
 
 def _delete(paths: list[Path]) -> None:

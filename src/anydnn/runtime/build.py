@@ -18,7 +18,7 @@ from anydnn.errors import DeviceError, InputError
 from anydnn.program import Source, UserSource, translation_unit
 from anydnn.progress import progress
 from anydnn.runtime.binary import OPTIONS, BuildError, Module
-from anydnn.runtime.cache import DiskCache, cache_directory
+from anydnn.runtime.cache import DiskCache, cache_directory, count_in
 from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.locks import holding
@@ -203,6 +203,7 @@ def _save_failed(entry: str, unit: str) -> str:
     with suppress(OSError):
         path = cache_directory() / "failed" / f"{entry}.cl"
         path.parent.mkdir(parents=True, exist_ok=True)
+        count_in(len(unit))  # first, so that this file is not among those dropped
         path.write_text(unit, encoding="utf-8")
         return f"its source is in {path}"
     with suppress(OSError):
