@@ -47,8 +47,12 @@ class Variable(Stored):
 
     @staticmethod
     def starting_as(array: Array, name: str, layout: Layout) -> Value:
-        is_vector = dtypes.is_float(array.dtype) and array.size == max(array.shape, default=1)
-        return Variable(name, layout, bool(is_vector and np.isinf(array).any()))()
+        return Variable(name, layout, starts_infinite(array))()
+
+
+def starts_infinite(array: Array) -> bool:
+    is_vector = dtypes.is_float(array.dtype) and array.size == max(array.shape, default=1)
+    return bool(is_vector and np.isinf(array).any())
 
 
 @dataclass(frozen=True, eq=False)

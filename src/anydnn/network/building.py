@@ -1,4 +1,7 @@
-"""From a graph to an Executable, by way of plainer kernels if the driver fails the first choice."""
+"""From a graph to an Executable, by way of plainer kernels if the driver fails the first choice.
+
+The compiler is imported when it is first needed, which with a cached program is never.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +10,25 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from anydnn.compiler.description import Results
-from anydnn.compiler.pipeline import Compilation, compile_graph
 from anydnn.errors import DeviceError
 from anydnn.graph.trace import Graph
-from anydnn.kernels.selector import TEMPLATES, generator_version
 from anydnn.network.arenas import Arenas
-from anydnn.network.dump import Dump
 from anydnn.network.executable import Executable, packed_for
 from anydnn.network.options import Options
 from anydnn.network.preparing import prepared, refresh
-from anydnn.network.self_check import Evaluate, check_first_uses
 from anydnn.network.store import WeightStore
-from anydnn.network.tuning import Tuner
 from anydnn.program import Program
 from anydnn.program.plan import plan
 from anydnn.runtime import Background, Device
 from anydnn.runtime.cache import DiskCache
 from anydnn.tensor.dtype import Array
+
+if TYPE_CHECKING:
+    from anydnn.compiler.description import Results
+    from anydnn.compiler.pipeline import Compilation
+    from anydnn.network.self_check import Evaluate
 
 SMALLEST_GROUP = 16
 """Every portable template has a form for groups of this size."""
@@ -49,23 +51,26 @@ class Building:
         self._device, self._store, self._arenas, self._options = device, store, arenas, options
         self._most_threads = device.target.max_group_size
         self.builds = 0
+        self.has_fallen_back = False
         self.tuned: list[dict[str, Any]] = []
 
     def executable(self, graph: Graph, results: Results) -> Executable:
+        from anydnn.network.self_check import check_first_uses
+
         try:
             program, _, constants = self._compiled(graph, results)
             if not self._is_forced():
                 check_first_uses(
                     [*program.kernels, *program.launches], self._device, self._evaluate
                 )
-            executable = self._built(program, constants)
+            executable = self.bound(program, constants)
         except DeviceError as error:
             if self._is_forced() or not self._options.settings(self._device).target.header:
                 raise
             cause = str(error).partition("\n")[0]
             message = f"{cause}. anydnn is using its portable kernels instead, which are slower."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._options = replace(self._options, portable=True)
+            self.has_fallen_back, self._options = True, replace(self._options, portable=True)
             return self.executable(graph, results)
         crowded = executable.crowded_kernel()
         if not crowded or crowded.group_size <= self._device.target.sure_group_size:
@@ -81,10 +86,17 @@ class Building:
 
     def _is_forced(self) -> bool:
         """A template that needs a check serves without one if it is asked for, as in that check."""
+        from anydnn.kernels.selector import TEMPLATES
+
         forced = self._options.settings(self._device).forced_templates
         return any(template.self_checks and template.name in forced for template in TEMPLATES)
 
     def _compiled(self, graph: Graph, results: Results) -> Compilation:
+        from anydnn.compiler.pipeline import compile_graph
+        from anydnn.kernels.selector import generator_version
+        from anydnn.network.dump import Dump
+        from anydnn.network.tuning import Tuner
+
         options = self._options
         dump = None if options.dump_dir is None else Dump(Path(options.dump_dir))
         settings, tuner = options.settings(self._device), Tuner(self._device, options)
@@ -101,7 +113,7 @@ class Building:
             dump.plan(plan(compiled.program, graph.scope))
         return compiled
 
-    def _built(self, program: Program, constants: Mapping[str, Array]) -> Executable:
+    def bound(self, program: Program, constants: Mapping[str, Array]) -> Executable:
         device, store = self._device, self._store
         packed = packed_for(program, device, store)
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.

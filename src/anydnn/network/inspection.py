@@ -6,18 +6,16 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anydnn.compiler.description import Implementation, Results, described
 from anydnn.errors import InputError
 from anydnn.expr.size import Scope
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.leaves import Constant, Variable
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
-from anydnn.kernels.selector import FAMILIES
 from anydnn.network.executable import Executable, Timings
 from anydnn.network.feed import Tensors
 from anydnn.network.options import Options
@@ -25,6 +23,9 @@ from anydnn.program import Program
 from anydnn.program.description import describe
 from anydnn.program.plan import plan
 from anydnn.tensor.dtype import Array
+
+if TYPE_CHECKING:
+    from anydnn.compiler.description import Results
 
 KEPT = "\0value of "
 """Starts the names of the outputs that `debug` adds."""
@@ -36,7 +37,7 @@ NO_PROFILE = "there is no profile: pass profile=True, then run"
 class Inspection:
     """A program, and what a run of it left behind."""
 
-    graph: Graph
+    graph: Graph | None
     results: Results
     executable: Executable | None
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -46,6 +47,9 @@ class Inspection:
     def describe(self) -> list[dict[str, Any]]:
         if self.executable:
             return describe(self.executable.program.nodes, self._scope(self.executable.program))
+        from anydnn.compiler.description import Implementation, described
+
+        assert self.graph
         labels = (node.label for node in self.graph.nodes() if node.label)
         implementations = dict.fromkeys(labels, Implementation("reference"))
         return describe(described(self.results, self.graph, implementations), self.graph.scope)
@@ -92,6 +96,8 @@ def _always_computed(node: Node) -> Sequence[Value]:
 
 
 def check_node_names(options: Options, results: Results) -> None:
+    from anydnn.kernels.selector import FAMILIES
+
     ids = {label.id for label in results}
     for name in options.kernels:
         if name not in FAMILIES and name.removesuffix(":grad") not in ids:

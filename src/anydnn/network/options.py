@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from anydnn.compiler.settings import Settings
 from anydnn.errors import InputError
-from anydnn.kernels.selector import Override, check_overrides
 from anydnn.runtime import Device
 from anydnn.tensor import dtype as dtypes
+
+if TYPE_CHECKING:
+    from anydnn.compiler.settings import Settings
+    from anydnn.kernels.selector import Override
 
 USUAL_TUNING_SECONDS = 600
 
@@ -65,7 +67,10 @@ class Options:
             raise InputError(
                 f"tune must be True, False or a number of seconds, not {parsed.tune!r}"
             )
-        check_overrides(parsed.kernels)
+        if parsed.kernels:
+            from anydnn.kernels.selector import check_overrides
+
+            check_overrides(parsed.kernels)
         return parsed
 
     @property
@@ -73,6 +78,8 @@ class Options:
         return USUAL_TUNING_SECONDS if self.tune is True else self.tune
 
     def settings(self, device: Device) -> Settings:
+        from anydnn.compiler.settings import Settings  # A cached program needs no compiler.
+
         target = device.target.portable() if self.portable else device.target
         precision = _PRECISIONS[self.precision]
         chains = self.optimize and not self.profile

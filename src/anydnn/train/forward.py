@@ -13,6 +13,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.feed import Tensor
+from anydnn.network.keys import NoKeyError
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,10 @@ class Forward(ABC):
 
     @abstractmethod
     def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph: ...
+
+    def key(self) -> str:
+        """A digest of all that `build` reads."""
+        raise NoKeyError("a Topology is written in Python")
 
     def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
         """False if this batch has to go through sample by sample."""

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from anydnn.graph.compute import cast, require, widen
 from anydnn.graph.leaves import Variable, constant
 from anydnn.graph.node import Label, Value, in_order
 from anydnn.graph.trace import Graph, Trace
+from anydnn.network.keys import Keyed, digest_of
 from anydnn.ops.random import mixed
 from anydnn.target import Kind
 from anydnn.tensor import dtype as dtypes
@@ -80,6 +82,13 @@ class Graphs:
         """Their names in the store, once they are there."""
         keys = ["terms", *(self.state.key(name, "sum") for name in self.forward.weights)]
         return [self.state.names[key] for key in keys if key in self.state.names]
+
+    def key(self, method: Callable[..., Graph]) -> str:
+        """A digest of all that one of the methods below reads. The rate is an input."""
+        layouts = [(name, self.state.store.layout(name)) for name in self.state.names.values()]
+        optimizer = type(self.optimizer), vars(self.optimizer) | {"lr": None}
+        parts = {"state": layouts, "optimizer": optimizer, "forward": self.forward.key()}
+        return digest_of([method, vars(self) | parts])
 
     def step(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         outputs, grads, updates = self._differentiate(trace, inputs)
@@ -280,6 +289,11 @@ class Graphs:
         values = {name: following, **dict(zip(moments, rest, strict=True))}
         values |= {master: following} if master else {}
         return {n: cast(value, store.layout(n).dtype) for n, value in values.items()}
+
+
+def keyed(method: Any) -> Keyed:
+    """For a bound method of Graphs. A step borrows no program, so that a resumed run is exact."""
+    return Keyed(method, partial(method.__self__.key, method.__func__), borrows=False)
 
 
 def _with_checked_loss(trace: Trace, outputs: Mapping[str, Value]) -> dict[str, Value]:

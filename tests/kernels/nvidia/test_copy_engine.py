@@ -10,7 +10,7 @@ import anydnn
 from anydnn import ops
 from anydnn.kernels.nvidia import copy_engine
 from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
-from anydnn.network import building
+from anydnn.network import self_check
 from anydnn.network.tuning import Tuner
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target
@@ -38,7 +38,7 @@ def pretended(device, monkeypatch):
     monkeypatch.setattr(device, "target", target.as_nvidia(90, copy_engine=True))
     monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
     monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
-    monkeypatch.setattr(building, "check_first_uses", lambda *arguments: None)
+    monkeypatch.setattr(self_check, "check_first_uses", lambda *arguments: None)
     return device
 
 

@@ -4,7 +4,3 @@ A primitive that has an operator of its own becomes that (`primitives`). Any oth
 expansion, whose core ops each have a translation (`core`, `scalars`). Translations are themselves
 graphs, of `operators`, and the `writer` turns those into protobuf.
 """
-
-from anydnn.onnx.exporting.model import export
-
-__all__ = ["export"]

@@ -20,6 +20,11 @@ STATE = "anydnn random state"
 """The variable that holds the count of runs, and the seed of the nodes that name none."""
 
 
+def add_state(store: WeightStore) -> None:
+    if STATE not in store.names:
+        store.add(STATE, np.array([0, secrets.randbits(64)], np.uint64))
+
+
 class Stream:
     """The random numbers of one graph."""
 
@@ -32,8 +37,7 @@ class Stream:
 
     def key(self, seed: float | None) -> Value:
         if self._state is None:
-            if STATE not in self._store.names:
-                self._store.add(STATE, np.array([0, secrets.randbits(64)], np.uint64))
+            add_state(self._store)
             self._state = self._store.variable(STATE)
         self.draws += 1
         key = (

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,6 +24,7 @@ from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.feed import converted
+from anydnn.network.keys import Keyed
 from anydnn.network.programs import Build
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing.importer import import_graph
@@ -35,6 +37,7 @@ from anydnn.onnx.importing.items import (
     numbers_of,
     typed_as,
 )
+from anydnn.onnx.importing.keys import key_of
 from anydnn.onnx.reading.parsing import Body
 from anydnn.onnx.reading.tensors import NOT_A_TENSOR, tensor_port
 from anydnn.tensor import dtype as dtypes
@@ -199,4 +202,5 @@ def interface(
         outputs = {name: x for exit in exits for name, x in exit.pack(results[exit.name]).items()}
         return trace.finish(outputs, updates)
 
-    return [port for entry in entries for port in entry.carriers()], build
+    ports = [port for entry in entries for port in entry.carriers()]
+    return ports, Keyed(build, partial(key_of, body, weights, entries, exits))

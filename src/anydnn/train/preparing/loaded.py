@@ -15,10 +15,12 @@ from anydnn.graph.node import Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.feed import Tensor
+from anydnn.network.keys import Keyed, digest_of
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing import randomness
 from anydnn.onnx.importing.importer import import_graph
+from anydnn.onnx.importing.keys import key_of
 from anydnn.onnx.reading.parsing import Body
 from anydnn.onnx.serving.editing import Draft
 from anydnn.onnx.serving.model import Model
@@ -26,7 +28,7 @@ from anydnn.tensor.layout import Format
 from anydnn.train.forward import Choices, Forward
 from anydnn.train.preparing import lora, sharing, steps, summary, widening
 from anydnn.train.preparing.learnable import find_weights
-from anydnn.train.preparing.logits import with_logits
+from anydnn.train.preparing.logits import frozen_number, with_logits
 from anydnn.train.preparing.ownership import Claim
 from anydnn.train.state import State
 
@@ -119,6 +121,17 @@ class LoadedForward(Forward):
         graph = trace.finish(outputs, updates | {n: values[own] for n, own in averages.items()})
         return with_logits(graph, trace, self._activation, self._store, self.weights)
 
+    def key(self) -> str:
+        keys = self._key(self._training), self._key(self._inference)
+        return digest_of(
+            [keys, self._averages, bool(self._can_widen), self.statistics, self.inputs]
+        )
+
+    def _key(self, body: Body) -> str:
+        frozen = (name for name in self._store.names if name in body.initializers)
+        numbers = [frozen_number(self._store, self.weights, name) for name in frozen]
+        return key_of(body, self._store, self._activation, self.weights, numbers)
+
     def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
         if self._claim.is_outdated:
             raise InputError(
@@ -155,7 +168,7 @@ class LoadedForward(Forward):
         )
 
     def _runner(self, ports: Sequence[Port], body: Body) -> Runner:
-        build = partial(self._import, body, {})
+        build = Keyed(partial(self._import, body, {}), partial(self._key, body))
         return Runner(lambda _: (ports, build), self._store, self._options)
 
     def weights_changed(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -48,15 +48,15 @@ def with_logits(
     name, output = next(iter(graph.outputs.items()), ("", None))
     if activation is None or output is None or not is_float(output.dtype):
         return graph
-
-    def frozen(variable: str) -> Array | None:
-        """Only single numbers, so that no table is fetched from the device."""
-        is_single = count(store.layout(variable).shape) == 1
-        return store.contents(variable) if is_single and variable not in trained else None
-
     with trace.active(), labelled(output.node.label):
-        logits = _logits_of(output, activation, frozen)
+        logits = _logits_of(output, activation, partial(frozen_number, store, trained))
     return replace(graph, outputs={**graph.outputs, name: logits})
+
+
+def frozen_number(store: WeightStore, trained: Collection[str], variable: str) -> Array | None:
+    """Only single numbers, so that no table is fetched from the device."""
+    is_single = count(store.layout(variable).shape) == 1
+    return store.contents(variable) if is_single and variable not in trained else None
 
 
 def _logits_of(output: Value, activation: str, frozen: Frozen) -> Value:
