@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Group
-from anydnn.expr.index import product
-from anydnn.expr.scalar import Buffer
+from anydnn.compiler.outlines import Outline
+from anydnn.expr.index import Index, product
+from anydnn.expr.scalar import Buffer, loads
 from anydnn.graph.node import Value
 from anydnn.kernels.problems import MapProblem, Problem, Store
 
 # Beyond this many elements a launch costs next to nothing beside the work.
 _MOST_ELEMENTS = 2**22
 _MOST_BUFFERS = 128
+# A driver takes some 40 ms to build each map, so more slices of one buffer than this are a crowd.
+_CROWD = 64
+_PARTS_IN_A_CROWD = 8
 
 
 class Bundle(Group):
@@ -46,6 +50,7 @@ def bundle_maps(fusion: Fusion) -> None:
     their kind. Any other joins only the one just before it, so that no buffer lives longer."""
     _bundle(fusion, moves_up=True)
     _bundle(fusion, moves_up=False)
+    _regroup_crowds(fusion)
 
 
 def _bundle(fusion: Fusion, moves_up: bool) -> None:
@@ -85,3 +90,55 @@ def _bundle(fusion: Fusion, moves_up: bool) -> None:
             held, read_since, written_since = reads | writes, set(), set()
         read_since |= reads
         written_since |= writes
+
+
+def _maps_of(item: object) -> list[Group]:
+    if isinstance(item, Bundle):
+        return item.parts
+    return [item] if type(item) is Group else []
+
+
+def _crowded(fusion: Fusion) -> set[Group]:
+    """The maps that use a buffer at one of very many places."""
+    users: dict[Buffer, list[Group]] = {}
+    for part in (part for item in fusion.items for part in _maps_of(item)):
+        for buffer in {fusion.region.homes[x].buffer for x in (*part.reads, *part.members)}:
+            users.setdefault(buffer, []).append(part)
+
+    def places(buffer: Buffer, part: Group) -> Iterator[Index]:
+        elements = (member.element for member in part.members.values())
+        yield from (x.indices[0] for x in loads(elements) if x.detail == buffer)
+        yield from (store.offset for store in part.stores([buffer]).values())
+
+    return {
+        part
+        for buffer, parts in users.items()
+        if len(parts) > _CROWD and len({x for p in parts for x in places(buffer, p)}) > _CROWD
+        for part in parts
+    }
+
+
+def _regroup_crowds(fusion: Fusion) -> None:
+    """The parts of a wide concatenation or split differ in their sizes and offsets alone. They are
+    bundled with their like, always as many, so that a few small sources serve them all."""
+    buffers, crowded = fusion.region.buffers, _crowded(fusion)
+
+    def kind_of(part: Group) -> str:
+        return Outline(part.problem(part.stores(buffers.nbytes)), buffers.aliases, loose=True).text
+
+    items, fusion.items = fusion.items, []
+    for item in items:
+        if crowded.isdisjoint(parts := _maps_of(item)):
+            fusion.items.append(item)
+            continue
+        kinds: dict[str | None, list[Group]] = {}
+        for part in parts:
+            kinds.setdefault(kind_of(part) if part in crowded else None, []).append(part)
+        for kind, alike in kinds.items():
+            while alike:
+                taken = _PARTS_IN_A_CROWD if len(alike) >= _PARTS_IN_A_CROWD else 1
+                bundle = Bundle(alike.pop(0))
+                for _ in range(taken - 1 if kind else len(alike)):
+                    bundle.take(alike.pop(0))
+                bundle.is_in_a_crowd = bool(kind)
+                fusion.items.append(bundle)

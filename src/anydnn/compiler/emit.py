@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
 from anydnn.compiler.description import Implementation
 from anydnn.compiler.fusion import BranchItem, CustomItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
+from anydnn.compiler.outlines import Outline
 from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.size import count, same
+from anydnn.expr.size import count
 from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
 from anydnn.kernels.custom import user_kernel
@@ -72,6 +74,18 @@ def _work(problem: Problem, selection: Selection) -> Work:
     return Work(*facts, (problem.dtype,) if isinstance(problem, AttentionProblem) else (), None)
 
 
+def _labels(group: Group) -> list[Label]:
+    return sorted(group.labels, key=lambda label: label.serial)
+
+
+@contextmanager
+def _blaming(group: Group) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{', '.join(map(str, _labels(group)[:3]))}: {error}") from None
+
+
 class Emitter:
     def __init__(self, fusion: Fusion, outputs: Iterable[Buffer]) -> None:
         self.settings = fusion.settings
@@ -82,7 +96,10 @@ class Emitter:
         self.tasks: dict[str, Task] = {}
         self.contents: dict[Buffer, str] = {}
         self._overridden: set[str] = set()
-        self._selections = Selections(self.settings.cache)
+        groups = (x for each in sequences(fusion) for x in each.items if isinstance(x, Group))
+        self._stores = {group: group.stores(self.needed) for group in groups}
+        self._outlines = {x: self._outline(x) for x, stores in self._stores.items() if stores}
+        self._selections = Selections(self._outlines.values(), self.settings.cache)
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
         steps: list[Step] = []
@@ -118,21 +135,18 @@ class Emitter:
         self.implementations[label.written] = Implementation("custom", op.outputs)
         return replace(user_kernel(op, item.buffers), nodes=(label.id,))
 
+    def _outline(self, group: Group) -> Outline:
+        with _blaming(group):
+            problem = group.problem(self._stores[group])
+        return Outline(problem, self.buffers.aliases, loose=group.is_in_a_crowd)
+
     def _kernels(self, group: Group) -> Sequence[Step]:
-        homes = group.region.homes
-        stores = {
-            value: Store(homes[value].buffer, homes[value].offset(member.at), member.element)
-            for value, member in group.members.items()
-            if homes[value].buffer in self.needed and not same(value.size, 0)
-        }
+        homes, stores = group.region.homes, self._stores[group]
         if not stores:
             return []
-        labels = sorted(group.labels, key=lambda label: label.serial)
-        try:
-            problem = group.problem(stores)
+        labels, problem = _labels(group), self._outlines[group].problem
+        with _blaming(group):
             selection = self._select(group, problem, stores)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"{', '.join(map(str, labels[:3]))}: {error}") from None
         layouts = tuple(homes[value].layout for value in stores)
         for label in (label.written for label in labels):
             # A node that spans several kernels is known by the first that is more than a map.
@@ -172,5 +186,5 @@ class Emitter:
         if key := problem.tuning_key():
             self.tasks.setdefault(key, Task(problem, site, override, self.buffers.nbytes))
             measured = settings.tuned(key)
-        choose = partial(select, problem, override=override, measured=measured)
-        return self._selections.get(problem, site, repr((override, measured)), choose)
+        choose = partial(select, override=override, measured=measured)
+        return self._selections.get(self._outlines[group], site, repr((override, measured)), choose)

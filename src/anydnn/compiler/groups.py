@@ -12,7 +12,7 @@ from anydnn.compiler.settings import Settings
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate, Symbol
 from anydnn.expr.scalar import Buffer, Scalar
-from anydnn.expr.size import Size, indices_of, same_shape
+from anydnn.expr.size import Size, indices_of, same, same_shape
 from anydnn.graph.compute import Elementwise
 from anydnn.graph.movement import (
     At,
@@ -73,9 +73,19 @@ class Group:
         self.sizes: set[Size] = set()
         self.checks_indices = False
         self.axes: tuple[Coordinate, ...] = ()
+        self.is_in_a_crowd = False
+        """Whether so many maps differ from it in sizes alone that it takes those as arguments."""
 
     def start(self, value: Value) -> None:
         self.add(value, self._span(value))
+
+    def stores(self, needed: Container[Buffer]) -> dict[Value, Store]:
+        homes = self.region.homes
+        return {
+            value: Store(homes[value].buffer, homes[value].offset(member.at), member.element)
+            for value, member in self.members.items()
+            if homes[value].buffer in needed and not same(value.size, 0)
+        }
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
         return problems.MapProblem(tuple(stores.values()), self.axes)

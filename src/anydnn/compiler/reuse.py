@@ -1,49 +1,22 @@
-"""Problems that differ only in their buffers share one selection: within a model, whose layers
-repeat, and from one process to the next, where writing kernels would be a third of the start-up."""
+"""Problems that share an outline share one selection: within a model, whose layers repeat, and from
+one process to the next, where writing kernels would be a third of the start-up."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+from anydnn.compiler.outlines import Outline, unknowns_of
 from anydnn.compiler.settings import Cache
-from anydnn.expr.index import Index, Polynomial
-from anydnn.expr.scalar import Buffer, Scalar, lookups, operands_first
+from anydnn.expr.index import Index, Substitution, substitute
+from anydnn.expr.scalar import Buffer, Scalar
 from anydnn.kernels.problems import Problem
 from anydnn.kernels.selector import Selection
 from anydnn.kernels.template import Site, Workspace
 from anydnn.program import Kernel, from_bytes, to_bytes
 from anydnn.tensor.dtype import DType
 from anydnn.tensor.layout import Layout
-
-
-def _outline(problem: Problem, site: Site) -> tuple[str | None, list[Buffer]]:
-    """The problem as text, with each buffer replaced by its number, and those buffers."""
-    buffers: dict[Buffer, int] = {}
-    numbers: dict[Scalar, int] = {}
-    steps: list[object] = []
-
-    def of(item: Any) -> Any:
-        if isinstance(item, Buffer):
-            number = buffers.setdefault(site.aliases.get(item, item), len(buffers))
-            return number, item.dtype
-        if isinstance(item, Scalar):
-            for x in () if item in numbers else operands_first([item]):
-                if numbers.setdefault(x, len(steps)) == len(steps):
-                    operands = [numbers[operand] for operand in x.operands]
-                    steps.append((x.kind, x.dtype, of(x.detail), of(x.indices), operands))
-            return numbers[item]
-        if isinstance(item, Polynomial):
-            return item.key
-        if is_dataclass(item):
-            return type(item).__name__, *(of(getattr(item, part.name)) for part in fields(item))
-        return tuple(map(of, item)) if isinstance(item, tuple) else item
-
-    text = repr((of(problem), site.wide, steps))
-    # An index that comes from data hides a buffer in an offset, so such a problem stands alone.
-    has_lookups = any(lookups(position) for x in numbers for position in x.indices)
-    return None if has_lookups else text, list(buffers)
 
 
 @dataclass
@@ -96,33 +69,47 @@ class _Pattern(NamedTuple):
         return Selection(self.template, ways, self.limits, self.verdicts)
 
 
+def _filled_in(selection: Selection, values: Substitution) -> Selection:
+    def kernel(k: Kernel) -> Kernel:
+        sizes = tuple(replace(x, size=substitute(x.size, values)) for x in k.sizes)
+        return replace(k, sizes=sizes, groups=substitute(k.groups, values))
+
+    return replace(selection, ways=[list(map(kernel, way)) for way in selection.ways])
+
+
 class Selections:
-    def __init__(self, cache: Cache | None) -> None:
+    def __init__(self, outlines: Iterable[Outline], cache: Cache | None) -> None:
+        """It needs all of a program's outlines, to tell which of their numbers differ."""
         self._cache = cache
         self._patterns: dict[str, _Pattern] = {}
+        alike: dict[str, list[Outline]] = {}
+        for outline in outlines:
+            alike.setdefault(outline.text, []).append(outline)
+        self._unknowns = {text: unknowns_of(same) for text, same in alike.items()}
 
     def get(
         self,
-        problem: Problem,
+        outline: Outline,
         site: Site,
         variant: str,
-        select: Callable[[Site], Selection],
+        select: Callable[[Problem, Site], Selection],
     ) -> Selection:
         """`variant` spells out whatever else the selection depends on."""
-        outline, buffers = _outline(problem, site)
-        if outline is None:
-            return select(site)
-        key = f"{variant} {outline}"
+        unknowns, buffers = self._unknowns[outline.text], list(outline.buffers)
+        known = (x.key if isinstance(x, Scalar) else x for x in outline.numbers)
+        numbers = [unknowns[n].key if n in unknowns else x for n, x in enumerate(known)]
+        key = f"{variant} {site.wide} {outline.text} {numbers}"
         if key not in self._patterns and self._cache and (saved := self._cache.get(key)):
             self._patterns[key] = _Pattern(*from_bytes(saved))
         if key in self._patterns:
-            return self._patterns[key].instance(buffers, site.workspace)
-        recording = _Recording(site.workspace, buffers)
-        selection = select(replace(site, workspace=recording))
-        notes = recording.buffers, recording.requests, recording.layouts
-        self._patterns[key] = _Pattern(
-            selection.template, selection.ways, selection.limits, selection.verdicts, *notes
-        )
-        if self._cache and not site.scope.values:
-            self._cache.put(key, to_bytes(tuple(self._patterns[key])))
-        return selection
+            selection = self._patterns[key].instance(buffers, site.workspace)
+        else:
+            recording = _Recording(site.workspace, buffers)
+            selection = select(outline.generalised(unknowns), replace(site, workspace=recording))
+            notes = recording.buffers, recording.requests, recording.layouts
+            self._patterns[key] = _Pattern(
+                selection.template, selection.ways, selection.limits, selection.verdicts, *notes
+            )
+            if self._cache and not site.scope.values:
+                self._cache.put(key, to_bytes(tuple(self._patterns[key])))
+        return _filled_in(selection, outline.values_of(unknowns)) if unknowns else selection

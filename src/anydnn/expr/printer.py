@@ -260,7 +260,7 @@ class Printer:
         return f"select({other}, {chosen}, convert_{c_type(mask_dtype(dtype), self.width)}({mask}))"
 
     def _check(self, x: Scalar, width: int) -> str:
-        (fault, code), result = x.detail, c_type(x.dtype, width)
+        fault, code, result = x.detail, self.scalar(x.operands[2]), c_type(x.dtype, width)
         given, extent = self.vector(x.operands[0], width), f"({result})({self.index(x.indices[0])})"
         wrapped = self._define(result, f"{given} < 0 ? {given} + {extent} : {given}")
         outside = f"convert_{c_type(_INT32, width)}(({wrapped} < 0) | ({wrapped} >= {extent}))"

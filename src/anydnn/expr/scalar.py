@@ -180,7 +180,8 @@ def check(
     x: Scalar, extent: Index, conditions: Iterable[Index], fault: Buffer, code: int
 ) -> Scalar:
     """Wraps a negative index. If it is still out of range, the fault word is set to `code`."""
-    return Scalar("check", x.dtype, [x, holds(conditions)], [extent], (fault, code))
+    operands = [x, holds(conditions), literal(code, np.dtype(np.int32))]
+    return Scalar("check", x.dtype, operands, [extent], fault)
 
 
 def redone(total: Scalar, term: Scalar, over: Sequence[index.Coordinate]) -> Scalar:

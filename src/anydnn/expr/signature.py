@@ -86,7 +86,10 @@ class Signature:
     def size(self, size: Index, role: Role = "value") -> str:
         if isinstance(size, int):
             return str(size) if size >= 0 else f"({size})"
-        return f"size{self.sizes.setdefault(SizeArgument(size, role), len(self.sizes))}"
+        return self.argument(SizeArgument(size, role))
+
+    def argument(self, argument: SizeArgument) -> str:
+        return f"size{self.sizes.setdefault(argument, len(self.sizes))}"
 
     def definitions(self) -> list[str]:
         """The macros PARAMETERS and ARGUMENTS, and a typed pointer for each buffer."""

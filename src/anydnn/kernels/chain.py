@@ -75,7 +75,7 @@ def chain(
                 f"buffers[{n}] = {pointer(b, b in link.written)}"
                 for n, b in enumerate(link.buffers)
             ),
-            *(f"sizes[{n}] = {size(x.size, x.role)}" for n, x in enumerate(link.sizes)),
+            *(f"sizes[{n}] = {builder.signature.argument(x)}" for n, x in enumerate(link.sizes)),
         ]
         cases.append(", ".join(assignments) + ";")
     calls = [_call(link, number) for number, link in enumerate(bodies.values())]

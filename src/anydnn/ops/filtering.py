@@ -11,6 +11,7 @@ from typing import NamedTuple
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute, movement
+from anydnn.graph.control import loop
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.primitive import primitive
 from anydnn.graph.trace import Trace
@@ -61,11 +62,18 @@ class Unique(NamedTuple):
 
 
 def _lexicographic_order(rows: Value) -> Value:
-    if same(rows.shape[1], 0):
-        return arange(rows.shape[0])
-    order = argsort(rows[:, -1])
-    for column in reversed(range(rows.shape[1] - 1)):
-        order = order[argsort(rows[:, column][order])]
+    """Stable sorts by each column in turn, from the last. A loop makes them one set of kernels."""
+    length, columns = rows.shape
+    if same(columns, 1):
+        return argsort(flatten(rows))
+    if same(columns, 0) or same(length, 0):
+        return arange(length)
+
+    def by_column(step: Value, order: Value) -> tuple[list[Value], list[Value]]:
+        keys = compute.Gather(0)(compute.Gather(1)(rows, columns - 1 - step), order)
+        return [compute.Gather(0)(order, argsort(keys))], []
+
+    (order,), _ = loop(columns, by_column, [arange(length)])
     return order
 
 

@@ -45,7 +45,8 @@ class Map(Template[MapProblem]):
             sizes = map(builder.signature.size, (starts[-1], walk.vectors, walk.width, run))
             cases.append(f"PART(compute{n}, {', '.join(sizes)})")
             starts.append(starts[-1] + ceil_divide(walk.vectors, threads * run))
-        builder.define(PARTS=bisecting("group", cases, starts), BACKWARDS=not site.on_cpu)
+        firsts = list(map(builder.signature.size, starts[:-1]))
+        builder.define(PARTS=bisecting("group", cases, firsts), BACKWARDS=not site.on_cpu)
         return [builder.kernel(self.name, ["portable/map.cl"], starts[-1], threads)]
 
 
