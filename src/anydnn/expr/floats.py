@@ -5,7 +5,9 @@ A float stands in an `Index` as the bits of its float64, which holds every narro
 
 from __future__ import annotations
 
+import math
 import struct
+from fractions import Fraction
 from functools import lru_cache
 
 import numpy as np
@@ -16,6 +18,7 @@ from anydnn.expr.index import Binary, Index, Substitution
 
 NOT_AN_INTEGER = -(2**63)
 """What "to_integer" makes of a NaN, and of a float beyond int64."""
+_FINEST_RATIO = 1 << 12
 
 
 def bits_of(number: float) -> int:
@@ -26,9 +29,39 @@ def number_of(bits: int) -> float:
     return float(struct.unpack("d", struct.pack("q", bits))[0])
 
 
+def intended(number: float) -> Fraction:
+    """The simple ratio that was rounded to this float32, so that 0.7 of 10 is 7 and not 6."""
+    simple = Fraction(number).limit_denominator(_FINEST_RATIO)
+    return simple if np.float32(simple) == np.float32(number) else Fraction(number)
+
+
+def is_unrounded(scale: float) -> bool:
+    return scale * _FINEST_RATIO % 1 == 0
+
+
+def _scaling(function: str, scale: float, size: int) -> int:
+    if not 0 < scale < math.inf:
+        return 0  # a guard refuses it
+    p, q = intended(scale).as_integer_ratio()
+    if function != "scaled":
+        return p if function == "numerator" else q
+    # The scale may have been rounded from a ratio too fine to be recognised. onnxruntime's product
+    # in float32 mostly undoes that, and where it falls short of a simple ratio's, that was meant.
+    product = calculate("multiply", "float32", bits_of(size), bits_of(scale))
+    rounded = 0 if is_unrounded(scale) else calculate("to_integer", "float32", product, 0)
+    return max(rounded, size * p // q)
+
+
 @lru_cache(maxsize=4096)
 def calculate(function: str, dtype: str, left: int, right: int) -> int:
-    """One of the scalar functions or a conversion, in `dtype`. A unary one ignores `right`."""
+    """One of the scalar functions or a conversion, in `dtype`. A unary one ignores `right`.
+
+    Of a scale, there are also its "numerator", its "denominator", and the size `right` "scaled".
+    """
+    if function in ("numerator", "denominator", "scaled"):
+        return _scaling(function, number_of(left), right)
+    if function == "from_bits":
+        return bits_of(struct.unpack("f", struct.pack("i", left))[0])
     if function == "to_integer":
         return int(number_of(left)) if abs(number_of(left)) < 2**63 else NOT_AN_INTEGER
     with np.errstate(all="ignore"):

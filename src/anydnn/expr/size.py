@@ -210,6 +210,18 @@ def maximum(a: Size, b: Size) -> Size:
     return a if _is_lesser(-a, -b) else b
 
 
+def unguarded(function: Callable[..., Index], *sizes: Size) -> Size:
+    """A function of indices on sizes. What it decides, such as a minimum, each run decides anew."""
+    result = function(*indices_of(sizes))
+    if isinstance(result, int):
+        return result
+    return next(size.scope for size in sizes if isinstance(size, SymbolicSize)).size(result)
+
+
+def one_if_equal(a: Size, b: Size) -> Size:
+    return 1 - unguarded(lambda gap: index.minimum(index.maximum(gap, -gap), 1), a - b)
+
+
 def ceil_divide(size: Size, divisor: Size) -> Size:
     return (size + divisor - 1) // divisor
 

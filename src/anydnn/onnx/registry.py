@@ -21,7 +21,7 @@ from anydnn.errors import Error, ModelError, UnsupportedError
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.items import STRING, Item, Narrow, numbers_of
-from anydnn.onnx.importing.parameters import as_sizes, on_host
+from anydnn.onnx.importing.parameters import as_scales, as_sizes, on_host
 from anydnn.onnx.reading.schemas import check_types
 from anydnn.tensor.dtype import DType, bool_, int64
 
@@ -41,6 +41,7 @@ _FORMS: dict[str, Callable[[Value], Any]] = {
     "Value": lambda value: value,
     "Array": on_host,
     "Sizes": as_sizes,
+    "Scales": as_scales,
     "Size": lambda value: _single(as_sizes(value)),
     **dict.fromkeys(("Ints", "Floats"), lambda value: on_host(value).ravel().tolist()),
     **dict.fromkeys(("int", "float", "bool"), lambda v: _single(on_host(v).ravel().tolist())),

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.expr import size as sizes
+from anydnn.expr import floats, size as sizes
 from anydnn.expr.size import Size, SymbolicSize
 from anydnn.graph import compute, movement
 from anydnn.graph.evaluate import evaluate_node
@@ -132,6 +132,17 @@ def present_contents(value: Value, weights: Mapping[str, Callable[[], Array]] = 
     except UnknownError:
         return None
     return _specialised(array, value.dtype) if array.dtype == object else array
+
+
+def float_bits(value: Value, weights: Mapping[str, Callable[[], Array]]) -> list[Size] | None:
+    """As `contents`, but with each float as the bits of its float64, which may be symbolic."""
+    try:
+        array = _worked_out(value, weights)
+        if array.dtype != object:
+            return [floats.bits_of(number) for number in array.flat]
+        return list(map(numbers.as_bits, array.flat))
+    except UnknownError:
+        return None
 
 
 def from_sizes(items: Sequence[Size]) -> Value:

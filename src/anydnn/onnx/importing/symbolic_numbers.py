@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -121,27 +122,22 @@ def _fits(fixed: Size, dtype: DType) -> bool:
     return -limit <= fixed <= limit
 
 
-def _calculated(function: str, dtype: DType, left: Size, right: Size = 0) -> Size:
-    result = floats.applied(function, dtype.name, index_of(left), index_of(right))
-    symbolic = next((side for side in (left, right) if isinstance(side, SymbolicSize)), None)
-    if symbolic is None:
-        assert isinstance(result, int)
-        return result
-    return _bounded(symbolic.scope.size(result))
+def calculated(function: str, dtype: DType, left: Size, right: Size = 0) -> Size:
+    return _bounded(sizes.unguarded(partial(floats.applied, function, dtype.name), left, right))
 
 
-def _bits(x: Number) -> Size:
+def as_bits(x: Number) -> Size:
     if isinstance(x, Rounded):
         return x.bits
-    scaled = _calculated("from_integer", dtypes.float64, x)
-    return _calculated("divide", dtypes.float64, scaled, floats.bits_of(_ONE))
+    scaled = calculated("from_integer", dtypes.float64, x)
+    return calculated("divide", dtypes.float64, scaled, floats.bits_of(_ONE))
 
 
 def _truncated(x: Number) -> Size | None:
     """None for a float that no int64 holds."""
     if not isinstance(x, Rounded):
         return _toward_zero(x, _ONE)
-    size = _calculated("to_integer", dtypes.float64, x.bits)
+    size = calculated("to_integer", dtypes.float64, x.bits)
     if isinstance(size, SymbolicSize) and size >= 0:
         return size.scope.size(index.maximum(size.expression, 0))  # a bound for the simplifier
     return None if size == floats.NOT_AN_INTEGER else size
@@ -153,7 +149,7 @@ def _on_floats(function: str, dtype: DType, *operands: Number) -> Number:
         fixed: Size | None = _ON_FIXED_POINT[function](*operands)
         if fixed is not None and (is_predicate or _fits(fixed, dtype)):
             return fixed
-    result = _calculated(function, dtype, *map(_bits, operands))
+    result = calculated(function, dtype, *map(as_bits, operands))
     if is_predicate:
         return bool(result)
     if function in _ROUNDINGS:
@@ -182,10 +178,10 @@ def cast(source: DType, target: DType, x: Any) -> Number:
         if not dtypes.is_float(target):
             return _wrapped(x, target)
         is_exact = _fits(x * _ONE, target)
-        return x * _ONE if is_exact else Rounded(_calculated("from_integer", target, x))
+        return x * _ONE if is_exact else Rounded(calculated("from_integer", target, x))
     if dtypes.is_float(target):
         is_exact = not isinstance(x, Rounded) and _fits(x, target)
-        return x if is_exact else Rounded(_calculated("convert", target, _bits(x)))
+        return x if is_exact else Rounded(calculated("convert", target, as_bits(x)))
     size = _truncated(x)
     if size is None or not int(np.iinfo(target).min) <= size <= int(np.iinfo(target).max):
         raise UnknownError

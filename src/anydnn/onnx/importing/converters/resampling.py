@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import math
-from fractions import Fraction
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from anydnn import ops
 from anydnn.errors import ModelError, ShapeError
-from anydnn.expr import size as sizes_
-from anydnn.expr.size import Size, count, same
+from anydnn.expr import floats, index
+from anydnn.expr.size import Size, SymbolicSize, count, one_if_equal, present, same, unguarded
 from anydnn.graph import compute
 from anydnn.graph.compute import widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.converters.spatial import conv_geometry
-from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_sizes, on_host
+from anydnn.onnx.importing.parameters import Ints, Scales, Sizes, as_scales, as_sizes, on_host
+from anydnn.onnx.importing.symbolic_numbers import calculated
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops import spatial
 from anydnn.ops.channels import per_channel
-from anydnn.ops.resampling import Sources, check_mode, filter_along, nearest_along, sample_terms
+from anydnn.ops.resampling import (
+    Rounding,
+    Sources,
+    check_mode,
+    filter_along,
+    nearest_along,
+    sample_terms,
+)
 from anydnn.ops.shapes import along, normalize_axes
 from anydnn.tensor import dtype as dtypes
 
@@ -30,13 +36,6 @@ Ratio = tuple[Size, Size]
 
 _ROUNDINGS = {name: name for name in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")}
 _MODES = {"bilinear": "linear", "bicubic": "cubic"}
-_FINEST_RATIO = 1 << 12
-
-
-def _intended(number: float) -> Fraction:
-    """The simple ratio that was rounded to this float32, so that 0.7 of 10 is 7 and not 6."""
-    simple = Fraction(number).limit_denominator(_FINEST_RATIO)
-    return simple if np.float32(simple) == np.float32(number) else Fraction(number)
 
 
 def _sources(transformation: str, old: Size, new: Size, scale: Ratio) -> Sources:
@@ -45,7 +44,7 @@ def _sources(transformation: str, old: Size, new: Size, scale: Ratio) -> Sources
         case "half_pixel":
             return Sources(new, 2 * q, q - p, 2 * p)
         case "pytorch_half_pixel":
-            return Sources(new, 2 * q, q - p if new > 1 else 0, 2 * p)
+            return Sources(new, 2 * q, (q - p) * unguarded(index.one_if_positive, new - 1), 2 * p)
         case "half_pixel_symmetric":
             return Sources(new, 2 * q, (old - 1) * p - (new - 1) * q, 2 * p)
         case "tf_half_pixel_for_nn":
@@ -53,36 +52,54 @@ def _sources(transformation: str, old: Size, new: Size, scale: Ratio) -> Sources
         case "asymmetric":
             return Sources(new, q, 0, p)
         case "align_corners":
-            return Sources(new, old - 1, 0, sizes_.maximum(new - 1, 1))
+            return Sources(new, old - 1, 0, unguarded(index.maximum, new - 1, 1))
     raise ModelError(f"the coordinate_transformation_mode {transformation!r} is unknown")
 
 
 def _cropping_sources(old: Size, new: Size, start: float, end: float) -> Sources:
-    unit = math.lcm(_intended(start).denominator, _intended(end).denominator)
-    low, high = (int(_intended(side) * unit) * (old - 1) for side in (start, end))
+    unit = math.lcm(floats.intended(start).denominator, floats.intended(end).denominator)
+    low, high = (int(floats.intended(side) * unit) * (old - 1) for side in (start, end))
     if new > 1:
         return Sources(new, high - low, low * (new - 1), unit * (new - 1))
     return Sources(new, 0, low + high, 2 * unit)
 
 
-def _scaled(old: Size, scale: float) -> tuple[Size, Ratio]:
-    p, q = _intended(scale).as_integer_ratio()
-    if scale * _FINEST_RATIO % 1 == 0:
+def _scaled(old: Size, scale: float | SymbolicSize) -> tuple[Size, Ratio]:
+    if not isinstance(scale, SymbolicSize) and floats.is_unrounded(scale):
+        p, q = scale.as_integer_ratio()
         return old * p // q, (p, q)
-    # The scale was rounded, maybe from a ratio too fine to be recognised. onnxruntime's product in
-    # float32 mostly undoes that, and where it falls short of a simple ratio's, that one was meant.
-    (product,) = as_sizes(as_value(old).astype(dtypes.float32) * scale)
-    return sizes_.maximum(product, old * p // q), (p, q)
+    bits = _bits(scale)
+
+    def part(function: str, least: int, size: Size = 0) -> Size:
+        return unguarded(index.maximum, calculated(function, dtypes.float32, bits, size), least)
+
+    return part("scaled", 0, old), (part("numerator", 1), part("denominator", 1))
 
 
-def _targets(old: Sizes, scales: Floats, sizes: Sizes, policy: str) -> list[tuple[Size, Ratio]]:
+def _bits(scale: float | SymbolicSize) -> Size:
+    return scale if isinstance(scale, SymbolicSize) else floats.bits_of(scale)
+
+
+def _with_ones_fixed(scales: Scales, axes: Sequence[int], rank: int) -> Scales:
+    """A scale of 1 for the batch or the channels is taken to stay so. Any other may change."""
+    one = floats.bits_of(1)
+    is_one = {axis: present(_bits(x)) == one for axis, x in zip(axes, scales, strict=False)}
+    outer = (0, 1 if is_one.get(1, True) else rank - 1) if rank > 2 else ()
+    return [
+        1.0 if axis in outer and is_one[axis] and _bits(scale) == one else scale
+        for axis, scale in zip(axes, scales, strict=False)
+    ] + list(scales[len(axes) :])
+
+
+def _targets(old: Sizes, scales: Scales, sizes: Sizes, policy: str) -> list[tuple[Size, Ratio]]:
     """Each resized axis's new size and scale."""
+    shown = [floats.number_of(present(_bits(scale))) for scale in scales]
     if bool(scales) == bool(sizes) or len(scales or sizes) != len(old):
         raise ModelError(
-            f"it needs {len(old)} scales or else as many sizes, got {scales} and {sizes}"
+            f"it needs {len(old)} scales or else as many sizes, got {shown} and {sizes}"
         )
-    if not all(0 < scale < math.inf for scale in scales):
-        raise ShapeError(f"the scales {scales} must be positive")
+    if not all(0 < _bits(scale) < floats.bits_of(math.inf) for scale in scales):
+        raise ShapeError(f"the scales {shown} must be positive")
     if scales:
         return list(map(_scaled, old, scales))
     direction = choose(
@@ -101,7 +118,7 @@ def _targets(old: Sizes, scales: Floats, sizes: Sizes, policy: str) -> list[tupl
 def resize(
     x: Value,
     roi: Value | None = None,
-    scales: Floats | None = None,
+    scales: Scales | None = None,
     sizes: Sizes | None = None,
     *,
     antialias: int = 0,
@@ -119,7 +136,7 @@ def resize(
     transformation = coordinate_transformation_mode
     rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
     if opset < 11 and roi is not None:  # the second input was the scales then
-        transformation, scales = "asymmetric", on_host(roi).tolist()
+        transformation, scales = "asymmetric", as_scales(roi)
     elif opset < 11:
         transformation = "asymmetric"
     chosen = normalize_axes(axes or None, x.ndim)
@@ -128,15 +145,23 @@ def resize(
         on_host(roi).reshape(2, len(chosen)).T.tolist() if is_crop and roi is not None else None
     )
     olds = [x.shape[axis] for axis in chosen]
-    targets = _targets(olds, scales or [], sizes or [], keep_aspect_ratio_policy)
-    if scales and not is_crop and [new for new, _ in targets] == olds:
-        return x  # whatever the scales, as in onnxruntime and PyTorch
+    scales = _with_ones_fixed(scales or [], chosen, x.ndim)
+    targets = _targets(olds, scales, sizes or [], keep_aspect_ratio_policy)
+    news, may_change = [new for new, _ in targets], any(isinstance(s, SymbolicSize) for s in scales)
+    # Whatever the scales, such an image is copied, as in onnxruntime and PyTorch.
+    if scales and not (is_crop or may_change) and news == olds:
+        return x
+    is_copied = count(map(one_if_equal, news, olds)) if may_change and not is_crop else 0
     y, is_inside = x if mode == "nearest" else widen(x), ops.full((), True)
     for number, (axis, old, (new, (p, q))) in enumerate(zip(chosen, olds, targets, strict=True)):
         start, end = region[number] if region else (0, 1)
         # A filter would read an unchanged axis's neighbours, even other samples, at weight zero.
-        if (same(p, q) if mode == "nearest" else p == q) and (start, end) == (0, 1):
+        is_whole = (start, end) == (0, 1)
+        if is_whole and (same(p, q) if mode == "nearest" or may_change else p == q):
             continue
+        is_kept = unguarded(index.maximum, is_copied, one_if_equal(p, q)) * (
+            may_change and is_whole
+        )
         if is_crop:
             sources = _cropping_sources(old, new, start, end)
             places = along(sources.numerators(), axis, x.ndim)
@@ -144,18 +169,27 @@ def resize(
         else:
             sources = _sources(transformation, old, new, (p, q))
         if mode == "nearest":
-            y = nearest_along(
-                y, axis, sources, rounding if opset >= 11 else "floor" if p >= q else "ceil"
+            blended = (
+                n + is_kept * (own - n) for n, own in zip(sources[1:], (1, 0, 1), strict=True)
             )
-        else:
-            stretch = (q, p) if antialias and p < q else (1, 1)
-            y = filter_along(y, axis, sources, mode, cubic_coeff_a, stretch, bool(exclude_outside))
+            rule: Rounding = rounding if opset >= 11 else "floor" if p >= q else "ceil"
+            y = nearest_along(y, axis, Sources(new, *blended), rule)
+            continue
+        stretch = (q, p) if antialias and p < q else (1, 1)
+        filtered = filter_along(
+            y, axis, sources, mode, cubic_coeff_a, stretch, bool(exclude_outside)
+        )
+        if not same(is_kept, 0):
+            filtered = ops.where(
+                as_value(is_kept) > 0, compute.Gather(axis)(y, ops.arange(new)), filtered
+            )
+        y = filtered
     y = ops.where(is_inside, y, extrapolation_value) if is_crop else y
     return (y if dtypes.is_float(x.dtype) or mode == "nearest" else ops.round(y)).astype(x.dtype)
 
 
 @converts("Upsample")
-def upsample(x: Value, scales: Floats, *, mode: str = "nearest") -> Value:
+def upsample(x: Value, scales: Scales, *, mode: str = "nearest") -> Value:
     return resize(x, None, scales, mode=mode, opset=10)
 
 

@@ -8,14 +8,15 @@ import numpy as np
 
 from anydnn import ops
 from anydnn.errors import ModelError, ShapeError
-from anydnn.expr import size as sizes
-from anydnn.expr.size import Size, count, same
+from anydnn.expr import index, size as sizes
+from anydnn.expr.size import Size, count, one_if_equal, present, same, unguarded
 from anydnn.graph import movement
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.graph.operators import slice_axis
+from anydnn.graph.trace import Trace
 from anydnn.onnx.importing.folding import contents, from_sizes
 from anydnn.onnx.importing.items import Item, Tensor, numbers_of, tensor_of, typed_as, values_of
-from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_sizes
+from anydnn.onnx.importing.parameters import Floats, Ints, Sizes, as_sizes, read_signed
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops.shapes import normalize_axes
@@ -23,6 +24,8 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
 _UNBOUNDED = 1 << 62
+# A smaller bound is a shift or a few channels, and a greater one is an exporter's "to the end".
+_LEAST_LIMIT, _LEAST_SENTINEL = 8, 1 << 20
 _GREATEST_INTEGERS = 2**31 - 1, 2**63 - 1
 
 
@@ -165,14 +168,63 @@ def split_(
     return tuple(split_into(x, split, axis))
 
 
+def _bounds(starts: Value | Ints, ends: Value | Ints) -> tuple[Sizes, Sizes, bool]:
+    """As sizes, and whether any comes from data. The host waits once for both."""
+    readers = Trace.current().weight_readers
+    unknown = [x for x in (starts, ends) if isinstance(x, Value) and contents(x, readers) is None]
+    read = read_signed(ops.concatenate([ops.flatten(x) for x in unknown])) if unknown else []
+
+    def sizes_of(given: Value | Ints) -> Sizes:
+        if any(given is x for x in unknown):
+            return [read.pop(0) for _ in range(given.size)]  # type: ignore[union-attr]
+        return as_sizes(given) if isinstance(given, Value) else list(given)
+
+    return sizes_of(starts), sizes_of(ends), bool(unknown)
+
+
+def _may_be_clamped(bound: Size, size: Size) -> bool:
+    """Otherwise a guard says that it never is, which keeps the sizes after it simple."""
+    if isinstance(bound, int):
+        is_limit = abs(bound) >= _LEAST_LIMIT or abs(bound) > present(size)
+        return is_limit and abs(bound) < _LEAST_SENTINEL and not isinstance(size, int)
+    return abs(present(bound)) > present(size)
+
+
+def _clamped_in_each_run(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
+    size = x.shape[axis]
+    last = size if step > 0 else size - 1
+
+    def clamp(bound: Size, first: int) -> Size:
+        if isinstance(bound, int) and abs(bound) >= _UNBOUNDED:
+            return last if bound > 0 else unguarded(index.minimum, first, last)
+        wrapped = bound + size * unguarded(index.one_if_positive, -bound)
+        return unguarded(index.minimum, unguarded(index.maximum, wrapped, first), last)
+
+    start, stop = clamp(start, 0), clamp(end, 0 if step > 0 else -1)
+    if step < 0:
+        stop -= (stop + 1) * sum(one_if_equal(end, greatest) for greatest in _GREATEST_INTEGERS)
+    length = sizes.ceil_divide(stop - start if step > 0 else start - stop, abs(step))
+    return movement.narrow(x, axis, start, unguarded(index.maximum, length, 0), step)
+
+
 @converts("Slice", moves=True)
 def slice_(
-    x: Value, starts: Sizes, ends: Sizes, axes: Ints | None = None, steps: Ints | None = None
+    x: Value,
+    starts: Value | Ints,
+    ends: Value | Ints,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
 ) -> Value:
-    chosen = normalize_axes(range(len(starts)) if axes is None else axes, x.ndim)
+    firsts, lasts, is_from_data = _bounds(starts, ends)
+    chosen = normalize_axes(range(len(firsts)) if axes is None else axes, x.ndim)
     for axis, start, end, step in zip(
-        chosen, starts, ends, steps or [1] * len(starts), strict=True
+        chosen, firsts, lasts, steps or [1] * len(firsts), strict=True
     ):
+        size = x.shape[axis]
+        is_read = is_from_data and not (isinstance(start, int) and isinstance(end, int))
+        if step and (is_read or _may_be_clamped(start, size) or _may_be_clamped(end, size)):
+            x = _clamped_in_each_run(x, axis, start, end, step)
+            continue
         if step < 0 and start < -x.shape[axis]:
             start = 0  # Python would give nothing here
         is_open = isinstance(end, int) and (end if step > 0 else -end) >= _UNBOUNDED

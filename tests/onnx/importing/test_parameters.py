@@ -1,0 +1,96 @@
+"""Scales, bounds and sequences that change from run to run make no new programs."""
+
+import numpy as np
+import pytest
+
+import anydnn
+from tests.support.onnx_helpers import assert_same, ints, normal, onnxruntime_session, parse
+
+
+def programs_for(proto, feeds, device, tolerance=1e-5):
+    model, session = anydnn.load(proto, device=device), onnxruntime_session(proto)
+    for feed in feeds:
+        for mine, theirs in zip(model.run(feed).values(), session.run(None, feed), strict=True):
+            lists = (x if isinstance(theirs, list) else [x] for x in (mine, theirs))
+            assert_same(*lists, tolerance)
+    return model.stats.compilations
+
+
+SCALES = [(2, 2), (1.5, 3), (0.7, 0.7), (1, 2), (1.01, 1.01), (2.3, 1), (1, 1), (0.1, 0.5)]
+SCALES += [(1.2345678, 0.7654321), (4, 0.25), (0.05, 1.7)]
+
+
+def resizing(attributes, opset=21):
+    inputs = "x, , scales" if opset > 10 else "x, scales"
+    body = f"y = Resize <{attributes}> ({inputs})"
+    return parse(
+        f"g (float[1, 2, 10, 12] x, float[4] scales) => (float[1, 2, h, w] y) {{ {body} }}", opset
+    )
+
+
+def scaled_by(*scales):
+    return {"x": normal(1, 2, 10, 12), "scales": np.array([1, 1, *scales], np.float32)}
+
+
+@pytest.mark.parametrize(
+    ("mode", "transformation"),
+    [
+        ("nearest", "asymmetric"),
+        ("linear", "half_pixel"),
+        ("linear", "align_corners"),
+        ("cubic", "pytorch_half_pixel"),
+    ],
+)
+def test_one_program_serves_every_scale(device, mode, transformation):
+    proto = resizing(f'mode = "{mode}", coordinate_transformation_mode = "{transformation}"')
+    assert programs_for(proto, [scaled_by(*pair) for pair in SCALES], device, 1e-4) == 1
+
+
+@pytest.mark.parametrize(("attributes", "opset"), [("antialias = 1, ", 21), ("", 10)])
+def test_other_forms_of_resize_need_a_few_programs(device, attributes, opset):
+    feeds = [scaled_by(s, s) for s in (2, 0.5, 1.5, 0.25, 3, 0.75, 1, 2.5, 0.6, 1.25)]
+    assert programs_for(resizing(attributes + 'mode = "linear"', opset), feeds, device, 1e-4) <= 2
+
+
+def test_a_scale_that_changes_to_one_reads_no_neighbours(device):
+    model = anydnn.load(resizing('mode = "cubic"'), device=device)
+    model.run(feed := scaled_by(2, 2))
+    feed = scaled_by(1, 2)
+    feed["x"][0, 0, 4, 4] = np.nan
+    assert np.isnan(model.run(feed)["y"]).any((0, 1, 3)).tolist() == [n == 4 for n in range(10)]
+
+
+@pytest.mark.parametrize("scale", [0, -1, np.nan, np.inf])
+def test_a_scale_that_changes_to_a_bad_one_is_refused(device, scale):
+    model = anydnn.load(resizing('mode = "nearest"'), device=device)
+    model.run(scaled_by(2, 2))
+    with pytest.raises(anydnn.ShapeError, match="must be positive"):
+        model.run(scaled_by(scale, 2))
+
+
+def test_scales_made_from_shapes_make_no_programs(device):
+    proto = parse("""g (float[1, 1, n] x, float[1, 1, m] like) => (float[1, 1, k] y) {
+        old = Shape(x) new = Shape(like) a = Cast <to = 1> (new) b = Cast <to = 1> (old)
+        scales = Div(a, b) y = Resize <mode = "linear"> (x, , scales) }""")
+    pairs = [(4, 8), (5, 7), (6, 13), (9, 3), (7, 7), (11, 23), (3, 10), (12, 5), (10, 7), (8, 9)]
+    feeds = [{"x": normal(1, 1, n), "like": normal(1, 1, m)} for n, m in pairs]
+    assert programs_for(proto, feeds, device) == 2
+
+
+@pytest.mark.parametrize("step", [1, 2, -1, -3])
+def test_one_program_serves_every_bound_of_a_slice(device, step):
+    graph = """g (float[3, 7] x, int64[1] starts, int64[1] ends) => (float[3, n] y) {
+        part = Slice(x, starts, ends, axes, steps) y = Neg(part) }"""
+    bounds = [1, 5, 0, -1, -4, 6, 7, 8, 100, -7, -8, -100, 2**31 - 1, 2**63 - 1, -(2**63)]
+    feeds = [
+        {"x": normal(3, 7), "starts": ints(a), "ends": ints(b)} for a in bounds for b in bounds
+    ]
+    assert programs_for(parse(graph, axes=ints(1), steps=ints(step)), feeds, device) == 1
+
+
+@pytest.mark.parametrize("lengths", [(3, 5, 30, 12, 1), (30, 20, 5, 12, 1)])
+@pytest.mark.parametrize(("start", "end"), [(0, 12), (-12, 2**63 - 1), (12, 2**31 - 1), (0, -12)])
+def test_a_length_on_either_side_of_a_bound_makes_no_program(device, start, end, lengths):
+    graph = "g (float[n, 2] x) => (float[m, 2] y) { part = Slice(x, starts, ends) y = Neg(part) }"
+    feeds = [{"x": normal(n, 2)} for n in lengths]
+    assert programs_for(parse(graph, starts=ints(start), ends=ints(end)), feeds, device) == 2
