@@ -144,6 +144,35 @@ def test_weights_that_are_needed_elsewhere_are_stored(device):
     case.check(device=device)
 
 
+def highest(x):
+    return (np if isinstance(x, np.ndarray) else ops).max(x, -1, keepdims=True)
+
+
+CHAINS = {
+    "three layers": lambda s, a, b, c, d: s(s(s(a @ b) @ c) @ d),
+    "five layers": lambda s, a, b, c, d: s(s(s(s(s(a @ b) @ c) @ d) @ b) @ c),
+    "two end in one product": lambda s, a, b, c, d: s(a @ b) @ s(c @ d),
+    "one product ends two": lambda s, a, b, c, d: (
+        (p := s(a @ b)) @ c + (q := s(c @ d)) @ a + p.T @ q
+    ),
+    "one gives the values": lambda s, a, b, c, d: s(a @ b) @ (s(c @ d) @ a),
+    "each needs the other's maximum": lambda s, a, b, c, d: (
+        s(a @ b) @ (a * highest(c @ d)) + s(c @ d) @ (b * highest(a @ b))
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_softmaxes_that_share_products(device, name):
+    def softmax(x):
+        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
+
+    case, arrays = Case(), [noise(32, 32, seed=seed) / 2 for seed in range(4)]
+    wanted = CHAINS[name](softmax, *(x.astype(float) for x in arrays))
+    case.expect(CHAINS[name](ops.softmax, *map(case.input, arrays)), wanted)
+    case.check(device=device)
+
+
 def test_q_k_and_v_come_from_one_product(device):
     case, x = Case(), noise(2, 20, 32)
     value, heads, arrays = case.input(x), [], []

@@ -53,9 +53,7 @@ def _rows_with_any(match: Match, flags: Value, shape: Shape) -> Value:
 
 def fuse_attention(graph: Graph, settings: Settings) -> Graph:
     owners = {
-        node: attention
-        for attention in matches_in(graph, settings)
-        for node in (*attention.exits, *(x.node for x in attention.products))
+        node: attention for attention in matches_in(graph, settings) for node in attention.rewritten
     }
     if not owners:
         return graph

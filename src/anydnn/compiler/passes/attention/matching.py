@@ -90,6 +90,10 @@ class Match:
     zeroes_nan_rows: bool = False
     forward: Node | None = None
 
+    @property
+    def rewritten(self) -> list[Node]:
+        return [*self.exits, *(x.node for x in self.products)]
+
     def match(self, users: Users, behind: Behind) -> None:
         self._spread(_gathered(self.maximum.operands, behind), users)
         self._spread(_gathered([*self.products, *self.scores], behind), users)
@@ -194,29 +198,43 @@ def _is_nan_test(condition: Value, x: Value) -> bool:
     return _is(condition, "not_equal") and all(operand is x for operand in condition.operands)
 
 
+def _waits_for_itself(attention: Match, found: Sequence[Match], places: Mapping[Node, int]) -> bool:
+    """Once fused, a maximum comes with the forward product, and so after all that this reads."""
+    first, fused = places[attention.maximum], {x.maximum: x for x in found}
+    for other in reversed(found):
+        if other.forward and places[other.forward] > first:
+            first = places[other.maximum]
+
+    def needs(node: Node) -> Sequence[Value]:
+        if node is attention.maximum or places[node] < first:
+            return ()
+        return fused[node].forward_needs() if node in fused else node.operands
+
+    return attention.maximum in in_order(attention.forward_needs(), needs)
+
+
 def matches_in(graph: Graph, settings: Settings) -> list[Match]:
     nodes = graph.nodes()
     maxima = [node for node in nodes if node.operands and _reduces_rows(node, "maximum")]
     if not maxima:
         return []
     users, known, behind = users_of(graph), known_before_the_run(graph), _products_behind(nodes)
-    places, found = {node: place for place, node in enumerate(nodes)}, []
+    places = {node: place for place, node in enumerate(nodes)}
+    found: list[Match] = []
+    taken: set[Node] = set()
     for maximum in maxima:
         attention = Match(maximum)
         try:
             attention.match(users, behind)
         except _MismatchError:
             continue
-        first = places[maximum]
-        earlier = in_order(
-            attention.forward_needs(),
-            lambda n, first=first: n.operands if places[n] > first else (),  # type: ignore[misc]
-        )
-        is_fixed = known.intersection(attention.products)
+        # A product that ends one attention has to be stored, and so cannot begin or end another.
         if (
-            maximum not in earlier
-            and not is_fixed
+            taken.isdisjoint(attention.rewritten)
+            and known.isdisjoint(attention.products)
             and has_enough_rows(attention.shape[1], settings)
+            and not _waits_for_itself(attention, found, places)
         ):
             found.append(attention)
+            taken.update(attention.rewritten)
     return found
