@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
@@ -60,6 +61,8 @@ class WeightStore:
         """Grows with every change to any weight."""
         self.constants: dict[str, Array] = {}
         """Large tensors that recipes name, and that never change."""
+        self.serials = itertools.count(1)
+        """For owners' names. None is used twice: copies of a removed variable may live on."""
         self.lock = threading.RLock()
         self._repairs: list[Callable[[], object]] = []
         """For changes that were begun and have not ended, the innermost last."""

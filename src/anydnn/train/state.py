@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -14,8 +13,6 @@ from anydnn.runtime import Device, DeviceArray
 from anydnn.tensor.dtype import Array, computed_as
 from anydnn.tensor.layout import Layout
 
-_serials = itertools.count(1)
-
 
 class State:
     """A key names a variable in checkpoints. In the store, a prefix keeps Trainers apart."""
@@ -24,7 +21,7 @@ class State:
         self.store = store
         self.names: dict[str, str] = {}
         """By key."""
-        self._prefix = f"trainer {next(_serials)}/"
+        self._prefix = f"trainer {next(store.serials)}/"
 
     def __del__(self) -> None:
         for name in self.names.values():
