@@ -29,14 +29,25 @@ def test_inceptions_concatenations_launch_no_kernel(planned, name, portable):
     types = {node["id"]: node["type"] for node in model.describe()}
     assert list(types.values()).count("Concat") >= 9
     writers = {}
+
+    def sources(kernel):
+        return [writers[buffer] for buffer in kernel["reads"] if buffer in writers]
+
+    def is_bare_product(kernel):
+        return kernel["kernel"] == "gemm_cpu" and {types[x] for x in kernel["nodes"]} == {"Conv"}
+
     for kernel in model.plan()["kernels"]:
         inside = {types.get(node) for node in kernel["nodes"]}
         assert "Concat" not in inside or inside & {"Conv", "MaxPool", "AveragePool"}
         if kernel["kernel"] == "map" and "Concat" in inside:
-            # Only as the last step of Winograd's form, which reads nothing but bare products.
-            sources = [writers[buffer] for buffer in kernel["reads"] if buffer in writers]
-            assert sources and all(source == ("gemm_cpu", {"Conv"}) for source in sources)
-        writers |= dict.fromkeys(kernel["writes"], (kernel["kernel"], inside))
+            # Only as the last step of Winograd's form. It reads the bare products and, to redo
+            # outputs that are not finite, what the input's transform read.
+            products = list(filter(is_bare_product, sources(kernel)))
+            transforms = [x for gemm in products for x in sources(gemm)]
+            allowed = [*products, *(x for transform in transforms for x in sources(transform))]
+            assert products and all(x["kernel"] == "map" for x in transforms)
+            assert all(x in allowed for x in sources(kernel))
+        writers |= dict.fromkeys(kernel["writes"], kernel)
 
 
 @pytest.mark.parametrize("portable", [False, True])

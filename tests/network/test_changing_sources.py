@@ -18,6 +18,7 @@ GRAPH = """g (float[n, 90] x) => (float[n, 300] y) {
     h = MatMul(x, w)  v = DequantizeLinear(codes, scale)  y = MatMul(h, v)
 }"""
 EXPECTED = X @ WEIGHTS @ (CODES / np.float32(64))
+CHANGED = "data has changed since the model was loaded"
 
 
 def layers(weights=WEIGHTS, codes=CODES):
@@ -73,17 +74,21 @@ def test_other_bytes_are_never_taken_for_the_weights(files, change, has_run, dev
     if has_run:
         model(X[:2])
     SPOILING[change](*files)
-    if has_run:
-        assert_same([model(X[:2])], [EXPECTED[:2]], 1e-4)
     uses = [
-        lambda: model(X),
         lambda: model.read("w"),
         lambda: np.array(model.weights["w"]),
         lambda: model.save(tmp_path / "saved.onnx"),
         lambda: train(model),
     ]
-    for use in uses:
-        with pytest.raises(anydnn.ModelError, match="data has changed since the model was loaded"):
+    if has_run:
+        assert_same([model(X[:2])], [EXPECTED[:2]], 1e-4)
+        # Another shape reads the file only if its kernels want the weights in another layout.
+        try:
+            assert_same([model(X)], [EXPECTED], 1e-4)
+        except anydnn.ModelError as error:
+            assert CHANGED in str(error)
+    for use in uses if has_run else [lambda: model(X), *uses]:
+        with pytest.raises(anydnn.ModelError, match=CHANGED):
             use()
     assert not any(path.is_file() for path in tmp_path.iterdir())
 

@@ -240,6 +240,7 @@ def test_a_trainer_takes_its_arena_with_it(device):
         names = set(model.store.names) - set(model.weights)
         own = {model.store.resident(name, device).handle for name in names if "trainer" in name}
         assert own.isdisjoint(model.store.resident(name, device).handle for name in model.weights)
+        gc.collect()  # What other tests have left counts too.
         during = device.allocated_bytes
         del trainer
         gc.collect()

@@ -89,7 +89,8 @@ def test_a_value_that_16_bits_spoil_is_found(device, monkeypatch, move):
         check(recipe, device)
 
 
-def test_a_nan_that_spreads_is_found(device, monkeypatch):
+def test_a_nan_that_spreads_is_found(monkeypatch):
+    device = anydnn.runtime.select_device("cpu")  # Its form gives this convolution a spare tap.
     recipe = Recipe((3, 1, 64), (("plain_convolution", 1),), is_spoilt=True)
     assert check(recipe, device)
     monkeypatch.setattr(Blanked, "conditions", lambda *_: ())

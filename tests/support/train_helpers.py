@@ -27,12 +27,12 @@ def perceptron(batch="N", end="Identity(z)", **weights):
     return parse(graph, **weights)
 
 
-def convnet(batch="N"):
+def convnet(batch="N", activation="Relu"):
     noise = draws(1)
     graph = f"""g (float[{batch}, 3, 6, 5] x) => (float[{batch}, 3] y) {{
         c = Conv<pads = [1, 1, 1, 1]>(x, w)
         n = BatchNormalization<momentum = 0.8>(c, scale, shift, mean, variance)
-        r = Relu(n)  p = GlobalAveragePool(r)  f = Flatten(p)
+        r = {activation}(n)  p = GlobalAveragePool(r)  f = Flatten(p)
         y = Gemm<transB = 1>(f, head, bias)
     }}"""
     norm = {name: noise(4) for name in ("scale", "shift", "mean")} | {"variance": 1 + noise(4) ** 2}

@@ -70,4 +70,5 @@ def test_a_library_that_does_not_know_the_launcher_is_named(text):
         text=True,
     )
     cause = done.stderr.splitlines()[-1]
-    assert "UnsupportedError" in cause and text.split()[0] in cause and "MPICH" in cause
+    assert "UnsupportedError" in cause and text.split()[0] in cause
+    assert "MPICH" in cause or "Open MPI v" in cause

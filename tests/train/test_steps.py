@@ -178,14 +178,17 @@ def test_one_sample_of_one_place_is_normalised_by_the_running_averages(device):
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [(None, 1e-4), ("bfloat16", 5e-2), ("float16", 1e-2)]
+    ("precision", "activation", "tolerance"),
+    [(None, "Relu", 1e-4), ("bfloat16", "Elu", 1.5e-2), ("float16", "Relu", 1e-2)],
 )
-def test_a_convnet_on_opencl_changes_as_on_the_reference(device, precision, tolerance, tmp_path):
-    model, twin, start = (
-        load(convnet(), device),
-        load(convnet(), "reference"),
-        load(convnet(), "reference").weights,
-    )
+def test_a_convnet_on_opencl_changes_as_on_the_reference(
+    device, precision, activation, tolerance, tmp_path
+):
+    """Rounding to bfloat16 takes a few of a ReLU's inputs across zero, and in a net this small
+    that moves a gradient by a tenth. ELU's slope has no jump."""
+    proto = convnet(activation=activation)
+    model, twin = load(proto, device), load(proto, "reference")
+    start = load(proto, "reference").weights
     batches = [batch_of(8, IMAGE, seed) for seed in range(3)]
     Trainer(model, optimizer=SGD(0.1, 0.9), precision=precision).fit(batches)
     Trainer(twin, optimizer=SGD(0.1, 0.9)).fit(batches)
@@ -220,12 +223,14 @@ def test_adam_leaves_float16_weights_alone_if_the_gradient_is_zero():
     np.testing.assert_array_equal(model.read("w"), weights)
 
 
-def test_the_loss_scale_keeps_tiny_gradients_and_backs_off_from_overflow():
+def test_the_loss_scale_keeps_tiny_gradients_and_backs_off_from_overflow(device):
+    """The reference computes wide, where no gradient overflows."""
+
     def steps(slope, lr):
         graph = """g (float[N, 5] x) => (float[N, 3] y) {
             h = Cast<to = 10>(x)  p = MatMul(h, w)  y = Cast<to = 1>(p)
         }"""
-        model = load(parse(graph, w=np.zeros((5, 3), np.float16)), "reference")
+        model = load(parse(graph, w=np.zeros((5, 3), np.float16)), device)
         trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]) * slope, SGD(lr))
         while True:
             trainer.step(np.ones((1, 5), np.float32))
