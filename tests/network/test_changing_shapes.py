@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from onnx import TensorProto, helper, numpy_helper
 
 import anydnn
 from anydnn import ops
@@ -31,7 +32,7 @@ def check_attention(network, batch, tokens):
 
 
 @pytest.mark.parametrize("portable", [False, True])
-def test_a_dimension_turns_symbolic_with_its_second_value(each_device, portable, caplog):
+def test_every_dimension_turns_symbolic_with_the_second_shape(each_device, portable, caplog):
     network = attention(device=each_device, portable=portable)
     with caplog.at_level(logging.DEBUG, "anydnn"):
         for batch, tokens in [(2, 7), (2, 7), (2, 9), (2, 40), (3, 5)]:
@@ -39,14 +40,84 @@ def test_a_dimension_turns_symbolic_with_its_second_value(each_device, portable,
     reasons = [
         record.getMessage() for record in caplog.records if "compiling for" in record.getMessage()
     ]
-    assert len(reasons) == network.stats.compilations == 3
+    assert len(reasons) == network.stats.compilations == 2
     assert "guard tokens == 7 failed" in reasons[1]
-    assert "guard batch == 2 failed" in reasons[2]
 
     builds = network.stats.builds
     for batch, tokens in [(1, 1), (16, 3), (1, 257), (5, 64), (2, 7)]:
         check_attention(network, batch, tokens)
-    assert (network.stats.compilations, network.stats.builds) == (3, builds)
+    assert (network.stats.compilations, network.stats.builds) == (2, builds)
+
+
+def test_declared_axes_need_one_program(device):
+    network = attention(device=device)
+    network.prepare({"x": ("n", "length", 16)})
+    assert network.stats.compilations == 1
+    for batch, tokens in [(1, 1), (2, 7), (5, 64)]:
+        check_attention(network, batch, tokens)
+    assert network.stats.compilations == 1
+
+
+def test_a_declared_size_is_exact_until_it_changes(device):
+    network = attention(device=device)
+    network.prepare({"mask": (2, "tokens")})
+    for batch, tokens, programs in [(2, 7, 1), (2, 1, 1), (3, 7, 2), (1, 9, 2)]:
+        check_attention(network, batch, tokens)
+        assert network.stats.compilations == programs
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"x": ("b", "t", "width")}, "must have the shape"),
+        ({"x": ("b", "t")}, "must have the shape"),
+        ({"x": ("b", 7, 16), "mask": ("b", "t")}, "'tokens' is 7, but 't' in the input 'mask'"),
+        ({"x": ("b", -1, 16)}, "whole numbers or names"),
+        ({"x": "batch"}, "must be a tuple"),
+        ({"y": ("b",)}, "there is no input 'y'"),
+        ([("b", "t", 16)], "must be a dict"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(shapes, message):
+    with pytest.raises(anydnn.InputError, match=message):
+        attention(device="reference").prepare(shapes)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_channels_that_the_weights_fix_stay_exact(device, is_declared):
+    weight = noise(4, 3, 3, 3)
+    graph = helper.make_graph(
+        [helper.make_node("Conv", ["x", "w"], ["y"])],
+        "convolution",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, [None] * 4)],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(weight, "w")],
+    )
+    shapes = {"x": ("batch", "channels", "height", "width")} if is_declared else None
+    model = anydnn.load(helper.make_model(graph), device=device, shapes=shapes)
+    for shape in [(1, 3, 8, 8), (1, 3, 8, 9), (1, 3, 5, 9), (2, 3, 3, 3)]:
+        windows = np.lib.stride_tricks.sliding_window_view(x := noise(*shape), (3, 3), (2, 3))
+        assert error(model(x), np.einsum("bchwij,ocij->bohw", windows, weight)) < 1e-5
+    assert model.stats.compilations == 2 - is_declared
+    *_, last = model.runner.programs.family().programs
+    assert list(last.lowest) == ["x[0]", "x[2]", "x[3]"]
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_an_empty_cache_needs_no_program_of_its_own(device, is_declared):
+    t = anydnn.Topology()
+    new = t.input("new", ("tokens", 4))
+    t.output("present", cache := ops.concatenate([t.input("past", ("steps", 4)), new], 0))
+    t.output("y", ops.softmax(new @ cache.T) @ cache)
+    network = anydnn.Network(t, device=device)
+    if is_declared:
+        network.prepare({"past": ("steps", 4)})
+    for steps, tokens in [(2, 3), (5, 1), (0, 7), (0, 1)]:
+        rows = noise(steps + tokens, 4)
+        powers = np.exp(rows[steps:] @ rows.T)
+        y = network.run({"past": rows[:steps], "new": rows[steps:]})["y"]
+        assert error(y, powers / powers.sum(1, keepdims=True) @ rows) < 1e-5
+    assert network.stats.compilations == 2 - is_declared
 
 
 def test_exact_shapes_and_the_bound_on_programs(device):

@@ -53,7 +53,7 @@ def test_minilm_with_symbolic_sizes(device):
 
     source = MiniLM(pretrained=False)
     model = anydnn.load(source.path, **half(device))
-    model.runner.programs.family().changing |= {"batch_size", "sequence_length"}
+    model.runner.programs.declare({})  # every dimension varies
     model.run(source.inputs(2, 24))
     check(recorded(model.run, source.inputs(3, 40)), device)
 

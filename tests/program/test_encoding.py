@@ -94,7 +94,7 @@ def test_a_chain_that_is_chosen_by_size(device, request):
     t.output("y", y)
     # A forced template spares the self-check, which is slow under emulation.
     network = anydnn.Network(t, device=device, kernels={"gemm": "gemm_mma"})
-    network.runner.programs.family().changing.add("rows")
+    network.runner.programs.declare({})  # every dimension varies
     record = recorded(network.run, {"x": noise(3, 32)})
     assert Choose in steps_of(record) and record.outcome["launches"] == 1
     assert replayed(record, device) == record.outcome

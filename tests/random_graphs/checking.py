@@ -42,7 +42,7 @@ def networks_of(graph, device):
     }
     for network in networks.values():
         # Symbolic from the first run, which saves a compilation.
-        network.runner.programs.family().changing |= {"n", "m"}
+        network.runner.programs.declare({})  # every dimension varies
     return networks
 
 

@@ -251,8 +251,7 @@ KINDS = {
 
 
 @pytest.mark.parametrize(("proto", "shape", "options"), KINDS.values(), ids=KINDS)
-def test_every_kind_of_program_holds_its_updates_back(proto, shape, options, device, monkeypatch):
-    monkeypatch.setattr("anydnn.train.trainer.MOST_EXACT_SHAPES", 0)
+def test_every_kind_of_program_holds_its_updates_back(proto, shape, options, device):
     model, twin = load(proto(), device, **options), load(proto(), "reference")
     trainer, other = (Trainer(each, steep, SGD(1e-3, 0.9)) for each in (model, twin))
     for size in (2, 3, 4):

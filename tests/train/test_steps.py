@@ -95,16 +95,33 @@ def test_steps_on_opencl_compile_once_for_each_shape(device, tmp_path):
     assert_saved_file_agrees(model, tmp_path / "tuned.onnx", {"x": batches[0][0]})
 
 
-def test_ever_changing_batches_stop_compiling(device, monkeypatch):
-    monkeypatch.setattr("anydnn.train.trainer.MOST_EXACT_SHAPES", 1)
+@pytest.mark.parametrize("shapes", [None, {"x": ("batch", 5)}])
+def test_ever_changing_batches_stop_compiling(device, shapes):
     model, batches = load(perceptron(), device), [batch_of(n) for n in range(2, 8)]
-    trainer = Trainer(model, optimizer=SGD(0.1), trainable="b2")
+    trainer = Trainer(model, optimizer=SGD(0.1), trainable="b2", shapes=shapes)
     for batch in batches:
         trainer.step(*batch)
     twin = load(perceptron(), "reference")
     Trainer(twin, optimizer=SGD(0.1), trainable="b2").fit(batches)
     assert_weights(model.weights, twin.weights)
-    assert trainer.stats.compilations < len(batches)
+    assert trainer.stats.compilations == (1 if shapes else 2)
+
+
+@pytest.mark.parametrize("stop", [1, 4])
+def test_a_resumed_run_has_the_same_programs_and_bits(device, stop, tmp_path):
+    batches = [batch_of(n, seed=n) for n in (1, 300, 7, 1, 40, 1, 9, 300)]
+    whole, resumed = (Trainer(load(perceptron(), device), optimizer=SGD(0.1)) for _ in range(2))
+    for number, batch in enumerate(batches):
+        if number == stop:
+            whole.save(tmp_path / "checkpoint")
+            resumed.restore(tmp_path / "checkpoint")
+        loss = float(whole.step(*batch))
+        if number >= stop:
+            assert float(resumed.step(*batch)) == loss
+            assert resumed.describe() == whole.describe()
+    for name, weight in whole.model.weights.items():
+        assert resumed.model.weights[name].tobytes() == weight.tobytes()
+    assert resumed.stats.compilations == whole.stats.compilations == 2
 
 
 @pytest.mark.parametrize("clip_norm", [0.1, 100.0])

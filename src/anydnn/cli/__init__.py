@@ -15,6 +15,7 @@ from anydnn.cli.bench import bench
 from anydnn.cli.cache import cache
 from anydnn.cli.devices import devices
 from anydnn.cli.inspect import inspect
+from anydnn.cli.prepare import prepare
 from anydnn.cli.printing import printable
 from anydnn.cli.run import run
 from anydnn.cli.train import train
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, run, train, inspect, verify, bench, tune, cache):
+for command in (devices, run, prepare, train, inspect, verify, bench, tune, cache):
     app.command()(command)
 
 

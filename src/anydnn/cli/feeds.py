@@ -39,6 +39,15 @@ def image_paths(arguments: Sequence[str]) -> list[Path]:
     return paths
 
 
+def declared_shapes(model: Model, sizes: Mapping[str, int]) -> dict[str, list[int | str]]:
+    """By input, with a name for every free dimension. `sizes` may name no other."""
+    declared = {p.name: dimension_names(p, len(p.shape or ())) for p in model.inputs}
+    names = {size for shape in declared.values() for size in shape if isinstance(size, str)}
+    if unknown := sizes.keys() - names:
+        raise InputError(f"the model has the dimensions {sorted(names)}, not {min(unknown)!r}")
+    return declared
+
+
 def example_feed(
     model: Model, arguments: Sequence[str], sizes: Mapping[str, int]
 ) -> dict[str, Array]:
@@ -49,10 +58,7 @@ def example_feed(
     if not model.has_plain_inputs:
         return given
     missing = [port for port in model.inputs if port.name not in given]
-    declared = {p.name: dimension_names(p, len(p.shape or ())) for p in model.inputs}
-    names = {size for shape in declared.values() for size in shape if isinstance(size, str)}
-    if unknown := sizes.keys() - names:
-        raise InputError(f"the model has the dimensions {sorted(names)}, not {min(unknown)!r}")
+    declared = declared_shapes(model, sizes)
     known: dict[int | str, int] = {}
     for port in filter(_is_like_an_image, missing):
         known |= zip(declared[port.name], _USUAL_IMAGE, strict=True)

@@ -83,14 +83,16 @@ def checked_feed(
 
 
 def stand_ins(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> Tensors:
-    """Zeros that take up no memory. Inputs of a fixed shape need not be among `shapes`."""
-    declared = ((port.name, port.shape) for port in ports if port.shape is not None)
-    given: dict[str, Any] = {name: x for name, x in declared if all(type(n) is int for n in x)}
-    check_names(ports, given := {**given, **shapes})
-    for name, shape in given.items():
-        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
-            raise InputError(f"the shape of the input {name!r} must be whole numbers, not {shape}")
-    return {p.name: np.broadcast_to(np.zeros((), p.dtype), given[p.name]) for p in ports}
+    """Inputs that take up no memory. Sizes that come from their values steer the choice of
+    kernels, so scales are 1, and lengths are full."""
+    check_names(ports, shapes)
+    longest = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=0)
+
+    def number(port: Port) -> Array:
+        is_length = "length" in port.name and len(shapes[port.name]) == 1
+        return np.array(longest if is_length else dtypes.is_float(port.dtype)).astype(port.dtype)
+
+    return {port.name: np.broadcast_to(number(port), shapes[port.name]) for port in ports}
 
 
 def uploaded(ports: Sequence[Port], tensors: Tensors, device: Device) -> dict[str, Memory]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from anydnn.compiler.delicacy import has_halves
 from anydnn.compiler.description import Results
 from anydnn.compiler.passes.widening import computed_wide
-from anydnn.errors import DeviceError
+from anydnn.errors import DeviceError, Error
 from anydnn.expr.size import Scope, present
 from anydnn.graph.ambient import isolated
 from anydnn.graph.custom import Custom
@@ -24,10 +24,18 @@ from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.building import Building
 from anydnn.network.executable import Executable, Run
-from anydnn.network.feed import Tensors, dimension_names, dimensions, leaf_contents, uploaded
+from anydnn.network.feed import (
+    Tensors,
+    dimension_names,
+    dimensions,
+    leaf_contents,
+    stand_ins,
+    uploaded,
+)
 from anydnn.network.inspection import check_node_names, with_chosen_outputs
 from anydnn.network.options import Options
 from anydnn.network.store import WeightStore
+from anydnn.network.varying import Origin, corrected, next_origin
 from anydnn.runtime import Device, DeviceArray
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
@@ -54,7 +62,7 @@ _log = logging.getLogger("anydnn")
 class Specialization:
     """A graph for some sizes of the inputs, and what runs it: an executable, or else NumPy."""
 
-    exact: Mapping[str, int]
+    origin: Origin
     arrangements: Sequence[object]
     graph: Graph
     results: Results
@@ -70,10 +78,6 @@ class Specialization:
     def failed_guard(self, sizes: Mapping[str, int], arrangements: Sequence[object]) -> str | None:
         if arrangements != self.arrangements:
             return "an input has another rank, format or padding"
-        for name, size in sizes.items():
-            if size != self.exact.get(name, max(size, 1)):
-                assumed = f"== {self.exact[name]}" if name in self.exact else ">= 1"
-                return f"the guard {name} {assumed} failed"
         if self.executable:
             return self.executable.failed_guard(sizes)
         return "NumPy cannot check sizes that come from data" if self.graph.readings else None
@@ -97,17 +101,15 @@ class Family:
 
     inputs: Sequence[Port]
     build: Build
-    programs: list[Specialization] = field(default_factory=list)
-    """The one that ran last comes first."""
+    programs: dict[Origin, Specialization | None] = field(default_factory=dict)
+    """The oldest that can serve a call does, so their origins alone decide the bits of a result.
+    One that is None was resumed, and is compiled when it is first wanted."""
     calls: dict[object, Call] = field(default_factory=dict)
     """By the inputs' shapes, formats and padding."""
-    compiled_for: set[frozenset[tuple[str, int]]] = field(default_factory=set)
-    changing: set[str] = field(default_factory=set)
+    clock: int = 0
 
 
 class Programs:
-    """The first `exact_shapes` shapes of each variant have programs of their own."""
-
     def __init__(
         self,
         define: Define,
@@ -115,24 +117,63 @@ class Programs:
         store: WeightStore,
         options: Options,
         building: Building,
-        exact_shapes: int,
     ) -> None:
         self._define, self._device, self._store, self._options = define, device, store, options
-        self._building, self._exact_shapes = building, exact_shapes
+        self._building = building
+        self._is_exact = options.exact_shapes or device.kind == "reference"
         self._families: OrderedDict[object, Family] = OrderedDict()
+        self._promised: Mapping[str, int] | None = None
+        self._resumed: dict[str, list[Origin]] = {}
+        self._name_of: Callable[[Any], str] = repr
+        self.compilations = 0
+
+    def declare(self, fixed: Mapping[str, int]) -> None:
+        """From now on, programs serve any size of every dimension but these."""
+        self._promised = fixed
+        for family in () if self._is_exact else self._families.values():
+            family.calls = {}
+            family.programs = {
+                origin: program
+                for origin, program in family.programs.items()
+                if origin.lowest or origin.sizes.keys() <= fixed.keys()
+            }
+
+    def origins(self, name_of: Callable[[Any], str]) -> dict[str, list[Origin]]:
+        """By the variants' names, which must be the same in every process."""
+        families = self._families.items()
+        return self._resumed | {name_of(variant): [*x.programs] for variant, x in families}
+
+    def resume(self, origins: dict[str, list[Origin]], name_of: Callable[[Any], str]) -> None:
+        """Goes on as the Programs that gave these origins would have."""
+        self._resumed, self._name_of = origins, name_of
+        for variant, family in self._families.items():
+            self._resume(variant, family)
+
+    def _resume(self, variant: object, family: Family) -> None:
+        at_hand = {repr((x.shapes, x.lowest)): program for x, program in family.programs.items()}
+        programs: dict[Origin, Specialization | None] = {}
+        for origin in self._resumed.get(self._name_of(variant), ()):
+            program = at_hand.pop(repr((origin.shapes, origin.lowest)), None)
+            programs[origin] = program and replace(program, origin=origin)
+        family.calls, family.programs = {}, programs
+        family.clock = max((origin.last_used for origin in programs), default=0)
 
     def family(self, variant: object = None) -> Family:
         if (family := self._families.get(variant)) is None:
             if len(self._families) >= _MOST_VARIANTS:
                 self._families.popitem(last=False)
-            family = self._families[variant] = Family(*self._define(variant))
+            family = Family(*self._define(variant))
+            if self._resumed:
+                self._resume(variant, family)
+            self._families[variant] = family
         self._families.move_to_end(variant)
         return family
 
     @property
     def nbytes(self) -> int:
         """Of the weights and variables that they hold on the device."""
-        executables = (x.executable for family in self._families.values() for x in family.programs)
+        programs = (x for family in self._families.values() for x in family.programs.values())
+        executables = (program.executable for program in programs if program)
         held = {memory for x in executables if x for memory in x.fixed.values()}
         return sum(memory.nbytes for memory in held)
 
@@ -142,78 +183,88 @@ class Programs:
         call = family.calls.get(key := tuple(forms))
         if call is None or refusals or call.program.changed_weight(self._store):
             call = self._search(family, tensors, refusals)
-            if call.is_new or len(family.calls) >= _MOST_CALLS:
+            if len(family.calls) >= _MOST_CALLS:
                 family.calls = {}
-            if not call.is_new:
-                family.calls[key] = call
-        if call.program is not next(iter(family.programs), None):
-            others = [x for x in family.programs if x is not call.program]
-            family.programs = [call.program, *others[: MOST_PROGRAMS - 1]]
+            family.calls[key] = Call(call.program, call.sizes) if call.is_new else call
+        family.clock = call.program.origin.last_used = family.clock + 1
         return call
 
     def _search(self, family: Family, tensors: Tensors, refusals: Refusals) -> Call:
-        sizes = dimensions(family.inputs, tensors)
-        layouts = [
-            x.layout if isinstance(x, DeviceArray) else port.layout(x.shape)
-            for port, x in zip(family.inputs, tensors.values(), strict=True)
-        ]
-        arrangements = list(map(_ARRANGEMENT, layouts))
-        reasons = {call.program: reason for call, reason in refusals}
-        for program in family.programs:
-            reason = reasons.get(program) or program.failed_guard(sizes, arrangements)
-            if not (reason := reason or program.changed_weight(self._store)):
-                return Call(program, sizes)
-            reasons[program] = reason
+        sizes, arrangements = dimensions(family.inputs, tensors), _arrangements(family, tensors)
+        refused = {call.program: reason for call, reason in refusals}
+        reasons = []
+        for origin, program in family.programs.items():
+            if reason := origin.failed_guard(sizes):
+                reasons.append(reason)
+            elif program := program or self._revived(family, origin, tensors):
+                reason = refused.get(program) or program.failed_guard(sizes, arrangements)
+                if not (reason := reason or program.changed_weight(self._store)):
+                    return Call(program, sizes)
+                reasons.append(reason)
         # NumPy measures faster, but the last bits of its floats need not be the device's.
         ways = (_SHAPE_ARITHMETIC, -1)[sum(call.is_new for call, _ in refusals) :]
         if not ways:
             reason = refusals[-1][1]
             raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
-        why = "; ".join(dict.fromkeys(reasons.values())) or "the first call"
+        why = "; ".join(dict.fromkeys(reasons)) or "the first call"
         _log.debug("compiling for %s: %s", sizes or "fixed shapes", why)
-        return Call(self._compile(family, tensors, layouts, sizes, ways[0]), sizes, is_new=True)
+        if self._is_exact:
+            origin = Origin(_shapes(tensors), sizes, {}, [])
+        else:
+            origin = next_origin(_shapes(tensors), sizes, family.programs, self._promised)
+        program = self._compile(family, tensors, origin, ways[0])
+        kept = sorted(family.programs, key=attrgetter("last_used"))[1 - MOST_PROGRAMS :]
+        programs = {origin: x for origin, x in family.programs.items() if origin in kept}
+        family.calls = {}
+        family.programs = programs | {program.origin: program}
+        return Call(program, sizes, is_new=True)
 
-    def _symbolic(self, family: Family, sizes: Mapping[str, int]) -> set[str]:
-        """The dimensions that a new program leaves free."""
-        if self._options.exact_shapes or self._device.kind == "reference":
-            return set()
-        family.compiled_for.add(frozenset(sizes.items()))
-        if len(family.compiled_for) > self._exact_shapes:
-            seen = (pair for earlier in family.compiled_for for pair in earlier)
-            family.changing |= {name for name, size in seen if sizes.get(name, size) != size}
-        return {name for name in family.changing if sizes.get(name)}
+    def _revived(self, family: Family, origin: Origin, tensors: Tensors) -> Specialization | None:
+        """None if its graph needs real data to be built, which a resumed run no longer has."""
+        try:
+            if _shapes(tensors) != origin.shapes:
+                tensors = stand_ins(family.inputs, origin.shapes)
+            program = self._compile(family, tensors, origin, _SHAPE_ARITHMETIC)
+        except Error:
+            family.programs = {x: other for x, other in family.programs.items() if x is not origin}
+            return None
+        program.origin = origin
+        family.programs = family.programs | {origin: program}
+        return program
 
     @isolated
     def _compile(
-        self,
-        family: Family,
-        tensors: Tensors,
-        layouts: Sequence[Layout],
-        sizes: Mapping[str, int],
-        most_on_host: int,
+        self, family: Family, tensors: Tensors, origin: Origin, most_on_host: int
     ) -> Specialization:
-        scope, symbolic = Scope(), self._symbolic(family, sizes)
-        named = {n: scope.symbol(n, size) if n in symbolic else size for n, size in sizes.items()}
-        inputs = {}
-        for port, layout in zip(family.inputs, layouts, strict=True):
-            names = dimension_names(port, len(layout.shape))
-            shape = tuple(named[n] if isinstance(n, str) else n for n in names)
-            inputs[port.name] = Input(port.name, replace(layout, shape=shape))()
-        trace = Trace(scope, lambda graph: self._measure(graph, family, tensors, most_on_host))
-        graph = family.build(trace, inputs)
+        graph, trace = self._traced(family, tensors, origin, most_on_host)
+        while (better := corrected(origin, graph)) is not origin:
+            graph, trace = self._traced(family, tensors, origin := better, most_on_host)
         check_node_names(self._options, trace.results)
         graph = with_chosen_outputs(graph, trace.results, self._options)
         graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
         is_compiled = self._device.kind != "reference"
         executable = self._building.executable(graph, trace.results) if is_compiled else None
+        self.compilations += 1
         return Specialization(
-            {name: size for name, size in sizes.items() if name not in symbolic},
-            list(map(_ARRANGEMENT, layouts)),
+            origin,
+            _arrangements(family, tensors),
             graph if executable else computed_wide(graph),
             trace.results,
             executable,
             {n: x for n, x in trace.weights_read.items() if n not in self._store.constants},
         )
+
+    def _traced(
+        self, family: Family, tensors: Tensors, origin: Origin, most_on_host: int
+    ) -> tuple[Graph, Trace]:
+        scope, inputs = Scope(), {}
+        named = {n: scope.symbol(n, origin.sizes[n], least) for n, least in origin.lowest.items()}
+        for port, layout in zip(family.inputs, _layouts(family, tensors), strict=True):
+            names = zip(dimension_names(port, len(layout.shape)), layout.shape, strict=True)
+            shape = tuple(named.get(n, size) if isinstance(n, str) else n for n, size in names)
+            inputs[port.name] = Input(port.name, replace(layout, shape=shape))()
+        trace = Trace(scope, lambda graph: self._measure(graph, family, tensors, most_on_host))
+        return family.build(trace, inputs), trace
 
     def _measure(self, graph: Graph, family: Family, tensors: Tensors, most_on_host: int) -> Array:
         """Runs the start of a graph, to learn a size on which the rest of it depends."""
@@ -231,3 +282,18 @@ class Programs:
             if reason := self._building.executable(graph, {}).run(run):
                 raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
         return run.outputs.popitem()[1].numpy()
+
+
+def _shapes(tensors: Tensors) -> dict[str, list[int]]:
+    return {name: list(x.shape) for name, x in tensors.items()}
+
+
+def _layouts(family: Family, tensors: Tensors) -> list[Layout]:
+    return [
+        x.layout if isinstance(x, DeviceArray) else port.layout(x.shape)
+        for port, x in zip(family.inputs, tensors.values(), strict=True)
+    ]
+
+
+def _arrangements(family: Family, tensors: Tensors) -> list[object]:
+    return list(map(_ARRANGEMENT, _layouts(family, tensors)))

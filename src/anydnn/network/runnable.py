@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from anydnn.errors import InputError
 from anydnn.graph.topology import Port
+from anydnn.network.declaring import Shapes
 from anydnn.network.inspection import NO_PROFILE, NO_VALUES, Inspection
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending
@@ -55,8 +56,11 @@ class Runnable:
         """Queues a run and returns at once. It starts `after` these runs and pyopencl Events."""
         return self.runner.submit(feed, after)
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        """Compiles for inputs of these shapes now. Inputs of a fixed shape may be left out."""
+    def prepare(self, shapes: Shapes) -> None:
+        """Compiles for inputs of these shapes now. A string in one says that the axis varies.
+
+        Inputs of a fixed shape may be left out; and if any axis varies, so may all the others.
+        """
         self.runner.prepare(shapes)
 
     def read(self, name: str) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.errors import OutOfMemoryError
+from anydnn.errors import DeviceError, Error, OutOfMemoryError
 from anydnn.graph.ambient import isolated
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.topology import Topology
@@ -17,8 +17,9 @@ from anydnn.graph.trace import Graph
 from anydnn.kernels.selector import Override
 from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
+from anydnn.network.declaring import Declaration, Shapes
 from anydnn.network.executable import Receipt, Run
-from anydnn.network.feed import Tensors, checked_feed, leaf_contents, stand_ins, uploaded
+from anydnn.network.feed import Tensors, checked_feed, leaf_contents, uploaded
 from anydnn.network.inspection import KEPT, Inspection
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
@@ -50,15 +51,13 @@ class Stats:
 class Runner:
     """Threads may share one: they take turns to queue their runs."""
 
-    def __init__(
-        self, define: Define, store: WeightStore, options: Options, exact_shapes: int = 1
-    ) -> None:
+    def __init__(self, define: Define, store: WeightStore, options: Options) -> None:
         self.device, self.store, self.options = select_device(options.device), store, options
         self.stats = Stats()
         self._arenas = Arenas(self.device)
         run_apart = partial(_run_apart, self.device)
         self.building = Building(self.device, store, self._arenas, options, run_apart)
-        self.programs = Programs(define, self.device, store, options, self.building, exact_shapes)
+        self.programs = Programs(define, self.device, store, options, self.building)
         self.inspection: Inspection | None = None
         """Of the last run, or before any, of the program that was prepared last."""
         self._has_run = False
@@ -102,12 +101,28 @@ class Runner:
         outputs, doubts = self._run(family, tensors)
         return Pending(self._on_device(outputs), doubts, self.device.mark())
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
-        family = self.store.in_turn(self.programs.family)
-        zeros = stand_ins(family.inputs, shapes)
-        program = self.store.in_turn(self._serving, family, zeros).program
-        if not self._has_run:
-            self.inspection = Inspection(program.graph, program.results, program.executable)
+    def prepare(self, shapes: Shapes) -> Error | None:
+        """If axes vary, and the model accepts none of the sizes tried, it gives the first error.
+        The first call is then compiled as declared."""
+        return self.store.in_turn(self._prepare, shapes)
+
+    def _prepare(self, shapes: Shapes) -> Error | None:
+        family, errors = self.programs.family(), []
+        declaration = Declaration(family.inputs, shapes)
+        if declaration.varies:
+            self.programs.declare(declaration.fixed)
+        for example in declaration.examples():
+            try:
+                program = self._serving(family, example).program
+            except Error as error:
+                if not declaration.varies or isinstance(error, DeviceError | OutOfMemoryError):
+                    raise
+                errors.append(error)
+                continue
+            if not self._has_run:
+                self.inspection = Inspection(program.graph, program.results, program.executable)
+            return None
+        return errors[0]
 
     def _on_device(self, tensors: Tensors) -> dict[str, DeviceArray]:
         return {
@@ -117,8 +132,8 @@ class Runner:
 
     def _serving(self, family: Family, tensors: Tensors, refusals: Refusals = ()) -> Call:
         call = self.programs.serving(family, tensors, refusals)
-        if call.is_new:
-            self.stats.compilations += 1
+        if call.is_new or self.stats.compilations != self.programs.compilations:
+            self.stats.compilations = self.programs.compilations
             self.stats.builds, self._fixed_bytes = self.building.builds, self.programs.nbytes
             self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
         return call

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -13,6 +14,7 @@ from safetensors.numpy import save
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.files import replacing
+from anydnn.network.varying import Origin
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
@@ -21,6 +23,10 @@ FORMAT = 1
 _FORMAT_KEY = "anydnn_checkpoint_format"
 _RULES_KEY = "anydnn_learning_rules"
 """Absent from the first checkpoints, whose Trainers chose what learns by other rules."""
+_ORIGINS_KEY = "anydnn_programs"
+"""For each rank, what its programs were compiled for: that decides the last bits of each step."""
+
+Origins = dict[str, list[Origin]]
 
 
 @dataclass
@@ -40,12 +46,15 @@ class Progress:
     """The caller's own."""
 
 
-def write(path: Path, arrays: Mapping[str, Array], progress: Progress) -> None:
+def write(
+    path: Path, arrays: Mapping[str, Array], progress: Progress, origins: Sequence[Origins] = ()
+) -> None:
     """The file appears whole or not at all."""
     stored = {key: np.asarray(x, order="C") for key, x in arrays.items()}
     # NumPy has no bfloat16 of its own, so safetensors could not hand one back.
     stored |= {key: x.view(np.uint16) for key, x in stored.items() if x.dtype == dtypes.bfloat16}
     notes = {_FORMAT_KEY: str(FORMAT), _RULES_KEY: "2", "progress": json.dumps(asdict(progress))}
+    notes[_ORIGINS_KEY] = json.dumps(origins, default=asdict)
     contents = save(stored, notes)
     with replacing(path) as file:
         file.write(contents)
@@ -70,6 +79,27 @@ def read(path: Path) -> tuple[dict[str, Array], Progress]:
         raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is truncated, corrupt or not a checkpoint ({error})") from None
+
+
+def read_origins(path: Path) -> list[Origins]:
+    """Of a file that `read` accepts. The first checkpoints have none."""
+
+    def origin(fields: dict[str, Any]) -> Origin:
+        x = Origin(**fields)
+        shapes = (size for shape in x.shapes.values() for size in shape)
+        numbers = [*shapes, *x.sizes.values(), *x.lowest.values(), x.last_used]
+        if not all(type(n) is int and n >= 0 for n in numbers) or any(
+            least > min(x.sizes[name], 1) for name, least in x.lowest.items()
+        ):
+            raise ValueError(f"a program is recorded as {fields}")
+        return replace(x, changed=list(map(str, x.changed)))
+
+    try:
+        with safe_open(path, "numpy") as file:
+            ranks = json.loads(file.metadata().get(_ORIGINS_KEY, "[]"))
+        return [{name: list(map(origin, x)) for name, x in rank.items()} for rank in ranks]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path} is corrupt ({error})") from None
 
 
 def _checked(progress: Progress) -> Progress:

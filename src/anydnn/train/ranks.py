@@ -19,6 +19,7 @@ from anydnn.tensor.dtype import Array
 from anydnn.train.launchers import joined_job
 
 S = TypeVar("S", Array, range)
+T = TypeVar("T")
 
 _BUCKET_BYTES = 1 << 24
 
@@ -78,6 +79,10 @@ class Ranks:
         if self.size > 1:
             self._communicator.Allreduce(totals.copy(), totals)
         return [float(total) for total in totals]
+
+    def gathered(self, own: T) -> list[T]:
+        """What each rank gives, in their order."""
+        return list(self._communicator.allgather(own)) if self.size > 1 else [own]
 
     @contextmanager
     def together(self) -> Iterator[None]:

@@ -32,6 +32,12 @@ from anydnn.train.tally import Tally
 Feed = Mapping[str, Tensor]
 
 
+def variant_name(variant: tuple[Sequence[Port], Any]) -> str:
+    """What a checkpoint calls one of a Trainer's graphs."""
+    ports, build = variant
+    return f"{build.__name__}{', checked' * build.__self__.checks_updates} {list(ports)}"
+
+
 class Stepper:
     """Its callers have their turn at the store."""
 

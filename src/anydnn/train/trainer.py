@@ -12,6 +12,7 @@ import numpy as np
 
 from anydnn.errors import InputError
 from anydnn.files import check_writable
+from anydnn.network.declaring import Declaration, Shapes
 from anydnn.network.executable import Receipt
 from anydnn.network.feed import Tensor, checked_feed, dimensions, elsewhere
 from anydnn.network.inspection import Inspection
@@ -33,12 +34,8 @@ from anydnn.train.optimizers import Adam, Optimizer, check_range
 from anydnn.train.preparing.loaded import LoadedForward, restore_parameters
 from anydnn.train.ranks import Ranks
 from anydnn.train.state import State
-from anydnn.train.stepping import Stepper
+from anydnn.train.stepping import Stepper, variant_name
 from anydnn.train.tally import TALLY
-
-# Up to here each shape of batch has a program of its own. Which kernels a batch meets, and so the
-# bits of its result, then do not depend on the batches before it, and a resumed run is exact.
-MOST_EXACT_SHAPES = 4
 
 
 def _check_count(name: str, number: object, least: int = 1) -> None:
@@ -64,6 +61,7 @@ class Trainer:
         accumulate: int = 1,
         seed: int = 0,
         ranks: Ranks | None = None,
+        shapes: Shapes | None = None,
     ) -> None:
         if not isinstance(model, Model | Network):
             raise TypeError(f"a Trainer takes a Model or a Network, not a {type(model).__name__}")
@@ -79,6 +77,7 @@ class Trainer:
         options, objective = Options.parse(**vars(model.options) | chosen), Objective(loss)
         patterns = [trainable] if isinstance(trainable, str) else trainable
         choices = Choices(patterns, batch_norm, lora, seed, objective.activation)
+        declaration = None if shapes is None else Declaration(model.inputs, shapes)
 
         if isinstance(model, Model):
             restore_parameters(model)
@@ -106,7 +105,9 @@ class Trainer:
         )
         self._graphs.add_state(seed)
         # A variant is itself a graph's inputs, which a batch's targets decide, and its builder.
-        self._runner = Runner(lambda variant: variant, self._store, options, MOST_EXACT_SHAPES)
+        self._runner = Runner(lambda variant: variant, self._store, options)
+        if declaration and declaration.varies:
+            self._runner.programs.declare(declaration.fixed)
         self._stepper = Stepper(self._graphs, self._runner, self.ranks, self._floats)
         self._uncounted: fitting.Count | None = None
         """The batch that `fit` is at, until the progress has its loss."""
@@ -232,21 +233,23 @@ class Trainer:
         if self.progress.gathered and self.ranks.size > 1:
             self.ranks.sum_variables(self._store, self._graphs.sums)
             self._stepper.keep_sums_once()
+        origins = self.ranks.gathered(self._runner.programs.origins(variant_name))
         with self.ranks.together():  # No rank goes on until the file is there.
             if self.ranks.rank == 0:
-                self._write_checkpoint(path)
+                self._write_checkpoint(path, origins)
 
-    def _write_checkpoint(self, path: Path) -> None:
+    def _write_checkpoint(self, path: Path, origins: Sequence[checkpoints.Origins]) -> None:
         for name, found in self._not_finite().items():
             if found != self._masks.get(name):
                 raise InputError(f"the weight {name!r} is not finite, so {path} is left as it was")
         variables = self._variables(with_sums=self.progress.gathered > 0)
         arrays = {key: self._store.contents(name) for key, name in variables.items()}
-        checkpoints.write(path, arrays, self.progress)
+        checkpoints.write(path, arrays, self.progress, origins)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Takes up a checkpoint's state. If the file does not fit, nothing changes."""
         arrays, progress = checkpoints.read(Path(path))
+        origins = checkpoints.read_origins(Path(path))
         if progress.gathered:
             self._store.in_turn(self._graphs.add_sums)
         variables = self._variables(with_sums=progress.gathered > 0)
@@ -264,6 +267,8 @@ class Trainer:
             self._stepper.keep_sums_once()
             self.progress, self._masks = progress, self._not_finite()
             self._forward.weights_changed()
+            if len(origins) == self.ranks.size:
+                self._runner.programs.resume(origins[self.ranks.rank], variant_name)
 
         self._store.wholly(take_up)
 

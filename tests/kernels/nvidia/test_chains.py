@@ -49,7 +49,7 @@ def test_sizes_that_change_take_the_chain_while_they_fit_it(nvidia):
     t, formula = layers("rows", 64, 2)
     small_tiles = {"gemm": ("gemm_mma", {"rows": 64, "columns": 32})}
     network = anydnn.Network(t, device=nvidia, kernels=small_tiles)
-    network.runner.programs.family().changing.add("rows")
+    network.runner.programs.declare({})  # every dimension varies
     too_many = 32 * nvidia.target.compute_units + 1
     for rows, launches in [(5, 1), (1, 1), (too_many, 4), (61, 1)]:
         x = noise(rows, 64, dtype="float16")

@@ -147,7 +147,7 @@ def test_symbolic_sizes_on_opencl(key, device):
             dim.dim_param = f"size {dim.dim_value}"
         model = anydnn.load(proto, device=device)
         # As if it had seen other sizes.
-        model.runner.programs.family().changing.update(dim.dim_param for dim in dims)
+        model.runner.programs.declare({})  # every dimension varies
         tolerance = 2e-2 if any(x.dtype.itemsize == 2 for x in feed.values()) else 1e-4
         assert agree(
             list(model.run(feed).values()), by_anydnn(original, feed, "reference"), tolerance

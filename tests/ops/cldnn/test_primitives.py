@@ -13,7 +13,7 @@ from anydnn import ops
 from anydnn.network.options import Options
 from anydnn.tensor.layout import Format
 from tests.support import ROOT, Case, convolve, error, noise
-from tests.support.cldnn_cases import CASES, NAMES, X, as_list, assert_equal, named
+from tests.support.cldnn_cases import CASES, X, as_list, assert_equal, named
 
 PAGE = (ROOT / "docs" / "cldnn.md").read_text(encoding="utf-8")
 LAYOUTS = list(product(["bfyx", "byxf", "yxfb"], [False, True]))
@@ -58,7 +58,7 @@ def check(rows_in_layouts, device, shape_of=tuple, **options):
             topology.output(name, y, **layout(*arrangement, y.ndim))
             expected[name] = wanted
     network = anydnn.Network(topology, device=device, **options)
-    network.runner.programs.family().changing.update(NAMES.values())  # as after runs on other sizes
+    network.runner.programs.declare({})  # every dimension varies
     for name, got in network.run(feed).items():
         try:
             assert_equal(got, expected[name])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from onnx import ModelProto
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.graph.topology import Port
+from anydnn.network.declaring import Shapes
 from anydnn.network.options import Options
 from anydnn.network.runnable import Runnable
 from anydnn.network.runner import Runner
@@ -127,7 +128,7 @@ class Model(Runnable):
             raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
         return self.edition.run(feed)
 
-    def prepare(self, shapes: Mapping[str, Sequence[int]]) -> None:
+    def prepare(self, shapes: Shapes) -> None:
         if self.edition.host:
             raise UnsupportedError("a model with strings or encoded images is compiled by a run")
         super().prepare(shapes)
@@ -213,12 +214,11 @@ class Model(Runnable):
         self.edition = edited
 
 
-def load(
-    source: Source, *, shapes: Mapping[str, Sequence[int]] | None = None, **options: Any
-) -> Model:
+def load(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Model:
     """Loads a path, bytes, a ModelProto or "hf://owner/repo/path.onnx".
 
-    With `shapes`, by input name, the model is compiled now and not at its first run.
+    With `shapes`, by input name, the model is compiled now and not at its first run. A string
+    in a shape says that the axis varies: one program then serves every size.
     """
     model = Model(source, Options.parse(**options))
     if shapes is not None:

@@ -1,0 +1,97 @@
+"""Which dimensions a program leaves symbolic.
+
+The first shape has a program of its own. The second frees every dimension at once, except those
+that the graph turns out to hold fixed, as a convolution does its channels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from anydnn.expr.index import Symbol
+from anydnn.expr.size import Guard, Scope, index_of
+from anydnn.graph.leaves import Input
+from anydnn.graph.movement import Concat
+from anydnn.graph.node import in_order
+from anydnn.graph.trace import Graph
+
+# A factor and an addend. An equation that survives one of them only relates sizes, or aligns them.
+_GROWTHS = (2, 0), (3, 0), (1, 64)
+
+
+@dataclass(eq=False)
+class Origin:
+    """What a program is compiled for. It is plain data, and decides the program's kernels."""
+
+    shapes: dict[str, list[int]]
+    """By input."""
+    sizes: dict[str, int]
+    """By dimension. The symbolic ones steer the choice of kernels."""
+    lowest: dict[str, int]
+    """For each symbolic dimension, 1, or 0 if it may be empty."""
+    changed: list[str]
+    """The dimensions that have shown two sizes."""
+    last_used: int = 0
+
+    def failed_guard(self, sizes: Mapping[str, int]) -> str | None:
+        for name, size in sizes.items():
+            if name in self.lowest:
+                if size < self.lowest[name]:
+                    return f"the guard {name} >= 1 failed"
+            elif size != self.sizes.get(name, size):
+                return f"the guard {name} == {self.sizes[name]} failed"
+        return None
+
+
+def next_origin(
+    shapes: dict[str, list[int]],
+    sizes: dict[str, int],
+    earlier: Collection[Origin],
+    promised: Mapping[str, int] | None,
+) -> Origin:
+    """`promised` has the sizes that the user fixed, if any others were declared to vary."""
+    seen = [pair for origin in earlier for pair in origin.sizes.items()]
+    changed = {name for origin in earlier for name in origin.changed}
+    changed |= {name for name, size in seen if sizes.get(name, size) != size}
+    if promised is not None and all(sizes.get(n, size) == size for n, size in promised.items()):
+        free = [name for name in sizes if name not in promised]
+    else:
+        free = list(sizes) if changed or promised else []
+    empty = {name for name, size in (*seen, *sizes.items()) if not size}
+    empty |= {name for origin in earlier for name, least in origin.lowest.items() if not least}
+    return Origin(shapes, sizes, {name: int(name not in empty) for name in free}, sorted(changed))
+
+
+def corrected(origin: Origin, graph: Graph) -> Origin:
+    """In the light of the graph that was traced for it. The same object, if nothing is amiss."""
+    if not origin.lowest:
+        return origin
+    held = {name for guard in graph.scope.guards for name in _held_by(guard, graph.scope)}
+    held, caches = held.difference(origin.changed), set(_caches(graph))
+    lowest = {n: 0 if n in caches else least for n, least in origin.lowest.items() if n not in held}
+    return origin if lowest == origin.lowest else replace(origin, lowest=lowest)
+
+
+def _held_by(guard: Guard, scope: Scope) -> list[str]:
+    """Kernels are much slower for not knowing these, and would serve no other size for it."""
+
+    def can_grow(names: Collection[str]) -> bool:
+        grown = ({name: scope.values[name] * a + b for name in names} for a, b in _GROWTHS)
+        return any(
+            Scope(scope.values | sizes).present(guard.left - guard.right) == 0
+            for sizes in grown
+            if any(sizes.values())
+        )
+
+    if guard.relation != "==" or not guard.symbols <= scope.values.keys():
+        return []
+    return [] if can_grow(guard.symbols) else [n for n in guard.symbols if not can_grow([n])]
+
+
+def _caches(graph: Graph) -> Iterable[str]:
+    """The dimensions on which an input is extended into an output. Such an input starts empty."""
+    for node in in_order(graph.outputs.values(), lambda node: node.expansion or ()):
+        if isinstance(node.op, Concat) and isinstance(node.operands[0].op, Input):
+            size = index_of(node.operands[0].shape[node.op.axis])
+            yield from (n for n in graph.scope.values if size == Symbol(n).index)
