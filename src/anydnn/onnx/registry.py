@@ -22,6 +22,7 @@ from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.items import STRING, Item, Narrow, numbers_of
 from anydnn.onnx.importing.parameters import as_scales, as_sizes, on_host
+from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading.schemas import check_types
 from anydnn.tensor.dtype import DType, bool_, int64
 
@@ -52,6 +53,8 @@ def _in_form(given: Any, parameter: inspect.Parameter) -> Any:
     form = str(parameter.annotation).removesuffix(" | None")
     if form == "Value" and isinstance(given, int | float):
         return as_value(given)
+    if isinstance(given, Ragged) and form not in ("AnySequence", "Item"):
+        return given.elements()
     if isinstance(given, Narrow) and form != "Item" and (form != "Tensor" or given.dtype == STRING):
         raise UnsupportedError(f"its input {parameter.name} cannot have the type {given.dtype}")
     return _FORMS[form](given) if isinstance(given, Value) and form in _FORMS else given

@@ -94,3 +94,67 @@ def test_a_length_on_either_side_of_a_bound_makes_no_program(device, start, end,
     graph = "g (float[n, 2] x) => (float[m, 2] y) { part = Slice(x, starts, ends) y = Neg(part) }"
     feeds = [{"x": normal(n, 2)} for n in lengths]
     assert programs_for(parse(graph, starts=ints(start), ends=ints(end)), feeds, device) == 2
+
+
+LENGTHS = [3, 5, 2, 8, 4, 11, 6, 7, 1, 9]
+SHAPES = {
+    "alike": lambda n: (2, 3, 4),
+    "first": lambda n: (1 + n * 7 % 4, 3, 4),
+    "middle": lambda n: (2, (2 + n * 5) % 4, 4),
+}
+SEQUENCE = "seq(float[a, b, 4])"
+
+
+def sequences(shape_of, lengths=LENGTHS):
+    return [
+        {"s": [normal(*shape_of(n)) + n + length for n in range(length)], "x": normal(2, 3, 4)}
+        for length in lengths
+    ]
+
+
+def over_a_sequence(outputs, body):
+    graph = f"g ({SEQUENCE} s, float[2, 3, 4] x) => ({outputs}) {{ {body} }}"
+    return parse(graph, first=np.array(0), last=np.array(-1), yes=np.array(True))
+
+
+@pytest.mark.parametrize(("shapes", "axis"), [("alike", -1), ("first", 0), ("middle", 1)])
+def test_ten_lengths_of_a_sequence_need_three_programs(device, shapes, axis):
+    outputs = f"float[p, q, r] y, int64 n, float[c, d, 4] end, {SEQUENCE} more, {SEQUENCE} fewer"
+    body = f"""y = ConcatFromSequence <axis = {axis}> (s) n = SequenceLength(s)
+        end = SequenceAt(s, last) front = SequenceInsert(s, x, first)
+        more = SequenceInsert(front, x) fewer = SequenceErase(s, first)"""
+    feeds = sequences(SHAPES[shapes])
+    assert programs_for(over_a_sequence(outputs, body), feeds, device, 0) <= 3
+
+
+def test_loops_over_a_sequence_serve_every_length(device):
+    outputs = f"{SEQUENCE} mapped, float[2, 3, 4] total, float[2, n, 3, 4] stacked"
+    body = """mapped = SequenceMap <body = f (float[2, 3, 4] e, float[2, 3, 4] k)
+            => (float[2, 3, 4] o) { o = Mul(e, k) }> (s, x)
+        n = SequenceLength(s)
+        total = Loop <body = f (int64 i, bool c, float[2, 3, 4] t) => (bool d, float[2, 3, 4] u)
+            { d = Identity(c) e = SequenceAt(s, i) u = Sub(e, t) }> (n, yes, x)
+        stacked = ConcatFromSequence <axis = 1, new_axis = 1> (mapped)"""
+    assert programs_for(over_a_sequence(outputs, body), sequences(SHAPES["alike"]), device) == 2
+
+
+def test_sequences_that_need_a_program_of_their_own_are_right(device):
+    body = "mapped = SequenceMap <body = f (float[] e) => (float[] o) { o = Neg(e) }> (s)"
+    proto = parse(f"g (seq(float[]) s) => (seq(float[]) mapped) {{ {body} }}")
+    shapes = [[(2,)], [(3,), (3,)], [(1, 2), (3, 1)], [(2, 2), (1, 3)], [(2,), (2, 2)], [(), ()]]
+    feeds = [{"s": [normal(*shape) for shape in each]} for each in shapes]
+    assert programs_for(proto, feeds, device, 0) <= len(feeds)
+    model = anydnn.load(proto, device=device)
+    assert [len(model(each)) for each in (feeds[0]["s"], feeds[1]["s"], [])] == [1, 2, 0]
+
+
+@pytest.mark.parametrize("shapes", ["alike", "first"])
+def test_a_position_in_a_sequence_may_change(device, shapes):
+    proto = parse(f"g ({SEQUENCE} s, int64 i) => (float[c, d, 4] y) {{ y = SequenceAt(s, i) }}")
+    lists = [feed["s"] for feed in sequences(SHAPES[shapes], [3, 5, 4])]
+    feeds = [{"s": s, "i": np.array(i)} for s in lists for i in range(-len(s), len(s))]
+    assert programs_for(proto, feeds, device, 0) <= 3
+    model = anydnn.load(proto, device=device)
+    for s in lists:
+        with pytest.raises(anydnn.InputError, match="SequenceAt"):
+            model(s, np.array(len(s)))

@@ -20,6 +20,7 @@ from anydnn.network.store import WeightStore
 from anydnn.onnx.importing import folding, randomness
 from anydnn.onnx.importing.constants import named_leaf
 from anydnn.onnx.importing.items import Item, Subgraph, tensor_of, values_of
+from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading import limits
 from anydnn.onnx.reading.parsing import Body, Nesting, Parser, StandardFunction, Step
 from anydnn.onnx.reading.schemas import check_types, typed_by
@@ -189,7 +190,7 @@ def _type_of(item: Item, specialised: bool) -> TypeProto:
     if item is None:
         return TypeProto()
     values = values_of(item)
-    if isinstance(item, list):
+    if isinstance(item, list | Ragged):
         return helper.make_sequence_type_proto(_type_of(values[0] if values else None, specialised))
     shape = [int(n) if specialised or isinstance(n, int) else None for n in values[0].shape]
     return helper.make_tensor_type_proto(code_of(item.dtype), shape)

@@ -14,6 +14,7 @@ from anydnn.errors import InputError
 from anydnn.graph.compute import Gather
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
+from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.importing.randomness import Stream
 from anydnn.onnx.reading.limits import Budget
 from anydnn.tensor import dtype as dtypes
@@ -36,7 +37,8 @@ class Narrow:
 
 
 Tensor: TypeAlias = "Value | Narrow"
-Item: TypeAlias = "Value | Narrow | list[Value] | None"
+AnySequence: TypeAlias = "list[Value] | Ragged"
+Item: TypeAlias = "Value | Narrow | list[Value] | Ragged | None"
 """A tensor, a sequence of tensors, or an empty optional."""
 
 
@@ -127,4 +129,6 @@ def tensor_of(array: Array, leaf: Value | None = None) -> Tensor:
 
 
 def values_of(item: Item) -> list[Value]:
+    if isinstance(item, Ragged):
+        return [item.joined]
     return [] if item is None else item if isinstance(item, list) else [numbers_of(item)]

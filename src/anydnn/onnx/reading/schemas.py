@@ -98,7 +98,7 @@ def check_types(domain: str, operator: str, inputs: Sequence[Item]) -> None:
     formals = _formal_inputs(domain, operator)
     bound: dict[str, DType] = {}
     for place, item in enumerate(inputs if formals else ()):
-        if item is None or isinstance(item, list):
+        if item is None or not hasattr(item, "dtype"):
             continue
         name, variable, allowed = formals[min(place, len(formals) - 1)]
         if type_name(item.dtype) not in allowed:

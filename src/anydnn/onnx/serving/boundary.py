@@ -1,8 +1,9 @@
 """Inputs and outputs that are not ordinary tensors, as ordinary tensors.
 
 A narrow type crosses in the type that carries it. A sequence or an optional comes in as its
-elements end to end, with a vector of their shapes that the program is specialised on; it goes out
-as one tensor for each element, with their count.
+elements end to end, with a vector of their shapes; it goes out as one tensor for each element, with
+their count. A program is specialised on that vector, unless a sequence's sizes have changed: it is
+then `Ragged`, and goes out as it came in.
 """
 
 from __future__ import annotations
@@ -38,12 +39,28 @@ from anydnn.onnx.importing.items import (
     typed_as,
 )
 from anydnn.onnx.importing.keys import key_of
+from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading.parsing import Body
 from anydnn.onnx.reading.tensors import NOT_A_TENSOR, tensor_port
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
-_ABSENT = -1
+_ABSENT = _DIFFERENT = -1
+_MOST_AXES = 8
+_SUMMARY = 2 + _MOST_AXES
+
+
+def _summary(shapes: Sequence[tuple[int, ...]]) -> list[int]:
+    """A sequence's length, minus one more than its rank, and the size of each axis.
+
+    Reading sizes specialises a program on the negative ones alone.
+    """
+    if len({len(shape) for shape in shapes}) != 1 or len(shapes[0]) > _MOST_AXES:
+        return [0] * _SUMMARY
+    common = [
+        sizes[0] if len(set(sizes)) == 1 else _DIFFERENT for sizes in zip(*shapes, strict=True)
+    ]
+    return [len(shapes), -1 - len(common), *common, *[0] * (_MOST_AXES - len(common))]
 
 
 @dataclass(frozen=True)
@@ -89,6 +106,10 @@ class Crossing:
         return f"{self.name} (layout)"
 
     @property
+    def _joined(self) -> str:
+        return f"{self.name} (joined)"
+
+    @property
     def _digests(self) -> str:
         return f"{self.name} (digests)"
 
@@ -122,6 +143,7 @@ class Crossing:
         layout = [
             _ABSENT if given is None else len(arrays),
             *(n for x in arrays for n in (x.ndim, *x.shape)),
+            *_summary([x.shape for x in arrays]),
         ]
         joined = np.concatenate(arrays, None) if arrays else np.zeros(0, carrier_of(dtype))
         return {self.name: joined, self._layout: np.array(layout, np.int64)}
@@ -147,6 +169,8 @@ class Crossing:
     def unpack(self, inputs: Mapping[str, Value], trace: Trace) -> Item:
         if self.is_tensor:
             return typed_as(inputs[self.name], self.element.dtype)
+        if self.is_sequence and (ragged := self._ragged(inputs, trace)):
+            return ragged
         layout = iter(trace.read_array(inputs[self._layout]).tolist())
         length, start, elements = next(layout), 0, []
         for _ in range(length):
@@ -157,9 +181,29 @@ class Crossing:
             start += math.prod(shape)
         return None if length == _ABSENT else elements if self.is_sequence else elements[0]
 
+    def _ragged(self, inputs: Mapping[str, Value], trace: Trace) -> Ragged | None:
+        joined, layout = inputs[self.name], inputs[self._layout]
+        if isinstance(joined.size + layout.size, int):
+            return None
+        length, marker, *sizes = trace.read_sizes(
+            movement.narrow(layout, 0, layout.size - _SUMMARY, _SUMMARY)
+        )
+        if marker >= 0:
+            return None
+        rank = -1 - int(marker)
+        declared = [*(self.element.shape or ()), *[None] * rank]
+        common = (
+            None if size < 0 else fixed if isinstance(fixed, int) and size == fixed else size
+            for size, fixed in zip(sizes[:rank], declared, strict=False)
+        )
+        table = movement.narrow(layout, 0, 1, length * (1 + rank)).reshape(length, 1 + rank)
+        return Ragged(joined, table[:, 1:], tuple(common))
+
     def pack(self, item: Item) -> dict[str, Value]:
         if item is None:
             return {self._layout: constant(_ABSENT)}
+        if isinstance(item, Ragged):
+            return {self._joined: item.joined, self._layout: item.shapes}
         if not isinstance(item, list):
             return {self._digests if item.dtype == STRING else self.name: numbers_of(item)}
         return {self._layout: constant(len(item))} | {
@@ -173,6 +217,10 @@ class Crossing:
                 raise ModelError(f"the output {self.name!r} holds strings, but is not so declared")
             digests = np.asarray(results[self._digests])
             return np.array([texts[x] for x in digests.flat], object).reshape(digests.shape)
+        if self._joined in results:
+            shapes = np.asarray(results[self._layout])
+            parts = np.split(np.asarray(results[self._joined]), np.cumsum(shapes.prod(1)))
+            return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
         if self.name not in results:
             length = int(np.asarray(results[self._layout]))
             return (

@@ -20,6 +20,7 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.onnx.importing import folding
 from anydnn.onnx.importing.items import Item, Subgraph
 from anydnn.onnx.importing.parameters import Ints, as_sizes
+from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading import limits
 from anydnn.onnx.registry import converts, require_defaults
 from anydnn.tensor import dtype as dtypes
@@ -209,6 +210,24 @@ def _scan(
         return on_device
     results: Any = _loop_written_out(as_loop_body, length, constant(True), states, outputs=-1)
     return results[: len(states)], results[len(states) :]
+
+
+def mapped_on_device(body: Subgraph, first: Ragged, others: Sequence[Item]) -> Sequence[Value]:
+    """Each of the body's outputs, stacked over the sequences' elements; none if it cannot be."""
+    items = [first, *others]
+    if any(
+        isinstance(x, list) or (isinstance(x, Ragged) and x.length != first.length) for x in items
+    ):
+        return ()
+
+    def step(number: Value) -> tuple[Sequence[Value], Sequence[Value]]:
+        with body.stream.varying_with(number):
+            return (), _on_device(
+                body, *(x.at(number) if isinstance(x, Ragged) else x for x in items)
+            )
+
+    is_uniform = all(x.is_uniform for x in items if isinstance(x, Ragged))
+    return (is_uniform and _attempt(lambda: ops.loop(first.length, step, ())[1])) or ()
 
 
 @converts("Scan")
