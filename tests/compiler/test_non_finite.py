@@ -57,3 +57,19 @@ def test_winograds_form(each_device, spoilt):
     assert_alike(y, wanted, 1e-5)
     flops = sum(kernel["flops"] for kernel in network.plan()["kernels"])
     assert each_device.kind != "cpu" or flops < 0.6 * 2 * wanted.size * 128 * 9
+
+
+@pytest.mark.parametrize("when", ["at the start", "before the first run", "after a run"])
+def test_a_factor_that_is_given_an_infinity_is_not_folded_into_weights(device, when):
+    x, weights, spoilt = noise(4, 5), noise(5, 3), np.float32([2, -np.inf, 1])
+    t = anydnn.Topology()
+    factor = t.variable("factor", spoilt if when == "at the start" else noise(3))
+    t.output("y", t.input("x", x.shape) @ t.variable("w", weights) * factor)
+    network = anydnn.Network(t, device=device)
+    if when == "after a run":
+        network.run({"x": x})
+    for contents in (spoilt, noise(3), -spoilt):
+        if when != "at the start" or contents is not spoilt:
+            network.write("factor", contents)
+        assert_alike(network.run({"x": x})["y"], x @ weights * contents, 1e-5)
+    assert network.stats.compilations <= (1 if when == "at the start" else 2)

@@ -132,6 +132,7 @@ def compile_graph(
         planned_for=dict(graph.scope.values),
         nbytes=buffers.nbytes,
         contents=emitter.contents,
+        infinite=tuple(sorted(settings.infinite)),
     )
     constants = {name: x for weight, _ in weights.values() for name, x in weight.constants.items()}
     return Compilation(program, emitter.tasks, constants)

@@ -38,6 +38,8 @@ class Settings:
     """Whether small kernels may share a launch, in which they cannot be timed apart."""
     wide_products: frozenset[str] = frozenset()
     """The ids of the products that the compiler has found to need float32."""
+    infinite: frozenset[str] = frozenset()
+    """The variables that may hold an infinity."""
 
     @property
     def forced_templates(self) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -41,18 +41,6 @@ class Input(Stored):
 @dataclass(frozen=True)
 class Variable(Stored):
     """State that outlives a run: a weight, or an optimiser's moment."""
-
-    starts_infinite: bool = field(default=False, compare=False)
-    """It is a vector that was given with an infinity, and so is no factor to fold into weights."""
-
-    @staticmethod
-    def starting_as(array: Array, name: str, layout: Layout) -> Value:
-        return Variable(name, layout, starts_infinite(array))()
-
-
-def starts_infinite(array: Array) -> bool:
-    is_vector = dtypes.is_float(array.dtype) and array.size == max(array.shape, default=1)
-    return bool(is_vector and np.isinf(array).any())
 
 
 @dataclass(frozen=True, eq=False)

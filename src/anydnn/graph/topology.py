@@ -125,7 +125,7 @@ class Topology:
             layout = Layout(
                 array.dtype, array.shape, Format.parse(format, rank), parse_padding(padding, rank)
             )
-            value = Variable.starting_as(array, name, layout)
+            value = Variable(name, layout)()
         self.adopt(value.node)
         self.variables[name] = layout, array
         return value

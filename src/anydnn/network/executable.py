@@ -254,7 +254,11 @@ class Executable:
 
     def failed_guard(self, values: Mapping[str, int]) -> str | None:
         """One by which the inputs' sizes alone rule this program out."""
-        return self._stages[0].failed_guard(values)
+        return self._other_infinities() or self._stages[0].failed_guard(values)
+
+    def _other_infinities(self) -> str | None:
+        names = self.store.infinite.symmetric_difference(self.program.infinite)
+        return f"whether the weight {min(names)!r} holds an infinity has changed" if names else None
 
     def run(self, run: Run) -> str | None:
         """Queues the program. Or else it says why it cannot serve, and no variable has changed."""
@@ -270,6 +274,8 @@ class Executable:
 
     def _bind_and_queue(self, run: Run) -> None:
         if self._weights_version != self.store.version:
+            if reason := self._other_infinities():
+                raise UnservedError(reason)
             refresh(self._weights.values(), self.store, self.device)
             self._weights_version = self.store.version
         for buffer, copy in self._copies.items():

@@ -41,6 +41,8 @@ class Program:
     nbytes: Mapping[Buffer, Index]
     contents: Mapping[Buffer, str]
     """The id of the node whose result each buffer holds."""
+    infinite: tuple[str, ...] = ()
+    """The variables in which it expects infinities. Others may have been folded as if finite."""
 
     @property
     def launches(self) -> list[Kernel]:

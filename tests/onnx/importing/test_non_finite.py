@@ -179,3 +179,17 @@ def test_an_infinite_factor_after_a_product_gives_infinities(scaling, device):
     y = anydnn.load(model.SerializeToString(), device=device).run({"x": x})["y"]
     centred = x @ weights["w"] - ("Batch" in scaling)
     assert np.isfinite(y[:, ::2]).all() and (y[:, 1] == np.sign(centred[:, 1]) * np.inf).all()
+
+
+def test_an_infinity_that_is_written_into_a_normalization_gives_infinities(device):
+    graph = """g (float[2, 3, 5, 7] x) => (float[2, 4, 5, 7] y) {
+        c = Conv(x, w)  y = BatchNormalization(c, scale, zero, zero, one)
+    }"""
+    ones, w = np.ones(4, np.float32), normal(4, 3, 1, 1)
+    proto = parse(graph, w=w, scale=ones, zero=0 * ones, one=ones)
+    product, scale = np.einsum("nchw,oc->nohw", X, w[..., 0, 0]), np.float32([2, np.inf, 1, 3])
+    for _ in range(2):  # The second may find the first's programs in the cache.
+        model = anydnn.load(proto, device=device)
+        np.testing.assert_allclose(model(X), product, 1e-4, 1e-5)
+        model.write("scale", scale)
+        np.testing.assert_allclose(model(X), product * scale[:, None, None], 1e-4, 1e-5)

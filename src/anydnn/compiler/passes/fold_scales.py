@@ -12,7 +12,7 @@ from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
 from anydnn.graph.compute import Map, Matmul
 from anydnn.graph.evaluate import evaluate
-from anydnn.graph.leaves import Stored, Variable
+from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Reshape
 from anydnn.graph.node import Node, Value, in_order, labelled
 from anydnn.graph.primitive import Call
@@ -53,14 +53,14 @@ def _is_per_feature(operand: Value, y: Value, axis: int) -> bool:
     return operand.ndim <= y.ndim and all(same(size, 1) for size in others)
 
 
-def _may_be_infinite(factor: Value) -> bool:
+def _may_be_infinite(factor: Value, settings: Settings) -> bool:
     """Weights times an infinity would sum to NaN. Variables may change, and are tried at zero,
     which is where a variance with no epsilon fails."""
     if any(isinstance(node.op, Call) for node in in_order([factor])):
         return False
 
     def trial(leaf: Stored) -> Array:
-        is_infinite = isinstance(leaf, Variable) and leaf.starts_infinite
+        is_infinite = leaf.name in settings.infinite
         number = np.array(np.inf if is_infinite else 0, computed_as(leaf.layout.dtype))
         return np.broadcast_to(number, [int(n) for n in leaf.layout.shape])
 
@@ -96,7 +96,7 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
             elif isinstance(op, Map) and len(operands) == 2 and same_shape(y.shape, value.shape):
                 other = operands[1 - position]
                 if node.operands[1 - position] in known and _is_per_feature(other, y, form.axis):
-                    if op.function == "multiply" and not _may_be_infinite(other):
+                    if op.function == "multiply" and not _may_be_infinite(other, settings):
                         affine[value] = form.scaled(other)
                     elif op.function == "add" or (op.function == "subtract" and position == 0):
                         affine[value] = form.shifted(other if op.function == "add" else -other)

@@ -12,7 +12,6 @@ from onnx import FunctionProto, TypeProto, defs, helper
 from onnx.shape_inference import InferenceError
 
 from anydnn.errors import Error, ModelError, ShapeError, UnsupportedError
-from anydnn.graph.leaves import Variable
 from anydnn.graph.node import Label, Value, labelled
 from anydnn.graph.topology import as_json
 from anydnn.graph.trace import Trace
@@ -63,9 +62,7 @@ def import_graph(
             if name in inputs:
                 names[name] = inputs[name]
             elif name in weights:
-                names[name] = Variable.starting_as(
-                    body.initializers[name], name, store.layout(name)
-                )
+                names[name] = store.variable(name)
             else:
                 names[name] = fixed(name, body.initializers[name])
             results += values_of(names[name])

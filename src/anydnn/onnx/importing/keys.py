@@ -9,7 +9,6 @@ from typing import Any
 import onnx
 from google.protobuf.message import Message
 
-from anydnn.graph.leaves import starts_infinite
 from anydnn.network.keys import NoKeyError, digest_of, parts_of
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing import randomness
@@ -24,7 +23,7 @@ def key_of(body: Body, store: WeightStore, *others: object) -> str:
 
     def tensor(name: str, array: Array) -> object:
         if name in variables:
-            return "variable", store.layout(name), starts_infinite(array)
+            return "variable", store.layout(name), name in store.infinite
         return ("named", array.dtype, array.shape) if name in store.constants else array
 
     def step(x: Step) -> Step:
