@@ -33,6 +33,7 @@ BENCHMARKS = {
     "shapes": shapes.minilm,
     "generate": shapes.generation,
     "startup": startup.resnet50,
+    "changing": startup.changing_shapes,
     "training": training.step,
     "endurance": endurance.repetition,
     "scaling": scaling.long_graphs,
@@ -42,7 +43,16 @@ BENCHMARKS = {
 def default_names(device: Device) -> list[str]:
     if device.target.nvidia_sm:
         return ["members", "pytorch", "tinygrad", "symbolic", "startup", "training"]
-    return ["resnet50", "minilm", "symbolic", "shapes", "generate", "startup", "training"]
+    return [
+        "resnet50",
+        "minilm",
+        "symbolic",
+        "shapes",
+        "generate",
+        "startup",
+        "changing",
+        "training",
+    ]
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 from anydnn import runtime
+from anydnn.network.shelf import Shelf
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -27,6 +28,20 @@ def pytest_generate_tests(metafunc):
         names = ["pocl" if "PoCL" in item.driver else item.driver.split()[0] for item in found]
         names = [name.lower().removesuffix("(r)") for name in names]
         metafunc.parametrize("each_device", found, ids=names, indirect=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _find_cached_program():
+    """Tests count compilations and patch the compiler, so they find no program unless they ask."""
+    find = Shelf.find
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Shelf, "find", lambda *arguments: None)
+        yield find
+
+
+@pytest.fixture
+def cached_programs(_find_cached_program, monkeypatch):
+    monkeypatch.setattr(Shelf, "find", _find_cached_program)
 
 
 def _require_opencl(device):

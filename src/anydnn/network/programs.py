@@ -1,5 +1,5 @@
-"""Which program serves a call: one that served its shapes before, one whose guards hold, or a new
-one."""
+"""Which program serves a call: one that served its shapes before, one whose guards hold, one from
+the disk, or a new one."""
 
 from __future__ import annotations
 
@@ -8,11 +8,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anydnn.compiler.delicacy import has_halves
-from anydnn.compiler.description import Results
-from anydnn.compiler.passes.widening import computed_wide
 from anydnn.errors import DeviceError, Error
 from anydnn.expr.size import Scope, present
 from anydnn.graph.ambient import isolated
@@ -34,11 +31,15 @@ from anydnn.network.feed import (
 )
 from anydnn.network.inspection import check_node_names, with_chosen_outputs
 from anydnn.network.options import Options
+from anydnn.network.shelf import Entry, Shelf
 from anydnn.network.store import WeightStore
 from anydnn.network.varying import Origin, corrected, next_origin
 from anydnn.runtime import Device, DeviceArray
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
+
+if TYPE_CHECKING:
+    from anydnn.compiler.description import Results
 
 Build = Callable[[Trace, Mapping[str, Value]], Graph]
 Define = Callable[[Any], tuple[Sequence[Port], Build]]
@@ -64,10 +65,12 @@ class Specialization:
 
     origin: Origin
     arrangements: Sequence[object]
-    graph: Graph
+    graph: Graph | None
+    """None if the program came from the disk."""
     results: Results
     executable: Executable | None
     weights_read: Mapping[str, Array]
+    entry: Entry | None = None
 
     def changed_weight(self, store: WeightStore) -> str | None:
         for name, array in self.weights_read.items():
@@ -80,6 +83,7 @@ class Specialization:
             return "an input has another rank, format or padding"
         if self.executable:
             return self.executable.failed_guard(sizes)
+        assert self.graph
         return "NumPy cannot check sizes that come from data" if self.graph.readings else None
 
 
@@ -125,7 +129,8 @@ class Programs:
         self._promised: Mapping[str, int] | None = None
         self._resumed: dict[str, list[Origin]] = {}
         self._name_of: Callable[[Any], str] = repr
-        self.compilations = 0
+        self.bound = self.compilations = 0
+        """All the programs so far, and those of them that were not on the disk."""
 
     def declare(self, fixed: Mapping[str, int]) -> None:
         """From now on, programs serve any size of every dimension but these."""
@@ -177,19 +182,22 @@ class Programs:
         held = {memory for x in executables if x for memory in x.fixed.values()}
         return sum(memory.nbytes for memory in held)
 
-    def serving(self, family: Family, tensors: Tensors, refusals: Refusals = ()) -> Call:
-        """`tensors` are in the order of the family's inputs."""
+    def serving(
+        self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
+    ) -> Call:
+        """`tensors` are in the order of the family's inputs. If it `borrows`, a program on the disk
+        may serve that was planned for other sizes."""
         forms = [_FORM(x.layout) if type(x) is DeviceArray else x.shape for x in tensors.values()]
         call = family.calls.get(key := tuple(forms))
         if call is None or refusals or call.program.changed_weight(self._store):
-            call = self._search(family, tensors, refusals)
+            call = self._search(family, tensors, refusals, borrows)
             if len(family.calls) >= _MOST_CALLS:
                 family.calls = {}
             family.calls[key] = Call(call.program, call.sizes) if call.is_new else call
         family.clock = call.program.origin.last_used = family.clock + 1
         return call
 
-    def _search(self, family: Family, tensors: Tensors, refusals: Refusals) -> Call:
+    def _search(self, family: Family, tensors: Tensors, refusals: Refusals, borrows: bool) -> Call:
         sizes, arrangements = dimensions(family.inputs, tensors), _arrangements(family, tensors)
         refused = {call.program: reason for call, reason in refusals}
         reasons = []
@@ -206,25 +214,31 @@ class Programs:
         if not ways:
             reason = refusals[-1][1]
             raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
-        why = "; ".join(dict.fromkeys(reasons)) or "the first call"
-        _log.debug("compiling for %s: %s", sizes or "fixed shapes", why)
         if self._is_exact:
             origin = Origin(_shapes(tensors), sizes, {}, [])
         else:
             origin = next_origin(_shapes(tensors), sizes, family.programs, self._promised)
-        program = self._compile(family, tensors, origin, ways[0])
+        shelf = self._shelf(family)
+        tried = [x.entry for x in (*family.programs.values(), *refused) if x]
+        borrows = borrows and not self._is_exact
+        if not (program := self._from_disk(shelf, family, tensors, origin, tried, borrows)):
+            why = "; ".join(dict.fromkeys(reasons)) or "the first call"
+            _log.debug("compiling for %s: %s", sizes or "fixed shapes", why)
+            program = self._compile(shelf, family, tensors, origin, ways[0])
         kept = sorted(family.programs, key=attrgetter("last_used"))[1 - MOST_PROGRAMS :]
         programs = {origin: x for origin, x in family.programs.items() if origin in kept}
         family.calls = {}
         family.programs = programs | {program.origin: program}
-        return Call(program, sizes, is_new=True)
+        return Call(program, sizes, is_new=program.graph is not None)
 
     def _revived(self, family: Family, origin: Origin, tensors: Tensors) -> Specialization | None:
         """None if its graph needs real data to be built, which a resumed run no longer has."""
         try:
             if _shapes(tensors) != origin.shapes:
                 tensors = stand_ins(family.inputs, origin.shapes)
-            program = self._compile(family, tensors, origin, _SHAPE_ARITHMETIC)
+            shelf = self._shelf(family)
+            program = self._from_disk(shelf, family, tensors, origin, (), borrows=False)
+            program = program or self._compile(shelf, family, tensors, origin, _SHAPE_ARITHMETIC)
         except Error:
             family.programs = {x: other for x, other in family.programs.items() if x is not origin}
             return None
@@ -232,10 +246,45 @@ class Programs:
         family.programs = family.programs | {origin: program}
         return program
 
+    def _shelf(self, family: Family) -> Shelf | None:
+        if self._building.has_fallen_back:
+            return None
+        return Shelf.of(family.build, self._store, self._device, self._options)
+
+    def _from_disk(
+        self,
+        shelf: Shelf | None,
+        family: Family,
+        tensors: Tensors,
+        origin: Origin,
+        tried: Sequence[Entry | None],
+        borrows: bool,
+    ) -> Specialization | None:
+        arrangements = _arrangements(family, tensors)
+        if not (found := shelf and shelf.find(origin, arrangements, tried, borrows)):
+            return None
+        entry, program, constants = found
+        try:
+            executable = self._building.bound(program, constants)
+        except DeviceError:  # Planning knows what to do about a driver that fails.
+            return None
+        self.bound += 1
+        variables = entry.weights_read.keys() - self._store.constants.keys()
+        read = {name: self._store.contents(name) for name in variables}
+        return Specialization(entry.origin, arrangements, None, {}, executable, read, entry)
+
     @isolated
     def _compile(
-        self, family: Family, tensors: Tensors, origin: Origin, most_on_host: int
+        self,
+        shelf: Shelf | None,
+        family: Family,
+        tensors: Tensors,
+        asked: Origin,
+        most_on_host: int,
     ) -> Specialization:
+        from anydnn.compiler.passes.widening import computed_wide
+
+        origin, arrangements = asked, _arrangements(family, tensors)
         graph, trace = self._traced(family, tensors, origin, most_on_host)
         while (better := corrected(origin, graph)) is not origin:
             graph, trace = self._traced(family, tensors, origin := better, most_on_host)
@@ -244,14 +293,18 @@ class Programs:
         graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
         is_compiled = self._device.kind != "reference"
         executable = self._building.executable(graph, trace.results) if is_compiled else None
-        self.compilations += 1
+        self.compilations, self.bound, entry = self.compilations + 1, self.bound + 1, None
+        # What a failing driver forced is not kept, since the failure may pass.
+        if shelf and executable and not self._building.has_fallen_back:
+            entry = shelf.put(executable, trace.weights_read, asked, origin, arrangements)
         return Specialization(
             origin,
-            _arrangements(family, tensors),
+            arrangements,
             graph if executable else computed_wide(graph),
             trace.results,
             executable,
             {n: x for n, x in trace.weights_read.items() if n not in self._store.constants},
+            entry,
         )
 
     def _traced(
@@ -268,6 +321,9 @@ class Programs:
 
     def _measure(self, graph: Graph, family: Family, tensors: Tensors, most_on_host: int) -> Array:
         """Runs the start of a graph, to learn a size on which the rest of it depends."""
+        from anydnn.compiler.delicacy import has_halves
+        from anydnn.compiler.passes.widening import computed_wide
+
         (value,) = graph.outputs.values()
         nodes = in_order([value], lambda node: node.expansion or node.operands)
         is_small = all(present(x.size) <= most_on_host for node in nodes for x in node.results)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from anydnn.graph.ambient import isolated
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.topology import Topology
 from anydnn.graph.trace import Graph
-from anydnn.kernels.selector import Override
 from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
 from anydnn.network.declaring import Declaration, Shapes
@@ -29,13 +28,16 @@ from anydnn.runtime import Device, DeviceArray, Event, select_device, to_device
 from anydnn.runtime.faults import Doubt
 from anydnn.tensor.dtype import Array
 
+if TYPE_CHECKING:
+    from anydnn.kernels.selector import Override
+
 _Results = tuple[Tensors, tuple[Doubt, ...]]
 
 
 @dataclass
 class Stats:
     compilations: int = 0
-    """Programs planned so far."""
+    """Programs planned so far, not counting those found in the cache."""
     builds: int = 0
     """Kernels that the driver has compiled so far, not counting those found in a cache."""
     kernels: int = 0
@@ -61,7 +63,7 @@ class Runner:
         self.inspection: Inspection | None = None
         """Of the last run, or before any, of the program that was prepared last."""
         self._has_run = False
-        self._fixed_bytes = 0
+        self._fixed_bytes = self._bound = 0
 
     @staticmethod
     def of(topology: Topology, options: Options) -> Runner:
@@ -113,7 +115,7 @@ class Runner:
             self.programs.declare(declaration.fixed)
         for example in declaration.examples():
             try:
-                program = self._serving(family, example).program
+                program = self._serving(family, example, borrows=declaration.varies).program
             except Error as error:
                 if not declaration.varies or isinstance(error, DeviceError | OutOfMemoryError):
                     raise
@@ -130,12 +132,15 @@ class Runner:
             for name, x in tensors.items()
         }
 
-    def _serving(self, family: Family, tensors: Tensors, refusals: Refusals = ()) -> Call:
-        call = self.programs.serving(family, tensors, refusals)
-        if call.is_new or self.stats.compilations != self.programs.compilations:
+    def _serving(
+        self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
+    ) -> Call:
+        call = self.programs.serving(family, tensors, refusals, borrows)
+        if self._bound != self.programs.bound:
             self.stats.compilations = self.programs.compilations
             self.stats.builds, self._fixed_bytes = self.building.builds, self.programs.nbytes
             self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
+            self._bound = self.programs.bound
         return call
 
     def _run(
@@ -168,6 +173,7 @@ class Runner:
     ) -> tuple[Call, Run, Tensors]:
         call, refusals = self._serving(family, tensors), []
         if not call.program.executable:
+            assert call.program.graph
             return call, Run({}, {}), self._evaluate(call.program.graph, tensors, receipt)
         memories = uploaded(family.inputs, tensors, self.device)
         doubts = tuple([d for x in tensors.values() if type(x) is DeviceArray for d in x.doubts])
@@ -179,7 +185,7 @@ class Runner:
                 break
             refusals.append((call, reason))
             call = self._serving(family, tensors, refusals)
-        outputs = {name: run.outputs[name] for name in call.program.graph.outputs}
+        outputs = {name: run.outputs[name] for name in call.program.executable.program.outputs}
         passing = {*memories.values(), *[x.memory for x in outputs.values()]}
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
         self.stats.peak_bytes = self.stats.current_bytes + sum([x.nbytes for x in passing])

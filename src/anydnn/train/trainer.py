@@ -27,7 +27,7 @@ from anydnn.train.built import BuiltForward
 from anydnn.train.checkpoint import Progress
 from anydnn.train.fitting import Batch, Batches
 from anydnn.train.forward import Choices, Forward
-from anydnn.train.graphs import Graphs
+from anydnn.train.graphs import Graphs, keyed
 from anydnn.train.loss import Loss
 from anydnn.train.objective import LossFunction, Objective, as_inputs
 from anydnn.train.optimizers import Adam, Optimizer, check_range
@@ -105,7 +105,7 @@ class Trainer:
         )
         self._graphs.add_state(seed)
         # A variant is itself a graph's inputs, which a batch's targets decide, and its builder.
-        self._runner = Runner(lambda variant: variant, self._store, options)
+        self._runner = Runner(lambda x: (x[0], keyed(x[1])), self._store, options)
         if declaration and declaration.varies:
             self._runner.programs.declare(declaration.fixed)
         self._stepper = Stepper(self._graphs, self._runner, self.ranks, self._floats)
