@@ -73,7 +73,7 @@ def test_another_process_gives_the_same_bits_and_the_same_report(device):
     assert {Repeat, Branch} <= steps_of(records["loop_and_branch"])
     assert Read in steps_of(records["sizes_that_change"])
     assert from_bytes(records["sizes_that_change"].program).planned_for["N"] == 9
-    assert b"from_integer" in records["sizes_that_change"].program  # a size made with floats
+    assert b"scaled" in records["sizes_that_change"].program  # a size made with floats
     assert all(x.outcome["outputs"] and x.outcome["description"] for x in records.values())
 
     step = records["training_step"]
