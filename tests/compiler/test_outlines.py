@@ -7,7 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime import quantization
 
 import anydnn
-from anydnn.network import building
+from anydnn.compiler import pipeline
 from tests.support.onnx_helpers import (
     assert_same,
     by_anydnn,
@@ -21,14 +21,14 @@ from tests.support.onnx_helpers import (
 @pytest.fixture
 def sources(monkeypatch):
     """The distinct kernel sources of each program that is planned."""
-    found, compile_graph = [], building.compile_graph
+    found, compile_graph = [], pipeline.compile_graph
 
     def spy(*arguments, **keywords):
         compiled = compile_graph(*arguments, **keywords)
         found.append({kernel.source.text for kernel in compiled.program.launches})
         return compiled
 
-    monkeypatch.setattr(building, "compile_graph", spy)
+    monkeypatch.setattr(pipeline, "compile_graph", spy)
     return found
 
 

@@ -45,6 +45,19 @@ def test_a_chain_is_right_each_time_that_it_runs(nvidia):
     assert (network.stats.kernels, len(network.plan()["kernels"])) == (1, 6)
 
 
+def test_links_that_share_a_source_keep_their_own_numbers(nvidia):
+    t, x = anydnn.Topology(), noise(24, 64)
+    y, expected = t.input("x", x.shape), x.astype(float)
+    for scale in (0.3, -1.7, 2.5):
+        y = ops.softmax(ops.flip(y, 0) * scale)
+        expected = np.exp(expected[::-1] * scale)
+        expected /= expected.sum(1, keepdims=True)
+    t.output("y", y)
+    network = anydnn.Network(t, device=nvidia)
+    assert error(network.run({"x": x})["y"], expected) < 1e-5
+    assert network.stats.kernels == 1
+
+
 def test_sizes_that_change_take_the_chain_while_they_fit_it(nvidia):
     t, formula = layers("rows", 64, 2)
     small_tiles = {"gemm": ("gemm_mma", {"rows": 64, "columns": 32})}
