@@ -147,3 +147,11 @@ def test_resnet50_sees_an_espresso(command):
     Path("resnet.onnx").symlink_to(resnet.path)
     assert command("run resnet.onnx photo.npy -o logits.npy")[0] == 0
     assert resnet.label(np.load("logits.npy")[0]) == "espresso"
+
+
+def test_prepare_varies_what_is_not_fixed(command):
+    for flags, batch in [("", "batch"), ("--dim batch=2", 2)]:
+        record = json.loads(command(f"prepare model.onnx {flags} --json")[1])
+        assert record["inputs"] == {"x": [batch, 3], "shift": [batch, 3]}
+        assert record["programs"] <= 1
+    assert "not 'size'" in command("prepare model.onnx --dim size=3")[2]

@@ -6,8 +6,6 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import islice
 
 from anydnn.errors import DeviceError, OutOfMemoryError, UnsupportedError
 from anydnn.expr.scalar import Buffer
@@ -25,6 +23,8 @@ from anydnn.tensor.layout import Layout
 
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
+# Together they work on no more than this share of the weights, or so many bytes.
+_PREPARING_SHARE, _PREPARING_BYTES = 1 / 16, 1 << 25
 
 _log = logging.getLogger("anydnn")
 
@@ -113,11 +113,22 @@ def _on_the_host(copies: Sequence[Prepared], store: WeightStore, device: Device)
         return copy.layout.pack(saturate(array, copy.layout.dtype))
 
     # This thread uploads: Intel's CPU runtime keeps memory for each new one that does.
-    started = map(partial(Background, prepare), copies)
-    coming = deque(islice(started, _PREPARING_THREADS))
+    room = max(_PREPARING_SHARE * sum(copy.memory.nbytes for copy in copies), _PREPARING_BYTES)
+    coming: deque[tuple[Memory, Background[Array]]] = deque()
+
+    def upload_first() -> None:
+        memory, contents = coming.popleft()
+        device.write(memory, contents.result())
+
     for copy in copies:
-        device.write(copy.memory, coming.popleft().result())
-        coming.extend(islice(started, 1))
+        while coming and (
+            len(coming) == _PREPARING_THREADS
+            or copy.memory.nbytes + sum(memory.nbytes for memory, _ in coming) > room
+        ):
+            upload_first()
+        coming.append((copy.memory, Background(prepare, copy)))
+    while coming:
+        upload_first()
 
 
 def _on_the_device(copies: Sequence[Prepared], store: WeightStore, device: Device) -> set[Prepared]:

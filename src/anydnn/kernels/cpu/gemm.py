@@ -33,6 +33,7 @@ PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
 _BLOCKS_32 = ((6, 4), (5, 4), (8, 3), (7, 3), (12, 2), (10, 2), (16, 1))
 _BLOCKS_16 = ((6, 2), (5, 2), (4, 3), (8, 1))
 _FOR_FEW_ROWS = ((1, 4), (2, 4))
+_SHARED_WEIGHT_BYTES = 1 << 20
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = (56, 112, 224), (64, 128, 256, 512), 256
 _PANEL_BYTES = 24 * 1024
 # A thread's stack holds the totals, and some drivers' threads have small ones.
@@ -70,6 +71,21 @@ def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[S
     return min(options, key=lambda option: option[0])[1:]
 
 
+def _blocks(problem: GemmProblem, m: int, n: int, k: int, site: Site) -> list[tuple[int, int]]:
+    """Large weights are packed in panels that no count of rows decides, so one copy serves all."""
+    usual = _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
+    if problem.b.weights is None or n * k * problem.b.dtype.itemsize < _SHARED_WEIGHT_BYTES:
+        return [*usual, *(block for block in _FOR_FEW_ROWS if m <= block[0])]
+    width = _width(problem, site)
+    longest, vectors = min(usual, key=lambda x: _step(*x) / x[0] * math.ceil(n / (x[1] * width)))
+    return [(strip, vectors) for strip in range(longest, 0, -1) if strip >= min(m, longest - 2)]
+
+
+def _step(strip: int, vectors: int) -> float:
+    """Two multiply-adds in a cycle, and four cycles before a total can be used again."""
+    return max(strip * vectors / 2, 4) + (strip + vectors) / 8
+
+
 class CpuGemm(GemmMember):
     name = "gemm_cpu"
 
@@ -82,8 +98,7 @@ class CpuGemm(GemmMember):
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)
         itemsize, cores = problem.total.dtype.itemsize, site.target.compute_units
-        blocks = _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
-        for strip, vectors in (*blocks, *(block for block in _FOR_FEW_ROWS if m <= block[0])):
+        for strip, vectors in _blocks(problem, m, n, k, site):
             panel = vectors * _width(problem, site)
             most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
             depth = site.present(_even_share(k, most_depth, _WIDEST_VECTOR))
@@ -106,8 +121,7 @@ class CpuGemm(GemmMember):
         strip, vectors, rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
         width, cores = _width(problem, site), site.target.compute_units
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
-        # Two multiply-adds in a cycle, and four cycles before a total can be used again.
-        step = max(strip * vectors / 2, 4) + (strip + vectors) / 8
+        step = _step(strip, vectors)
         blocks = math.ceil(m / strip) * math.ceil(n / (vectors * width))
         arithmetic = blocks * (k * step + math.ceil(k / depth) * (strip * vectors * 1.5 + 30))
         fetching = m * column_tiles * 0.3 + n * row_tiles * (0.25 if problem.b.weights else 0.5)

@@ -10,11 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from anydnn.errors import InputError
 from anydnn.files import check_writable, replacing
-from anydnn.onnx.reading.tensors import TensorReader
+from anydnn.onnx.reading import wire
+from anydnn.onnx.reading.tensors import TensorReader, code_of
+from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
 _LARGEST_INLINE = 2**31 - 2**27  # protobuf's limit, less room for the graph
@@ -47,7 +50,6 @@ def save(
     target = check_writable(path)
     proto = ModelProto.FromString(skeleton)
     helper.set_model_props(proto, dict(metadata))
-    tensors = (numpy_helper.from_array(array, name) for name, array in initializers.items())
     outdated, data = _own_data_files(target), None
     for old in outdated:
         check_writable(old)
@@ -60,12 +62,11 @@ def save(
         # A fresh name, so that the model being replaced keeps its own data until it is.
         data = target.parent / f"{target.name}.{uuid.uuid4().hex[:8]}.data"
         with replacing(data, like=target) as file:
+            tensors = (numpy_helper.from_array(x, name) for name, x in initializers.items())
             proto.graph.initializer.extend(_moved_to(file, data.name, t) for t in tensors)
-    else:
-        proto.graph.initializer.extend(tensors)
     try:
         with replacing(path) as file:
-            file.write(proto.SerializeToString())
+            _write(file, proto, {} if data else initializers)
     except InputError:
         if data:
             data.unlink()
@@ -73,6 +74,26 @@ def save(
     for data in outdated:
         with suppress(OSError):  # Windows keeps a file that is still open.
             data.unlink()
+
+
+def _write(file: BinaryIO, proto: ModelProto, initializers: Mapping[str, Array]) -> None:
+    """The bytes that protobuf would give, with one initializer in memory at a time."""
+    parts: list[bytes | Array] = []
+    for name, array in initializers.items():
+        if array.dtype in dtypes.ALL:
+            empty = TensorProto(name=name, dims=array.shape, data_type=code_of(array.dtype))
+            start = empty.SerializeToString() + wire.head(wire.RAW_DATA, array.nbytes)
+            parts += [wire.head(wire.INITIALIZER, len(start) + array.nbytes), start, array]
+        else:
+            whole = numpy_helper.from_array(np.asarray(array), name).SerializeToString()
+            parts += [wire.head(wire.INITIALIZER, len(whole)), whole]
+    before, after = wire.around(proto.graph.SerializeToString(), wire.INITIALIZER)
+    parts = [before, *parts, after]
+    length = sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
+    proto.ClearField("graph")
+    before, after = wire.around(proto.SerializeToString(), wire.GRAPH)
+    for part in (before, wire.head(wire.GRAPH, length), *parts, after):
+        file.write(part if isinstance(part, bytes) else np.ravel(part).view(np.uint8).data)
 
 
 def _own_data_files(path: Path) -> list[Path]:

@@ -7,12 +7,15 @@ truncation.
 from __future__ import annotations
 
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +23,7 @@ from anydnn.errors import ModelError
 from anydnn.tensor.dtype import Array
 
 _SAMPLE_BYTES = 1024
+_COPIED_AT_ONCE = 1 << 20
 _LARGEST_READ = 1 << 30  # macOS refuses 2 GiB at once.
 
 
@@ -35,16 +39,31 @@ class _Status(NamedTuple):
 class OpenedFile:
     """It stays open, and so outlives being renamed, replaced or deleted."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, file: Any = None) -> None:
         self._path = path.absolute()
         self._seeking = threading.Lock()
         try:
-            self._file = path.open("rb", buffering=0)
+            self._file = file or path.open("rb", buffering=0)
             weakref.finalize(self, self._file.close)
             self._known = self._status()
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}") from None
         self.size = self._known.contents[0]
+
+    def private_copy(self) -> OpenedFile | None:
+        """One with no name, which nobody can change. None if there is no room for it."""
+        try:
+            with ExitStack() as unless_done:
+                copy = unless_done.enter_context(tempfile.TemporaryFile(buffering=0))
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, copy, _COPIED_AT_ONCE)
+                self._check()
+                if copy.tell() != self.size:
+                    return None
+                unless_done.pop_all()
+        except OSError:
+            return None
+        return OpenedFile(self._path, copy)
 
     def whole(self) -> memoryview:
         if self.size:

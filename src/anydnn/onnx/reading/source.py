@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import os
+import uuid
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from anydnn.errors import InputError, ModelError
-from anydnn.onnx.reading import hub
+from anydnn.onnx.reading import hub, wire
 from anydnn.onnx.reading.opened import OpenedFile
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
+
+_LARGEST_PARSED_WHOLE = 1 << 20
+_SMALLEST_LEFT = 1 << 16
+# The weights of a larger file wait on disk, since a device will hold them a second time.
+_LARGEST_IN_MEMORY = 1 << 27
 
 _CONFIGS = ("config.json", "preprocessor_config.json")
 _IMPOSTORS = {
@@ -71,6 +77,33 @@ class Origin:
         return next(filter(Path.is_file, paths), None)
 
 
+class Inside(NamedTuple):
+    """The weights within a model's own file, which its message has as external data."""
+
+    location: str
+    file: OpenedFile
+    is_private: bool
+    """If not, the user may write to it, so they must be read at once."""
+
+
+def read_apart(source: Source) -> tuple[ModelProto, Origin, Inside | None]:
+    """As `read`, but a file's large initializers stay out of the message."""
+    if not isinstance(source, str | os.PathLike):
+        return *read(source), None
+    file, origin = _open(source)
+    if file.size > _LARGEST_PARSED_WHOLE:
+        copy = file.private_copy() if file.size > _LARGEST_IN_MEMORY else None
+        inside = Inside(uuid.uuid4().hex, copy or file, copy is not None)
+
+        def part(offset: int, length: int) -> bytes:
+            return inside.file.read(offset, length).tobytes()
+
+        with suppress(DecodeError):  # The library then says what the file is.
+            rest = wire.with_weights_left(part, file.size, inside.location, _SMALLEST_LEFT)
+            return _parse(memoryview(rest), str(source)), origin, inside
+    return _parse(file.whole(), str(source)), origin, None
+
+
 def read(source: Source) -> tuple[ModelProto, Origin]:
     """A message that the caller may change, and its origin."""
     if isinstance(source, ModelProto):
@@ -84,9 +117,14 @@ def read(source: Source) -> tuple[ModelProto, Origin]:
             f"a model is a path, bytes, a ModelProto or an {hub.SCHEME} address, "
             f"not a {type(source).__name__}"
         )
+    file, origin = _open(source)
+    return _parse(file.whole(), str(source)), origin
+
+
+def _open(source: str | os.PathLike[str]) -> tuple[OpenedFile, Origin]:
     is_address = isinstance(source, str) and source.startswith(hub.SCHEME)
     path, address = _download(str(source)) if is_address else (Path(source), None)
-    return _parse(OpenedFile(path).whole(), str(source)), Origin(path, address)
+    return OpenedFile(path), Origin(path, address)
 
 
 def _download(source: str) -> tuple[Path, hub.Address]:

@@ -15,7 +15,7 @@ from anydnn.graph.topology import Port
 from anydnn.onnx.importing.items import STRING
 from anydnn.onnx.reading import limits
 from anydnn.onnx.reading.opened import OpenedFile
-from anydnn.onnx.reading.source import Origin
+from anydnn.onnx.reading.source import Inside, Origin
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.lazy import LazyArray
@@ -49,9 +49,10 @@ def code_of(dtype: DType) -> int:
 class TensorReader:
     """Makes arrays of one model's tensors. Large external ones are read when they are used."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, inside: Inside | None = None) -> None:
         self._origin = origin
-        self._files: dict[str, OpenedFile] = {}
+        self._files = {inside.location: inside.file} if inside else {}
+        self._fleeting = inside.file if inside and not inside.is_private else None
         self._sparse_elements = 0
 
     def dense(self, tensor: TensorProto) -> Array:
@@ -90,7 +91,8 @@ class TensorReader:
             if length != size:
                 raise ModelError(f"{needs} {size} bytes, but it holds {length}")
             if is_external and size > _LARGEST_READ_AT_ONCE:
-                return cast("Array", LazyArray(shape, dtype, file.reader(offset, size)))
+                lazy = LazyArray(shape, dtype, file.reader(offset, size))
+                return np.asarray(lazy) if file is self._fleeting else cast("Array", lazy)
             raw = file.read(offset, size).tobytes() if is_external else raw
             return np.require(np.frombuffer(raw, dtype).reshape(shape), requirements="A")
         if is_external:

@@ -21,7 +21,7 @@ from anydnn.network.store import WeightStore
 from anydnn.onnx.exporting import saving
 from anydnn.onnx.importing.constants import named_constants
 from anydnn.onnx.reading.parsing import Body, Parser, opsets_of
-from anydnn.onnx.reading.source import Source, read
+from anydnn.onnx.reading.source import Source, read_apart
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving import editing, heads
 from anydnn.onnx.serving.boundary import Crossing, interface
@@ -34,8 +34,8 @@ class Edition:
     """All that an edit of the graph replaces, so that it happens in one assignment."""
 
     def __init__(self, source: Source, options: Options) -> None:
-        proto, self.origin = read(source)
-        tensors, store = TensorReader(self.origin), WeightStore()
+        proto, self.origin, inside = read_apart(source)
+        tensors, store = TensorReader(self.origin, inside), WeightStore()
         body = self.body = Parser(tensors, proto.functions).model(
             proto.graph, opsets_of(proto.opset_import)
         )
