@@ -8,6 +8,8 @@ from onnxruntime import quantization
 
 import anydnn
 from anydnn.compiler import pipeline
+from anydnn.expr.index import terms_of
+from anydnn.expr.size import Scope, index_of, present, running_totals
 from tests.support.onnx_helpers import (
     assert_same,
     by_anydnn,
@@ -139,3 +141,22 @@ def test_unique_builds_no_kernels_for_each_column(device, sources):
         model, feed = one_node("Unique", [rows], outputs=4, axis=0)
         assert_same(by_anydnn(model, feed, device), by_onnxruntime(model, feed), 0)
     assert max(map(len, sources)) <= 20
+
+
+def test_each_part_of_a_wide_concatenation_may_have_a_length_of_its_own(device, sources):
+    rng = np.random.default_rng(0)
+    proto, _ = one_node("Concat", [normal(1, 4)] * 90, axis=0)
+    for declaration in proto.graph.input:
+        declaration.type.tensor_type.shape.dim[0].dim_param = f"rows of {declaration.name}"
+    model = anydnn.load(proto, device=device)
+    for _ in range(3):
+        feed = {x.name: rng.random((rng.integers(1, 5), 4), np.float32) for x in proto.graph.input}
+        assert_same([model.run(feed)["y0"]], by_onnxruntime(proto, feed), 0)
+    assert len(sources) == 2 and len(sources[1]) <= 3
+
+
+def test_the_starts_of_many_parts_stay_short():
+    scope = Scope()
+    totals = running_totals([scope.symbol(f"n{n}", n % 7, lowest=0) for n in range(1000)])
+    assert list(map(present, totals)) == [0, *np.cumsum(np.arange(1000) % 7)]
+    assert max(len(terms_of(index_of(total))) for total in totals) <= 10

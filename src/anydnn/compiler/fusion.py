@@ -18,7 +18,7 @@ from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.size import Scope, Size, index_of, present, same
+from anydnn.expr.size import Scope, index_of, present, running_totals, same
 from anydnn.graph.compute import Reduce
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.custom import Custom
@@ -101,10 +101,9 @@ class Fusion:
 
     def _assign_parts(self, node: Node, axis: int) -> None:
         whole = self.assigned[node.results[0]] = self._home(node.results[0])
-        start: Size = 0
-        for part in node.operands:
-            self.assigned[part] = whole.part(axis, start, part.shape[axis])
-            start = start + part.shape[axis]
+        sizes = [part.shape[axis] for part in node.operands]
+        for part, start, size in zip(node.operands, running_totals(sizes), sizes, strict=False):
+            self.assigned[part] = whole.part(axis, start, size)
 
     def _place(self, node: Node) -> None:
         value = node.results[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, cast
 
 from anydnn.expr.floats import calculate
@@ -25,6 +26,7 @@ def compile_sizes(sizes: Sequence[Index]) -> Callable[[Mapping[str, int]], list[
     def local(text: str) -> str:
         return lines.setdefault(text, f"v{len(lines)}")
 
+    @cache
     def of_atom(atom: Atom) -> str:
         if isinstance(atom, Symbol):
             return local(f"values[names[{names.index(atom.name)}]]")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import lru_cache, reduce
+from itertools import accumulate
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -20,6 +21,8 @@ Size: TypeAlias = "int | SymbolicSize"
 Shape: TypeAlias = "tuple[Size, ...]"
 Relation = Literal["==", "!=", ">="]
 T = TypeVar("T")
+
+_MOST_TERMS = 64
 
 RELATIONS: dict[Relation, Callable[[int, int], bool]] = {
     "==": operator.eq,
@@ -220,6 +223,23 @@ def unguarded(function: Callable[..., Index], *sizes: Size) -> Size:
 
 def one_if_equal(a: Size, b: Size) -> Size:
     return 1 - unguarded(lambda gap: index.minimum(index.maximum(gap, -gap), 1), a - b)
+
+
+def running_totals(sizes: Sequence[Size]) -> list[Size]:
+    """0, the first size, the sum of the first two, and so on to the sum of all.
+
+    If very many differ, runs of them become single terms, or the sums would be of quadratic length.
+    """
+    if len({size.expression for size in sizes if isinstance(size, SymbolicSize)}) <= _MOST_TERMS:
+        return [0, *accumulate(sizes)]
+    totals: list[Size] = [0]
+    for end, size in enumerate(sizes, 1):
+        start = end & (end - 1)
+        run = totals[-1] + size - totals[start]
+        if isinstance(run, SymbolicSize):
+            run = run.scope.size(index.Maximum(run.expression, 0).index)
+        totals.append(totals[start] + run)
+    return totals
 
 
 def ceil_divide(size: Size, divisor: Size) -> Size:

@@ -10,7 +10,17 @@ import numpy as np
 
 from anydnn.errors import ShapeError
 from anydnn.expr.index import Index, flatten, product, unflatten
-from anydnn.expr.size import Shape, Size, count, index_of, indices_of, maximum, same, same_shape
+from anydnn.expr.size import (
+    Shape,
+    Size,
+    count,
+    index_of,
+    indices_of,
+    maximum,
+    running_totals,
+    same,
+    same_shape,
+)
 from anydnn.graph.node import CoreOp, TensorType, Value, with_axis
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Padding
@@ -273,7 +283,7 @@ class Concat(CoreOp):
                 raise ShapeError(
                     f"{first.shape} and {part.shape} must agree on every axis but {self.axis}"
                 )
-        joined = sum(part.shape[self.axis] for part in parts)
+        joined = running_totals([part.shape[self.axis] for part in parts])[-1]
         return with_axis(first.shape, self.axis, joined), first.dtype
 
     def evaluate(self, *parts: Array) -> Array:

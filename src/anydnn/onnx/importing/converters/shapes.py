@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import accumulate
-
 import numpy as np
 
 from anydnn import ops
@@ -149,9 +147,9 @@ def concat(*parts: Value, axis: int) -> Value:
 
 
 def split_into(x: Value, lengths: Sizes, axis: int) -> list[Value]:
-    if any(length < 0 for length in lengths) or sum(lengths) != x.shape[axis]:
+    starts = sizes.running_totals(lengths)
+    if any(length < 0 for length in lengths) or starts[-1] != x.shape[axis]:
         raise ShapeError(f"the lengths {lengths} must add up to axis {axis} of {x.shape}")
-    starts = accumulate([0, *lengths])
     return [movement.narrow(x, axis, *part) for part in zip(starts, lengths, strict=False)]
 
 
