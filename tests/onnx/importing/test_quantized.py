@@ -6,6 +6,7 @@ import pytest
 from onnx import helper
 
 import anydnn
+from anydnn.program import COUNTERS
 from tests.support.onnx_examples import codes, microsoft, noise
 from tests.support.onnx_helpers import (
     by_onnx_reference,
@@ -90,4 +91,6 @@ def test_weights_stay_packed(case, device):
     assert relative_error(model(**feed), oracle(proto, feed)[0]) < 1e-5
     assert model.stats.kernels <= {"Conv": 2, "MatMulInteger": 3}.get(case, 1)
     # One more bit for each weight covers scales, zero points and working memory.
-    assert model.stats.current_bytes <= ROWS * COLUMNS * (bits + 1) // 8
+    # Tensor cores that split this product's depth also have counters, whatever its size.
+    is_split = case == "MatMulInteger" and bool(device.target.matrix_instructions)
+    assert model.stats.current_bytes - 4 * COUNTERS * is_split <= ROWS * COLUMNS * (bits + 1) // 8
