@@ -163,6 +163,18 @@ def test_a_later_model_starts_from_the_programs_that_an_earlier_ended_with(devic
     assert planned(perceptron(), rows(8), device, exact_shapes=True) == 1
 
 
+def test_a_large_exact_program_gives_way_to_the_symbolic_one(device, monkeypatch):
+    def programs_bound(**options):
+        model = load(perceptron(), device, **options)
+        for feed in rows(2, 3):
+            model.run(feed)
+        return model.runner.programs.bound
+
+    assert [programs_bound(), programs_bound()] == [2, 2]
+    monkeypatch.setattr(shelf, "_MOST_QUICK_LAUNCHES", 0)
+    assert [programs_bound(), programs_bound(shapes={"x": (2, 5)})] == [1, 2]
+
+
 def test_a_program_whose_guard_fails_is_not_borrowed(device):
     text = "g (float[N] x) => (int64[] y) { s = Squeeze(x)  y = Shape(s) }"
     for sizes in ((2, 3), (1, 4), (5, 1)):

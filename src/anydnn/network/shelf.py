@@ -28,6 +28,8 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
 _MOST_ENTRIES = 256
+_MOST_QUICK_LAUNCHES = 128
+"""Binding a program takes a millisecond or two for each launch."""
 _INDEX = "index"
 _SOURCE = source_digest()
 """As this process imported it."""
@@ -40,6 +42,7 @@ class Entry(msgspec.Struct, eq=False):
 
     name: str
     """The digest of its bytes."""
+    launches: int
     asked: Origin
     origin: Origin
     """What `asked` became once the graph had been traced."""
@@ -84,7 +87,8 @@ class Shelf:
         """A program that serves these sizes and the present weights, with its recipes' constants.
 
         The one that planning would give comes first, so that the same calls meet the same kernels
-        as in the first process. Then come those that were planned for other sizes.
+        as in the first process. But if that is slow to bind, a symbolic one comes before it, since
+        the next call would need that anyway.
         """
         known, arranged = [entry.identity for entry in tried if entry], digest_of(arrangements)
         entries = [
@@ -93,7 +97,8 @@ class Shelf:
         own = [x for x in entries if _request(wanted) in map(_request, (x.asked, x.origin))]
         others = [x for x in entries if borrows and self._borrows and _stands_in(x, wanted)]
         digest_of_weight = cache(self._digest_of_weight)
-        for entry in dict.fromkeys(own + others):
+        first = [x for x in own if x.origin.lowest or x.launches <= _MOST_QUICK_LAUNCHES]
+        for entry in dict.fromkeys([*first, *(x for x in others if x.origin.lowest), *own]):
             if all(digest_of_weight(name) == read for name, read in entry.weights_read.items()):
                 with suppress(ValueError):
                     program = from_bytes(self._disk.get(entry.name) or b"")
@@ -137,6 +142,7 @@ class Shelf:
         constants = {name: x for name, x in named if name not in self._store.constants}
         entry = Entry(
             hashlib.sha256(contents).hexdigest(),
+            len(executable.program.launches),
             asked,
             origin,
             digest_of(arrangements),

@@ -40,11 +40,16 @@ class _Kind(NamedTuple):
 
 
 def _of_dataclass(kind: Any) -> _Kind:
-    names = [part.name for part in fields(kind)]
-    return _Kind(
-        lambda x: [getattr(x, name) for name in names],
-        lambda *parts: kind(**dict(zip(names, parts, strict=True))),
-    )
+    # A recipe's key is slower to work out than the recipe is to read.
+    names = [part.name for part in fields(kind)] + ["key"] * (kind is Recipe)
+
+    def join(*parts: Any) -> Any:
+        """A frozen class's own `__init__` takes a call for each field."""
+        made = object.__new__(kind)
+        vars(made).update(zip(names, parts, strict=True))
+        return made
+
+    return _Kind(lambda x: [getattr(x, name) for name in names], join)
 
 
 def _of_collection(kind: Any) -> _Kind:

@@ -20,6 +20,7 @@ from anydnn.onnx.registry import CONVERTERS, ON_HOST, TRAINING, Converter
 from anydnn.tensor.dtype import Array
 
 OLDEST_OPSET = 7
+_LARGEST_REPEATED_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Step:
     @property
     def needs(self) -> list[str]:
         """Its inputs, and the names that its subgraphs take from outside."""
+        if not self.attributes:
+            return [*filter(None, self.inputs)]
         bodies = (item for item in self.attributes.values() if isinstance(item, Body))
         return [*filter(None, self.inputs), *(name for body in bodies for name in body.captures)]
 
@@ -109,6 +112,7 @@ class Parser:
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self._missing: dict[str, None] = {}
         self._extents: dict[tuple[str, str, str], tuple[int, int]] = {}
+        self._alike: dict[object, Step] = {}
 
     def model(self, graph: GraphProto, opsets: Mapping[str, int]) -> Body:
         newest = defs.onnx_opset_version()
@@ -185,11 +189,31 @@ class Parser:
         defined = _check_distinct([*inputs, *initializers, *computed])
         captures: dict[str, str] = {}
         for user, names in (*((step, step.needs) for step in steps), ("an output", outputs)):
-            captures |= {name: str(user) for name in names if name and name not in defined}
+            if not defined.issuperset(names):
+                captures |= {name: str(user) for name in names if name and name not in defined}
         return Body(list(inputs), list(outputs), _in_running_order(steps), initializers, captures)
 
     def _step(self, node: NodeProto, position: int, nesting: Nesting) -> Step:
-        name, domain = node.name or f"{node.op_type}:{position}", _domain(node.domain)
+        name = node.name or f"{node.op_type}:{position}"
+        inputs, outputs, kind = node.input[:], node.output[:], None
+        # Exporters repeat a few kinds of node thousands of times. Each is checked and read once.
+        if not nesting.depth and node.ByteSize() <= _LARGEST_REPEATED_BYTES:
+            written = [attribute.SerializeToString() for attribute in node.attribute]
+            kind = *_key_of(node), len(inputs), len(outputs), *written
+        while len(outputs) > 1 and not outputs[-1]:
+            outputs.pop()
+        if x := self._alike.get(kind):
+            return Step(name, x.operator, x.opset, inputs, outputs, x.attributes, x.definition)
+        opset, attributes, definition = self._meaning(node, name, nesting)
+        step = Step(name, node.op_type, opset, inputs, outputs, attributes, definition)
+        if kind and isinstance(definition, Converter):
+            self._alike[kind] = step
+        return step
+
+    def _meaning(
+        self, node: NodeProto, name: str, nesting: Nesting
+    ) -> tuple[int, dict[str, Any], Converter | Body | StandardFunction | None]:
+        domain = _domain(node.domain)
         given = _resolved(node.attribute, nesting.arguments)
         try:
             if domain not in nesting.opsets and not domain:
@@ -201,10 +225,7 @@ class Parser:
             if nesting.depth:
                 raise
             raise type(error)(f"{node.op_type} {name!r}: {error}") from None
-        inputs, outputs = list(node.input), list(node.output)
-        while len(outputs) > 1 and not outputs[-1]:
-            outputs.pop()
-        return Step(name, node.op_type, opset, inputs, outputs, attributes, definition)
+        return opset, attributes, definition
 
     def _definition(
         self,
@@ -333,6 +354,8 @@ def _in_running_order(steps: Sequence[Step]) -> list[Step]:
     """The file's own order wherever that can run."""
     producers = {name: position for position, step in enumerate(steps) for name in step.outputs}
     waiting = [{producers[name] for name in step.needs if name in producers} for step in steps]
+    if all(max(needed) < position for position, needed in enumerate(waiting) if needed):
+        return list(steps)
     users = defaultdict(list)
     for position, needed in enumerate(waiting):
         for producer in needed:
