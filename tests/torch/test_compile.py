@@ -333,4 +333,4 @@ def test_attention_with_a_query_that_sees_no_key(device):
         mask = torch.arange(9)[:, None] > torch.arange(11)
         return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
 
-    assert_like_eager(attention, *leaves((2, 4, 9, 8), (2, 2, 11, 8), (2, 2, 11, 8)), device=device)
+    assert_like_eager(attention, device, *leaves((2, 4, 9, 8), (2, 2, 11, 8), (2, 2, 11, 8)))
