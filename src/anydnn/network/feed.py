@@ -66,19 +66,22 @@ def elsewhere(name: str, array: DeviceArray, device: Device) -> InputError:
 def checked_feed(
     ports: Sequence[Port], feed: Mapping[str, Any], device: Device
 ) -> dict[str, Tensor]:
-    check_names(ports, feed)
+    """An optimiser's has hundreds of inputs, so one that is plainly right costs a single test."""
+    if type(feed) is not dict or len(feed) != len(ports):
+        check_names(ports, feed)
     tensors: dict[str, Tensor] = {}
     for port in ports:
-        data = feed[port.name]
-        if not isinstance(data, DeviceArray):
-            data = converted(f"the input {port.name!r}", data, port.dtype)
-        elif data.device is not device:
-            raise elsewhere(port.name, data, device)
-        elif data.layout.dtype != port.dtype:
-            raise InputError(
-                f"the input {port.name!r} must be {port.dtype}, but it is {data.dtype}"
-            )
-        tensors[port.name] = data
+        x = tensors[port.name] = feed.get(port.name)  # type: ignore[assignment]
+        if type(x) is DeviceArray and x.device is device and x.layout.dtype is port.dtype:
+            continue
+        if x is None:
+            check_names(ports, feed)
+        if not isinstance(x, DeviceArray):
+            tensors[port.name] = converted(f"the input {port.name!r}", x, port.dtype)
+        elif x.device is not device:
+            raise elsewhere(port.name, x, device)
+        elif x.layout.dtype != port.dtype:
+            raise InputError(f"the input {port.name!r} must be {port.dtype}, but it is {x.dtype}")
     return tensors
 
 
@@ -96,11 +99,9 @@ def stand_ins(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> Ten
 
 
 def uploaded(ports: Sequence[Port], tensors: Tensors, device: Device) -> dict[str, Memory]:
-    memories = {}
-    for port in ports:
-        if isinstance(x := tensors[port.name], DeviceArray):
-            memories[port.name] = x.memory
-        else:
+    memories = {name: x.memory for name, x in tensors.items() if type(x) is DeviceArray}
+    for port in ports if len(memories) < len(ports) else ():
+        if not isinstance(x := tensors[port.name], DeviceArray):
             contents = port.layout(x.shape).pack(x)
             memories[port.name] = device.allocate(contents.nbytes)
             device.write(memories[port.name], contents)

@@ -215,7 +215,7 @@ class WeightStore:
         for name in self._copied.intersection(names) if self._copied else ():
             self._entries[name].version = self.version
             self._copied.remove(name)
-        for name in filter(self._on_host.__contains__, names):
+        for name in filter(self._on_host.__contains__, names) if self._on_host else ():
             self._entries[name].version = self.version
             del self._on_host[name]
 
