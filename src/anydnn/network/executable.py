@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, repeat
@@ -39,6 +39,7 @@ from anydnn.program.steps import bodies_of
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
 from anydnn.runtime.launch import Effects, Use, bind
+from anydnn.runtime.script import Script
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
@@ -69,6 +70,10 @@ class Run:
     """The memory of its outputs, by their buffers' ids."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)
     launches: int = 0
+    operations: int = 0
+    has_looped: bool = False
+    numbers: list[Array] = field(default_factory=list)
+    """What the host has read in mid-run."""
 
 
 class _Bound(NamedTuple):
@@ -314,9 +319,46 @@ class Executable:
         self._queue(self._closing, run, effects)
         self.device.flush()
 
+    @property
+    def checks_indices(self) -> bool:
+        return bool(self._uses[self.program.fault_word.id])
+
+    def record(
+        self,
+        script: Script,
+        last: Run,
+        inputs: Mapping[str, Memory],
+        outputs: Mapping[str, Memory],
+        word: Memory | None,
+    ) -> None:
+        """Adds the last run, which had no loop, on other memory. It holds until the next run."""
+        self._are_notes_sound, self._input_places, self._word = False, None, None
+        made = {buffer.id: outputs[name] for name, (buffer, _) in self.program.outputs.items()}
+        self._bind(self._inputs.values(), map(inputs.__getitem__, self._inputs))
+        self._bind(made, made.values())
+        if word:
+            self._bind([self.program.fault_word.id], [word])
+        self._are_notes_sound = True
+        steps = [*(step for stage in self._stages for step in stage.steps), _Bound(self._closing)]
+        self._record(script, steps, Run(last.values, inputs, made=made), iter(last.numbers))
+
+    def _record(
+        self, script: Script, steps: Sequence[_Bound], run: Run, numbers: Iterator[Array]
+    ) -> None:
+        for step, bodies in steps:
+            if isinstance(step, Batch):
+                script.launch(step.active)
+            elif isinstance(step, Branch):
+                x = next(numbers)
+                script.expect(*self._location(step.predicate.id, run), x.tobytes())
+                self._record(script, bodies[0 if x[0] else 1], run, numbers)
+            elif isinstance(step, Read) and step.meanings:
+                script.expect(*self._location(step.buffer.id, run), next(numbers).tobytes())
+
     def _queue(self, batch: Batch, run: Run, effects: Effects = ()) -> None:
         batch.set_sizes(run.values)
         run.launches += len(batch.active)
+        run.operations += batch.operations
         if run.timings is None:
             self.device.backlog.add(batch.operations)
             self.device.replay(batch.active, effects)
@@ -348,6 +390,7 @@ class Executable:
             if isinstance(step, Batch):
                 self._queue(step, run)
             elif isinstance(step, Repeat):
+                run.has_looped = True
                 for counter in range(Scope(run.values).present(step.count)):
                     if step.until and self._read(step.until, 1, run)[0]:
                         break
@@ -374,6 +417,7 @@ class Executable:
         if count:
             memory, offset = self._location(buffer.id, run)
             self.device.read(memory, contents, offset)
+            run.numbers.append(contents)
         return contents
 
     def _location(self, buffer: int, run: Run) -> tuple[Memory, int]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import InputError
-from anydnn.runtime import Device
+from anydnn.runtime import Device, select_device
 from anydnn.tensor import dtype as dtypes
 
 if TYPE_CHECKING:
@@ -49,6 +50,8 @@ class Options:
     """Ids of nodes, or patterns for them, that `precision` leaves alone."""
     exact_shapes: bool = False
     """Compiles for each shape anew, so that no size is ever symbolic."""
+    threads: int | None = None
+    """The most cores that a CPU device uses. Other devices ignore it."""
 
     @staticmethod
     def parse(**options: Any) -> Options:
@@ -67,11 +70,17 @@ class Options:
             raise InputError(
                 f"tune must be True, False or a number of seconds, not {parsed.tune!r}"
             )
+        threads = 1 if parsed.threads is None else parsed.threads
+        if isinstance(threads, bool) or not isinstance(threads, Integral) or int(threads) < 1:
+            raise InputError(f"threads must be a whole number from 1, not {parsed.threads!r}")
         if parsed.kernels:
             from anydnn.kernels.selector import check_overrides
 
             check_overrides(parsed.kernels)
         return parsed
+
+    def chosen_device(self) -> Device:
+        return select_device(self.device).with_threads(self.threads)
 
     @property
     def tuning_seconds(self) -> float:

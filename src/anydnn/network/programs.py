@@ -34,6 +34,7 @@ from anydnn.network.options import Options
 from anydnn.network.shelf import Entry, Shelf
 from anydnn.network.store import WeightStore
 from anydnn.network.varying import Origin, corrected, next_origin
+from anydnn.progress import progress
 from anydnn.runtime import Device, DeviceArray
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
@@ -175,6 +176,11 @@ class Programs:
         return family
 
     @property
+    def usual(self) -> Family | None:
+        """That of calls which name no variant."""
+        return self._families.get(None)
+
+    @property
     def nbytes(self) -> int:
         """Of the weights and variables that they hold on the device."""
         programs = (x for family in self._families.values() for x in family.programs.values())
@@ -224,7 +230,8 @@ class Programs:
         if not (program := self._from_disk(shelf, family, tensors, origin, tried, borrows)):
             why = "; ".join(dict.fromkeys(reasons)) or "the first call"
             _log.debug("compiling for %s: %s", sizes or "fixed shapes", why)
-            program = self._compile(shelf, family, tensors, origin, ways[0])
+            with progress("compiling"):
+                program = self._compile(shelf, family, tensors, origin, ways[0])
         kept = sorted(family.programs, key=attrgetter("last_used"))[1 - MOST_PROGRAMS :]
         programs = {origin: x for origin, x in family.programs.items() if origin in kept}
         family.calls = {}

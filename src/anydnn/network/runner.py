@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -23,8 +24,9 @@ from anydnn.network.inspection import KEPT, Inspection
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
 from anydnn.network.programs import Call, Define, Family, Programs, Refusals
+from anydnn.network.shortcut import FIRST_PATIENCE, Shortcut, can_record
 from anydnn.network.store import WeightStore
-from anydnn.runtime import Device, DeviceArray, Event, select_device, to_device
+from anydnn.runtime import Device, DeviceArray, Event, to_device
 from anydnn.runtime.faults import Doubt
 from anydnn.tensor.dtype import Array
 
@@ -54,7 +56,7 @@ class Runner:
     """Threads may share one: they take turns to queue their runs."""
 
     def __init__(self, define: Define, store: WeightStore, options: Options) -> None:
-        self.device, self.store, self.options = select_device(options.device), store, options
+        self.device, self.store, self.options = options.chosen_device(), store, options
         self.stats = Stats()
         self._arenas = Arenas(self.device)
         run_apart = partial(_run_apart, self.device)
@@ -64,6 +66,9 @@ class Runner:
         """Of the last run, or before any, of the program that was prepared last."""
         self._has_run = False
         self._fixed_bytes = self._bound = 0
+        self._shortcut: Shortcut | None = None
+        self._last: Call | None = None
+        self._repeats, self._patience = 0, FIRST_PATIENCE
 
     @staticmethod
     def of(topology: Topology, options: Options) -> Runner:
@@ -74,8 +79,14 @@ class Runner:
 
     def run(self, feed: Mapping[str, Any], variant: object = None) -> dict[str, Any]:
         """The outputs by name: arrays, or at once device arrays if every input is one."""
+        is_recorded = self._shortcut and variant is None and type(feed) is dict
+        if is_recorded and (played := self.store.in_turn(self._play, feed)):
+            return played
         family = self.store.in_turn(self.programs.family, variant)
         tensors = checked_feed(family.inputs, feed, self.device)
+        is_recorded = self._shortcut and variant is None and _are_converted(tensors, feed)
+        if is_recorded and (played := self.store.in_turn(self._play, tensors)):
+            return played
         stays_on_device = set(map(type, tensors.values())) == {DeviceArray}
         outputs, doubts = self.store.in_turn(self._run, family, tensors, not stays_on_device)
         if stays_on_device:
@@ -83,6 +94,20 @@ class Runner:
         if not outputs:
             Pending({}, doubts, self.device.mark()).result()
         return {name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in outputs.items()}
+
+    def _play(self, feed: Mapping[str, Any]) -> dict[str, Array] | None:
+        return self._shortcut.play(feed) if self._shortcut else None
+
+    def _note(self, call: Call, run: Run, family: Family, tensors: Tensors) -> None:
+        """Records a call that has come often enough in a row."""
+        self._repeats, self._last = self._repeats + 1 if call is self._last else 0, call
+        executable = call.program.executable
+        if self._repeats == self._patience and executable and family is self.programs.usual:
+            is_plain = all(x.layout(tensors[x.name].shape).is_plain for x in family.inputs)
+            is_watched = self.options.debug or self.options.profile
+            if is_plain and not is_watched and can_record(executable, run, tensors):
+                with suppress(DeviceError, OutOfMemoryError):
+                    self._shortcut = Shortcut(executable, run, tensors)
 
     def queue(
         self, tensors: Tensors, variant: object, receipt: Receipt | None = None
@@ -135,6 +160,9 @@ class Runner:
     def _serving(
         self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
     ) -> Call:
+        if shortcut := self._shortcut:
+            self._shortcut, self._repeats = None, 0
+            self._patience *= 2 if shortcut.plays < self._patience else 1
         call = self.programs.serving(family, tensors, refusals, borrows)
         if self._bound != self.programs.bound:
             self.stats.compilations = self.programs.compilations
@@ -166,6 +194,8 @@ class Runner:
         self.inspection = Inspection(
             program.graph, program.results, program.executable, run.values, run.timings, kept
         )
+        if is_awaited:
+            self._note(call, run, family, tensors)
         return outputs, run.doubts
 
     def _compute(
@@ -215,6 +245,10 @@ class Runner:
         self.store.wholly(update)
         self.stats.host_nodes = len({node.label for node in graph.nodes() if node.operands})
         return outputs
+
+
+def _are_converted(tensors: Tensors, feed: Mapping[str, Any]) -> bool:
+    return type(feed) is not dict or any(x is not feed[name] for name, x in tensors.items())
 
 
 def _run_apart(

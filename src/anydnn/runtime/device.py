@@ -18,6 +18,7 @@ from anydnn.runtime.event import Event
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Memory, Pool
+from anydnn.runtime.script import Script
 from anydnn.runtime.waiting import Backlog
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array, DType
@@ -124,6 +125,14 @@ class Device(ABC):
         self.zero(memory := self.allocate(4))
         self._by_thread.words.add(word := FaultWord(memory, self, messages))
         return word
+
+    def script(self) -> Script:
+        """An empty one."""
+        raise InputError(f"{self!r} runs no kernels")
+
+    def with_threads(self, threads: int | None) -> Device:
+        """A part of a CPU, with at most so many cores. Any other device stays whole."""
+        return self
 
     def mark(self) -> Event:
         """An event for the end of all the work asked for so far."""

@@ -87,6 +87,11 @@ class Launch:
         self._arguments = (self._kernel, *grid, *_NO_EVENTS)
 
     @property
+    def call(self) -> tuple[object, ...]:
+        """What clEnqueueNDRangeKernel takes after the queue, or nothing if it has no work."""
+        return self._arguments
+
+    @property
     def argument_count(self) -> int:
         count = c_uint32()
         status = self._api.clGetKernelInfo(self._kernel, _KERNEL_NUM_ARGS, 4, byref(count), None)

@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,6 +25,7 @@ from anydnn.runtime.launch import Effects, Launch, enqueue
 from anydnn.runtime.locks import holding
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.probe import probe
+from anydnn.runtime.script import Script
 from anydnn.runtime.staging import StagingRing
 from anydnn.runtime.waiting import interruptibly
 from anydnn.target import Target
@@ -39,7 +41,8 @@ class _Session:
     def __init__(self, listing: Listing, queue: cl.CommandQueue | None = None) -> None:
         with api.translated(f"opening {listing.name}"):
             self.context = queue.context if queue else cl.Context([listing.device])
-            self.queue = queue or cl.CommandQueue(self.context)
+            self.queue = queue or cl.CommandQueue(self.context, listing.device)
+        self._device = listing.device
         self.queue_handle = c_void_p(self.queue.int_ptr)
         self.builder = Builder(listing, self.context)
         atexit.register(self._drain)
@@ -64,7 +67,7 @@ class _Session:
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
         properties = cl.command_queue_properties.PROFILING_ENABLE
-        return cl.CommandQueue(self.context, self.queue.device, properties)
+        return cl.CommandQueue(self.context, self._device, properties)
 
     def _drain(self) -> None:
         """Drivers can crash if the process unloads them while they work."""
@@ -91,6 +94,7 @@ class OpenCLDevice(Device):
         self._api = api.library()
         self._opened = _Session(listing, queue) if queue else None
         self._latest_mark = Event(None)
+        self._parts: dict[int, Device] = {}
         self._timing: cl.CommandQueue | None = None
         """The queue of timed launches, while it may hold some. All other work waits for them."""
         # Queues should be thread-safe, but NVIDIA's driver 580 crashes if threads call one at once.
@@ -114,6 +118,29 @@ class OpenCLDevice(Device):
     def queue(self) -> cl.CommandQueue:
         """pyopencl's own object. Work that is added to it runs in order with anydnn's."""
         return self._session.queue
+
+    def script(self) -> Script:
+        return Script(self.queue, self._pool, self._is_free)
+
+    def _is_free(self) -> bool:
+        if api.forked or self._timing or self.backlog.is_long(self.backlog.queued):
+            return False
+        return self._latest_mark.opencl is None or self._latest_mark.done
+
+    def with_threads(self, threads: int | None) -> Device:
+        if threads is None or self.kind != "cpu" or threads >= self.target.compute_units:
+            return self
+        return holding(self._turn, self._part, int(threads))
+
+    def _part(self, threads: int) -> Device:
+        if threads not in self._parts:
+            api.refuse_if_forked()
+            with api.translated(f"limiting {self.name} to {threads} of its cores"):
+                equally: Any = [cl.device_partition_property.EQUALLY, threads]
+                part = self._listing.device.create_sub_devices(equally)[0]
+            target = replace(self.target, compute_units=threads)
+            self._parts[threads] = OpenCLDevice(replace(self._listing, device=part), target)
+        return self._parts[threads]
 
     def mark(self) -> Event:
         return holding(self._turn, self._mark)

@@ -13,7 +13,6 @@ from torch._functorch import config
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from anydnn.network.options import Options
-from anydnn.runtime import select_device
 from anydnn.torch.converters import CONVERTERS
 from anydnn.torch.interpreter import Interpreter
 from anydnn.torch.tensors import Transfers
@@ -61,7 +60,7 @@ def backend(
     given = {"tune": "max-autotune" in (mode or ""), **(options or {})}
     trust_versions = bool(given.pop("trust_versions", False))
     parsed = Options.parse(**given)
-    transfers = Transfers(select_device(parsed.device), trust_versions)
+    transfers = Transfers(parsed.chosen_device(), trust_versions)
 
     def forward(graph: torch.fx.GraphModule, _: object) -> Interpreter:
         lasting = torch._guards.TracingContext.get().fw_metadata.static_input_indices

@@ -68,10 +68,15 @@ class Edition:
             options,
         )
         self.host = HostPart(body, self.runner) if has_host else None
+        self._takes_plainly = not (has_host or self._encoded)
+        self._plain_exits = tuple(exit.is_plain and exit.name for exit in self.exits)
         carriers = self.runner.programs.family().inputs
         self.inputs = [entry.port for entry in self.entries] if has_host else list(carriers)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        if self._takes_plainly and self._defaulted.keys().isdisjoint(feed):
+            results = self.runner.run(feed)
+            return results if tuple(results) == self._plain_exits else self._decode(results)
         overridden = [entry for name, entry in self._defaulted.items() if name in feed]
         ends = (*self.entries, *overridden), self.exits
         if self.host:
@@ -79,7 +84,9 @@ class Edition:
         encoded = dict(feed)
         for entry in (*self._encoded, *overridden):
             encoded |= entry.encode(feed)
-        results = self.runner.run(encoded, ends if overridden else None)
+        return self._decode(self.runner.run(encoded, ends if overridden else None))
+
+    def _decode(self, results: dict[str, Any]) -> dict[str, Any]:
         if self.runner.options.outputs is not None:
             return results
         return {
@@ -124,7 +131,7 @@ class Model(Runnable):
 
         An initializer that the model also lists as an input may be given, for this run alone.
         """
-        if not isinstance(feed, Mapping):
+        if type(feed) is not dict and not isinstance(feed, Mapping):
             raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
         return self.edition.run(feed)
 
