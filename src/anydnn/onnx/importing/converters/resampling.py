@@ -82,13 +82,12 @@ def _bits(scale: float | SymbolicSize) -> Size:
 
 def _with_ones_fixed(scales: Scales, axes: Sequence[int], rank: int) -> Scales:
     """A scale of 1 for the batch or the channels is taken to stay so. Any other may change."""
-    one = floats.bits_of(1)
-    is_one = {axis: present(_bits(x)) == one for axis, x in zip(axes, scales, strict=False)}
-    outer = (0, 1 if is_one.get(1, True) else rank - 1) if rank > 2 else ()
-    return [
-        1.0 if axis in outer and is_one[axis] and _bits(scale) == one else scale
-        for axis, scale in zip(axes, scales, strict=False)
-    ] + list(scales[len(axes) :])
+    if len(scales) != len(axes):
+        return scales
+    by_axis, one = dict(zip(axes, scales, strict=True)), floats.bits_of(1)
+    ones = {axis for axis in range(rank) if present(_bits(by_axis.get(axis, 1.0))) == one}
+    outer = ones & {0, 1 if 1 in ones else rank - 1} if rank > 2 else set()
+    return [1.0 if axis in outer and _bits(x) == one else x for axis, x in by_axis.items()]
 
 
 def _targets(old: Sizes, scales: Scales, sizes: Sizes, policy: str) -> list[tuple[Size, Ratio]]:
