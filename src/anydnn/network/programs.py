@@ -199,7 +199,9 @@ class Programs:
             call = self._search(family, tensors, refusals, borrows)
             if len(family.calls) >= _MOST_CALLS:
                 family.calls = {}
-            family.calls[key] = Call(call.program, call.sizes) if call.is_new else call
+            # NumPy's graph holds for the sizes that it read from this call's data alone.
+            if call.program.executable or not (call.program.graph and call.program.graph.readings):
+                family.calls[key] = Call(call.program, call.sizes) if call.is_new else call
         family.clock = call.program.origin.last_used = family.clock + 1
         return call
 
