@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw
 
 import anydnn
 from benchmarks.against_cpu_runtimes import onnxruntime_on
@@ -103,6 +104,16 @@ def _phonemes(count: int) -> Inputs:
     return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.float32([0, 1, 0])}
 
 
+def _printed(batch: int, height: int, width: int) -> Inputs:
+    """Lines of black text on white."""
+    pages = [Image.new("RGB", (width, height), "white") for _ in range(batch)]
+    for number, page in enumerate(pages):
+        for top in range(6, height - 36, 60):
+            text = f"Page {number}, line {top // 60}: the quick brown fox jumps over the lazy dog"
+            ImageDraw.Draw(page).text((8, top), text, "black", font_size=30)
+    return {"x": np.ascontiguousarray(np.float32(pages).transpose(0, 3, 1, 2) / 127.5 - 1)}
+
+
 def _cases(setting: Setting) -> Iterator[tuple[str, Path, list[Inputs], float | None]]:
     """Each model, its six calls, and by how many seconds its first process may trail."""
     resnet, minilm = setting.resnet, setting.minilm
@@ -113,16 +124,14 @@ def _cases(setting: Setting) -> Iterator[tuple[str, Path, list[Inputs], float | 
     if not (package := importlib.util.find_spec("rapidocr_onnxruntime")):
         print("  RapidOCR is left out: `pip install --no-deps rapidocr-onnxruntime` has its models")
         return
-    random = np.random.default_rng(0)
     for name, shapes in RAPIDOCR.items():
-        images = (random.uniform(-1, 1, (batch, 3, *size)) for batch, *size in shapes)
         path = Path(package.origin).with_name("models") / f"{name}.onnx"
         title = f"RapidOCR {name.split('_')[-2]}"
-        yield title, path, [{"x": x.astype(np.float32)} for x in images], None
+        yield title, path, [_printed(*shape) for shape in shapes], None
 
 
 def changing_shapes(setting: Setting, report: Report) -> None:
-    """From `load` to the last of six calls of changing shapes, each library in a new process."""
+    """From `load` to the last of six calls of changing shapes, in a new process."""
     for name, path, feeds, allowance in _cases(setting):
         with tempfile.TemporaryDirectory() as folder:
             processes = Processes(setting, folder, path, feeds)

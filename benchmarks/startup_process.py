@@ -12,7 +12,7 @@ def with_anydnn(path: str, feeds: list[dict]) -> tuple[list, dict]:
     import anydnn
 
     start = time.perf_counter()
-    model = anydnn.load(path)
+    model = anydnn.load(path)  # This also imports most of anydnn, onnx and pyopencl.
     outputs = [next(iter(model.run(feed).values())) for feed in feeds]
     return outputs, {"seconds": time.perf_counter() - start, **vars(model.stats)}
 
