@@ -1,6 +1,11 @@
 """Small calls that keep coming are recorded, and must give what the ordinary way does."""
 
+import os
+import sys
 import threading
+import time
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -118,6 +123,30 @@ def test_threads_caps_a_cpu(each_device):
     assert model.device.queue.device.max_compute_units == model.device.target.compute_units == cores
     assert each_device.with_threads(1) is model.device
     assert each_device.with_threads(10**6) is each_device
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads each thread's time from /proc")
+def test_one_thread_does_the_work_of_a_capped_cpu(each_device):
+    if each_device.kind != "cpu":
+        pytest.skip("only a CPU has cores to cap")
+    t = anydnn.Topology()
+    t.output("y", t.input("x", (2048, 1024)) @ noise(1024, 1024))
+    network = anydnn.Network(t, device=each_device, threads=1)
+    feed = {"x": anydnn.to_device(noise(2048, 1024), network.device)}
+
+    def seconds_after(runs):
+        for _ in range(runs):
+            network.run(feed)
+        network.device.synchronize()
+        by_thread = {}
+        for path in Path("/proc/self/task").glob("*/stat"):
+            with suppress(OSError):  # A thread may end meanwhile.
+                ticks = sum(map(int, path.read_text().rpartition(")")[2].split()[11:13]))
+                by_thread[path] = ticks / os.sysconf("SC_CLK_TCK")
+        return time.process_time(), by_thread
+
+    (start, before), (end, after) = seconds_after(1), seconds_after(10)
+    assert max(after[path] - before.get(path, 0) for path in after) > 0.75 * (end - start)
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2", True])

@@ -22,6 +22,8 @@ FIRST_PATIENCE = 4
 """So many calls in a row must be alike. It doubles whenever a recording was not worth making."""
 # Ctrl-C waits for a recording, so it must be short. A longer call would gain little.
 _MOST_OPERATIONS = 10**8
+# Where a waiting thread would be one core too many, only what is too small to share out.
+_MOST_OPERATIONS_IF_CAPPED = 4 * 10**6
 _MOST_BYTES = 1 << 18
 
 
@@ -70,7 +72,8 @@ class Shortcut:
 
 def can_record(executable: Executable, run: Run, tensors: Tensors) -> bool:
     program = executable.program
-    if program.variables or run.has_looped or not run.outputs or run.operations > _MOST_OPERATIONS:
+    most = _MOST_OPERATIONS_IF_CAPPED if executable.device.backlog.naps else _MOST_OPERATIONS
+    if program.variables or run.has_looped or not run.outputs or run.operations > most:
         return False
     sizes = [x.nbytes for x in (*run.inputs.values(), *run.made.values())]
     return (

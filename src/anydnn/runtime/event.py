@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     import pyopencl as cl
 
 _COMPLETE = 0
+_NAP_SHARE, _LONGEST_NAP = 1 / 32, 0.002
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,4 +35,7 @@ class Event:
         if self.opencl is not None:
             api.refuse_if_forked()
             with api.translated("waiting for an event"):
+                start = time.monotonic()
+                while self.backlog.naps and not self.done:
+                    time.sleep(min(_NAP_SHARE * (time.monotonic() - start), _LONGEST_NAP))
                 self.backlog.wait(self.position, self.opencl.wait)

@@ -19,7 +19,7 @@ from anydnn.program import Source
 from anydnn.runtime import api
 from anydnn.runtime.build import Builder
 from anydnn.runtime.device import Device
-from anydnn.runtime.drivers import Listing, listing_of
+from anydnn.runtime.drivers import Listing, Tier, listing_of
 from anydnn.runtime.event import Event
 from anydnn.runtime.launch import Effects, Launch, enqueue
 from anydnn.runtime.locks import holding
@@ -139,7 +139,9 @@ class OpenCLDevice(Device):
                 equally: Any = [cl.device_partition_property.EQUALLY, threads]
                 part = self._listing.device.create_sub_devices(equally)[0]
             target = replace(self.target, compute_units=threads)
-            self._parts[threads] = OpenCLDevice(replace(self._listing, device=part), target)
+            device = OpenCLDevice(replace(self._listing, device=part), target)
+            device.backlog.naps = self._listing.tier == Tier.INTEL_CPU_DRIVER
+            self._parts[threads] = device
         return self._parts[threads]
 
     def mark(self) -> Event:
@@ -252,7 +254,8 @@ class OpenCLDevice(Device):
     ) -> int:
         """It holds up Ctrl-C and other threads, so a wait that may be long comes first."""
         queue, position = self._session.queue_handle, self.backlog.queued
-        if self.backlog.is_long(position) or not self._latest_mark.done:
+        is_awaited = self.backlog.naps and self.backlog.is_busy
+        if is_awaited or self.backlog.is_long(position) or not self._latest_mark.done:
             self._wait()
         status = holding(
             self._turn, call, queue, handle, True, offset, nbytes, address, *_NO_EVENTS
@@ -271,6 +274,8 @@ class OpenCLDevice(Device):
         api.check(holding(self._turn, self._api.clEnqueueFillBuffer, *fill, *_NO_EVENTS), "zeroing")
 
     def _wait(self) -> None:
+        if self.backlog.naps:
+            self.mark().wait()
         finish = partial(self._api.clFinish, self._session.queue_handle)
         api.check(self.backlog.wait(self.backlog.queued, finish), "waiting for kernels")
 

@@ -55,6 +55,8 @@ class Backlog:
         self.queued = 0
         self.short = 0.0
         """So many operations are expected to take little time."""
+        self.naps = False
+        """Whether to wait by sleeping: Intel's CPU runtime puts waiting threads to work."""
         self._finished = 0
         self._busy_since = 0.0
 
@@ -62,6 +64,10 @@ class Backlog:
         if self.queued == self._finished:
             self._busy_since = time.monotonic()
         self.queued += operations
+
+    @property
+    def is_busy(self) -> bool:
+        return self.queued > self._finished
 
     def is_long(self, position: int) -> bool:
         return position - self._finished > self.short
