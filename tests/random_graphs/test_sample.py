@@ -1,5 +1,7 @@
 """A sample of the random graphs, and proof that their checks can fail."""
 
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -96,6 +98,11 @@ def test_a_nan_that_spreads_is_found(monkeypatch):
     monkeypatch.setattr(Blanked, "conditions", lambda *_: ())
     with pytest.raises(AssertionError, match="off by nan"):
         check(recipe, device)
+
+
+def test_the_long_run_starts():
+    command = [sys.executable, "-m", "tests.random_graphs", "1", "2", "--optimiser-every", "2"]
+    assert "2 agree, 0 fail" in subprocess.check_output(command, text=True)
 
 
 def test_doubles_are_told_from_floats():
