@@ -87,13 +87,14 @@ def checked_feed(
 
 def stand_ins(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> Tensors:
     """Inputs that take up no memory. Sizes that come from their values steer the choice of
-    kernels, so scales are 1, and lengths are full."""
+    kernels, so scales and masks are 1, and lengths are full."""
     check_names(ports, shapes)
     longest = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=0)
 
     def number(port: Port) -> Array:
         is_length = "length" in port.name and len(shapes[port.name]) == 1
-        return np.array(longest if is_length else dtypes.is_float(port.dtype)).astype(port.dtype)
+        is_one = dtypes.is_float(port.dtype) or "mask" in port.name
+        return np.array(longest if is_length else is_one).astype(port.dtype)
 
     return {port.name: np.broadcast_to(number(port), shapes[port.name]) for port in ports}
 

@@ -120,7 +120,8 @@ def _on_the_host(copies: Sequence[Prepared], store: WeightStore, device: Device)
         memory, contents = coming.popleft()
         device.write(memory, contents.result())
 
-    for copy in copies:
+    # The largest come first, while the memory of the others is still untouched.
+    for copy in sorted(copies, key=lambda copy: -copy.memory.nbytes):
         while coming and (
             len(coming) == _PREPARING_THREADS
             or copy.memory.nbytes + sum(memory.nbytes for memory, _ in coming) > room

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 
-from anydnn.expr.index import Symbol
-from anydnn.expr.size import Guard, Scope, index_of
+from anydnn.expr.index import Polynomial, Symbol
+from anydnn.expr.size import Guard, Scope, indices_of
 from anydnn.graph.leaves import Input
-from anydnn.graph.movement import Concat
-from anydnn.graph.node import in_order
 from anydnn.graph.trace import Graph
 
 # A factor and an addend. An equation that survives one of them only relates sizes, or aligns them.
@@ -90,8 +89,16 @@ def _held_by(guard: Guard, scope: Scope) -> list[str]:
 
 
 def _caches(graph: Graph) -> Iterable[str]:
-    """The dimensions on which an input is extended into an output. Such an input starts empty."""
-    for node in in_order(graph.outputs.values(), lambda node: node.expansion or ()):
-        if isinstance(node.op, Concat) and isinstance(node.operands[0].op, Input):
-            size = index_of(node.operands[0].shape[node.op.axis])
-            yield from (n for n in graph.scope.values if size == Symbol(n).index)
+    """The dimensions on which an output is an input with more added. Such an input starts empty."""
+    scope = graph.scope
+    names = {Symbol(name).index: name for name in scope.values}
+    inputs = {indices_of(x.results[0].shape) for x in graph.nodes() if isinstance(x.op, Input)}
+    outputs = {indices_of(x.shape) for x in graph.outputs.values()}
+    for before, after in product(inputs, outputs):
+        pairs = [(a, b) for a, b in zip(before, after, strict=False) if a != b]
+        if len(before) == len(after) and len(pairs) == 1:
+            ((size, grown),) = pairs
+            if isinstance(size, Polynomial) and size in names and not isinstance(grown, int):
+                if_empty = Scope(scope.values | {names[size]: 0}).present(grown)
+                if if_empty > 0 and scope.present(grown - size) > 0:
+                    yield names[size]
