@@ -27,7 +27,7 @@ def sources(monkeypatch):
 
     def spy(*arguments, **keywords):
         compiled = compile_graph(*arguments, **keywords)
-        found.append({kernel.source.text for kernel in compiled.program.launches})
+        found.append({kernel.source.text for kernel in compiled.program.kernels})
         return compiled
 
     monkeypatch.setattr(pipeline, "compile_graph", spy)

@@ -292,7 +292,7 @@ def test_a_later_process_imports_no_compiler_until_the_source_changes(device, tm
 
     def process():
         command = [sys.executable, "-B", "-c", LATER, path, str(anydnn.devices().index(device))]
-        environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
         return subprocess.check_output(command, env=environment, text=True).split()
 
     assert [process(), process()] == [["2.0", "1", "1", "True"], ["2.0", "0", "0", "False"]]

@@ -61,7 +61,7 @@ def calculate(function: str, dtype: str, left: int, right: int) -> int:
     if function in ("numerator", "denominator", "scaled"):
         return _scaling(function, number_of(left), right)
     if function == "from_bits":
-        return bits_of(struct.unpack("f", struct.pack("i", left))[0])
+        return bits_of(struct.unpack("f", struct.pack("I", left % 2**32))[0])
     if function == "to_integer":
         return int(number_of(left)) if abs(number_of(left)) < 2**63 else NOT_AN_INTEGER
     with np.errstate(all="ignore"):

@@ -228,11 +228,9 @@ class Printer:
             case "convert" if source.kind == "b":
                 return f"convert_{result}({operands[0]} & 1)"
             case "convert" if source.kind == "f" and x.dtype.kind != "f":
-                # OpenCL turns a NaN into 0, but NVIDIA's 64-bit conversions do not.
+                # OpenCL turns a NaN into 0, but NVIDIA's and Intel's conversions do not always.
                 (number,), zero = operands, f"({c_type(source, width)})0"
-                if max(source.itemsize, x.dtype.itemsize) == 8:
-                    number = f"{number} == {number} ? {number} : {zero}"
-                return f"convert_{result}_sat({number})"
+                return f"convert_{result}_sat({number} == {number} ? {number} : {zero})"
             case "convert":
                 return f"convert_{result}({operands[0]})"
         if x.detail == "log" and width == 2:

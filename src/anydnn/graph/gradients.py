@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from anydnn.errors import UnsupportedError
-from anydnn.expr.size import Shape, Size, count, same
+from anydnn.expr.size import Shape, Size, count, maximum, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import (
     Cast,
@@ -126,7 +126,9 @@ def _unslice(op: Slice, g: Value, size: Size) -> Value:
     if op.step < 0:
         g, start = _flip(g, op.axis), op.start - (op.size - 1) * step
     if step > 1:
-        spaced = Unwindow(op.axis, (op.size - 1) * step + 1, step)(g.reshape(*g.shape, 1))
+        spaced = Unwindow(op.axis, maximum((op.size - 1) * step + 1, 0), step)(
+            g.reshape(*g.shape, 1)
+        )
         g = spaced.reshape(spaced.shape[:-1])
     return movement.pad_axis(g, op.axis, start, size - start - g.shape[op.axis])
 

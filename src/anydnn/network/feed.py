@@ -72,7 +72,7 @@ def checked_feed(
     tensors: dict[str, Tensor] = {}
     for port in ports:
         x = tensors[port.name] = feed.get(port.name)  # type: ignore[assignment]
-        if type(x) is DeviceArray and x.device is device and x.layout.dtype is port.dtype:
+        if type(x) is DeviceArray and x.device is device and x.layout.dtype == port.dtype:
             continue
         if x is None:
             check_names(ports, feed)
@@ -80,7 +80,7 @@ def checked_feed(
             tensors[port.name] = converted(f"the input {port.name!r}", x, port.dtype)
         elif x.device is not device:
             raise elsewhere(port.name, x, device)
-        elif x.layout.dtype != port.dtype:
+        else:
             raise InputError(f"the input {port.name!r} must be {port.dtype}, but it is {x.dtype}")
     return tensors
 

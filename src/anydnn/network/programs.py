@@ -55,7 +55,6 @@ _SHAPE_ARITHMETIC = 4096
 
 # Tuples of numbers, unlike Layouts, are hashed and compared with no step of Python's.
 _ARRANGEMENT = attrgetter("format.order", "format.blocks", "padding")
-_FORM = attrgetter("shape", "format.order", "format.blocks", "padding")
 
 _log = logging.getLogger("anydnn")
 
@@ -193,7 +192,7 @@ class Programs:
     ) -> Call:
         """`tensors` are in the order of the family's inputs. If it `borrows`, a program on the disk
         may serve that was planned for other sizes."""
-        forms = [_FORM(x.layout) if type(x) is DeviceArray else x.shape for x in tensors.values()]
+        forms = [x.layout.form if type(x) is DeviceArray else x.shape for x in tensors.values()]
         call = family.calls.get(key := tuple(forms))
         if call is None or refusals or call.program.changed_weight(self._store):
             call = self._search(family, tensors, refusals, borrows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -98,6 +99,11 @@ class Layout:
     shape: Shape
     format: Format
     padding: Padding = ()
+
+    @cached_property
+    def form(self) -> str:
+        """All but the type. Text remembers its hash, and each call looks up its inputs' forms."""
+        return repr((self.shape, self.format.order, self.format.blocks, self.padding))
 
     @staticmethod
     def plain(dtype: DType, shape: Shape) -> Layout:
