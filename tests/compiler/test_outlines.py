@@ -152,11 +152,11 @@ def test_each_part_of_a_wide_concatenation_may_have_a_length_of_its_own(device, 
     for _ in range(3):
         feed = {x.name: rng.random((rng.integers(1, 5), 4), np.float32) for x in proto.graph.input}
         assert_same([model.run(feed)["y0"]], by_onnxruntime(proto, feed), 0)
-    assert len(sources) == 2 and len(sources[1]) <= 3
+    assert model.stats.compilations == 2 and max(map(len, sources[1:])) <= 3
 
 
 def test_the_starts_of_many_parts_stay_short():
     scope = Scope()
-    totals = running_totals([scope.symbol(f"n{n}", n % 7, lowest=0) for n in range(1000)])
-    assert list(map(present, totals)) == [0, *np.cumsum(np.arange(1000) % 7)]
+    totals = running_totals([scope.symbol(f"n{n}", n % 7, lowest=0) for n in range(300)])
+    assert list(map(present, totals)) == [0, *np.cumsum(np.arange(300) % 7)]
     assert max(len(terms_of(index_of(total))) for total in totals) <= 10

@@ -70,7 +70,7 @@ def test_pocl_is_stopped_before_it_runs_out_of_mappings(each_device, tmp_path, m
 def test_a_corrupt_cache_costs_only_time(each_device, cache):
     source = storing(4)
     each_device.build([source])
-    files = [path for path in cache.rglob("*") if path.is_file()]
+    files = [path for path in cache.glob("*/**/*") if path.is_file()]
     assert len(files) == 2
     for path in files:
         path.write_bytes(path.read_bytes()[:-3])

@@ -36,6 +36,7 @@ def layers(rows, width, depth):
     return t, formula
 
 
+@pytest.mark.peers
 def test_a_chain_is_right_each_time_that_it_runs(nvidia):
     t, formula = layers(24, 64, 3)
     network = anydnn.Network(t, device=nvidia)
