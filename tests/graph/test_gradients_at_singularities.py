@@ -101,7 +101,9 @@ def torch_cases():
         "celu": lambda h: functional.celu(h * 200),
         "softplus": lambda h: functional.softplus(h * 200) + functional.mish(h * 200),
         "gelu": lambda h: functional.gelu(h * 200, approximate="tanh") + functional.silu(h * 200),
-        "clamp": lambda h: h.clamp(0, 1) + 2 * h.clamp(-1, 0),
+        # Apart, since the exporter writes an invalid file for two clamps of one value.
+        "clamp from zero": lambda h: h.clamp(0, 1),
+        "clamp to zero": lambda h: h.clamp(-1, 0),
         "relu6": lambda h: functional.relu6(h * 4),
         "leaky_relu": lambda h: functional.leaky_relu(h) + functional.hardswish(h),
         "logsumexp": lambda h: (h * 200).logsumexp(1),
