@@ -91,6 +91,12 @@ def test_a_value_that_16_bits_spoil_is_found(device, monkeypatch, move):
         check(recipe, device)
 
 
+@pytest.mark.parametrize("shape", [(1,), (3, 8, 8)], ids=["one term", "many terms"])
+def test_a_spelled_norm_and_its_gradient_in_float16(device, shape):
+    recipe = Recipe(shape, (("spelled_norm", 766255),), "float16", has_gradient=True)
+    assert check(recipe, device)
+
+
 def test_a_nan_that_spreads_is_found(monkeypatch):
     device = anydnn.runtime.select_device("cpu")  # Its form gives this convolution a spare tap.
     recipe = Recipe((3, 1, 64), (("plain_convolution", 1),), is_spoilt=True)

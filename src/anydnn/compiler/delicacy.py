@@ -300,6 +300,9 @@ class Delicacy:
             first, second = node.operands
             is_of_data = all(_Origin.DATA in self._origins[x] for x in node.operands)
             return first is second or (is_of_data and same(first.size, second.size))
+        if _is_function(node, *_DIVIDING):  # A square over a count, as in a mean of one term.
+            square, divisor = node.operands
+            return _is_square(square) and _Origin.DATA not in self._origins[divisor]
         return _is_function(node, *_AMPLIFYING) or self._multiplies_data(node)
 
     @cached_property
@@ -353,6 +356,8 @@ class Delicacy:
                 for x in node.results:
                     moved = x.operands[:1] if isinstance(op, Gather) else self._sources(x)
                     found.update([x] * found.issuperset(moved))
+            elif isinstance(op, Cast) and _base(value) in found:
+                found.add(value)  # It may have been broadcast, as a statistic's gradient is.
             elif is_pointwise:
                 aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]
                 data = (x for x in aligned if _Origin.DATA in self._origins[x])
