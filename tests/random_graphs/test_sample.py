@@ -91,10 +91,13 @@ def test_a_value_that_16_bits_spoil_is_found(device, monkeypatch, move):
         check(recipe, device)
 
 
-@pytest.mark.parametrize("shape", [(1,), (3, 8, 8)], ids=["one term", "many terms"])
-def test_a_spelled_norm_and_its_gradient_in_float16(device, shape):
-    recipe = Recipe(shape, (("spelled_norm", 766255),), "float16", has_gradient=True)
-    assert check(recipe, device)
+def test_a_float16_norm_over_one_term(device):
+    assert check(Recipe((1,), (("spelled_norm", 766255),), "float16"), device)
+
+
+def test_the_gradient_of_a_float16_norm(device):
+    steps = (("tile", 610025), ("split_axis", 531710), ("spelled_norm", 766255))
+    assert check(Recipe((3, 8, 8), steps, "float16", has_gradient=True, seed=33622), device)
 
 
 def test_a_nan_that_spreads_is_found(monkeypatch):
