@@ -60,8 +60,8 @@ def test_smollm2_after_onnxruntimes_float16_converter(device):
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    question = [{"role": "user", "content": "Which river runs through the capital of France?"}]
-    ids = np.array([tokenizer(name).apply_chat_template(question, return_dict=False)])
+    question = "<|im_start|>user\nWhich river runs through the capital of France?<|im_end|>\n"
+    ids = np.array([tokenizer(name).encode(f"{question}<|im_start|>assistant\nThe river").ids])
     feed = {"input_ids": ids, "position_ids": np.arange(ids.size)[None]}
     path = exported(
         "smollm2",
