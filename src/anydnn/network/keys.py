@@ -36,6 +36,8 @@ class Keyed:
     borrows: bool = True
     """Whether a program that was planned for other sizes may serve. If not, the cache has no say
     in which kernels a call meets, and so in the bits of its result."""
+    varies: bool = False
+    """Whether even the first program leaves every named dimension symbolic."""
 
     def __call__(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         return self.build(trace, inputs)

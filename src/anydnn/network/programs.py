@@ -30,6 +30,7 @@ from anydnn.network.feed import (
     uploaded,
 )
 from anydnn.network.inspection import check_node_names, with_chosen_outputs
+from anydnn.network.keys import Keyed
 from anydnn.network.options import Options
 from anydnn.network.shelf import Entry, Shelf
 from anydnn.network.store import WeightStore
@@ -224,7 +225,9 @@ class Programs:
         if self._is_exact:
             origin = Origin(_shapes(tensors), sizes, {}, [])
         else:
-            origin = next_origin(_shapes(tensors), sizes, family.programs, self._promised)
+            varies = isinstance(family.build, Keyed) and family.build.varies
+            promised = {} if varies else self._promised
+            origin = next_origin(_shapes(tensors), sizes, family.programs, promised)
         shelf = self._shelf(family)
         tried = [x.entry for x in (*family.programs.values(), *refused) if x]
         borrows = borrows and not self._is_exact

@@ -19,7 +19,7 @@ from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
 from anydnn.network.declaring import Declaration, Shapes
 from anydnn.network.executable import Receipt, Run
-from anydnn.network.feed import Tensors, checked_feed, leaf_contents, uploaded
+from anydnn.network.feed import Tensors, checked_feed, leaf_contents, stand_ins, uploaded
 from anydnn.network.inspection import KEPT, Inspection
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
@@ -132,6 +132,11 @@ class Runner:
         """If axes vary, and the model accepts none of the sizes tried, it gives the first error.
         The first call is then compiled as declared."""
         return self.store.in_turn(self._prepare, shapes)
+
+    def plan(self, shapes: Mapping[str, Sequence[int]], variant: object) -> None:
+        """Has a program ready for these shapes, so that they steer its choice of kernels."""
+        family = self.store.in_turn(self.programs.family, variant)
+        self.store.in_turn(self._serving, family, stand_ins(family.inputs, shapes))
 
     def _prepare(self, shapes: Shapes) -> Error | None:
         family, errors = self.programs.family(), []

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from anydnn.errors import InputError, UnsupportedError
 from anydnn.graph.topology import Port
 from anydnn.network.declaring import Shapes
 from anydnn.network.options import Options
+from anydnn.network.programs import Build
 from anydnn.network.runnable import Runnable
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
@@ -28,6 +30,14 @@ from anydnn.onnx.serving.boundary import Crossing, interface
 from anydnn.onnx.serving.host import HostPart, define_part, needs_host
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
+
+
+class Wrapping(ABC):
+    """A variant for a model's Runner that puts the file's graph inside one of its own."""
+
+    @abstractmethod
+    def define(self, body: Body, store: WeightStore) -> tuple[Sequence[Port], Build]:
+        """Its inputs, and what builds its graph."""
 
 
 class Edition:
@@ -58,15 +68,15 @@ class Edition:
         self._decoded = [(exit.name, exit.is_plain, exit) for exit in self.exits]
 
         has_host, usual = needs_host(body, [*declared, *self.exits]), (self.entries, self.exits)
-        self.runner = Runner(
-            lambda ends: (
-                define_part(body, store, ends)
-                if ends and has_host
-                else interface(body, store, *ends or usual)
-            ),
-            store,
-            options,
-        )
+
+        def define(variant: Any) -> tuple[Sequence[Port], Build]:
+            if isinstance(variant, Wrapping):
+                return variant.define(body, store)
+            if variant and has_host:
+                return define_part(body, store, variant)
+            return interface(body, store, *variant or usual)
+
+        self.runner = Runner(define, store, options)
         self.host = HostPart(body, self.runner) if has_host else None
         self._takes_plainly = not (has_host or self._encoded)
         self._plain_exits = tuple(exit.is_plain and exit.name for exit in self.exits)
