@@ -5,8 +5,9 @@ import pytest
 
 import anydnn
 from anydnn import ops
-from tests.support import Case, assert_alike, error, members, noise, short_id
+from tests.support import Case, assert_alike, error, kernels_of, members, noise, short_id
 from tests.support.products import by_formula
+from tests.support.template_cases import softmax
 
 LOWEST = np.finfo(np.float32).min
 TOLERANCES = {"float32": 3e-6, "float16": 2e-3, "bfloat16": 1.5e-2}
@@ -135,6 +136,36 @@ def test_zeros_selected_after_the_softmax_hide_an_empty_row(device, form, dtype)
     fused(case, device, form, 2)
 
 
+@each_form
+def test_zeros_selected_after_the_softmax_hide_no_value_that_is_not_finite(device, form, dtype):
+    t, arrays, mask = anydnn.Topology(), operands(16, 70, 16, 16, dtype), np.zeros((16, 70), "f")
+    arrays[2][0, 1, 5, 4], arrays[2][1, 2, 69, 11] = np.nan, np.inf
+    mask[[3, 4, 5]] = -np.inf
+    first, second = np.ones((2, 16, 70), bool)
+    first[[3, 8]] = first[4, :30] = second[4, 30:] = second[5, 1:] = False
+    feed = dict(zip("qkvab", [*arrays, first, second], strict=True))
+    q, k, v, a, b = (t.input(name, x.shape, x.dtype) for name, x in feed.items())
+    weights = ops.softmax(q @ k.transpose(0, 1, 3, 2) / 4 + mask).astype(dtype)
+    t.output("y", ops.where(b, ops.where(a, weights, 0), 0) @ v)
+    network = anydnn.Network(t, device=device, kernels={"attention": form})
+    y = network.run(feed)["y"].astype(np.float32)
+    assert form in kernels_of(network)
+    with np.errstate(invalid="ignore"):
+        q, k, v = (x.astype(np.float64) for x in arrays)
+        wanted = np.where(first & second, softmax(q @ k.mT / 4 + mask), 0) @ v
+    assert_alike(y, wanted, TOLERANCES[dtype])
+
+
+def test_a_test_for_nan_hides_those_of_an_earlier_factor(device):
+    case, arrays, factor = Case(), operands(16, 20, 8, 8, "float32"), noise(16, 20)
+    factor[2, 3] = np.nan
+    q, k, v = map(case.input, arrays)
+    weights = ops.softmax(q @ k.transpose(0, 1, 3, 2) * 8**-0.5) * case.input(factor)
+    wanted = by_formula(*arrays, factor=np.nan_to_num(factor))
+    case.expect(ops.where(ops.isnan(weights), 0, weights) @ v, wanted)
+    case.check(device=device)
+
+
 def test_weights_that_are_needed_elsewhere_are_stored(device):
     case, arrays = Case(), operands(20, 24, 8, 8, "float32")
     q, k, v = map(case.input, arrays)
@@ -164,9 +195,6 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_softmaxes_that_share_products(device, name):
-    def softmax(x):
-        return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
-
     case, arrays = Case(), [noise(32, 32, seed=seed) / 2 for seed in range(4)]
     wanted = CHAINS[name](softmax, *(x.astype(float) for x in arrays))
     case.expect(CHAINS[name](ops.softmax, *map(case.input, arrays)), wanted)

@@ -13,7 +13,7 @@ from anydnn.graph.compute import Matmul, cast, typed_like, widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import Primitive, primitive
-from anydnn.ops.elementwise import logical_and, rsqrt, tanh, where
+from anydnn.ops.elementwise import exp, logical_and, rsqrt, tanh, where
 from anydnn.ops.normalization import softmax
 from anydnn.ops.reductions import logsumexp
 from anydnn.ops.shapes import along, concatenate, flatten, positions, stack, swapaxes
@@ -30,14 +30,13 @@ class Scoring:
     after: int | None = None
     """It sees so many keys on each side of its own place, or all. Causal is 0 after."""
     hides_by_adding: bool = False
-    """A hidden key gets minus infinity added to its score, so that a NaN there still counts."""
+    """A hidden key gets minus infinity added to its score, so that a NaN there still counts.
+    Otherwise nothing beyond a sample's length is read. Any other hidden value is weighed by 0."""
     zeroes: Literal["masked", "empty"] | None = None
-    """Which queries give zeros, not NaN: those that see no key, or that score none above -inf."""
+    """Which queries' weights are 0, not NaN: those that see no key, or score none above -inf."""
 
 
 class Softmax(NamedTuple):
-    weighted: Value
-    """Its product with the values."""
     weights: Value
     log_sums: Value
     is_empty: Value
@@ -45,7 +44,7 @@ class Softmax(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """The definition. Each property is a value, and the compiler replaces the three products.
+    """The definition. Each property is a value, and the compiler replaces the products.
 
     The operands are (batch, heads, length, depth) in one type. Each head of the keys serves a run
     of the query's, whose rows then make one matrix.
@@ -57,6 +56,7 @@ class Attention:
     mask: Value | None
     start: Value | None
     lengths: Value | None
+    sinks: Value | None
     scoring: Scoring
     grad: Value | None = None
 
@@ -66,11 +66,6 @@ class Attention:
     def weighted(self, weights: Value, values: Value, transposed: bool) -> Value:
         weights = cast(weights, values.dtype)
         return Matmul(values.dtype)(swapaxes(weights, 1, 2) if transposed else weights, values)
-
-    def normalised(self, scores: Value, values: Value) -> Softmax:
-        weights, is_empty = softmax(scores), compute.reduce("maximum", scores, [2]) == -math.inf
-        weighted = self.weighted(weights, values, False)
-        return Softmax(weighted, weights, logsumexp(scores, 2, True), is_empty)
 
     def _matrices(self, x: Value) -> Value:
         batch, groups = self.key.shape[:2]
@@ -128,20 +123,44 @@ class Attention:
 
     @cached_property
     def _softmax(self) -> Softmax:
-        parts = self.normalised(self._matrices(self.scores), self._matrices(self.value))
-        return Softmax(*map(self._by_head, parts))
+        scores, keys = self.scores, self.key.shape[2]
+        if self.sinks is not None:
+            sinks = movement.broadcast(along(self.sinks, 1, 4), (*scores.shape[:3], 1))
+            scores = concatenate([scores, sinks], 3)
+        weights = softmax(scores) if self.sinks is None else softmax(scores)[..., :keys]
+        is_empty = compute.reduce("maximum", scores, [3]) == -math.inf
+        return Softmax(weights, logsumexp(scores, 3, True), is_empty)
+
+    @property
+    def _may_zero(self) -> bool:
+        may_hide_all = any(n is not None for n in (self.mask, self.lengths, self.scoring.before))
+        return self.scoring.zeroes == "empty" or (self.scoring.zeroes == "masked" and may_hide_all)
+
+    @cached_property
+    def _is_zeroed(self) -> Value:
+        if self.scoring.zeroes == "empty":
+            return self._softmax.is_empty
+        return compute.reduce("maximum", self._bias, [3]) == -math.inf
 
     def _zeroed(self, x: Value) -> Value:
-        if self.scoring.zeroes == "empty":
-            return where(self._softmax.is_empty, 0, x)
-        may_hide_all = any(n is not None for n in (self.mask, self.lengths, self.scoring.before))
-        if self.scoring.zeroes == "masked" and may_hide_all:
-            return where(compute.reduce("maximum", self._bias, [3]) == -math.inf, 0, x)
-        return x
+        return where(self._is_zeroed, 0, x) if self._may_zero else x
+
+    @property
+    def _read_lengths(self) -> Value | None:
+        return None if self.scoring.hides_by_adding else self.lengths
+
+    def _as_read(self, x: Value) -> Value:
+        lengths = self._read_lengths
+        return x if lengths is None else where(positions(x, 2) < along(lengths, 0, 4), x, 0)
+
+    def _combined(self, like: Value, weights: Value, x: Value, transposed: bool = False) -> Value:
+        y = self.weighted(self._matrices(weights), self._matrices(x), transposed)
+        return y.reshape(*like.shape[:3], x.shape[3])
 
     @cached_property
     def result(self) -> Value:
-        return self._zeroed(self._softmax.weighted)
+        weights = self._zeroed(self._softmax.weights)
+        return self._combined(self.query, weights, self._as_read(self.value))
 
     @cached_property
     def weights(self) -> Value:
@@ -151,17 +170,25 @@ class Attention:
     def log_sums(self) -> Value:
         return self._softmax.log_sums[..., 0]
 
-    @property
-    def of_mask(self) -> Value:
-        """The gradient of the scores. A row of NaN that the caller replaced sends nothing back."""
+    @cached_property
+    def _mean_of_weights(self) -> Value:
+        """Of their gradient. A row of NaN that the caller replaced sends nothing back."""
         assert self.grad is not None
         terms = where(self.grad == 0, 0, widen(self.grad) * widen(self.result))
-        mean = compute.reduce("add", terms, [3])
-        return self.weights * (self._products(self.grad, self.value) - mean)
+        return compute.reduce("add", terms, [3])
 
-    def _gradient(self, x: Value, weights: Value, other: Value, transposed: bool) -> Value:
-        weights, other = self._matrices(weights), self._matrices(other)
-        return self.weighted(weights, other, transposed).reshape(x.shape)
+    @property
+    def of_mask(self) -> Value:
+        """The gradient of the scores."""
+        assert self.grad is not None
+        of_weights = self._products(self.grad, self._as_read(self.value))
+        return self.weights * (of_weights - self._mean_of_weights)
+
+    @property
+    def of_sinks(self) -> Value:
+        assert self.sinks is not None
+        weights = self._zeroed(exp(along(self.sinks, 1, 4) - self._softmax.log_sums))
+        return -flatten(compute.reduce("add", weights * self._mean_of_weights, [0, 2]))
 
     @property
     def _of_products(self) -> Value:
@@ -170,16 +197,16 @@ class Attention:
 
     @property
     def of_query(self) -> Value:
-        return self._gradient(self.query, self._of_products, self.key, False)
+        return self._combined(self.query, self._of_products, self._as_read(self.key))
 
     @property
     def of_key(self) -> Value:
-        return self._gradient(self.key, self._of_products, self.query, True)
+        return self._combined(self.key, self._of_products, self.query, True)
 
     @property
     def of_value(self) -> Value:
         assert self.grad is not None
-        return self._gradient(self.value, self.weights, self.grad, True)
+        return self._combined(self.value, self.weights, self.grad, True)
 
 
 def _part(part: str, **operands: Any) -> Value:
@@ -194,7 +221,7 @@ attention_part = Primitive(_part, whole=True, name="attention")
 
 @attention_result.define_gradient
 def _(grad: Value, result: Value, part: str, **operands: Any) -> dict[str, Value]:
-    names = ["query", "key", "value", *["mask"] * (operands["mask"] is not None)]
+    names = [n for n in ("query", "key", "value", "mask", "sinks") if operands[n] is not None]
     return {n: attention_part.apply({"part": f"of_{n}", **operands, "grad": grad}) for n in names}
 
 
@@ -207,11 +234,13 @@ def attend(
     start: Value | None = None,
     lengths: Value | None = None,
     part: str = "result",
+    sinks: Value | None = None,
 ) -> Value:
     """One of `Attention`'s values, as a node. Converters call this.
 
     `start` is the first query's place among the keys, and `lengths` counts the real keys: each is
     one number, or one for each sample. A query beyond those is padding, and has no window.
+    `sinks` is one more score in each softmax, which has no value: one number, or one for each head.
     """
     shapes = f"{query.shape}, {key.shape} and {value.shape}"
     if {query.ndim, key.ndim, value.ndim} != {4} or key.shape[:3] != value.shape[:3]:
@@ -228,7 +257,12 @@ def attend(
     }
     if mask is not None and mask.dtype != dtypes.bool_:
         mask = cast(mask, dtypes.computed_as(dtype))
-    others = {"mask": mask, "start": start, "lengths": lengths, "scoring": scoring}
+    if sinks is not None:
+        if sinks.size != 1 and sinks.size != query.shape[1]:
+            raise ShapeError(f"there are {query.shape[1]} heads, but sinks of {sinks.shape}")
+        sinks = cast(flatten(sinks), dtypes.computed_as(dtype))
+        sinks = movement.broadcast(sinks, query.shape[1:2])
+    others = {"mask": mask, "start": start, "lengths": lengths, "sinks": sinks, "scoring": scoring}
     op = attention_result if part == "result" else attention_part
     return op.apply({"part": part, **operands, **others})
 

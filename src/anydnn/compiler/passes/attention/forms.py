@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from anydnn.compiler.markers import Attend, Recomputed
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import Size, same, same_shape
 from anydnn.graph import movement
-from anydnn.graph.compute import (
-    Map,
-)
+from anydnn.graph.compute import Map
 from anydnn.graph.movement import Broadcast, Permute, Reshape, View
 from anydnn.graph.node import Value
+from anydnn.ops.elementwise import where
 from anydnn.tensor.dtype import HALVES, DType, float32
 
 _MOST_DEPTH = 128
@@ -27,6 +27,12 @@ def is_served(depth: Size, dtype: DType) -> bool:
 def has_enough_rows(rows: Size, settings: Settings) -> bool:
     is_few = isinstance(rows, int) and rows < _FEWEST_ROWS_ON_A_CPU
     return not (is_few and settings.target.kind == "cpu")
+
+
+def with_nan_rows(product: Value, total: Value, rows: Value) -> Value:
+    """Undoes `zeroes_nan_rows` for these rows. The others stay products of zeros with the values,
+    which are NaN where a value is not finite."""
+    return where(rows & ~(total > 0), math.nan, product)
 
 
 def without_scales(

@@ -5,20 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anydnn.compiler.markers import Attend, Recomputed
-from anydnn.compiler.passes.attention.forms import without_scales
+from anydnn.compiler.passes.attention.forms import with_nan_rows, without_scales
 from anydnn.compiler.passes.attention.matching import TRANSPOSE, Match, matches_in
 from anydnn.compiler.rewrite import rebuilt, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import Shape
 from anydnn.graph import movement
-from anydnn.graph.compute import (
-    Reduce,
-    Select,
-    cast,
-    reduce,
-    select,
-)
-from anydnn.graph.leaves import as_value, constant
+from anydnn.graph.compute import Reduce, Select, cast, reduce
+from anydnn.graph.leaves import constant
 from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import float32
@@ -28,26 +22,30 @@ def _attend(match: Match, scores: Value, values: Value, *others: Value) -> Seque
     """The product, the maximum and the sum, from the replacements of `forward_needs`."""
     assert match.forward is not None
     operands, supply = [movement.reshape(scores, match.shape), values], iter(others)
-    live_rows = []
+    selections = []
     if others:
         factor = movement.broadcast(constant(1, float32), scores.shape)
         for node, carrying in match.after_softmax:
             given = [factor if n == carrying else next(supply) for n in range(len(node.operands))]
             (factor,) = rebuilt(node, given)
             if isinstance(node.op, Select):
-                kept = given[0] if carrying == 1 else ~given[0]
-                live_rows.append(_rows_with_any(match, kept, factor.shape))
+                selections.append((given[0] if carrying == 1 else ~given[0], factor.shape))
         operands.append(factor)
-    op = Attend(match.forward.results[0].dtype, softmax=True, zeroes_nan_rows=match.zeroes_nan_rows)
-    product, *statistics = without_scales(op, operands, [1])
-    # Selecting zeros hides the NaN of a row that is all masked, which a factor cannot do.
-    for is_live in live_rows:
-        product = select(is_live, product, as_value(0))
-    return [product, *statistics]
+    # Selecting zeros for a whole row hides its NaN weights, which a factor cannot do.
+    zeroes = match.zeroes_nan_rows or bool(selections)
+    op = Attend(match.forward.results[0].dtype, softmax=True, zeroes_nan_rows=zeroes)
+    product, highest, total = without_scales(op, operands, [1])
+    if selections and not match.zeroes_nan_rows:
+        product = with_nan_rows(product, total, _rows_that_keep_any(match, selections))
+    return product, highest, total
 
 
-def _rows_with_any(match: Match, flags: Value, shape: Shape) -> Value:
-    found = reduce("maximum", flags, range(flags.ndim)[-1:])
+def _rows_that_keep_any(match: Match, selections: Sequence[tuple[Value, Shape]]) -> Value:
+    """Each selection has flags that broadcast to its shape."""
+    (kept, shape), *later = selections
+    for flags, reshaped in later:
+        kept, shape = movement.reshape(movement.broadcast(kept, shape), reshaped) & flags, reshaped
+    found = reduce("maximum", kept, range(kept.ndim)[-1:])
     return movement.reshape(movement.broadcast(found, (*shape[:-1], 1)), (*match.shape[:2], 1))
 
 

@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 
 from anydnn.compiler.markers import Attend, Recomputed
-from anydnn.compiler.passes.attention.forms import has_enough_rows, is_served, without_scales
+from anydnn.compiler.passes.attention.forms import (
+    has_enough_rows,
+    is_served,
+    with_nan_rows,
+    without_scales,
+)
 from anydnn.compiler.passes.empties import is_empty
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
+from anydnn.graph.compute import cast, widen
 from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.attention import Attention, Softmax, attention_part, attention_result
-from anydnn.ops.elementwise import exp, log
+from anydnn.ops.elementwise import exp, log, maximum, where
+from anydnn.ops.shapes import along
 
-_NEVER_STORING = ("result", "log_sums", "of_query", "of_key", "of_value")
+_NEVER_STORING = ("result", "log_sums", "of_query", "of_key", "of_value", "of_sinks")
 
 
 class _Fused(Attention):
@@ -25,11 +34,38 @@ class _Fused(Attention):
     def weighted(self, weights: Value, values: Value, transposed: bool) -> Value:
         return without_scales(Attend(values.dtype, transposed), [weights, values], [1])[0]
 
-    def normalised(self, scores: Value, values: Value) -> Softmax:
-        op = Attend(values.dtype, softmax=True)
-        weighted, highest, total = without_scales(op, [scores, values], [1])
-        weights = exp(scores - highest) * (1.0 / total)
-        return Softmax(weighted, weights, highest + log(total), total == 0)
+    @cached_property
+    def _attended(self) -> Sequence[Value]:
+        """The product, each row's maximum and its sum: all as if there were no sinks."""
+        is_mended = self._may_zero or self.sinks is not None
+        op = Attend(self.value.dtype, softmax=True, zeroes_nan_rows=is_mended)
+        operands = [self._matrices(x) for x in (self.scores, self._as_read(self.value))]
+        return [self._by_head(x) for x in without_scales(op, operands, [1])]
+
+    @cached_property
+    def _statistics(self) -> tuple[Value, Value, Value]:
+        """The maximum and the sum with the sinks, and the keys' part of that sum."""
+        _, highest, total = self._attended
+        if self.sinks is None:
+            return highest, total, total
+        sinks = along(self.sinks, 1, 4)
+        top = maximum(highest, sinks)
+        origin = where(top == -math.inf, 0, top)
+        of_keys = total * exp(highest - origin)
+        return top, of_keys + exp(sinks - origin), of_keys
+
+    @cached_property
+    def _softmax(self) -> Softmax:
+        highest, total, _ = self._statistics
+        weights = exp(self.scores - highest) * (1.0 / total)
+        return Softmax(weights, highest + log(total), total == 0)
+
+    @cached_property
+    def result(self) -> Value:
+        weighted, (_, total, of_keys) = self._attended[0], self._statistics
+        if self.sinks is not None:
+            return cast(widen(weighted) * self._zeroed(of_keys / total), weighted.dtype)
+        return with_nan_rows(weighted, total, ~self._is_zeroed) if self._may_zero else weighted
 
 
 def lower_attention(graph: Graph, settings: Settings) -> Graph:

@@ -151,14 +151,15 @@ class Match:
             is_else_zero = isinstance(x.op, Select) and any(
                 single_number(y) == 0 for y in x.operands[1:]
             )
+            is_scaled = _is(x, "multiply") or (_is(x, "divide") and carrying == [0])
             if is_else_zero and carrying == [0, 2] and _is_nan_test(*x.operands[::2]):
                 self.zeroes_nan_rows = True
             elif len(carrying) == 1 and (
                 isinstance(x.op, Reshape)
                 or (isinstance(x.op, Cast) and is_float(x.dtype))
                 or (is_else_zero and carrying != [0])
-                or _is(x, "multiply")
-                or (_is(x, "divide") and carrying == [0])
+                # A test for NaN that comes later would hide the factor's NaNs too.
+                or (is_scaled and not self.zeroes_nan_rows)
             ):
                 self.after_softmax.insert(0, (x.node, carrying[0]))
             else:
