@@ -13,9 +13,7 @@ from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
-from anydnn.graph.movement import (
-    At,
-)
+from anydnn.graph.movement import At, Packed
 from anydnn.graph.node import Value, in_order
 from anydnn.kernels import problems
 from anydnn.kernels.problems import BLOCK_ROWS, GemmOperand, Problem, Reduction, Store
@@ -112,7 +110,10 @@ class GemmGroup(Group):
         if isinstance(x.op, Weight):
             return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
         element = self._read(x, tuple(map(position_of, axes)))
-        return GemmOperand(dtype, scalar.convert(element, scalar.in_registers(product.dtype)))
+        inlined = in_order([x], lambda n: () if n.results[0] in self.region.stored else n.operands)
+        is_decoded = any(isinstance(node.op, Packed) for node in inlined)
+        element = scalar.convert(element, scalar.in_registers(product.dtype))
+        return GemmOperand(dtype, element, is_decoded=is_decoded)
 
     def shared_elements(self) -> list[Scalar]:
         factors = [operand.value for operand in (self.a, self.b) if operand.value]

@@ -69,6 +69,14 @@ def _corrected(first: str, left_over: str, slope: str) -> dict[str, str]:
     }
 
 
+def _field(bits: int) -> Function:
+    def centred(word: Any, place: Any, zero: Any) -> Any:
+        field = (word >> place * bits) & ((1 << bits) - 1)
+        return (field.astype(np.float32) - zero.astype(np.float32)).view(np.uint32)
+
+    return Function(centred, {"u": f"field_{{T}}({{0}}, {{1}}, {{2}}, {bits})"})
+
+
 FUNCTIONS: dict[str, Function] = {
     "add": Function(np.add, {"fiu": "{0} + {1}", "b": "{0} | {1}"}),
     "subtract": Function(np.subtract, {"fiu": "{0} - {1}"}),
@@ -113,6 +121,8 @@ FUNCTIONS: dict[str, Function] = {
     "not": Function(np.invert, {"iu": "~{0}", "b": "!{0}"}),
     "shift_left": _shift(np.left_shift, "<<", unsigned_only=True),
     "shift_right": _shift(np.right_shift, ">>"),
+    # For uint32 alone: a word's field at some place, less a zero point, as the bits of a float32.
+    **{f"field{bits}": _field(bits) for bits in (2, 4, 8)},
     "equal": _comparison("==", np.equal, "{0} == {1}"),
     "not_equal": _comparison("!=", np.not_equal, "{0} != {1}"),
     "less": _comparison("<", np.less, "(!{0}) & {1}"),

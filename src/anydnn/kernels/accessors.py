@@ -151,6 +151,17 @@ class KernelBuilder:
         self.macro(f"{name}({positions})", f"({base} + {name}_offset({positions}))")
         return True
 
+    def pointer(self, name: str, walks: Sequence[Walk], load: Scalar) -> None:
+        """`name(positions...)` points to the load's first byte. It heeds no edge or condition."""
+        printer = Printer(self.signature, self._names(walks, ()), None)
+        offset = printer.index(index.substitute(load.indices[0], _coordinates(walks)))
+        self._function(
+            "index_t", f"{name}_offset", walks, [], [*printer.lines, f"return {offset};"]
+        )
+        positions = ", ".join(walk.name for walk in walks)
+        address = f"{self.signature.pointer(load.detail)} + {name}_offset({positions})"
+        self.macro(f"{name}({positions})", f"(__global const uchar *)({address})")
+
     def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:
         signature = self.signature
         lines = [*signature.definitions(), f"#define THREADS {group_size}", *self._macros]

@@ -141,6 +141,8 @@ class GemmMember(Template[GemmProblem]):
     family = "gemm"
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
+        if problem.twins:
+            return "it computes one product"
         return "its epilogue cannot sum over rows" if problem.block_sums else None
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
@@ -202,7 +204,7 @@ class GemmMember(Template[GemmProblem]):
             Walk("m", (problem.m,), tile=tile.overruns[0]),
             Walk("n", (problem.n,), tile.store_width, tile=tile.overruns[1]),
         ]
-        builder.write("store", walks, stores, [problem.total])
+        builder.write("store", walks, stores, problem.totals)
         groups = row_tiles * column_tiles * problem.batch.extent * splits
         groups = minimum(groups, tile.most_groups) if tile.most_groups else groups
         return [builder.kernel(self.name, ["gemm.cl", *files], groups, tile.threads), *later]

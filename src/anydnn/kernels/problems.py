@@ -131,6 +131,16 @@ class GemmOperand:
     value: Scalar | None = None
     weights: Buffer | None = None
     """In place of a value: a tensor known before the run, in any layout that is asked for."""
+    is_decoded: bool = False
+    """Whether the value comes from weights that stay packed."""
+
+
+@dataclass(frozen=True)
+class Twin:
+    """A further product of the same left operand and shape, whose total the stores may use too."""
+
+    b: GemmOperand
+    total: Scalar
 
 
 @dataclass(frozen=True)
@@ -149,6 +159,15 @@ class GemmProblem(Problem):
     """Each of these values is summed over every `BLOCK_ROWS` of m, and stored for the first."""
     planned_m: int | None = None
     """If m may change: a size to choose a kernel for."""
+    twins: tuple[Twin, ...] = ()
+
+    @property
+    def right_operands(self) -> list[GemmOperand]:
+        return [self.b, *(twin.b for twin in self.twins)]
+
+    @property
+    def totals(self) -> list[Scalar]:
+        return [self.total, *(twin.total for twin in self.twins)]
 
     @property
     def points(self) -> Index:
@@ -157,14 +176,15 @@ class GemmProblem(Problem):
 
     @property
     def operations(self) -> Index:
-        return 2 * index.product(axis.extent for axis in (self.batch, self.m, self.n, self.k))
+        axes = self.batch, self.m, self.n, self.k
+        return 2 * len(self.totals) * index.product(axis.extent for axis in axes)
 
     def tuning_key(self) -> str | None:
-        factors = [operand.value for operand in (self.a, self.b) if operand.value]
+        factors = [operand.value for operand in (self.a, *self.right_operands) if operand.value]
         key = self._key(
             [(self.batch, self.m, self.n, self.k)], factors, self.stores + self.block_sums
         )
-        return key and f"{key} in {self.a.dtype}"
+        return key and f"{key} in {self.a.dtype}" + " with a twin" * len(self.twins)
 
 
 @dataclass(frozen=True)

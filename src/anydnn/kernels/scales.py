@@ -10,6 +10,7 @@ from itertools import combinations, groupby
 
 from anydnn.expr import index
 from anydnn.expr.index import Index, one_if_positive
+from anydnn.kernels.few_rows import MOST_ROWS, FewRows
 from anydnn.kernels.portable.gemv import MOST_VECTORS, Gemv
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site, Template
@@ -18,6 +19,8 @@ from anydnn.program import Kernel
 _MOST_KERNELS = 3
 _SCALES = 8
 _SCALE_STEP = 3
+# The rows of a group, and the most that such groups serve.
+_FEW_ROWS = ((1, 2), (8, MOST_ROWS))
 
 
 def for_every_scale(
@@ -63,6 +66,16 @@ def for_every_scale(
             chosen, own, start = {**chosen, "most_m": most}, _up_to(most, m, own), most
         ways.append(member.kernels(problem, chosen, own))
     return ways, limits
+
+
+def for_few_rows(
+    member: FewRows, problem: GemmProblem, site: Site
+) -> tuple[list[list[Kernel]], list[int]]:
+    """On any device, the kernels that come before the tiles, and where their ranges end."""
+    m = problem.m.extent
+    ranges = [x for x in _FEW_ROWS if not isinstance(m, int) and index.least(m) <= x[1]]
+    usual = (next(iter(member.candidates(replace(problem, planned_m=x), site))) for x, _ in ranges)
+    return [member.kernels(problem, p, site) for p in usual], [limit for _, limit in ranges]
 
 
 def _up_to(most: int, m: Index, site: Site) -> Site:

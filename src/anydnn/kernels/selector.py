@@ -12,11 +12,14 @@ from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.chain import is_small
 from anydnn.kernels.cpu.attention import CpuAttention
 from anydnn.kernels.cpu.gemm import CpuGemm
+from anydnn.kernels.cpu.gemv import CpuGemv
+from anydnn.kernels.few_rows import FewRows
 from anydnn.kernels.gemm import GemmMember, Needs
 from anydnn.kernels.nvidia.attention import MmaAttention
 from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.nvidia.tensor_cores import MmaGemm
 from anydnn.kernels.portable.attention import PortableAttention
+from anydnn.kernels.portable.few_rows import PortableGemv
 from anydnn.kernels.portable.gemm import PortableGemm
 from anydnn.kernels.portable.gemv import Gemv
 from anydnn.kernels.portable.map import Map
@@ -24,7 +27,7 @@ from anydnn.kernels.portable.ordering import Scan, Scatter, Sort
 from anydnn.kernels.portable.reduce import Reduce, Row
 from anydnn.kernels.portable.window import Depthwise, Pooling
 from anydnn.kernels.problems import GemmProblem, Problem
-from anydnn.kernels.scales import for_every_scale
+from anydnn.kernels.scales import for_every_scale, for_few_rows
 from anydnn.kernels.source import digest_of_code
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.program import Kernel
@@ -38,14 +41,20 @@ Choice: TypeAlias = "tuple[str, Parameters]"
 
 def _tiled_member(problem: GemmProblem, site: Site) -> GemmMember:
     members = (t for t in reversed(TEMPLATES) if isinstance(t, GemmMember) and t is not _GEMV)
-    return next(member for member in members if not member.refusal(problem, site))
+    return next(x for x in members if not (isinstance(x, FewRows) or x.refusal(problem, site)))
+
+
+def member_for_few_rows(problem: GemmProblem, site: Site) -> FewRows | None:
+    """The one that takes these operands, whatever the number of rows."""
+    members = (t for t in reversed(TEMPLATES) if isinstance(t, FewRows))
+    return next((x for x in members if not x.refusal_of_operands(problem, site)), None)
 
 
 _GEMV = Gemv(_tiled_member)
 TEMPLATES: list[Template[Any]] = [
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
-    *(PortableGemm(), _GEMV, PortableAttention()),
-    *(CpuGemm(), CpuAttention()),
+    *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention()),
+    *(CpuGemm(), CpuGemv(), CpuAttention()),
     *(MmaGemm(), WgmmaWithCopyEngine(), MmaAttention()),
 ]
 """The more special comes later. A template that is listed here needs no edit elsewhere."""
@@ -165,8 +174,13 @@ def select(
         found = _candidates(template, scaled, site, _name_and_parameters(override)[1])
         return min(((c.cost, c.parameters) for c in found), key=lambda pair: pair[0])
 
-    if not isinstance(problem, GemmProblem) or site.on_cpu or template is _GEMV:
+    if not isinstance(problem, GemmProblem) or template is _GEMV:
         return Selection(template.name, [template.kernels(problem, parameters, site)], [], verdicts)
-    gemv = None if override else _GEMV
-    ways, limits = for_every_scale(template, problem, parameters, cheapest, site, gemv)
-    return Selection(template.name, ways, limits, verdicts)
+    few = member_for_few_rows(problem, site) if problem.b.is_decoded and not override else None
+    if site.on_cpu:
+        ways, limits = [template.kernels(problem, parameters, site)], list[int]()
+    else:
+        gemv = None if override or few else _GEMV
+        ways, limits = for_every_scale(template, problem, parameters, cheapest, site, gemv)
+    first_ways, first_limits = for_few_rows(few, problem, site) if few else ([], [])
+    return Selection(template.name, first_ways + ways, first_limits + limits, verdicts)

@@ -46,6 +46,21 @@ HALF_CONVERSIONS(4, 4)
 HALF_CONVERSIONS(8, 8)
 HALF_CONVERSIONS(16, 16)
 
+// A field of a word, less a zero point, as the bits of a float. Under the right exponent the field
+// is a whole number where it lies, so most fields cost one logical instruction and a subtraction.
+#define FIELD(n)                                                                                   \
+  INLINE uint##n field_uint##n(uint##n word, uint##n place, uint##n zero, uint bits) {             \
+    const uint##n at = place * bits & 15u, exponent = (150u - at) << 23;                           \
+    const uint##n field = word >> (place * bits & 16u) & (uint##n)((1u << bits) - 1) << at;        \
+    return as_uint##n(as_float##n(field | exponent) - as_float##n(zero << at | exponent));         \
+  }
+
+FIELD()
+FIELD(2)
+FIELD(4)
+FIELD(8)
+FIELD(16)
+
 // 1 + erf(x), the heart of GELU, to within 2e-7 and with no branch. The polynomial is a minimax fit
 // of log2(erfc(t)) / t up to 4, beyond which the tail is lost in rounding.
 #define ERF_PLUS_ONE(type)                                                                         \

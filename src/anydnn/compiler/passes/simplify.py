@@ -14,7 +14,7 @@ from anydnn.graph import movement
 from anydnn.graph.compute import Cast, Elementwise, Map
 from anydnn.graph.evaluate import evaluate_node
 from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant, SizeValue, constant, single_number
-from anydnn.graph.movement import Broadcast, Concat, Permute, Reshape
+from anydnn.graph.movement import Broadcast, Concat, Packed, Permute, Reshape
 from anydnn.graph.node import CoreOp, Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import computed_as, float32
@@ -24,7 +24,11 @@ def _folded(node: Node) -> Value | None:
     constants = [x.op for x in node.operands if isinstance(x.op, Constant)]
     if len(constants) < len(node.operands) or not (constants or isinstance(node.op, SizeValue)):
         return None
-    if not isinstance(node.op, CoreOp) or isinstance(node.op, Recomputed) or not is_concrete(node):
+    if (
+        not isinstance(node.op, CoreOp)
+        or isinstance(node.op, Recomputed | Packed)
+        or not is_concrete(node)
+    ):
         return None
     value, given = node.results[0], sum(c.array.size for c in constants)
     if given > MOST_LITERAL_ELEMENTS or not 0 < value.size <= max(given, 1):

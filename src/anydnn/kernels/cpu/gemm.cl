@@ -9,15 +9,6 @@
 #define A_PITCH (A_K_MAJOR ? DEPTH + 16 : MOST_ROWS + 16)
 #define A_AT(row, k) (A_K_MAJOR ? (row) * A_PITCH + (k) : (k) * A_PITCH + (row))
 
-#if defined(__has_builtin)
-#if __has_builtin(__builtin_prefetch)
-#define PREFETCH(address) __builtin_prefetch((const void *)(size_t)(address), 0, 2)
-#endif
-#endif
-#ifndef PREFETCH
-#define PREFETCH(address)
-#endif
-
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   FIND_TILE(group_id);
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
@@ -68,7 +59,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
           UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0;
         _Pragma("unroll 4") for (long k = 0; k < depth; k++) {
 #if B_PACKED
-          PREFETCH(ahead + min(strip, VECTORS - 1) * DEPTH + k);
+          PREFETCH(ahead + min(strip, VECTORS - 1) * DEPTH + k, 2);
 #endif
           vector_t b_row[VECTORS];
           UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];

@@ -52,14 +52,14 @@ def _even_share(extent: Index, most: int, multiple: int) -> Index:
     return maximum(ceil_divide(units, parts), 1) * multiple
 
 
-def _width(problem: GemmProblem, site: Site) -> int:
+def vector_width(problem: GemmProblem, site: Site) -> int:
     return max(site.vector_width(problem.total.dtype.itemsize), 2)
 
 
 def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[Side, int]:
     """An operand, and the width at which it is cheapest to copy."""
     options: list[tuple[float, Side, int]] = []
-    width = _width(problem, site)
+    width = vector_width(problem, site)
     while width >= 2 and not any(cost <= 1.2 / width for cost, _, _ in options):
         side = computed_side(problem, which, width, site)
         if side is None and which == "a":
@@ -71,13 +71,25 @@ def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[S
     return min(options, key=lambda option: option[0])[1:]
 
 
+def _usual_blocks(site: Site) -> tuple[tuple[int, int], ...]:
+    return _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
+
+
+def _shared_block(problem: GemmProblem, site: Site) -> tuple[int, int]:
+    vectors = CpuGemm().sizes(problem, site)[2] / vector_width(problem, site)
+    return min(_usual_blocks(site), key=lambda x: _step(*x) / x[0] * math.ceil(vectors / x[1]))
+
+
+def shared_panel(problem: GemmProblem, site: Site) -> int:
+    """The columns in a panel of large weights."""
+    return _shared_block(problem, site)[1] * vector_width(problem, site)
+
+
 def _blocks(problem: GemmProblem, m: int, n: int, k: int, site: Site) -> list[tuple[int, int]]:
     """Large weights are packed in panels that no count of rows decides, so one copy serves all."""
-    usual = _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
     if problem.b.weights is None or n * k * problem.b.dtype.itemsize < _SHARED_WEIGHT_BYTES:
-        return [*usual, *(block for block in _FOR_FEW_ROWS if m <= block[0])]
-    width = _width(problem, site)
-    longest, vectors = min(usual, key=lambda x: _step(*x) / x[0] * math.ceil(n / (x[1] * width)))
+        return [*_usual_blocks(site), *(block for block in _FOR_FEW_ROWS if m <= block[0])]
+    longest, vectors = _shared_block(problem, site)
     return [(strip, vectors) for strip in range(longest, 0, -1) if strip >= min(m, longest - 2)]
 
 
@@ -95,11 +107,14 @@ class CpuGemm(GemmMember):
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         return Needs(load_width=8, aligned_loads=False) if target.kind == "cpu" else None
 
+    def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
+        return _side(problem, which, shared_panel(problem, site), site)[0]
+
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)
         itemsize, cores = problem.total.dtype.itemsize, site.target.compute_units
         for strip, vectors in _blocks(problem, m, n, k, site):
-            panel = vectors * _width(problem, site)
+            panel = vectors * vector_width(problem, site)
             most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
             depth = site.present(_even_share(k, most_depth, _WIDEST_VECTOR))
             # Rows are shared out evenly at run time, so a size that may change keeps the limit.
@@ -119,7 +134,7 @@ class CpuGemm(GemmMember):
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         batch, m, n, k = self.sizes(problem, site)
         strip, vectors, rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
-        width, cores = _width(problem, site), site.target.compute_units
+        width, cores = vector_width(problem, site), site.target.compute_units
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
         step = _step(strip, vectors)
         blocks = math.ceil(m / strip) * math.ceil(n / (vectors * width))
@@ -132,7 +147,7 @@ class CpuGemm(GemmMember):
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         strip, vectors, most_rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
-        dtype, width, builder = problem.total.dtype, _width(problem, site), site.builder()
+        dtype, width, builder = problem.total.dtype, vector_width(problem, site), site.builder()
         a, a_width = _side(problem, "a", strip, site)
         b, b_width = _side(problem, "b", vectors * width, site)
         total_type = c_type(dtype, width)
@@ -172,4 +187,4 @@ class CpuGemm(GemmMember):
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
-        return self.finish(builder, ["cpu/gemm.cl"], problem, tile, site)
+        return self.finish(builder, ["cpu/prefetch.cl", "cpu/gemm.cl"], problem, tile, site)

@@ -10,10 +10,9 @@ import numpy as np
 
 from anydnn import ops
 from anydnn.errors import ShapeError, UnsupportedError
-from anydnn.expr.size import Size, ceil_divide
-from anydnn.graph import movement
+from anydnn.expr.size import Size, ceil_divide, count
 from anydnn.graph.compute import widen
-from anydnn.graph.node import Value
+from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.importing.converters import activations, spatial
 from anydnn.onnx.importing.converters.attention import attend_to_projections
 from anydnn.onnx.importing.converters.microsoft import embed_layer_normalization
@@ -25,10 +24,10 @@ from anydnn.onnx.importing.converters.quantization import (
     scaled_product,
 )
 from anydnn.onnx.importing.converters.recurrent import layer, lstm
-from anydnn.onnx.importing.items import Tensor, looked_up
+from anydnn.onnx.importing.items import Tensor, looked_up, numbers_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts
+from anydnn.ops.packed import dequantized
 from anydnn.tensor import dtype as dtypes
-from anydnn.tensor.layout import Format
 
 _FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 # What the 4-bit codes of bitsandbytes stand for: small floats, or quantiles of the normal law.
@@ -115,21 +114,22 @@ def quantized_gemm(
     return y if y_scale is None else quantize_linear(y, y_scale, y_zero_point)
 
 
-def _unpacked(packed: Value, bits: int) -> Value:
-    """The fields of each byte on the last axis, lowest first."""
-    shifts = ops.arange(0, 8, bits, dtype=np.uint8)
-    return ops.flatten((packed[..., None] >> shifts) & ((1 << bits) - 1), -2)
-
-
-def _by_column(rows: Value) -> Value:
-    """Transposed also in memory, so that it lies as the packed weights do."""
-    return movement.Arrange(Format.row_major(2))(rows.T)
-
-
-def _in_rows(x: Value, name: str, rows: int, length: Size) -> Value:
+def _in_rows(x: Value, name: str, rows: Size, length: Size) -> Value:
     if x.size != rows * length:
         raise ShapeError(f"{name} {x.shape} must hold {rows} rows of {length}")
     return x.reshape(rows, length)
+
+
+def _by_block(
+    scales: Value, zero_points: Tensor | None, rows: Size, blocks: Size, bits: int
+) -> tuple[Value, Value | int]:
+    """Both in rows, whatever shape the file gives them."""
+    scales = _in_rows(scales, "the scales", rows, blocks)
+    if zero_points is None:
+        return scales, 1 << (bits - 1)
+    zeros = numbers_of(zero_points)
+    length = blocks if dtypes.is_float(zeros.dtype) else ceil_divide(blocks * bits, 8)
+    return scales, _in_rows(zeros, "the zero points", rows, length)
 
 
 @converts("MatMulNBits", domain=MICROSOFT)
@@ -149,21 +149,14 @@ def matmul_n_bits(
 ) -> Value:
     """`accuracy_level` permits coarser arithmetic than a's, which is never used here."""
     bits, blocks = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError), ceil_divide(K, block_size)
-
-    def per_element(per_block: Value) -> Value:
-        if groups is None:
-            return widen(ops.repeat(_by_column(per_block), block_size, 0)[:K])
-        return widen(ops.take(_by_column(per_block), groups[:K], 0))
-
-    middle: Value | int = 1 << (bits - 1)
-    if zero_points is not None and dtypes.is_float(zero_points.dtype):
-        middle = per_element(_in_rows(zero_points, "the zero points", N, blocks))
-    elif zero_points is not None:
-        rows = _in_rows(zero_points, "the zero points", N, ceil_divide(blocks * bits, 8))
-        middle = per_element(_unpacked(rows, bits)[:, :blocks])
-    codes = _unpacked(_in_rows(packed, "the weights", N, blocks * block_size * bits // 8), bits)
-    centered = widen(ops.keep_packed(codes[:, :K].T, bits)) - middle
-    y = a @ (centered * per_element(_in_rows(scales, "the scales", N, blocks))).astype(a.dtype)
+    codes = _in_rows(packed, "the weights", N, blocks * block_size * bits // 8)
+    grouping = block_size if groups is None else groups[:K]
+    y = (
+        a
+        @ dequantized(
+            codes, *_by_block(scales, zero_points, N, blocks, bits), bits, grouping, K, a.dtype
+        ).T
+    )
     return y if bias is None else y + bias
 
 
@@ -192,14 +185,19 @@ def gather_block_quantized(
 ) -> Value:
     if isinstance(table, Value):  # bytes, which hold unsigned fields along the last axis
         bits = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError)
-        codes = ops.keep_packed(_unpacked(table, bits), bits)
-        if isinstance(zero_points, Value):
-            zero_points = _unpacked(zero_points, bits)[..., : scales.shape[-1]]
-        else:
-            zero_points = ops.full((), 1 << (bits - 1))
+        *outer, length = table.shape
+        length, rows = length * 8 // bits, count(outer)
+        if normalize_axis(quantize_axis, table.ndim) != len(outer):
+            raise UnsupportedError(
+                f"bytes are quantised along their last axis, not {quantize_axis}"
+            )
+        given = _by_block(scales, zero_points, rows, ceil_divide(length, block_size), bits)
+        weights = dequantized(
+            table.reshape(rows, -1), *given, bits, block_size, length, scales.dtype
+        )
+        weights = weights.reshape(*outer, length)
     else:
-        codes = kept_packed(table, -1)
-    weights = decoded(codes, scales, zero_points, quantize_axis, block_size)
+        weights = decoded(kept_packed(table, -1), scales, zero_points, quantize_axis, block_size)
     return ops.take(weights, indices, gather_axis).astype(scales.dtype)
 
 

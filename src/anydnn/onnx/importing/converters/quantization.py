@@ -11,7 +11,7 @@ from anydnn.errors import ShapeError
 from anydnn.expr.size import ceil_divide, same
 from anydnn.graph import movement
 from anydnn.graph.compute import widen
-from anydnn.graph.leaves import Constant
+from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.onnx.importing.converters.casts import convert
 from anydnn.onnx.importing.converters.spatial import conv_geometry
@@ -27,6 +27,7 @@ from anydnn.onnx.importing.items import (
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import MICROSOFT, converts
 from anydnn.ops.channels import per_channel
+from anydnn.ops.packed import dequantized, joined
 from anydnn.ops.shapes import along
 from anydnn.tensor import dtype as dtypes
 
@@ -70,6 +71,41 @@ def kept_packed(x: Tensor, outputs_axis: int) -> Value:
     order = [*range(codes.ndim)] if outputs_axis else [*range(2, codes.ndim), 1, 0]
     packed = ops.keep_packed(codes.transpose(order), bits).transpose(np.argsort(order).tolist())
     return packed if codes is numbers_of(x) else from_codes(packed, x.dtype)
+
+
+def _decoded_matrix(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    axis: int,
+    block_size: int,
+    outputs_axis: int,
+    dtype: dtypes.DType,
+) -> Value:
+    """As `decoded`, for integer weights, which then lie as MatMulNBits' do."""
+    codes, limits, byte = numbers_of(x), limits_of(x.dtype), np.dtype(np.uint8)
+
+    def by_output(y: Value) -> Value:
+        return y.T if outputs_axis else y
+
+    def by_block(parameter: Tensor) -> Value:
+        spread = _spread(parameter, codes, axis, block_size)
+        spread = spread.reshape(*[1] * (2 - spread.ndim), *spread.shape)
+        rows = by_output(numbers_of(parameter) if block_size and spread.size > 1 else spread)
+        return movement.broadcast(rows, (outputs, rows.shape[1]))
+
+    def unsigned(y: Value) -> Value:
+        return joined(y.astype(byte) + -limits.min & (1 << limits.bits) - 1, limits.bits, byte)
+
+    outputs, length = by_output(codes).shape
+    scales = by_block(scale)
+    zeros = -limits.min if zero_point is None else by_block(zero_point)
+    if isinstance(zeros, Value):
+        zeros = unsigned(movement.broadcast(zeros, scales.shape))
+    packed = unsigned(by_output(codes))
+    return by_output(
+        dequantized(packed, scales, zeros, limits.bits, block_size or 1, length, dtype)
+    )
 
 
 def _rounded(x: Value, zero_point: Value | int, dtype: dtypes.DType) -> Value:
@@ -125,9 +161,12 @@ def dequantize_linear(
     # Convolutions have their outputs first, and so has a matrix with a scale for each row.
     is_by_row = numbers_of(scale).ndim > 0 and axis in (0, -2) and not block_size
     is_along_rows = block_size > 0 and axis in (1, -1)
-    codes = kept_packed(x, 0 if numbers.ndim > 2 or is_by_row or is_along_rows else -1)
-    y = decoded(codes, scale, zero_point, axis, block_size)
-    return y.astype(dtype_of(output_dtype) if output_dtype else numbers_of(scale).dtype)
+    outputs_axis = 0 if numbers.ndim > 2 or is_by_row or is_along_rows else -1
+    dtype = dtype_of(output_dtype) if output_dtype else numbers_of(scale).dtype
+    is_matrix = isinstance(numbers.op, Constant) and numbers.ndim == 2
+    if is_matrix and numbers.dtype in dtypes.BYTES and numbers.size > MOST_LITERAL_ELEMENTS:
+        return _decoded_matrix(x, scale, zero_point, axis, block_size, outputs_axis, dtype)
+    return decoded(kept_packed(x, outputs_axis), scale, zero_point, axis, block_size).astype(dtype)
 
 
 @converts("DynamicQuantizeLinear")

@@ -1,0 +1,126 @@
+"""Descriptor of gemv.cl."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from anydnn.expr import index, scalar
+from anydnn.expr.index import Atom, Coordinate, Index
+from anydnn.expr.scalar import Scalar
+from anydnn.expr.signature import c_type
+from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.cpu.gemm import CpuGemm, shared_panel, vector_width
+from anydnn.kernels.few_rows import RUN, FewRows, Stream, left_side
+from anydnn.kernels.gemm import Side, Tile
+from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.template import Parameters, Site
+from anydnn.ops.packed import PANEL_ROWS
+from anydnn.program import Kernel
+from anydnn.tensor.dtype import float32
+
+_LINE_BYTES, _AHEAD_LINES = 64, 64
+# A thread's stack holds the rows, and some drivers' threads have small ones.
+_ROWS_BYTES = 128 * 1024
+_GROUPS_FOR_A_CORE, _MOST_GROUP_TERMS = 2, 1 << 21
+_UNROLL_NOT = '_Pragma("unroll 1")'
+_FOR_EACH_SUM = " ".join(
+    f"UNROLL for (int {name} = 0; {name} < {end}; {name}++)"
+    for name, end in zip("ijp", ("STRIP", "VECTORS", "PRODUCTS"), strict=True)
+)
+
+
+def _even_share(extent: int, most: int, multiple: int) -> int:
+    parts = math.ceil(extent / max(most // multiple * multiple, multiple))
+    return math.ceil(extent / parts / multiple) * multiple
+
+
+def _stride(load: Scalar, along: Coordinate) -> Index:
+    """In bytes, from the first position on this axis to the second."""
+    axes = [leaf for leaf in load.leaves if isinstance(leaf, Coordinate)]
+    origin: dict[Atom, Index] = dict.fromkeys(axes, 0)
+    first, second = (index.substitute(load.indices[0], origin | {along: at}) for at in (0, 1))
+    return (second - first) * int(load.detail.dtype.itemsize)
+
+
+def _add_prefetches(builder: KernelBuilder, stream: Stream) -> None:
+    """Each load asks for as many lines as it moves on by, a fixed way ahead in its panel or the
+    next. The processor's own prefetcher falls behind once there is arithmetic between loads."""
+    calls: dict[Coordinate, list[str]] = {stream.run: [], stream.step: []}
+    for number, load in enumerate(scalar.loads([*stream.factors, *stream.scales])):
+        along = stream.run if stream.run in load.leaves else stream.step
+        if along in load.leaves and isinstance(stride := _stride(load, along), int):
+            name, (first,) = f"address{number}", scalar.substitute([load], {stream.term: 0})
+            builder.pointer(name, stream.walks(1)[:4], first)
+            ahead = _AHEAD_LINES if along == stream.run else _AHEAD_LINES // 4
+            calls[along] += [
+                f"PREFETCH({name}(batch, n, step, run) + {(ahead + line) * _LINE_BYTES}, 3);"
+                for line in range(max(stride // _LINE_BYTES, 1))
+            ]
+    for along, lines in calls.items():
+        builder.macro(f"PREFETCH_{along.name.upper()}(batch, n, step, run)", " ".join(lines))
+
+
+class CpuGemv(FewRows):
+    name = "gemv_cpu"
+
+    def refusal_of_operands(self, problem: GemmProblem, site: Site) -> str | None:
+        if not site.on_cpu:
+            return "it is written for a CPU"
+        return super().refusal_of_operands(problem, site)
+
+    def weights(self, problem: GemmProblem, site: Site) -> Side:
+        return CpuGemm().packed(problem, "b", site)
+
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        _, m, _, _ = self.sizes(problem, site)
+        return ({"rows": m, "shares": _GROUPS_FOR_A_CORE * n} for n in (1, 2, 4))
+
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
+        builder, sides, width = (
+            site.builder(),
+            self.sides(problem, site),
+            vector_width(problem, site),
+        )
+        panel = shared_panel(problem, site) if problem.b.weights else PANEL_ROWS
+        # A block of 16 has its own scale.
+        streams = (Stream.of(sides, panel, step) for step in (32, 16))
+        stream = max(streams, key=lambda x: x.is_scaled)
+        step, across = RUN * site.present(stream.run.extent), panel // width * len(sides)
+        strip = _even_share(parameters["rows"], self._registers(problem, site) // across, 1)
+        rows = math.ceil(parameters["rows"] / strip) * strip
+        builder.define(
+            vector_t=c_type(float32, width),
+            WIDTH=width,
+            VECTORS=panel // width,
+            STRIP=strip,
+            STEP=step,
+            CHAINS=max(4 // (strip * across), 1),
+            UNROLL_RUNS="UNROLL" if strip * across <= 2 else _UNROLL_NOT,
+            FOR_EACH_SUM=_FOR_EACH_SUM,
+        )
+        self.add_stream(builder, problem, stream, width)
+        self.add_edges(builder, sides, width, panel)
+        _add_prefetches(builder, stream)
+        a = left_side(problem)
+        builder.read("load_a", a.walks(width, outer_tile=rows), a.value)
+        builder.read("load_one", a.walks(1), a.value)
+        depth = _even_share(site.present(problem.k.extent), _ROWS_BYTES // 4 // rows, 32)
+        columns = self._columns(problem, parameters["shares"], panel, site)
+        tile = Tile(rows, columns, depth, splits=1, threads=1, store_width=width)
+        return self.finish(builder, self._files(), problem, tile, site)
+
+    def _files(self) -> Sequence[str]:
+        return "cpu/prefetch.cl", "cpu/gemv_floats.cl", "cpu/gemv.cl"
+
+    def _registers(self, problem: GemmProblem, site: Site) -> int:
+        """For sums. Decoding takes up some."""
+        if site.target.vector_width >= 16:
+            return 24 if problem.b.weights else 16
+        return 12 if problem.b.weights else 8
+
+    def _columns(self, problem: GemmProblem, shares: int, panel: int, site: Site) -> int:
+        """Each core gets a few groups, so that a late one costs little, and more of a long job."""
+        n, k = site.present(problem.n.extent), site.present(problem.k.extent)
+        groups = math.ceil(shares * site.target.compute_units / site.present(problem.batch.extent))
+        return _even_share(n, min(math.ceil(n / groups) + panel - 1, _MOST_GROUP_TERMS // k), panel)

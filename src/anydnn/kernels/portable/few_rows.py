@@ -1,0 +1,59 @@
+"""Descriptor of few_rows.cl."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from anydnn.kernels.few_rows import RUN, FewRows, Stream, left_side
+from anydnn.kernels.gemm import Side, Tile
+from anydnn.kernels.portable.gemm import PortableGemm
+from anydnn.kernels.portable.gemv import MOST_VECTORS
+from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.template import Parameters, Site
+from anydnn.program import Kernel
+
+_COLUMNS, _MOST_SUMS = 16, 8
+_LOCAL_BYTES = 16 * 1024
+
+
+class PortableGemv(FewRows):
+    name = "gemv_portable"
+
+    def refusal_of_operands(self, problem: GemmProblem, site: Site) -> str | None:
+        if site.on_cpu:
+            return "it is written for a GPU"
+        if any(b.weights for b in problem.right_operands):
+            if site.target.matrix_instructions:
+                return "weights that are not packed lie as the matrix instructions need them"
+            if site.present(problem.m.extent) <= MOST_VECTORS:
+                return "gemv serves weights that are not packed"
+        return super().refusal_of_operands(problem, site)
+
+    def weights(self, problem: GemmProblem, site: Site) -> Side:
+        return PortableGemm().packed(problem, "b", site)
+
+    def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        """More threads share a column where the columns alone would leave the device idle."""
+        batch, m, n, k = self.sizes(problem, site)
+        rows = math.ceil(m / math.ceil(m / _MOST_SUMS))
+        is_scarce = batch * n // _COLUMNS < 2 * site.target.compute_units and k >= 1024
+        counts = (256, 128, 64) if is_scarce else (128, 256, 64)
+        for threads in dict.fromkeys(min(count, site.target.max_group_size) for count in counts):
+            yield {"rows": rows, "threads": threads // 4 * 4}
+
+    def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
+        builder, sides, a = site.builder(), self.sides(problem, site), left_side(problem)
+        rows, threads = parameters["rows"], parameters["threads"]
+        fitting = min(site.target.local_bytes, _LOCAL_BYTES) // (16 * threads * len(sides))
+        builder.define(
+            AT_ONCE=min(max(fitting, 1), rows, threads * 4 // _COLUMNS),
+            UNROLL_STEPS=f'_Pragma("unroll {max(4 // rows, 1)}")',
+        )
+        self.add_stream(builder, problem, Stream.of(sides, 4, RUN), 4)
+        self.add_edges(builder, sides, 4, _COLUMNS)
+        builder.read("load_a", a.walks(4, outer_tile=rows), a.value)
+        builder.read("load_one", a.walks(1, outer_tile=rows), a.value)
+        depth = site.present(problem.k.extent)
+        tile = Tile(rows, _COLUMNS, depth, splits=1, threads=threads, store_width=4)
+        return self.finish(builder, ["portable/few_rows.cl"], problem, tile, site)
