@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import anydnn
 from anydnn import ops
 from tests.support import Case, convolve, noise
+from tests.support.packed_products import Quantised
 
 
 def softmax(x):
@@ -19,6 +20,12 @@ def add_products(case, dtype, tolerance):
     case.expect(ops.relu(case.input(a) @ b), np.maximum(wanted, 0), tolerance)
     case.expect(case.input(a.T.copy()).T @ case.input(b.T.copy()).T, wanted, tolerance)
     case.expect(case.input(a[:1]) @ b, wanted[:1], tolerance)
+
+
+def add_packed_products(case, dtype, tolerance):
+    for rows, weights in ((1, Quantised(64, 32)), (3, Quantised(75, 21, 4, 16, "packed"))):
+        x = noise(rows, len(weights.numbers), dtype=dtype)
+        case.expect(weights.times(case.input(x)), x @ weights.numbers, tolerance)
 
 
 def add_windows(case, dtype, tolerance):
@@ -64,6 +71,7 @@ def add_attention(case, dtype, tolerance):
 
 def every_template(dtype="float32"):
     case = Case()
-    for add in (add_products, add_windows, add_reductions, add_orderings, add_attention):
+    products = add_products, add_packed_products
+    for add in (*products, add_windows, add_reductions, add_orderings, add_attention):
         add(case, dtype, {"float32": 1e-5, "float16": 2e-3}[dtype])
     return case

@@ -16,11 +16,11 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
     for (int slice = 0; slice < STEPS; slice++) {
       const index_t first = (index_t)slice * DEPTH;
       const int depth = min((index_t)DEPTH, K - first);
-      if (STEPS > 1 || n == n0) fetch_rows(ARGUMENTS, a, batch, m0, first, depth);
+      if (STEPS > 1 || n == n0) fetch_rows(ARGUMENTS, &a, batch, m0, first, depth);
       for (int top = 0; is_whole && top < rows; top += STRIP)
         _Pragma("unroll 1") for (int step = 0; step < depth / STEP; step++) {
           PREFETCH_STEP(batch, n, first / STEP + step, 0);
-          add_step(ARGUMENTS, a, top, step * STEP, batch, n, first / STEP + step, totals + top);
+          add_step(ARGUMENTS, &a, top, step * STEP, batch, n, first / STEP + step, totals + top);
         }
     }
 
