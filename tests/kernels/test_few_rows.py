@@ -7,7 +7,7 @@ import pytest
 
 import anydnn
 from anydnn.runtime.opencl import OpenCLDevice
-from tests.support import Case, assert_alike, error, noise, smallest_target
+from tests.support import Case, assert_alike, noise, smallest_target
 from tests.support.packed_products import Quantised
 
 TOLERANCES = {"float32": 1e-6, "float16": 5e-4}
