@@ -182,7 +182,7 @@ def test_a_long_graph_needs_no_deep_recursion(device):
 
 @pytest.mark.parametrize("portable", [False, True])
 def test_every_template_with_64_bit_indices(device, portable, monkeypatch):
-    monkeypatch.setattr(emit, "_NARROW_INDEX_LIMIT", 0)
+    monkeypatch.setattr(emit, "NARROW_INDEX_LIMIT", 0)
     case, x, weights = Case(), noise(2, 8, 5, 6), noise(8, 8, 3, 3)
     value = case.input(x)
     case.expect(ops.convolution(value, weights, padding=1), convolve(x, weights, *SAME))

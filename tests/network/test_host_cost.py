@@ -135,7 +135,7 @@ def test_a_new_cache_length_sets_only_the_buffers_that_changed(warm_decoder, arg
 
     tokens(warm_decoder, 100, 1, python_calls)
     tokens(warm_decoder, 330, 20, watching)
-    assert len(arguments_set) >= 2 * len(CACHES)
+    assert len(arguments_set) == 1  # the one output that is no cache
     assert wrong == []
 
 
@@ -169,7 +169,7 @@ def test_a_new_size_in_the_same_buffers_sets_nothing_and_waits_for_nothing(devic
 
 
 def test_64_bit_sizes_cross_the_table_whole(device, monkeypatch):
-    monkeypatch.setattr("anydnn.compiler.emit._NARROW_INDEX_LIMIT", 0)
+    monkeypatch.setattr("anydnn.compiler.emit.NARROW_INDEX_LIMIT", 0)
     t = anydnn.Topology()
     x = t.input("x", ("rows", "columns"))
     t.output("y", ops.softmax(x.transpose(1, 0)[::-1]) * x.shape[0])

@@ -24,10 +24,8 @@ from anydnn.kernels.problems import AttentionProblem, GemmProblem, Problem, Stor
 from anydnn.kernels.selector import Override, Selection, family_of, select
 from anydnn.kernels.template import Site
 from anydnn.program import Branch, Choose, Kernel, Read, Repeat, Step, Work
+from anydnn.program.growth import NARROW_INDEX_LIMIT
 from anydnn.tensor import dtype as dtypes
-
-# Half the range of an int, which leaves room for tiles that overrun an edge.
-_NARROW_INDEX_LIMIT = 2**30
 
 
 @dataclass(frozen=True)
@@ -169,7 +167,7 @@ class Emitter:
             raise UnsupportedError(f"{settings.target.name} has no float64; cast to float32")
         stored_sizes = (count(homes[x].layout.physical_shape) for x in (*group.reads, *stores))
         is_wide = any(
-            size >= _NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
+            size >= NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
         )
         site = Site(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
         ids = (*(label.id for label in group.labels), problem.family)

@@ -13,7 +13,7 @@ from anydnn.compiler.anchors import ReduceGroup, new_group
 from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
-from anydnn.compiler.markers import Part, Weight
+from anydnn.compiler.markers import Weight, is_written_in_parts
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index
@@ -78,12 +78,8 @@ class Fusion:
         # The author's order frees a gradient's memory early; a depth-first one would not.
         nodes = in_written_order(values, needs)
         for node in reversed(nodes):
-            if (
-                node.results[0] not in homes
-                and isinstance(node.op, Concat)
-                and isinstance(node.operands[0].op, Part)
-            ):
-                self._assign_parts(node, node.op.axis)
+            if node.results[0] not in homes and is_written_in_parts(node):
+                self._assign_parts(node)
         for node in nodes:
             if node.results[0] in self.region.stored and node.results[0] not in homes:
                 self._place(node)
@@ -99,7 +95,9 @@ class Fusion:
     def _home(self, value: Value) -> Home:
         return self.assigned.pop(value, None) or self.region.buffers.new_home(value)
 
-    def _assign_parts(self, node: Node, axis: int) -> None:
+    def _assign_parts(self, node: Node) -> None:
+        assert isinstance(node.op, Concat)
+        axis = node.op.axis
         whole = self.assigned[node.results[0]] = self._home(node.results[0])
         sizes = [part.shape[axis] for part in node.operands]
         for part, start, size in zip(node.operands, running_totals(sizes), sizes, strict=False):
@@ -117,9 +115,7 @@ class Fusion:
             self._close(
                 CustomItem(node, [homes[x].buffer for x in (*node.operands, *node.results)])
             )
-        elif not node.operands or (
-            isinstance(node.op, Concat) and isinstance(node.operands[0].op, Part)
-        ):
+        elif not node.operands or is_written_in_parts(node):
             self.region.homes[value] = self._home(value)
             self._ready_after[value] = max(
                 (self._ready_after.get(x, -1) for x in node.operands), default=-1

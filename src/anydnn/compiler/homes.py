@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from anydnn.compiler.markers import Weight
+from anydnn.compiler.markers import Grown, Weight
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Shape, Size, ceil_divide, index_of, same
@@ -17,9 +17,7 @@ from anydnn.kernels.template import Workspace
 from anydnn.program import COUNTERS
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
-from anydnn.tensor.layout import Format, Layout, Padding
-
-_LINE_MULTIPLE = 16
+from anydnn.tensor.layout import LINE_MULTIPLE, Format, Layout, Padding
 
 
 @dataclass(frozen=True)
@@ -49,7 +47,7 @@ def _aligning(shape: Shape, format: Format) -> Padding:
     axes = [axis for axis in format.order if not same(shape[axis], 1)]
     if len(axes) < 2 or isinstance(length := shape[axes[-1]], int):
         return ()
-    spare = ceil_divide(length, _LINE_MULTIPLE) * _LINE_MULTIPLE - length
+    spare = ceil_divide(length, LINE_MULTIPLE) * LINE_MULTIPLE - length
     return with_axis([(0, 0)] * len(shape), axes[-1], (0, spare))
 
 
@@ -64,6 +62,8 @@ class Buffers(Workspace):
         self.weights: dict[Buffer, tuple[Weight, Layout]] = {}
         self.aliases: dict[Buffer, Buffer] = {}
         """Buffers that are written in place of another."""
+        self._grown: dict[Value, Home] = {}
+        """A branch may compute one too, and must do so where its input lies."""
         self.fault_word = self.scratch(dtypes.int32, 1)
         self.faults: dict[str, int] = {}
         self.counter_words: Buffer | None = None
@@ -95,6 +95,9 @@ class Buffers(Workspace):
             return replace(op.layout, dtype=dtype)
         if isinstance(op, Custom):
             return op.outputs[value.position]
+        if isinstance(op, Grown):
+            padding = with_axis([(0, 0)] * value.ndim, op.axis, (0, op.spare))
+            return Layout(dtype, value.shape, self.formats[value], padding)
         if isinstance(op, Arrange):
             return Layout(dtype, value.shape, op.format, op.padding)
         return Layout(
@@ -115,7 +118,11 @@ class Buffers(Workspace):
         op, layout = value.op, self.layout_of(value)
         if isinstance(op, Stored) and not isinstance(op, Input):
             return self.variable(op.name, layout)
+        if value in self._grown:
+            return self._grown[value]
         home = self.allocate(layout)
+        if isinstance(op, Grown):
+            self._grown[value] = home
         if isinstance(op, Input):
             return Home(self.inputs.setdefault(op.name, home.buffer), layout)
         if isinstance(op, Weight):

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from anydnn.expr.size import Shape
-from anydnn.graph.movement import Arrange, At, Conditions, Unmoved
-from anydnn.graph.node import CoreOp, Label, Op, TensorType, Value
+from anydnn.expr.size import Shape, Size
+from anydnn.graph.leaves import Input
+from anydnn.graph.movement import Arrange, At, Concat, Conditions, Unmoved
+from anydnn.graph.node import CoreOp, Label, Node, Op, TensorType, Value
 from anydnn.program import Recipe
 from anydnn.tensor.dtype import Array, DType, float32
 from anydnn.tensor.layout import Layout
@@ -47,6 +48,24 @@ class Delivery(Placed):
 
 class Part(Placed):
     """An operand of a concatenation, written straight into the concatenation's buffer."""
+
+
+class Inherited(Input):
+    """An input, as the start of the output that extends it. It lies there when the run begins."""
+
+
+@dataclass(frozen=True)
+class Grown(Concat):
+    """An output that is an `Inherited` input and then Parts, with `spare` places after them."""
+
+    capacity: str
+    """The symbol that counts all its places, in units."""
+    unit: int
+    spare: Size
+
+
+def is_written_in_parts(node: Node) -> bool:
+    return isinstance(node.op, Concat) and isinstance(node.operands[-1].op, Part)
 
 
 class KernelEnd(Arrange):

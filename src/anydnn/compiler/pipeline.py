@@ -13,6 +13,7 @@ from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Region
 from anydnn.compiler.homes import Buffers
+from anydnn.compiler.markers import Grown
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
 from anydnn.compiler.passes.attention.fusing import fuse_attention
@@ -22,6 +23,7 @@ from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
 from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
 from anydnn.compiler.passes.fold_scales import fold_scales
+from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capacities
 from anydnn.compiler.passes.heads import join_heads
 from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.siblings import merge_sibling_products
@@ -60,6 +62,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (split_column_sums, WHEN_OPTIMIZING),
     (correct_quotients, ALWAYS),
     (extract_weights, ALWAYS),
+    (grow_outputs, WHEN_OPTIMIZING),
     (mark_destinations, ALWAYS),
 )
 
@@ -113,7 +116,8 @@ def compile_graph(
     arenas = plan_memory(stages, buffers.nbytes, outside, graph.scope, limit)
     if settings.chains:
         stages = [with_chains(steps, buffers, settings.target) for steps in stages]
-    guards = _by_stage(list(graph.scope.guards), graph)
+    growths = growths_of(graph)
+    guards = _by_stage([without_capacities(x, growths) for x in graph.scope.guards], graph)
 
     used = {buffer for steps in stages for kernel in kernels_in(steps) for buffer in kernel.buffers}
     weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}
@@ -133,6 +137,7 @@ def compile_graph(
         nbytes=buffers.nbytes,
         contents=emitter.contents,
         infinite=tuple(sorted(settings.infinite)),
+        growths=growths,
     )
     constants = {name: x for weight, _ in weights.values() for name, x in weight.constants.items()}
     return Compilation(program, emitter.tasks, constants)
@@ -143,6 +148,8 @@ def _skip_needless_deliveries(graph: Graph, stored: set[Value], buffers: Buffers
     claimed: set[Value] = set()
 
     def source(delivery: Value) -> Value:
+        if isinstance(delivery.op, Grown):
+            return delivery
         (x,), wanted = delivery.operands, buffers.layout_of(delivery)
         if x not in stored or x in claimed or not x.operands or isinstance(x.op, SEALED):
             return delivery

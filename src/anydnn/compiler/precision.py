@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from anydnn.compiler.delicacy import Delicacy, has_halves
-from anydnn.compiler.markers import Delivery, Part, Weight
+from anydnn.compiler.markers import Delivery, Grown, Part, Weight
 from anydnn.compiler.rewrite import SEALED, factors_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather
@@ -102,7 +102,7 @@ def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
     narrowed = _worth_narrowing(nodes) - wide - _kept(nodes, settings) if precision else set()
     types: dict[Value, DType] = {}
     for node in nodes:
-        is_declared = isinstance(node.op, (Stored, Delivery, Carried, Bitcast, *SEALED))
+        is_declared = isinstance(node.op, (Stored, Delivery, Grown, Carried, Bitcast, *SEALED))
         for value in node.results:
             types[value] = value.dtype
             if is_declared:

@@ -17,6 +17,7 @@ from anydnn.expr.evaluation import compile_sizes
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import RELATIONS, Scope
 from anydnn.network.arenas import Arenas
+from anydnn.network.growing import Growing
 from anydnn.network.preparing import prepared, refresh
 from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
 from anydnn.network.store import WeightStore
@@ -39,11 +40,13 @@ from anydnn.program.steps import bodies_of
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
 from anydnn.runtime.launch import Effects, Use, bind
+from anydnn.runtime.rooms import Extent
 from anydnn.runtime.script import Script
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
 _PLACE = attrgetter("serial", "offset")
+_ROOM_MEMORY, _SERIAL = attrgetter("room.memory"), attrgetter("serial")
 
 Receipt = list[Mapping[str, Any]]
 """A run adds its outputs to it in the instant in which it updates its variables."""
@@ -59,15 +62,17 @@ class Run:
     """One run's state, and then its record."""
 
     values: dict[str, int]
-    inputs: Mapping[str, Memory]
+    inputs: Mapping[str, Memory | Extent]
     doubts: tuple[Doubt, ...] = ()
     """Those of its inputs, and then its own too."""
     timings: Timings | None = None
     is_awaited: bool = False
     """Whether its caller reads the results before doing anything else."""
     receipt: Receipt | None = None
+    given: dict[int, Memory] = field(default_factory=dict)
+    """The memory of the inputs that its kernels read, by their buffers' ids."""
     made: dict[int, Memory] = field(default_factory=dict)
-    """The memory of its outputs, by their buffers' ids."""
+    """That of its outputs."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)
     launches: int = 0
     operations: int = 0
@@ -99,9 +104,10 @@ class _BoundStage:
         stage: Stage,
         steps: list[_Bound],
         outputs: Mapping[str, tuple[Buffer, Layout]],
+        growths: list[Growing],
         table: SizeTable | None,
     ) -> None:
-        self.guards, self.steps, self.table = stage.guards, steps, table
+        self.guards, self.steps, self.growths, self.table = stage.guards, steps, growths, table
         self._guard_sides = compile_sizes([x for g in stage.guards for x in (g.left, g.right)])
         self.arenas = list(map(_BoundArena, stage.arenas))
         self.outputs = {name: buffer.id for name, (buffer, _) in outputs.items()}
@@ -114,6 +120,8 @@ class _BoundStage:
         self.placed_for = None
         for arena in self.arenas:
             arena.sized_for = arena.serial = None
+        for growing in self.growths:
+            growing.serials = None
         if self.table:
             self.table.reset()
 
@@ -159,12 +167,18 @@ class Executable:
         self._are_notes_sound = False
         self._batches: list[Batch] = []
         self._stages: list[_BoundStage] = []
-        waiting = dict(program.outputs)
+        growths = [Growing(growth, program, device) for growth in program.growths]
+        grown = {name for growing in growths for name in growing.names}
+        waiting = {name: x for name, x in program.outputs.items() if name not in grown}
         for stage in program.stages:
-            written = {buffer for kernel in kernels_in(stage.steps) for buffer in kernel.written}
+            written = {b.id for kernel in kernels_in(stage.steps) for b in kernel.written}
             is_last = stage is program.stages[-1]
-            ready = [name for name, (buffer, _) in waiting.items() if buffer in written or is_last]
-            self._stages.append(self._stage(stage, {name: waiting.pop(name) for name in ready}))
+            ready = [
+                name for name, (buffer, _) in waiting.items() if buffer.id in written or is_last
+            ]
+            own = [x for x in growths if is_last or not written.isdisjoint(x.buffers)]
+            growths = [x for x in growths if x not in own]
+            self._stages.append(self._stage(stage, {x: waiting.pop(x) for x in ready}, own))
         self._homes = {
             tenant: (number, place)
             for number, stage in enumerate(self._stages)
@@ -192,7 +206,9 @@ class Executable:
         self._by_thread = threading.local()
         self._word: FaultWord | None = None
 
-    def _stage(self, stage: Stage, outputs: Mapping[str, tuple[Buffer, Layout]]) -> _BoundStage:
+    def _stage(
+        self, stage: Stage, outputs: Mapping[str, tuple[Buffer, Layout]], growths: list[Growing]
+    ) -> _BoundStage:
         first = len(self._batches)
         steps = self._bound(stage.steps)
         readers = {
@@ -202,7 +218,7 @@ class Executable:
             if (packing := self._packings[id(kernel)]).words
         }
         table = SizeTable(readers, self.device) if readers else None
-        return _BoundStage(stage, steps, outputs, table)
+        return _BoundStage(stage, steps, outputs, growths, table)
 
     def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
         bound: list[_Bound] = []
@@ -288,12 +304,17 @@ class Executable:
         self._use_own_fault_word()
         if word := self._word:
             word.is_awaited = run.is_awaited and word.queued == word.cleared
-        inputs = list(map(run.inputs.__getitem__, self._inputs))
+        inputs: list[Any] = list(map(run.inputs.__getitem__, self._inputs))
+        if Extent in map(type, inputs):
+            inputs = [x.own_memory() if isinstance(x, Extent) else x for x in inputs]
+        run.given.update(zip(self._inputs.values(), inputs, strict=True))
         if (places := list(map(_PLACE, inputs))) != self._input_places:
             self._bind(self._inputs.values(), inputs)
             self._input_places = places
-        made: list[tuple[str, Layout, Memory]] = []
+        made: list[tuple[str, Layout, Memory | Extent]] = []
         for number, stage in enumerate(self._stages):
+            for growing in stage.growths:
+                made += self._grow(growing, run)
             if stage.placed_for != (run.values, self.arenas.generation):
                 self._place(number, stage, run.values)
             if stage.outputs:
@@ -319,6 +340,15 @@ class Executable:
         self._queue(self._closing, run, effects)
         self.device.flush()
 
+    def _grow(self, growing: Growing, run: Run) -> Iterable[tuple[str, Layout, Extent]]:
+        layouts, extents = growing.extend(run.inputs, run.values, run.is_awaited)
+        memories = list(map(_ROOM_MEMORY, extents))
+        if (serials := list(map(_SERIAL, memories))) != growing.serials:
+            self._bind(growing.buffers, memories)
+            growing.serials = serials
+        run.made.update(zip(growing.buffers, memories, strict=True))
+        return zip(growing.names, layouts, extents, strict=True)
+
     @property
     def checks_indices(self) -> bool:
         return bool(self._uses[self.program.fault_word.id])
@@ -340,7 +370,10 @@ class Executable:
             self._bind([self.program.fault_word.id], [word])
         self._are_notes_sound = True
         steps = [*(step for stage in self._stages for step in stage.steps), _Bound(self._closing)]
-        self._record(script, steps, Run(last.values, inputs, made=made), iter(last.numbers))
+        given = {buffer: inputs[name] for name, buffer in self._inputs.items()}
+        self._record(
+            script, steps, Run(last.values, {}, given=given, made=made), iter(last.numbers)
+        )
 
     def _record(
         self, script: Script, steps: Sequence[_Bound], run: Run, numbers: Iterator[Array]
@@ -423,5 +456,4 @@ class Executable:
     def _location(self, buffer: int, run: Run) -> tuple[Memory, int]:
         if buffer in self._homes:
             return self.arenas.get(*self._homes[buffer], 0), self._offsets[buffer]
-        inputs = (run.inputs[name] for name, own in self._inputs.items() if own == buffer)
-        return run.made.get(buffer) or self.fixed.get(buffer) or next(inputs), 0
+        return run.made.get(buffer) or self.fixed.get(buffer) or run.given[buffer], 0

@@ -11,6 +11,7 @@ from anydnn.errors import InputError
 from anydnn.graph.leaves import Input, Stored
 from anydnn.graph.topology import Port
 from anydnn.runtime import Device, DeviceArray, Memory
+from anydnn.runtime.rooms import Extent
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.foreign import host_array
@@ -99,13 +100,13 @@ def stand_ins(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> Ten
     return {port.name: np.broadcast_to(number(port), shapes[port.name]) for port in ports}
 
 
-def uploaded(ports: Sequence[Port], tensors: Tensors, device: Device) -> dict[str, Memory]:
-    memories = {name: x.memory for name, x in tensors.items() if type(x) is DeviceArray}
+def uploaded(ports: Sequence[Port], tensors: Tensors, device: Device) -> dict[str, Memory | Extent]:
+    memories = {name: x.place for name, x in tensors.items() if type(x) is DeviceArray}
     for port in ports if len(memories) < len(ports) else ():
         if not isinstance(x := tensors[port.name], DeviceArray):
             contents = port.layout(x.shape).pack(x)
-            memories[port.name] = device.allocate(contents.nbytes)
-            device.write(memories[port.name], contents)
+            memories[port.name] = memory = device.allocate(contents.nbytes)
+            device.write(memory, contents)
     return memories
 
 

@@ -48,9 +48,9 @@ class Runnable:
         """What `tune` has measured: each problem, its fastest kernel, and both times."""
         return self.runner.building.tuned
 
-    def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
-        """The outputs by name: arrays, or at once device arrays if every input is one."""
-        return self.runner.run(feed)
+    def run(self, feed: Mapping[str, Any] = {}, *, on_device: bool = False) -> dict[str, Any]:
+        """The outputs by name: arrays, or at once device arrays if asked, or if all inputs are."""
+        return self.runner.run(feed, None, on_device)
 
     def submit(self, feed: Mapping[str, Any] = {}, after: Iterable[Any] = ()) -> Pending:
         """Queues a run and returns at once. It starts `after` these runs and pyopencl Events."""

@@ -28,6 +28,7 @@ from anydnn.network.shortcut import FIRST_PATIENCE, Shortcut, can_record
 from anydnn.network.store import WeightStore
 from anydnn.runtime import Device, DeviceArray, Event, to_device
 from anydnn.runtime.faults import Doubt
+from anydnn.runtime.rooms import Extent
 from anydnn.tensor.dtype import Array
 
 if TYPE_CHECKING:
@@ -77,17 +78,20 @@ class Runner:
             store.add(name, array, layout)
         return Runner(lambda _: (inputs, topology.build), store, options)
 
-    def run(self, feed: Mapping[str, Any], variant: object = None) -> dict[str, Any]:
-        """The outputs by name: arrays, or at once device arrays if every input is one."""
-        is_recorded = self._shortcut and variant is None and type(feed) is dict
+    def run(
+        self, feed: Mapping[str, Any], variant: object = None, on_device: bool = False
+    ) -> dict[str, Any]:
+        """The outputs by name: arrays, or at once device arrays if asked, or if all inputs are."""
+        may_play = variant is None and not on_device
+        is_recorded = self._shortcut and may_play and type(feed) is dict
         if is_recorded and (played := self.store.in_turn(self._play, feed)):
             return played
         family = self.store.in_turn(self.programs.family, variant)
         tensors = checked_feed(family.inputs, feed, self.device)
-        is_recorded = self._shortcut and variant is None and _are_converted(tensors, feed)
+        is_recorded = self._shortcut and may_play and _are_converted(tensors, feed)
         if is_recorded and (played := self.store.in_turn(self._play, tensors)):
             return played
-        stays_on_device = set(map(type, tensors.values())) == {DeviceArray}
+        stays_on_device = on_device or set(map(type, tensors.values())) == {DeviceArray}
         outputs, doubts = self.store.in_turn(self._run, family, tensors, not stays_on_device)
         if stays_on_device:
             return self._on_device(outputs)
@@ -221,7 +225,8 @@ class Runner:
             refusals.append((call, reason))
             call = self._serving(family, tensors, refusals)
         outputs = {name: run.outputs[name] for name in call.program.executable.program.outputs}
-        passing = {*memories.values(), *[x.memory for x in outputs.values()]}
+        passing = {x.room.memory if isinstance(x, Extent) else x for x in memories.values()}
+        passing.update(run.given.values(), run.made.values())
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
         self.stats.peak_bytes = self.stats.current_bytes + sum([x.nbytes for x in passing])
         self.stats.kernels = run.launches

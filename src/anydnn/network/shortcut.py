@@ -73,9 +73,11 @@ class Shortcut:
 def can_record(executable: Executable, run: Run, tensors: Tensors) -> bool:
     program = executable.program
     most = _MOST_OPERATIONS_IF_CAPPED if executable.device.backlog.naps else _MOST_OPERATIONS
-    if program.variables or run.has_looped or not run.outputs or run.operations > most:
+    if program.variables or program.growths or run.has_looped:
         return False
-    sizes = [x.nbytes for x in (*run.inputs.values(), *run.made.values())]
+    if not run.outputs or run.operations > most:
+        return False
+    sizes = [x.nbytes for x in (*run.inputs.values(), *run.made.values()) if type(x) is Memory]
     return (
         all(type(x) is np.ndarray for x in tensors.values())
         and all(x.layout.is_plain for x in run.outputs.values())

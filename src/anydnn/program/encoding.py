@@ -23,6 +23,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import SizeArgument
 from anydnn.expr.size import Guard, Scope, SymbolicSize
 from anydnn.program.description import NodeDescription
+from anydnn.program.growth import Growth
 from anydnn.program.memory import Tenant
 from anydnn.program.program import Program, Stage
 from anydnn.program.recipe import Operation, Recipe
@@ -57,7 +58,7 @@ def _of_collection(kind: Any) -> _Kind:
 
 
 _DATACLASSES = (
-    *(Program, Stage, Guard, Tenant, Recipe, Operation, NodeDescription, Layout, Format),
+    *(Program, Stage, Guard, Tenant, Recipe, Operation, NodeDescription, Layout, Format, Growth),
     *(Kernel, Work, Source, UserSource, Buffer, SizeArgument, Choose, Read, Repeat, Branch),
 )
 _KINDS: dict[type, _Kind] = {

@@ -9,6 +9,7 @@ from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Guard
 from anydnn.program.description import NodeDescription
+from anydnn.program.growth import Growth
 from anydnn.program.memory import Arena
 from anydnn.program.recipe import Recipe
 from anydnn.program.steps import Kernel, Step, kernels_in
@@ -43,6 +44,7 @@ class Program:
     """The id of the node whose result each buffer holds."""
     infinite: tuple[str, ...] = ()
     """The variables in which it expects infinities. Others may have been folded as if finite."""
+    growths: tuple[Growth, ...] = ()
 
     @property
     def launches(self) -> list[Kernel]:

@@ -25,6 +25,7 @@ _SIGNATURES = {  # The result, then the parameters, in the letters above.
     "clCreateProgramWithBinary": "p puppppp",
     "clCreateProgramWithSource": "p puppp",
     "clEnqueueCopyBuffer": "i pppzzzupp",
+    "clEnqueueCopyBufferRect": "i ppppppzzzzupp",
     "clEnqueueFillBuffer": "i pppzzzupp",
     "clEnqueueNDRangeKernel": "i",  # Gets ready-made ctypes objects, which are fastest undeclared.
     "clEnqueueReadBuffer": "i ppuzzpupp",

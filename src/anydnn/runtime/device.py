@@ -6,6 +6,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 from weakref import WeakSet
 
@@ -18,11 +19,12 @@ from anydnn.runtime.event import Event
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Memory, Pool
+from anydnn.runtime.rooms import Extent, Room
 from anydnn.runtime.script import Script
 from anydnn.runtime.waiting import Backlog
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array, DType
-from anydnn.tensor.layout import Format, Layout, PaddingLike
+from anydnn.tensor.layout import LINE_MULTIPLE, Format, Layout, PaddingLike
 
 
 class _ByThread(threading.local):
@@ -38,7 +40,7 @@ class Device(ABC):
         self.kind = target.kind
         self.driver = driver
         self.target = target
-        self._pool = pool
+        self._pool, self.lock = pool, pool.lock
         self.backlog = Backlog()
         self._by_thread = _ByThread()
 
@@ -109,6 +111,35 @@ class Device(ABC):
         if nbytes:
             start, to = source.offset + source_offset, destination.offset + destination_offset
             self._copy(source.handle, destination.handle, start, to, nbytes)
+
+    def copy_lines(
+        self,
+        source: Memory,
+        pitch: int,
+        destination: Memory,
+        to_pitch: int,
+        nbytes: int,
+        lines: int,
+    ) -> None:
+        """Queues a copy of the first bytes of each line. A pitch is from one line to the next."""
+        if lines == 1 or pitch == to_pitch == nbytes:
+            self.copy(source, destination, lines * nbytes)
+        elif lines and nbytes:
+            source.check_range((lines - 1) * pitch, nbytes)
+            destination.check_range((lines - 1) * to_pitch, nbytes)
+            self._copy_lines(source, pitch, destination, to_pitch, nbytes, lines)
+
+    def _copy_lines(
+        self,
+        source: Memory,
+        pitch: int,
+        destination: Memory,
+        to_pitch: int,
+        nbytes: int,
+        lines: int,
+    ) -> None:
+        for line in range(lines):
+            self.copy(source, destination, nbytes, line * pitch, line * to_pitch)
 
     def zero(self, memory: Memory) -> None:
         """Queues the filling of a memory with zeros."""
@@ -185,7 +216,7 @@ class DeviceArray:
 
     device: Device
     layout: Layout
-    memory: Memory
+    place: Memory | Extent
     doubts: tuple[Doubt, ...] = ()
     """Of the runs that it comes from. If one met a bad index, reading it raises."""
 
@@ -200,14 +231,56 @@ class DeviceArray:
         return self.layout.dtype
 
     @property
+    def memory(self) -> Memory:
+        """It holds the array as `layout` says. One that shares a room is copied out for this."""
+        return self.place.own_memory() if isinstance(self.place, Extent) else self.place
+
+    @property
     def buffer(self) -> Any:
-        """Its memory as a pyopencl Buffer, with no copy."""
+        """Its memory as a pyopencl Buffer. Only an array that has room to grow is copied, once."""
         return self.memory.lend()
+
+    def prefix(self, length: int, axis: int) -> DeviceArray:
+        """Its first `length` entries along an axis. A cache that has grown there is not copied."""
+        axis, length = self._checked(axis, length)
+        if length > self.shape[axis]:
+            raise InputError(f"axis {axis} of {self.shape} has no prefix of length {length}")
+        place = self.place
+        if isinstance(place, Extent) and place.room.axis == axis and not place.apart:
+            return self._within(place.room, length)
+        return self._moved(axis, length, self.shape[axis])
+
+    def with_room(self, length: int, axis: int) -> DeviceArray:
+        """A copy that runs can extend in place along an axis, up to this length."""
+        axis, length = self._checked(axis, length)
+        return self._moved(axis, self.shape[axis], max(length, self.shape[axis]))
+
+    def _checked(self, axis: int, length: int) -> tuple[int, int]:
+        rank = len(self.layout.shape)
+        if not isinstance(axis, Integral) or not -rank <= axis < rank:
+            raise InputError(f"axis {axis!r} does not exist in an array of the shape {self.shape}")
+        if not isinstance(length, Integral) or length < 0:
+            raise InputError(f"a length must be a whole number from 0, not {length!r}")
+        if not self.layout.is_plain:
+            raise InputError("only a row-major array with no padding can be cut or given room")
+        return int(axis) % rank, int(length)
+
+    def _moved(self, axis: int, length: int, capacity: int) -> DeviceArray:
+        capacity += -capacity % LINE_MULTIPLE if axis == len(self.shape) - 1 else 0
+        room = Room.of(self.device, self.layout, axis, capacity)
+        room.fill(self.place, self.shape[axis], length)
+        return self._within(room, length)
+
+    def _within(self, room: Room, length: int) -> DeviceArray:
+        shape = (*self.shape[: room.axis], length, *self.shape[room.axis + 1 :])
+        layout = Layout.plain(self.dtype, shape)
+        return DeviceArray(self.device, layout, room.extent(length), self.doubts)
 
     def numpy(self) -> Array:
         """Waits for the contents, and returns a copy of them in logical order."""
         contents = np.empty([int(size) for size in self.layout.physical_shape], self.dtype)
-        self.device.read(self.memory, contents)
+        place = self.place
+        self.device.read(place.packed() if isinstance(place, Extent) else place, contents)
         settle(self.doubts)
         return self.layout.unpack(contents)
 

@@ -62,6 +62,11 @@ class Memory:
         part.whole, part.offset = self.whole or self, self.offset + offset
         return part
 
+    @property
+    def owner(self) -> object:
+        """The driver's buffer, for use at once."""
+        return self._block.owner
+
     def lend(self) -> object:
         """The driver's buffer. Its holder may outlive this object, so it is never reused."""
         self._block.is_lent = True

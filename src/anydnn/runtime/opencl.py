@@ -6,7 +6,7 @@ import atexit
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from ctypes import c_void_p
+from ctypes import c_size_t, c_void_p
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -268,6 +268,21 @@ class OpenCLDevice(Device):
         status = holding(self._turn, self._api.clEnqueueCopyBuffer, *transfer, *_NO_EVENTS)
         api.check(status, "copying")
 
+    def _copy_lines(
+        self,
+        source: Memory,
+        pitch: int,
+        destination: Memory,
+        to_pitch: int,
+        nbytes: int,
+        lines: int,
+    ) -> None:
+        point, ((first, start), (second, to)) = c_size_t * 3, map(_in_whole, (source, destination))
+        box = point(start), point(to), point(nbytes, lines, 1)
+        transfer = first, second, *box, pitch, 0, to_pitch, 0, *_NO_EVENTS
+        copy, queue = self._api.clEnqueueCopyBufferRect, self._session.queue_handle
+        api.check(holding(self._turn, copy, queue, *transfer), "copying")
+
     def _zero(self, handle: int, offset: int, nbytes: int) -> None:
         pattern = bytes(math.gcd(offset, nbytes, 16))  # Some drivers fill one pattern at a time.
         fill = self._session.queue_handle, handle, pattern, len(pattern), offset, nbytes
@@ -278,6 +293,14 @@ class OpenCLDevice(Device):
             self.mark().wait()
         finish = partial(self._api.clFinish, self._session.queue_handle)
         api.check(self.backlog.wait(self.backlog.queued, finish), "waiting for kernels")
+
+
+def _in_whole(memory: Memory) -> tuple[int, int]:
+    """A handle and an offset. PoCL 3 crashes if it copies a rectangle of a sub-buffer."""
+    buffer: Any = memory.owner
+    if whole := buffer.associated_memobject:
+        return whole.int_ptr, buffer.offset + memory.offset
+    return memory.handle, memory.offset
 
 
 def on_queue(queue: Any) -> OpenCLDevice:

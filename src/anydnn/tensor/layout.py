@@ -20,6 +20,9 @@ from anydnn.tensor.dtype import Array, DType, as_dtype
 Padding: TypeAlias = "tuple[tuple[Size, Size], ...]"
 PaddingLike: TypeAlias = "int | Sequence[int | Sequence[int]] | None"
 
+LINE_MULTIPLE = 16
+"""Lines whose length may change are padded to this many elements, which keeps vectors aligned."""
+
 _AXIS_LETTERS = {1: "b", 2: "bf", 3: "bfx", 4: "bfyx", 5: "bfzyx", 6: "bfwzyx"}
 _BLOCK = re.compile(r"_([a-z])sv([1-9]\d*)")
 

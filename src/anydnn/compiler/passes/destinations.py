@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anydnn.compiler.markers import Delivery, KernelEnd, Part
+from anydnn.compiler.markers import Delivery, Grown, KernelEnd, Part
 from anydnn.compiler.rewrite import ANCHORS, keeps_elements, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.control import Cond, Loop
@@ -68,6 +68,9 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
                 for x, layout in zip(operands, node.op.inputs, strict=True)
             ]
             return rebuilt(node, placed)
+        if isinstance(node.op, Grown):
+            inherited, *added = operands
+            return node.op(inherited, *(Part(Format.row_major(x.ndim))(x) for x in added))
         if isinstance(node.op, Concat):
             parts = parts_of(node, operands)
             if len(parts) > _MOST_SELECTED_PARTS or all(map(_ends_a_kernel, parts)):
@@ -75,7 +78,12 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
             return node.op(*parts)
         return None
 
+    delivered: set[Value] = set()
+
     def output(value: Value) -> Value:
+        if isinstance(value.op, Grown) and value not in delivered:
+            delivered.add(value)
+            return value
         if isinstance(value.op, Arrange) and value.op.required:
             return _delivery(
                 value.operands[0],

@@ -83,18 +83,20 @@ class Edition:
         carriers = self.runner.programs.family().inputs
         self.inputs = [entry.port for entry in self.entries] if has_host else list(carriers)
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, feed: Mapping[str, Any], on_device: bool = False) -> dict[str, Any]:
         if self._takes_plainly and self._defaulted.keys().isdisjoint(feed):
-            results = self.runner.run(feed)
+            results = self.runner.run(feed, None, on_device)
             return results if tuple(results) == self._plain_exits else self._decode(results)
         overridden = [entry for name, entry in self._defaulted.items() if name in feed]
         ends = (*self.entries, *overridden), self.exits
+        if self.host and on_device:
+            raise UnsupportedError("a model with strings or encoded images gives host arrays")
         if self.host:
             return self.runner.store.in_turn(self.host.run, *ends, feed)
         encoded = dict(feed)
         for entry in (*self._encoded, *overridden):
             encoded |= entry.encode(feed)
-        return self._decode(self.runner.run(encoded, ends if overridden else None))
+        return self._decode(self.runner.run(encoded, ends if overridden else None, on_device))
 
     def _decode(self, results: dict[str, Any]) -> dict[str, Any]:
         if self.runner.options.outputs is not None:
@@ -136,14 +138,15 @@ class Model(Runnable):
     def metadata(self, metadata: dict[str, str]) -> None:
         self.edition.metadata = metadata
 
-    def run(self, feed: Mapping[str, Any] = {}) -> dict[str, Any]:
+    def run(self, feed: Mapping[str, Any] = {}, *, on_device: bool = False) -> dict[str, Any]:
         """The outputs by name. A sequence is a list of arrays, and an empty optional is None.
 
         An initializer that the model also lists as an input may be given, for this run alone.
+        With `on_device`, or if every input is a device array, it returns device arrays at once.
         """
         if type(feed) is not dict and not isinstance(feed, Mapping):
             raise InputError(f"run takes a dict of inputs by name, not a {type(feed).__name__}")
-        return self.edition.run(feed)
+        return self.edition.run(feed, on_device)
 
     def prepare(self, shapes: Shapes) -> None:
         if self.edition.host:
