@@ -39,6 +39,7 @@ if TYPE_CHECKING:
         devices as devices,
         to_device as to_device,
     )
+    from anydnn.text.generator import Generator as Generator
     from anydnn.train import SGD as SGD, Adam as Adam, AdamW as AdamW, Trainer as Trainer
 
 
@@ -60,6 +61,7 @@ _MODULES = {
         "set_default_logger_severity",
     ),
     "runtime": ("Device", "DeviceArray", "adopt", "devices", "to_device"),
+    "text.generator": ("Generator",),
     "train": ("SGD", "Adam", "AdamW", "Trainer"),
 }
 _PACKAGES = "images", "onnx", "ops", "report", "train"

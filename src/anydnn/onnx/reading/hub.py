@@ -59,6 +59,16 @@ class Address:
 
         return try_to_load_from_cache(self.repository, str(self.path), **self._where)
 
+    def cached_neighbours(self) -> list[str]:
+        """The files of its repository that are in the cache."""
+        from huggingface_hub import snapshot_download
+
+        try:
+            root = Path(snapshot_download(self.repository, local_files_only=True, **self._where))
+        except OSError:
+            return []
+        return [path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()]
+
     @property
     def _where(self) -> dict[str, Any]:
         kind = {} if self.kind == "model" else {"repo_type": self.kind}
@@ -75,6 +85,23 @@ class Address:
             if isinstance(error, LocalEntryNotFoundError) and self.cached() is None:
                 kind = UnreachableError
             raise kind(f"{self} cannot be downloaded: {str(error) or repr(error)}") from error
+
+
+def files_in(text: str) -> list[PurePosixPath]:
+    """Those under the address of a repository or of a folder in one, relative to it.
+
+    If the hub cannot be asked, they are those in the download cache.
+    """
+    from huggingface_hub import list_repo_files
+
+    address = Address.parse(f"{text}/any")
+    try:
+        names = list_repo_files(address.repository, **address._where)
+    except Exception as error:  # The hub passes on those of its HTTP library.
+        if not (names := address.cached_neighbours()):
+            raise ModelError(f"{text} cannot be listed: {str(error) or repr(error)}") from error
+    folder, paths = address.path.parent, map(PurePosixPath, names)
+    return [path.relative_to(folder) for path in paths if path.is_relative_to(folder)]
 
 
 def is_blob_of(folder: Path, file: Path) -> bool:

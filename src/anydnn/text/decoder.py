@@ -1,0 +1,232 @@
+"""What a decoder's inputs and outputs mean, and what its graph allows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from onnx import ModelProto
+
+from anydnn.errors import InputError, UnsupportedError
+from anydnn.graph.topology import Port
+from anydnn.onnx import Model
+from anydnn.text.configs import Configs
+from anydnn.text.flow import Flow, operand
+
+BATCH, PAST = "batch", "past"
+TOKENS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
+BRANCH, HISTORY = "use_cache_branch", "(earlier tokens)"
+LOGITS_TO_KEEP = "num_logits_to_keep", "logits_to_keep"
+
+_DERIVED = MASK, POSITIONS, BRANCH, "cache_position", "token_type_ids", *LOGITS_TO_KEEP
+_TENSE = re.compile("^(past|present)(_key_values)?")
+_GROUPED = "GroupQueryAttention"
+_LAST_PLACES = 5
+_ANGLES = {_GROUPED: 7, "RotaryEmbedding": 2}
+
+
+@dataclass(frozen=True)
+class Cache:
+    """An input that each step takes from an output of the step before."""
+
+    port: Port
+    """Its sizes are numbers, BATCH, PAST, or a name that `folded` explains."""
+    output: str
+    folded: int = 1
+    """The entries of the batch's axis for each sequence: some exports put the heads there."""
+
+    @property
+    def axis(self) -> int | None:
+        """The one that has an entry for each token. A window or a recurrent state has none."""
+        return self.port.shape.index(PAST) if PAST in (self.port.shape or ()) else None  # type: ignore[union-attr]
+
+    def shape(self, batch: int, past: int) -> list[int]:
+        sizes = self.port.shape or ()
+        return [
+            n if isinstance(n, int) else past if n == PAST else batch * self.folded for n in sizes
+        ]
+
+
+class Decoder:
+    """All of it is read from the graph, and from the conventions by which exporters name things."""
+
+    def __init__(self, model: Model, configs: Configs) -> None:
+        if model.options.outputs is not None:
+            raise InputError("a Generator needs the model's own outputs, so it takes no outputs=")
+        self.body, self._model, self._configs = model.body, model, configs
+        self.flow = Flow(model.body)
+        outputs, pairs = {port.name: port for port in model.outputs}, dict(_paired(model))
+        self.inputs = {port.name: port for port in model.inputs if port.name not in pairs}
+        self.tokens = self._token_input()
+        if not model.has_plain_inputs or not _may_be_logits(
+            logits := outputs.get("logits", model.outputs[0])
+        ):
+            raise UnsupportedError(f"the model is no decoder: it gives {[*outputs][:4]}, no logits")
+        self.logits = logits
+        self.fixed_batch, self.fixed_width = map(_fixed, self.tokens.shape or (None, None))
+        self.caches = [self._cache(x, pairs[x.name]) for x in model.inputs if x.name in pairs]
+        self.has_cache = bool(self.caches)
+        self._check_sizes()
+        self.can_rewind = all(cache.axis is not None for cache in self.caches)
+        if all(cache.axis is None for cache in self.caches):
+            self.caches.append(Cache(Port(HISTORY, np.dtype(np.int64), (BATCH, PAST)), HISTORY))
+        self.padding = self._padding()
+        self.context = min(self._contexts(), default=None)
+        self.turn = min(self._turns(), default=None)
+        """A length beyond which every position is encoded otherwise, so the cache is void."""
+
+    @property
+    def vocabulary(self) -> int | None:
+        return _fixed((self.logits.shape or (None,))[-1])
+
+    @property
+    def takes_prompts(self) -> bool:
+        """Whether a step may have several tokens."""
+        return not (self.has_cache and self.fixed_width)
+
+    @property
+    def takes_chunks(self) -> bool:
+        """Whether it may after others. A merged export's second branch was traced for one token,
+        and may lack the causal mask."""
+        return self.takes_prompts and BRANCH not in self.inputs
+
+    def _token_input(self) -> Port:
+        others = [port for name, port in self.inputs.items() if name not in _DERIVED]
+        tokens = self.inputs.get(TOKENS) or next(iter(others), None)
+        if not tokens or tokens.dtype.kind not in "iu" or len(tokens.shape or "..") != 2:
+            names = [*self.inputs][:4]
+            raise UnsupportedError(f"the model is no decoder: it takes {names}, not token ids")
+        if unknown := [port.name for port in others if port is not tokens]:
+            raise UnsupportedError(
+                f"a Generator runs a decoder on text alone, but this one also takes {unknown[:4]}"
+            )
+        return tokens
+
+    def _check_sizes(self) -> None:
+        mask = self.inputs.get(MASK)
+        if mask and len(mask.shape or "..") != 2:
+            raise UnsupportedError(f"{MASK} must be (batch, tokens), but it is {mask.shape}")
+        has_fixed_mask = bool(mask and mask.shape and _fixed(mask.shape[1]))
+        is_static = self.has_cache and (has_fixed_mask or (self.fixed_width or 1) > 1)
+        if is_static or (self.fixed_batch or 1) > 1:
+            raise UnsupportedError(
+                "the model was exported for fixed sizes; export it with a free batch and length"
+            )
+
+    def _cache(self, port: Port, output: str) -> Cache:
+        if port.shape is None:
+            raise UnsupportedError(f"the cache {port.name!r} has no declared shape")
+        shape, folded = list(port.shape), 1
+        batch = (self.tokens.shape or (None,))[0]
+        free = [axis for axis, size in enumerate(shape) if not isinstance(size, int)]
+        if not self.fixed_batch and free:
+            named = (a for a in free if shape[a] == batch is not None or "batch" in str(shape[a]))
+            free.remove(axis := next(named, free[0]))
+            if "head" in str(shape[axis]):
+                folded = self._setting(port, "n_head", "num_attention_heads")
+            shape[axis] = BATCH if folded == 1 else f"{BATCH} x heads"
+        if len(free) > 1 and free[-1] == len(shape) - 1:
+            shape[free.pop()] = self._head_size(port)
+        if len(free) > 1:
+            raise UnsupportedError(f"the cache {port.name!r} has too many free axes: {port.shape}")
+        for axis in free:
+            shape[axis] = self._window(port) or PAST
+        return Cache(Port(port.name, port.dtype, tuple(shape)), output, folded)
+
+    def _window(self, port: Port) -> int | None:
+        """The length of a cache that forgets."""
+        for step in self.flow.of_kind(_GROUPED):
+            if port.name in step.inputs and step.attributes.get("sliding_window_cache"):
+                return int(step.attributes["local_window_size"])
+        return None
+
+    def _head_size(self, port: Port) -> int:
+        """The cache's own declaration leaves it free, but that of attention's result does not."""
+        attending = self.flow.of_kind(_GROUPED, "MultiHeadAttention")
+        for step in [x for x in attending if port.name in x.inputs] or attending:
+            if (width := self._widths.get(step.outputs[0])) and step.attributes.get("num_heads"):
+                return int(width // step.attributes["num_heads"])
+        return self._setting(port, "head_size", "head_dim")
+
+    @cached_property
+    def _widths(self) -> dict[str, int]:
+        declared = ModelProto.FromString(self._model.skeleton).graph.value_info
+        shapes = ((x.name, x.type.tensor_type.shape.dim) for x in declared)
+        return {name: axes[-1].dim_value for name, axes in shapes if axes}
+
+    def _setting(self, port: Port, *keys: str) -> int:
+        if not (size := self._configs.find(int, *keys)) or size < 0:
+            raise UnsupportedError(
+                f"the cache {port.name!r} has the shape {port.shape}, and no config gives {keys[0]}"
+            )
+        return int(size)
+
+    def _padding(self) -> Literal["left", "right"] | None:
+        """The side on which shorter prompts may be padded, if any."""
+        if MASK not in self.inputs or not self.can_rewind or not self.takes_prompts:
+            return None
+        masked = self.flow.reached([MASK])
+        if grouped := self.flow.of_kind(_GROUPED):
+            # It takes each sequence's length, and so that sequence's tokens come first.
+            return "right" if all(operand(x, _LAST_PLACES) in masked for x in grouped) else None
+        of_mask_alone = masked - self.flow.reached([self.tokens.name])
+        is_counted = any(x.inputs[0] in of_mask_alone for x in self.flow.of_kind("ReduceSum"))
+        # Without position_ids, a graph may count the padding among the positions.
+        is_placed = self.logits.name in masked & self.flow.reached(self.inputs.keys() & {POSITIONS})
+        return "left" if is_placed and not is_counted else None
+
+    def _contexts(self) -> Iterator[int]:
+        """The config's, and the length of each table that has a row for each position."""
+        yield from filter(None, [self._configs.context, not self.has_cache and self.fixed_width])
+        for step in self.flow.steps:
+            is_placing = step.operator == "Gather" and step.inputs[1] == POSITIONS
+            if step.operator in _ANGLES or (is_placing and not step.attributes.get("axis")):
+                table = self.flow.constant(operand(step, _ANGLES.get(step.operator, 0)))
+                if np.ndim(table) == 2:
+                    yield table.shape[0]
+
+    def _turns(self) -> Iterator[int]:
+        """Each number that the graph compares the length, or the last position, with."""
+        for step in self.flow.of_kind("Greater", "GreaterOrEqual"):
+            source, bound = (
+                self.flow.producers.get(step.inputs[0]),
+                self.flow.constant(step.inputs[1]),
+            )
+            if source is None or np.size(bound) != 1 or bound is None:
+                continue
+            measured = self.flow.producers.get(operand(source, 0))
+            is_length = source.operator == "Gather" and bool(
+                measured and measured.operator == "Shape" and measured.inputs[0] == MASK
+            )
+            if is_length or (source.operator, operand(source, 0)) == ("ReduceMax", POSITIONS):
+                turn = (
+                    int(np.asarray(bound).item()) + (not is_length) - (step.operator != "Greater")
+                )
+                if turn > 1:
+                    yield turn
+
+
+def has_cache(model: Model) -> bool:
+    return any(_paired(model))
+
+
+def _paired(model: Model) -> Iterator[tuple[str, str]]:
+    """Each input called past-something, with the output called present-the-same."""
+    names = (port.name for port in model.outputs if port.name.startswith("present"))
+    outputs = {_TENSE.sub("", name): name for name in names}
+    for port in model.inputs:
+        if port.name.startswith("past") and (output := outputs.get(_TENSE.sub("", port.name))):
+            yield port.name, output
+
+
+def _may_be_logits(port: Port) -> bool:
+    is_named_otherwise = re.search("hidden|embedding|present", port.name)
+    return len(port.shape or "...") in (2, 3) and not is_named_otherwise
+
+
+def _fixed(size: int | str | None) -> int | None:
+    return size if isinstance(size, int) else None

@@ -1,0 +1,183 @@
+"""Tokens from every form of decoder, against the formula."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn.text import caching
+from tests.support.toy_decoders import CONTEXT, FORMS, WEIGHTS, by_row, greedy, toy_decoder
+
+PROMPTS = [list(range(10, 29)), [7], [200, 3, 3, 90, 41, 8]]
+
+
+@pytest.fixture(autouse=True)
+def _short_chunks(monkeypatch):
+    monkeypatch.setattr(caching, "CHUNKS", {"cpu": 8})
+    monkeypatch.setattr(caching, "_NARROWEST_CHUNK", 5)
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The shape of each step's new tokens."""
+    shapes, step = [], caching.Stepper.step
+
+    def noted(self, past, tokens, gaps):
+        shapes.append(tokens.shape)
+        return step(self, past, tokens, gaps)
+
+    monkeypatch.setattr(caching.Stepper, "step", noted)
+    return shapes
+
+
+def check_alone_and_together(generator, count):
+    expected = [greedy(prompt, count) for prompt in PROMPTS]
+    assert [list(generator.tokens(x, max_tokens=count)) for x in PROMPTS] == expected
+    assert by_row(generator.tokens(PROMPTS, max_tokens=count), 3) == expected
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_formulas_tokens(form):
+    check_alone_and_together(anydnn.Generator(toy_decoder(form), device="reference"), 4)
+
+
+@pytest.mark.parametrize(
+    "form", [pytest.param(x, marks=[pytest.mark.large] * (x != "grouped")) for x in FORMS]
+)
+def test_and_so_it_does_on_a_device(form, device):
+    check_alone_and_together(anydnn.Generator(toy_decoder(form), device=device), 20)
+
+
+def test_two_programs_serve_any_prompt_and_a_token_uploads_nothing(device, monkeypatch):
+    generator = anydnn.Generator(toy_decoder("grouped"), device=device)
+    for prompt in PROMPTS:
+        tokens = generator.tokens(prompt, max_tokens=30)
+        assert [next(tokens), next(tokens)] == greedy(prompt, 2)
+    monkeypatch.setattr(device, "write", None)
+    assert list(tokens) == greedy(PROMPTS[-1], 30)[2:]
+    assert generator.model.stats.compilations == 2
+
+
+@pytest.mark.parametrize("form", ["grouped", "merged", "uncached"])
+def test_logits_are_computed_for_the_last_token_alone(form):
+    generator = anydnn.Generator(toy_decoder(form), device="reference", debug=True)
+    next(generator.tokens([5, 6, 7]))
+    widths = {x.shape[1] for x in generator.model.values().values() if x.shape[2:] == (260,)}
+    assert widths == {1}
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("masked", [(3, 5), (3, 5), (3, 5), (3, 4)]),
+        ("grouped", [(3, 5), (3, 5), (3, 5), (3, 3), (3, 1)]),
+        ("merged", [(3, 19)]),
+        ("unplaced", [(3, 1)] * 19),
+    ],
+)
+def test_a_batch_is_read_in_the_chunks_that_its_graph_allows(form, expected, steps):
+    list(anydnn.Generator(toy_decoder(form), device="reference").tokens(PROMPTS, max_tokens=1))
+    assert steps == expected
+
+
+@pytest.mark.parametrize("form", ["grouped", "merged"])
+def test_a_prompt_that_starts_as_the_last_did_reuses_its_cache(form, steps):
+    generator, first = anydnn.Generator(toy_decoder(form), device="reference"), PROMPTS[0]
+    answered = [*first, *generator.tokens(first, max_tokens=3)]
+    for prompt, new in ([*answered, 5, 6], 3), ([*answered[:17], 9, 9], 2), ([4, *answered], 23):
+        steps.clear()
+        assert list(generator.tokens(prompt, max_tokens=2)) == greedy(prompt, 2)
+        assert sum(width for _, width in steps) == new + 1
+
+
+def test_new_weights_void_the_cache():
+    generator = anydnn.Generator(toy_decoder("grouped"), device="reference")
+    generator.model.write("wv", -WEIGHTS["wv"])
+    assert list(generator.tokens(PROMPTS[0], max_tokens=3)) != greedy(PROMPTS[0], 3)
+    generator.model.write("wv", WEIGHTS["wv"])
+    assert list(generator.tokens(PROMPTS[0], max_tokens=3)) == greedy(PROMPTS[0], 3)
+
+
+def test_streams_that_share_a_start_do_not_disturb_each_other(device):
+    generator = anydnn.Generator(toy_decoder("grouped"), device=device)
+    prompts = [PROMPTS[0], [*PROMPTS[0], 1], [*PROMPTS[0][:17], 2]]
+    streams = [generator.tokens(prompt, max_tokens=12) for prompt in prompts]
+    taken = list(map(list, zip(*zip(*streams, strict=True), strict=True)))
+    assert taken == [greedy(prompt, 12) for prompt in prompts]
+
+
+@pytest.mark.parametrize("method", ["replay", "read", "flush"])
+def test_after_an_interruption_the_next_call_is_right(method, device, monkeypatch):
+    generator, prompt = anydnn.Generator(toy_decoder("grouped"), device=device), PROMPTS[0]
+    longer = [*prompt, *greedy(prompt, 2), 8]
+    for moment in range(7):
+        calls, usual = itertools.count(), getattr(device, method)
+
+        def interrupted(*arguments, calls=calls, usual=usual, moment=moment):
+            usual(*arguments)
+            if next(calls) == moment:
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(device, method, interrupted)
+            list(generator.tokens(prompt, max_tokens=10))
+        assert list(generator.tokens(longer, max_tokens=4)) == greedy(longer, 4)
+
+
+@pytest.mark.parametrize("form", ["grouped", "masked"])
+def test_a_row_that_fills_the_context_does_not_end_the_others(form):
+    generator = anydnn.Generator(toy_decoder(form), device="reference")
+    long = list(range(CONTEXT - 2))
+    with pytest.warns(UserWarning, match="cut short at the model's context of 96"):
+        rows = by_row(generator.tokens([long, [4, 5]], max_tokens=5), 2)
+    assert rows == [greedy(long, 2), greedy([4, 5], 5)]
+
+
+@pytest.mark.parametrize("form", ["grouped", "unplaced"])
+def test_the_penalty_is_for_each_rows_own_tokens(form):
+    generator = anydnn.Generator(toy_decoder(form), device="reference")
+    prompts = [[*x, *greedy(x, 3)] for x in PROMPTS[1:]]
+    expected = [greedy(prompt, 10, penalty=3) for prompt in prompts]
+    assert expected != [greedy(prompt, 10) for prompt in prompts]
+    assert by_row(generator.tokens(prompts, max_tokens=10, repetition_penalty=3), 2) == expected
+
+
+def test_logits_that_are_not_finite_are_an_error(device):
+    generator, head = (
+        anydnn.Generator(toy_decoder("grouped"), device=device),
+        WEIGHTS["head"].copy(),
+    )
+    head[3, 77] = np.nan
+    generator.model.write("head", head)
+    with pytest.raises(anydnn.ModelError, match="logits after 2 tokens are not finite"):
+        next(generator.tokens([1, 2]))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([], "the prompt is empty"),
+        ([[1], []], "prompt 1 is empty"),
+        ([1] * CONTEXT, "has 96 tokens, but the model's context holds 96"),
+        ([1, -1], "the token -1, but the model's are 0 to 259"),
+        ([260], "the token 260"),
+        ([1.5], "whole numbers"),
+        ("hello", "whole numbers"),
+        ([1, [2]], "whole numbers"),
+    ],
+)
+def test_a_bad_prompt_is_refused_at_the_call(prompt, message):
+    with pytest.raises(anydnn.InputError, match=message):
+        anydnn.Generator(toy_decoder("masked"), device="reference").tokens(prompt)
+
+
+def test_what_is_no_decoder_is_named():
+    extra, encoder, static = (toy_decoder("masked") for _ in range(3))
+    extra.graph.input.add().CopyFrom(extra.graph.input[0])
+    extra.graph.input[-1].name = "pixel_mask"
+    encoder.graph.output[0].name = encoder.graph.node[-1].output[0] = "last_hidden_state"
+    static.graph.input[1].type.tensor_type.shape.dim[1].dim_value = 64
+    for model, message in (extra, "pixel_mask"), (encoder, "no logits"), (static, "fixed sizes"):
+        with pytest.raises(anydnn.UnsupportedError, match=message):
+            anydnn.Generator(model, device="reference")

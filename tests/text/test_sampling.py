@@ -1,0 +1,71 @@
+"""Sampled frequencies against the distribution."""
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn.network.options import Options
+from anydnn.network.runner import Runner
+from anydnn.network.store import WeightStore
+from anydnn.text.sampling import Sampler
+from anydnn.text.settings import Settings
+from tests.support.distributions import check_frequencies, distribution
+from tests.support.toy_decoders import toy_decoder
+
+LOGITS = np.random.default_rng(1).normal(0, 2, 203).astype(np.float32)
+LOGITS[::7] = -np.inf
+CASES = [
+    {"temperature": 0.7, "top_k": 9, "top_p": 0.8},
+    {"temperature": 1.3, "top_p": 0.6},
+    {"temperature": 1},
+    {"temperature": 2, "top_k": 200},
+    {"temperature": 1, "top_k": 5, "repetition_penalty": 1.5},
+    {"temperature": 1, "top_p": 0},
+    {"temperature": 1, "top_p": 0, "top_k": 4},
+    {"temperature": 1e-20, "top_k": 4},
+]
+
+
+def check(device, case):
+    rows, seen = 4000, np.argsort(LOGITS)[-2:].tolist()
+    runner = Runner(lambda variant: variant.define(), WeightStore(), Options(device))
+    noise = np.random.default_rng(0)
+    sampler = Sampler(runner, Settings(**case), noise, LOGITS.size, [seen] * rows)
+    picked = sampler.pick(anydnn.to_device(np.tile(LOGITS, (rows, 1)), runner.device))
+    check_frequencies(picked.numpy().ravel(), distribution(LOGITS, seen, **case))
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_frequencies_match_the_distribution(case):
+    check("reference", case)
+
+
+@pytest.mark.parametrize(
+    "case", [CASES[0], *(pytest.param(x, marks=pytest.mark.large) for x in CASES[1:])], ids=str
+)
+def test_and_so_they_do_on_a_device(case, device):
+    check(device, case)
+
+
+def test_the_check_can_fail():
+    drawn = np.random.default_rng(0).choice(203, 4000, p=distribution(LOGITS, temperature=1.15))
+    with pytest.raises(AssertionError):
+        check_frequencies(drawn, distribution(LOGITS, temperature=1))
+
+
+def test_each_step_has_noise_of_its_own():
+    runner = Runner(lambda variant: variant.define(), WeightStore(), Options("reference"))
+    sampler = Sampler(runner, Settings(), np.random.default_rng(0), LOGITS.size, [[]])
+    logits = anydnn.to_device(LOGITS[None], "reference")
+    drawn = [sampler.pick(logits).numpy().item() for _ in range(200)]
+    check_frequencies(drawn, distribution(LOGITS, temperature=1))
+
+
+def test_a_seed_decides_the_tokens():
+    generator = anydnn.Generator(toy_decoder("masked"), device="reference")
+    drawn = [
+        tuple(generator.tokens([3], max_tokens=8, temperature=5, seed=seed))
+        for seed in (0, 0, 1, None, None)
+    ]
+    assert drawn[0] == drawn[1]
+    assert len(set(drawn)) == 4
