@@ -185,7 +185,7 @@ def test_a_growing_cache_stays_on_the_device(device, monkeypatch):
         for new in news:
             past = network.run({"past": past, "new": new})["present"]
     assert np.array_equal(past.numpy(), rows * 2)
-    assert network.stats.compilations == 2
+    assert network.stats.compilations == 1
 
 
 @pytest.mark.parametrize("length", [40, 9000])

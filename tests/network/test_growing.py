@@ -12,6 +12,7 @@ from anydnn.runtime.device import Device
 from tests.support import error, noise
 from tests.support.guards import GuardedDevice, guarded
 from tests.support.interrupting import at_every_point, points_in
+from tests.support.onnx_helpers import parse
 
 
 def appender(axis=1, dtype="float32"):
@@ -225,3 +226,47 @@ def test_prefixes_of_plain_arrays(name, device):
             array.prefix(length, axis)
     with pytest.raises(InputError, match="row-major"):
         anydnn.to_device(x, name or device, padding=1).prefix(1, 0)
+
+
+def projecting_decoder():
+    return parse(
+        """g (float[batch, tokens, 512] x, float[batch, past, 576] past, float[batch, 1, all] mask)
+        => (float[batch, all, 576] present, float[batch, 1, 576] y) {
+            new = MatMul(x, w)  present = Concat<axis = 1>(past, new)  y = MatMul(mask, present)
+        }""",
+        w=noise(512, 576),
+    )
+
+
+def converse(network, batch, counts):
+    past = wanted = np.zeros((batch, 0, 576), np.float32)
+    for count in counts:
+        x, mask = noise(batch, count, 512), noise(batch, 1, wanted.shape[1] + count)
+        results = network.run({"x": x, "past": past, "mask": mask}, on_device=True)
+        past, wanted = results["present"], np.concatenate([wanted, x @ noise(512, 576)], 1)
+        assert error(results["y"], mask @ wanted) < 1e-5
+
+
+def symbols_of(network):
+    programs = network.runner.programs.usual.programs
+    return [sorted(origin.lowest) for origin in programs]
+
+
+def test_single_entries_have_a_program_of_their_own_and_the_same_weights(device):
+    network = anydnn.load(projecting_decoder(), device=device)
+    converse(network, 1, [5, 1, 1, 3, 1])
+    converse(network, 1, [1, 1, 40, 1])
+    assert symbols_of(network) == [["all", "batch", "past", "tokens"], ["all", "past"]]
+    converse(network, 3, [4, 1, 1])
+    converse(network, 2, [1, 2, 1])
+    assert symbols_of(network)[2:] == [["all", "batch", "past"]]
+    assert len(network.store.copies) == 1
+
+
+def test_declared_shapes_prepare_both_programs(device):
+    network = anydnn.load(projecting_decoder(), device=device)
+    network.prepare({"x": ("batch", "tokens", 512)})
+    assert network.stats.compilations == 2
+    converse(network, 1, [1, 4, 1])
+    converse(network, 2, [3, 1])
+    assert network.stats.compilations == 2

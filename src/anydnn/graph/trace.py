@@ -13,7 +13,7 @@ from anydnn.errors import UnsupportedError
 from anydnn.expr.size import Scope, Size
 from anydnn.graph import compute
 from anydnn.graph.ambient import setting
-from anydnn.graph.node import Label, Node, Value, in_order, labelled
+from anydnn.graph.node import CoreOp, Label, Node, Value, in_order, labelled
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
@@ -57,6 +57,25 @@ class Graph:
         )
 
 
+def _are_computed_alike(first: Value, second: Value) -> bool:
+    pairs, seen = [(first, second)], set()
+    while pairs:
+        a, b = pairs.pop()
+        if a is b or (id(a), id(b)) in seen:
+            continue
+        seen.add((id(a), id(b)))
+        if a.node.expansion and b.node.expansion:
+            pairs.append((a.node.expansion[a.position], b.node.expansion[b.position]))
+        # Unequal hashes come first, since comparing sizes that differ would record a guard.
+        elif isinstance(a.op, CoreOp) and hash(a.op) == hash(b.op) and a.op == b.op:
+            if len(a.operands) != len(b.operands):
+                return False
+            pairs += zip(a.operands, b.operands, strict=True)
+        else:
+            return False
+    return True
+
+
 current_trace: ContextVar[Trace | None] = ContextVar("current_trace", default=None)
 
 
@@ -70,6 +89,7 @@ class Trace:
     def __init__(self, scope: Scope, measure: Callable[[Graph], Array] | None = None) -> None:
         self.scope, self.measure = scope, measure
         self.readings: list[Reading] = []
+        self._facts: list[tuple[Value, bool]] = []
         self.dropout_keys: Iterator[Value] = iter(())
         """A Trainer's step has one for each dropout that has no key of its own."""
         self.weight_readers: Mapping[str, Callable[[], Array]] = {}
@@ -115,6 +135,14 @@ class Trace:
         return [
             self.scope.symbol(name, n, lowest=0) if n >= 0 else n for name, n in numbers.items()
         ]
+
+    def holds(self, condition: Value) -> bool:
+        """A bool on which the graph depends. It is read once, however many layers spell it out."""
+        for known, answer in self._facts:
+            if _are_computed_alike(known, condition):
+                return answer
+        self._facts.append((condition, bool(self.read_array(condition))))
+        return self._facts[-1][1]
 
     def read_array(self, value: Value) -> Array:
         """The contents of a small value. The graph built on them serves these contents alone."""

@@ -77,14 +77,20 @@ class Declaration:
                 for axis, own in enumerate(axes):
                     if isinstance(own, str) and own not in self.fixed:
                         sizes.setdefault(self._aliases.get(own, own), _usual(axes, axis, length))
-            known: dict[int | str, int] = {
+            known = {
                 n: self.fixed[n] if n in self.fixed else sizes[self._aliases.get(n, n)]
                 for axes in self._axes.values()
                 for n in axes
                 if isinstance(n, str)
             }
-            shapes = {name: [int(known.get(n, n)) for n in x] for name, x in self._axes.items()}
-            yield stand_ins(self._ports, shapes)
+            yield self.example(known)
+
+    def example(self, sizes: Mapping[str, int]) -> Tensors:
+        shapes = {
+            name: [sizes[n] if isinstance(n, str) else n for n in axes]
+            for name, axes in self._axes.items()
+        }
+        return stand_ins(self._ports, shapes)
 
 
 def _usual(axes: Sequence[int | str], axis: int, length: int | None) -> int:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anydnn.errors import DeviceError, Error, OutOfMemoryError
+from anydnn.errors import DeviceError, Error, InputError, ModelError, OutOfMemoryError, ShapeError
 from anydnn.graph.ambient import isolated
 from anydnn.graph.evaluate import evaluate
 from anydnn.graph.topology import Topology
@@ -26,6 +26,7 @@ from anydnn.network.pending import Pending, as_event
 from anydnn.network.programs import Call, Define, Family, Programs, Refusals
 from anydnn.network.shortcut import FIRST_PATIENCE, Shortcut, can_record
 from anydnn.network.store import WeightStore
+from anydnn.network.varying import with_single_steps
 from anydnn.runtime import Device, DeviceArray, Event, to_device
 from anydnn.runtime.faults import Doubt
 from anydnn.runtime.rooms import Extent
@@ -149,16 +150,25 @@ class Runner:
             self.programs.declare(declaration.fixed)
         for example in declaration.examples():
             try:
-                program = self._serving(family, example, borrows=declaration.varies).program
+                call = self._serving(family, example, borrows=declaration.varies)
             except Error as error:
                 if not declaration.varies or isinstance(error, DeviceError | OutOfMemoryError):
                     raise
                 errors.append(error)
                 continue
+            program = call.program
             if not self._has_run:
                 self.inspection = Inspection(program.graph, program.results, program.executable)
+            if declaration.varies and program.origin.steps:
+                self._prepare_single_steps(family, declaration, call)
             return None
         return errors[0]
+
+    def _prepare_single_steps(self, family: Family, declaration: Declaration, call: Call) -> None:
+        """If the model does not take the sizes that are guessed, a call will give some."""
+        sizes = with_single_steps(call.program.origin, call.sizes)
+        with suppress(InputError, ModelError, ShapeError):
+            self._serving(family, declaration.example(sizes))
 
     def _on_device(self, tensors: Tensors) -> dict[str, DeviceArray]:
         return {

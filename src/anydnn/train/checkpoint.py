@@ -92,7 +92,8 @@ def read_origins(path: Path) -> list[Origins]:
             least > min(x.sizes[name], 1) for name, least in x.lowest.items()
         ):
             raise ValueError(f"a program is recorded as {fields}")
-        return replace(x, changed=list(map(str, x.changed)))
+        steps = {name: list(map(str, others)) for name, others in x.steps.items()}
+        return replace(x, changed=list(map(str, x.changed)), steps=steps)
 
     try:
         with safe_open(path, "numpy") as file:

@@ -145,6 +145,44 @@ def float_bits(value: Value, weights: Mapping[str, Callable[[], Array]]) -> list
         return None
 
 
+def uniform(value: Value) -> Size | None:
+    """The size that all the elements of an integer value are, if sizes and constants alone say so.
+    The value's own shape may vary, as that of a mask of ones does."""
+    known: dict[Value, Any] = {}
+
+    def needs(node: Node) -> Sequence[Value]:
+        if node.loops or any(dtypes.is_float(x.dtype) for x in node.results):
+            raise UnknownError
+        return node.expansion or node.operands
+
+    def element(node: Node, *given: Any) -> Any:
+        match op := node.op:
+            case Constant() if op.array.size == 1:
+                return op.array.item()
+            case SizeValue():
+                return op.size
+            case movement.Reshape() | movement.Broadcast() | movement.Permute() | movement.Slice():
+                return given[0]
+            case compute.Cast():
+                return numbers.cast(node.operands[0].dtype, op.dtype, given[0])
+            case compute.Map():
+                return numbers.apply(op.function, node.operands[0].dtype, *given)
+            case compute.Reduce(combine="add"):
+                terms = sizes.count(node.operands[0].shape[axis] for axis in op.axes)
+                return numbers.apply("multiply", node.results[0].dtype, given[0], terms)
+        raise UnknownError
+
+    try:
+        for node in in_order([value], needs):
+            given = [known[x] for x in needs(node)]
+            results = given if node.expansion else [element(node, *given)]
+            known.update(zip(node.results, results, strict=True))
+    except UnknownError:
+        return None
+    size: Size = known[value]
+    return size
+
+
 def from_sizes(items: Sequence[Size]) -> Value:
     """Sizes as an int64 vector."""
     parts: list[Value] = []
