@@ -39,8 +39,9 @@ def test_a_concat_of_500_inputs_within_the_smallest_limits(smallest):
 def test_a_training_step_within_the_smallest_limits(smallest):
     x, labels = train_helpers.batch_of(6, (3, 6, 5))
     models = [train_helpers.load(train_helpers.convnet(), d) for d in (smallest, "reference")]
-    for model in models:
-        anydnn.Trainer(model, optimizer=anydnn.Adam(0.01)).step(x, labels)
+    trainers = [anydnn.Trainer(model, optimizer=anydnn.Adam(0.01)) for model in models]
+    for trainer in trainers:  # Each one's variables go with it.
+        trainer.step(x, labels)
     ours, wanted = ({n: model.read(n) for n in model.store.names} for model in models)
     train_helpers.assert_weights(ours, wanted, 1e-4)
 

@@ -29,6 +29,7 @@ from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
+from anydnn.compiler.passes.tied_tables import share_tied_tables
 from anydnn.compiler.passes.weights import extract_weights
 from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
@@ -61,6 +62,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (merge_sibling_products, WHEN_OPTIMIZING),
     (split_column_sums, WHEN_OPTIMIZING),
     (correct_quotients, ALWAYS),
+    (share_tied_tables, WHEN_OPTIMIZING),
     (extract_weights, ALWAYS),
     (grow_outputs, WHEN_OPTIMIZING),
     (mark_destinations, ALWAYS),

@@ -17,13 +17,13 @@ from anydnn.graph.trace import Graph
 from anydnn.tensor.layout import Layout
 
 
-def _weight(value: Value) -> Value:
+def weight_of(value: Value) -> Weight:
     nodes, (recipe, constants) = in_order([value]), recipe_of(value)
     if isinstance(value.op, Variable):
         layout = value.op.layout
     else:
         layout = Layout(value.dtype, value.shape, choose_formats(nodes)[value])
-    return Weight(recipe, layout, constants, tuple(node.label for node in nodes if node.label))()
+    return Weight(recipe, layout, constants, tuple(node.label for node in nodes if node.label))
 
 
 def _is_tensor(value: Value) -> bool:
@@ -42,7 +42,7 @@ def extract_weights(graph: Graph, settings: Settings) -> Graph:
 
     def as_weight(value: Value, otherwise: Value) -> Value:
         if value not in weights:
-            weights[value] = _weight(value) if _is_tensor(value) else otherwise
+            weights[value] = weight_of(value)() if _is_tensor(value) else otherwise
         return weights[value]
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value] | None:
