@@ -117,7 +117,11 @@ def decoded_weights(nodes: Sequence[Node]) -> set[Value]:
         is_pointwise = isinstance(node.op, View | Elementwise | Gather) and fixed.issuperset(
             node.operands
         )
-        if is_pointwise or isinstance(node.op, Weight | Constant | Iota):
+        # Whole matrices, as experts' are, may be picked by data.
+        is_picked = (
+            node.op == Gather(0) and node.operands[0] in decoded and node.operands[0].ndim > 2
+        )
+        if is_pointwise or is_picked or isinstance(node.op, Weight | Constant | Iota):
             fixed.update(node.results)
             if isinstance(node.op, Packed) or not decoded.isdisjoint(node.operands):
                 decoded.update(node.results)

@@ -42,7 +42,8 @@ def joined(fields: Value, bits: int, dtype: DType) -> Value:
     return whole
 
 
-def _in_panels(x: Value) -> Value:
+def in_panels(x: Value) -> Value:
+    """x (..., rows, length) itself. Nothing is folded into it, and it lies in panels of rows."""
     panels = swapaxes(_in_groups(x, -2, PANEL_ROWS), -1, -2)
     kept = movement.Packed()(movement.Arrange(Format.row_major(panels.ndim))(panels))
     return _first(flatten(swapaxes(kept, -1, -2), -3, -2), -2, x.shape[-2])
@@ -50,7 +51,7 @@ def _in_panels(x: Value) -> Value:
 
 def _words(packed: Value, bits: int, length: Size) -> tuple[Value, Value]:
     """For each of a row's fields: its word, and its place there."""
-    words, per_word = _in_panels(joined(packed, 8, _WORD)), 32 // bits
+    words, per_word = in_panels(joined(packed, 8, _WORD)), 32 // bits
     places = movement.broadcast(Iota(per_word, _WORD)(), (words.shape[-1], per_word))
     return _first(repeat(words, per_word, -1), -1, length), _first(flatten(places), -1, length)
 
@@ -80,7 +81,7 @@ def dequantized(
     if isinstance(zero_points, int):
         zeros = constant(zero_points, _WORD)
     elif is_float(zero_points.dtype):
-        zeros, offsets = constant(0, _WORD), per_column(_in_panels(zero_points))
+        zeros, offsets = constant(0, _WORD), per_column(in_panels(zero_points))
     else:
         words, places = _words(zero_points, bits, scales.shape[-1])
         zeros = per_column((words >> places * bits) & (1 << bits) - 1)
@@ -88,5 +89,5 @@ def dequantized(
     centred = Bitcast(_WORD, float32)(fields)
     centred = centred if offsets is None else centred - widen(offsets)
     # Unlike a cast, this leaves a 16-bit weight unrounded on its way to a product.
-    operands = centred, per_column(_in_panels(scales))
+    operands = centred, per_column(in_panels(scales))
     return Map("multiply", dtype)(*(cast(x, computed_as(dtype)) for x in operands))

@@ -25,8 +25,8 @@ _FEWEST_BYTES = 1 << 20
 
 def _origin(x: Value, at: At) -> Hashable:
     """Which element of which tensor this one is."""
-    while isinstance(x.op, Reshape | Permute):
-        x, at = x.operands[0], x.op.source(at, x.operands[0].shape)
+    while isinstance(op := x.op, Reshape | Permute):
+        x, at = x.operands[0], op.source(at, x.operands[0].shape)
     return x.node, x.position, at
 
 
