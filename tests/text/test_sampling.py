@@ -5,9 +5,7 @@ import pytest
 
 import anydnn
 from anydnn.network.options import Options
-from anydnn.network.runner import Runner
-from anydnn.network.store import WeightStore
-from anydnn.text.sampling import Sampler
+from anydnn.text.sampling import Sampler, sampling_runner
 from anydnn.text.settings import Settings
 from tests.support.distributions import check_frequencies, distribution
 from tests.support.toy_decoders import toy_decoder
@@ -28,7 +26,7 @@ CASES = [
 
 def check(device, case):
     rows, seen = 4000, np.argsort(LOGITS)[-2:].tolist()
-    runner = Runner(lambda variant: variant.define(), WeightStore(), Options(device))
+    runner = sampling_runner(Options(device))
     noise = np.random.default_rng(0)
     sampler = Sampler(runner, Settings(**case), noise, LOGITS.size, [seen] * rows)
     picked = sampler.pick(anydnn.to_device(np.tile(LOGITS, (rows, 1)), runner.device))
@@ -54,7 +52,7 @@ def test_the_check_can_fail():
 
 
 def test_each_step_has_noise_of_its_own():
-    runner = Runner(lambda variant: variant.define(), WeightStore(), Options("reference"))
+    runner = sampling_runner(Options("reference"))
     sampler = Sampler(runner, Settings(), np.random.default_rng(0), LOGITS.size, [[]])
     logits = anydnn.to_device(LOGITS[None], "reference")
     drawn = [sampler.pick(logits).numpy().item() for _ in range(200)]

@@ -13,6 +13,7 @@ import typer
 
 from anydnn.cli.bench import bench
 from anydnn.cli.cache import cache
+from anydnn.cli.chat import chat
 from anydnn.cli.devices import devices
 from anydnn.cli.inspect import inspect
 from anydnn.cli.prepare import prepare
@@ -32,7 +33,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, run, prepare, train, inspect, verify, bench, tune, cache):
+for command in (devices, run, chat, prepare, train, inspect, verify, bench, tune, cache):
     app.command()(command)
 
 

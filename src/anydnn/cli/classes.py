@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,13 @@ class Classes:
             return scores
         total = np.logaddexp(0, scores) if is_single else np.logaddexp.reduce(scores, 1)[:, None]
         return np.exp(scores - total)  # type: ignore[no-any-return]
+
+
+def class_rows(records: Sequence[Mapping[str, Any]], key: str) -> Iterator[tuple[str, str, str]]:
+    """A table's, for records that have a name under `key` and ranked `classes`."""
+    for record in records:
+        for place, item in enumerate(record["classes"]):
+            yield "" if place else record[key], f"{item['probability']:6.1%}", item["label"]
 
 
 def _last_operator(model: Model) -> str:

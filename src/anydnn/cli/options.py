@@ -54,6 +54,14 @@ TuningFileOption = Annotated[
     typer.Option("--tuning-file", help="The file of tuning results, in place of the cache's."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+VariantOption = Annotated[
+    str | None, typer.Option(help="Which of a folder's files: q4 picks model_q4.onnx.")
+]
+MaxTokensOption = Annotated[int | None, typer.Option(min=1, help="The most tokens to generate.")]
+TemperatureOption = Annotated[
+    float | None, typer.Option(min=0, help="0 always takes the likeliest token.")
+]
+SeedOption = Annotated[int | None, typer.Option(min=0, help="Makes sampled text repeatable.")]
 
 # Each of these defaults to what the model's metadata or the files beside it say.
 SizeOption = Annotated[

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from anydnn.cli import options
-from anydnn.cli.classes import Classes
+from anydnn.cli.classes import Classes, class_rows
 from anydnn.cli.feeds import image_paths
 from anydnn.cli.files import check_spares_inputs, read_inputs, write_outputs
 from anydnn.cli.printing import (
@@ -24,11 +24,14 @@ from anydnn.cli.printing import (
     print_table,
     printable,
 )
+from anydnn.cli.texts import run_on_texts
 from anydnn.errors import InputError
 from anydnn.images import Preprocessing, preprocessing_of
 from anydnn.onnx import Model, load
 from anydnn.progress import progress
 from anydnn.tensor.dtype import Array, is_float
+from anydnn.text.locating import located
+from anydnn.text.settings import Keywords
 
 _STATISTICS = ("min", "mean", "max")
 
@@ -36,11 +39,15 @@ _STATISTICS = ("min", "mean", "max")
 def run(
     source: options.ModelArgument,
     inputs: options.InputsArgument = None,
+    text: Annotated[
+        list[str] | None,
+        typer.Option(help="A text to continue, classify or embed. May be repeated."),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Save the outputs as .npz, or the only one as .npy."),
     ] = None,
-    top: Annotated[int, typer.Option(min=1, help="How many classes to show for an image.")] = 5,
+    top: Annotated[int, typer.Option(min=1, help="How many classes to show for each input.")] = 5,
     labels: Annotated[
         Path | None, typer.Option(help="The classes' names: lines of text, CSV, JSON or YAML.")
     ] = None,
@@ -51,6 +58,10 @@ def run(
     mean: options.MeanOption = "",
     std: options.StdOption = "",
     bgr: options.BgrOption = None,
+    variant: options.VariantOption = None,
+    max_tokens: options.MaxTokensOption = None,
+    temperature: options.TemperatureOption = None,
+    seed: options.SeedOption = None,
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = None,
     keep_float32: options.KeepOption = None,
@@ -58,18 +69,24 @@ def run(
     tuning_file: options.TuningFileOption = None,
     as_json: options.JsonOption = False,
 ) -> None:
-    """Classify images, or run a model on arrays.
+    """Run a model on images, texts or arrays.
 
     Preprocessing and labels come from the options, else from the model's metadata, else from a
     preprocessor_config.json and a config.json beside it.
     """
     if output and output.suffix not in (".npy", ".npz"):
         raise typer.BadParameter("it must end in .npy or .npz", param_hint="--output")
+    if text and inputs:
+        raise typer.BadParameter("it goes with no other input; quote it", param_hint="--text")
     settings = options.image_settings(image_size, resize, mean, std, bgr, stretch)
     paths = image_paths(inputs or [])
     chosen = options.for_load(device, precision, portable, keep_float32)
-    model = load(source, **chosen, tuning_file=tuning_file)
+    model = load(located(source, variant), **chosen, tuning_file=tuning_file)
     check_spares_inputs(output, model, [*(inputs or ()), *paths, labels, tuning_file])
+    if text:
+        keywords = Keywords(max_tokens=max_tokens, temperature=temperature, seed=seed)
+        run_on_texts(model, text, keywords, labels, top, output, as_json)
+        return
     if output and output.suffix == ".npy" and len(model.outputs) > 1:
         raise InputError(f"the model has {len(model.outputs)} outputs, so they need a .npz file")
     facts = {"device": device_title(model.device)}
@@ -102,7 +119,7 @@ def run(
         print_facts(facts.items())
         print()
         if ranked:
-            print_table(("image", "probability", "class"), _class_rows(record["images"]))
+            print_table(("image", "probability", "class"), class_rows(record["images"], "file"))
         else:
             headers = ("output", "type", "shape", *_STATISTICS, "not finite")
             print_table(headers, (list(map(_cell, item.values())) for item in record["outputs"]))
@@ -158,12 +175,6 @@ def _arrays_in(results: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
             yield from ((f"{name}[{n}]", np.asarray(x)) for n, x in enumerate(result))
         elif result is not None:
             yield name, result.astype(str) if result.dtype == object else result
-
-
-def _class_rows(images: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, str, str]]:
-    for image in images:
-        for place, item in enumerate(image["classes"]):
-            yield "" if place else image["file"], f"{item['probability']:6.1%}", item["label"]
 
 
 def _summary(name: str, array: Array) -> dict[str, object]:

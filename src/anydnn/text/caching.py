@@ -2,45 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from anydnn.errors import DeviceError, Error, OutOfMemoryError
-from anydnn.graph.movement import narrow
-from anydnn.graph.node import Label, Value
-from anydnn.graph.topology import Port
-from anydnn.graph.trace import Graph, Trace
-from anydnn.network.keys import Keyed, digest_of
-from anydnn.network.programs import Build
 from anydnn.network.runner import Runner
 from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor.dtype import Array
-from anydnn.text.decoder import BRANCH, PAST, Decoder
+from anydnn.text.decoder import BRANCH, Decoder
 from anydnn.text.stepping import GAPS, LOGITS, NEW, Stepping
 
 CHUNKS = {"cpu": 128, "gpu": 1024}
 """The tokens in one step of a prompt: enough to be bound by arithmetic, in little memory."""
 _NARROWEST_CHUNK = 16
+_SPARE_SHARE, _LEAST_SPARE, _ALIGNMENT = 10, 64, 16
 _USUAL_PAST, _USUAL_BATCH = 512, 4
 
 
 @dataclass(frozen=True)
 class Past:
-    """It never changes, so one that an interrupted step started from is still right."""
+    """Its contents never change, so one that an interrupted step started from is still right."""
 
-    arrays: Mapping[str, DeviceArray]
+    arrays: dict[str, DeviceArray]
     length: int
+    room: int = 0
+    """The length up to which it can grow in place."""
     logits: DeviceArray | None = None
     """For the token after the last."""
 
 
 class Stepper:
-    def __init__(self, decoder: Decoder, runner: Runner, helper: Runner) -> None:
-        """`runner` is the model's, and `helper` runs the small graphs around it."""
-        self._decoder, self._runner, self._helper = decoder, runner, helper
+    def __init__(self, decoder: Decoder, runner: Runner) -> None:
+        self._decoder, self._runner = decoder, runner
+        self._axes = {x.port.name: x.axis for x in decoder.caches if x.axis is not None}
         self._chunk = CHUNKS.get(runner.device.kind, CHUNKS["cpu"])
         self._variants: dict[tuple[bool, ...], Stepping] = {}
 
@@ -58,15 +53,18 @@ class Stepper:
         is_single = width == 1 and self._decoder.has_cache and not is_first
         form = batch > 1, is_single or not self._decoder.takes_prompts, gaps is not None, is_first
         variant = self._variants.get(form) or self._planned(form)
+        if past.length + width > past.room:
+            past = self._with_room(past, past.length + width)
         given = {NEW: tokens} if gaps is None else {NEW: tokens, GAPS: gaps}
         outputs = self._runner.queue({**given, **past.arrays}, variant)
         logits = outputs.pop(LOGITS)
-        return Past(outputs, past.length + width, logits)
+        return Past(outputs, past.length + width, past.room, logits)
 
     def read(self, past: Past, tokens: Array, gaps: DeviceArray | None) -> Past:
         """Steps through a prompt."""
         decoder, (batch, count) = self._decoder, tokens.shape
-        end = past.length + count
+        if (end := past.length + count) > past.room:
+            past = self._with_room(past, end)
         while left := end - past.length:
             if not decoder.has_cache:
                 width = left
@@ -80,18 +78,17 @@ class Stepper:
         return past
 
     def cut(self, past: Past, length: int) -> Past:
-        """A copy of one sequence's first tokens."""
-        measure, arrays = self.upload(np.zeros((length, 0), np.int8)), {}
-        for cache in self._decoder.caches:
-            shape = tuple(
-                n if n == PAST else size
-                for n, size in zip(cache.port.shape or (), cache.shape(1, 0), strict=True)
-            )
-            feed = {"whole": past.arrays[cache.port.name], "measure": measure}
-            arrays[cache.port.name] = self._helper.queue(
-                feed, Cutting(Port("whole", cache.port.dtype, shape))
-            )["part"]
-        return Past(arrays, length)
+        """For its first tokens. They are extended in place once `past` has been dropped."""
+        cut = {name: past.arrays[name].prefix(length, axis) for name, axis in self._axes.items()}
+        return Past(cut, length, past.room)
+
+    def _with_room(self, past: Past, length: int) -> Past:
+        """A run would make room by itself, but would hold the old cache and the new at once."""
+        room = length + max(length // _SPARE_SHARE, _LEAST_SPARE)
+        room = -(-min(room, self._decoder.context or room) // _ALIGNMENT) * _ALIGNMENT
+        for name, axis in self._axes.items():
+            past.arrays[name] = past.arrays[name].with_room(room, axis)
+        return replace(past, room=room)
 
     def _planned(self, form: tuple[bool, ...]) -> Stepping:
         """At usual sizes, so that the first prompt to come has no say in the kernels."""
@@ -111,20 +108,3 @@ class Stepper:
             pass
         self._variants[form] = variant
         return variant
-
-
-@dataclass(frozen=True)
-class Cutting:
-    """The graph that copies the start of a cache. An empty array's shape says how much."""
-
-    whole: Port
-
-    def define(self) -> tuple[Sequence[Port], Build]:
-        ports = [self.whole, Port("measure", np.dtype(np.int8), ("kept", 0))]
-        return ports, Keyed(self._build, partial(digest_of, ["cutting", self]), varies=True)
-
-    def _build(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
-        axis = (self.whole.shape or ()).index(PAST)
-        with trace.node(Label("cutting", "generation")):
-            part = narrow(inputs["whole"], axis, 0, inputs["measure"].shape[0])
-        return trace.finish({"part": part})

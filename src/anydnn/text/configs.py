@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from anydnn.errors import InputError
 from anydnn.images.configs import config_beside
 from anydnn.onnx import Model
 
+FOR_GENERATING, GENERAL = ("genai_config.json", "generation_config.json"), "config.json"
 _CONTEXTS = "context_length", "max_position_embeddings", "n_positions", "max_seq_len"
 
 
 class Configs:
     """onnxruntime-genai's file comes first, since its builder has merged the others into it."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, names: Sequence[str] = (*FOR_GENERATING, GENERAL)) -> None:
         self._sections: list[tuple[str, dict[str, Any]]] = []
-        for name in ("genai_config.json", "generation_config.json", "config.json"):
+        for name in names:
             config, path = config_beside(model, name)
             self._sections += [(path, section) for section in _sections_of(config)]
 
@@ -35,6 +36,11 @@ class Configs:
     def context(self) -> int | None:
         context: int | None = self.find(int, *_CONTEXTS)
         return context if context and context > 0 else None
+
+    @property
+    def architectures(self) -> str:
+        """The classes that transformers runs it with."""
+        return ", ".join(map(str, self.find(list, "architectures") or ()))
 
     @property
     def end_tokens(self) -> frozenset[int]:

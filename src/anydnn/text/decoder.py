@@ -26,6 +26,7 @@ _DERIVED = MASK, POSITIONS, BRANCH, "cache_position", "token_type_ids", *LOGITS_
 _TENSE = re.compile("^(past|present)(_key_values)?")
 _GROUPED = "GroupQueryAttention"
 _LAST_PLACES = 5
+_SMALLEST_VOCABULARY = 256
 _ANGLES = {_GROUPED: 7, "RotaryEmbedding": 2}
 
 
@@ -66,6 +67,8 @@ class Decoder:
             logits := outputs.get("logits", model.outputs[0])
         ):
             raise UnsupportedError(f"the model is no decoder: it gives {[*outputs][:4]}, no logits")
+        if configs.architectures and not is_decoder(model, configs):
+            raise UnsupportedError(f"the model is no decoder, but a {configs.architectures}")
         self.logits = logits
         self.fixed_batch, self.fixed_width = map(_fixed, self.tokens.shape or (None, None))
         self.caches = [self._cache(x, pairs[x.name]) for x in model.inputs if x.name in pairs]
@@ -210,8 +213,15 @@ class Decoder:
                     yield turn
 
 
-def has_cache(model: Model) -> bool:
-    return any(_paired(model))
+def is_decoder(model: Model, configs: Configs) -> bool:
+    """Without a cache, only its config, or else the width of its logits, tells it from others."""
+    if any(_paired(model)):
+        return True
+    if kinds := configs.architectures:
+        return bool(re.search("CausalLM|LMHeadModel", kinds))
+    shape = (logits := model.outputs[0]).shape or ()
+    width = _fixed(shape[-1]) if len(shape) == 3 and "logits" in logits.name else 0
+    return width is None or width >= _SMALLEST_VOCABULARY
 
 
 def _paired(model: Model) -> Iterator[tuple[str, str]]:

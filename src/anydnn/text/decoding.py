@@ -12,19 +12,17 @@ import numpy as np
 
 from anydnn.errors import InputError, ModelError
 from anydnn.network.options import Options
-from anydnn.network.runner import Runner
-from anydnn.network.store import WeightStore
 from anydnn.onnx import Model
 from anydnn.runtime import DeviceArray
 from anydnn.text.caching import Past, Stepper
 from anydnn.text.configs import Configs
 from anydnn.text.decoder import Decoder
-from anydnn.text.sampling import NOT_FINITE, Sampler
+from anydnn.text.sampling import NOT_FINITE, Sampler, sampling_runner
 from anydnn.text.settings import Settings
 
 UNBOUNDED_TOKENS = 2048
 """The most new tokens, if neither the call nor the model gives a limit."""
-_FEWEST_WORTH_CUTTING = 16
+_MOST_REUSED_SINGLY = 16
 _MOST_TOKENS_SINGLY = 64
 
 
@@ -53,9 +51,8 @@ class Decoding:
 
     def __init__(self, model: Model, configs: Configs) -> None:
         self.decoder, self._store = Decoder(model, configs), model.store
-        options = Options(model.device, portable=model.options.portable)
-        self._helper = Runner(lambda variant: variant.define(), WeightStore(), options)
-        self.stepper = Stepper(self.decoder, model.runner, self._helper)
+        self._sampling = sampling_runner(Options(model.device, portable=model.options.portable))
+        self.stepper = Stepper(self.decoder, model.runner)
         self.kept: _Kept | None = None
         """The last lone sequence's cache, which the next prompt may start with."""
 
@@ -122,7 +119,7 @@ class Decoding:
             prompted = max(len(row.tokens) for row in rows)
         assert past.logits
         histories = [row.tokens for row in rows]
-        sampler = Sampler(self._helper, settings, noise, past.logits.shape[1], histories)
+        sampler = Sampler(self._sampling, settings, noise, past.logits.shape[1], histories)
         while True:
             assert past.logits
             if len(rows) == 1:
@@ -184,10 +181,9 @@ class Decoding:
         most = min(kept.past.length, len(prompt) - 1)
         shared = next((n for n in range(most) if kept.tokens[n] != prompt[n]), most)
         has_turned = {n > (decoder.turn or 0) for n in (kept.past.length, len(prompt))}
-        is_slow = not decoder.takes_chunks and len(prompt) - shared > _FEWEST_WORTH_CUTTING
+        is_slow = not decoder.takes_chunks and len(prompt) - shared > _MOST_REUSED_SINGLY
         if len(has_turned) > 1 or (is_slow and decoder.takes_prompts):
             return None
         if shared == kept.past.length:
             return kept.past
-        is_worth_it = decoder.can_rewind and decoder.has_cache and shared >= _FEWEST_WORTH_CUTTING
-        return self.stepper.cut(kept.past, shared) if is_worth_it else None
+        return self.stepper.cut(kept.past, shared) if decoder.can_rewind and shared else None

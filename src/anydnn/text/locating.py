@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from anydnn.errors import InputError, ModelError
 from anydnn.onnx.reading import hub
+from anydnn.text.configs import FOR_GENERATING
 
 # The whole decoder comes before the halves that older exports keep beside it.
 _STEMS = "model", "decoder_model_merged", "decoder_model", "decoder_with_past_model"
@@ -16,7 +17,6 @@ _NAME = re.compile(rf"({'|'.join(sorted(_STEMS, key=len, reverse=True))})(?:[_.-
 PLAIN = "plain"
 _BY_ACCURACY = PLAIN, "fp32", "fp16", "bf16", "q4", "q4f16", "int8", "quantized"
 _FOR_A_DOWNLOAD = "q4", *_BY_ACCURACY
-_OF_A_DECODER = "genai_config.json", "generation_config.json"
 _DEEPEST = 3
 _MOST_SHOWN = 12
 
@@ -30,7 +30,9 @@ def located(source: str | os.PathLike[str], variant: str | None = None) -> str |
         return source if isinstance(source, str) else Path(source)
     if is_address:
         files = hub.files_in(folder := str(source).rstrip("/"))
-        is_decoder = any(file.name in _OF_A_DECODER for file in files)
+        if files == [PurePosixPath()]:  # It is a file after all.
+            return folder
+        is_decoder = any(file.name in FOR_GENERATING for file in files)
         order = _FOR_A_DOWNLOAD if is_decoder else _BY_ACCURACY
         return f"{folder}/{_chosen(folder, files, variant, order)}"
     found = (x for depth in range(_DEEPEST) for x in Path(source).glob("*/" * depth + "*.*"))

@@ -14,8 +14,10 @@ from anydnn.graph.node import Label, Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.keys import Keyed, digest_of
+from anydnn.network.options import Options
 from anydnn.network.programs import Build
 from anydnn.network.runner import Runner
+from anydnn.network.store import WeightStore
 from anydnn.runtime import DeviceArray, to_device
 from anydnn.text.settings import Settings
 
@@ -112,6 +114,10 @@ def _in_nucleus(weights: Value, wanted: Value) -> Value:
         masses = ops.sum(ops.where(bits[:, None] >= bounds[:, :, None], weights[:, None], 0), 2)
         least = ops.max(ops.where((masses >= wanted) & (masses > 0), bounds, least), 1, True)
     return bits >= least
+
+
+def sampling_runner(options: Options) -> Runner:
+    return Runner(Sampling.define, WeightStore(), options)
 
 
 class Sampler:
