@@ -206,18 +206,12 @@ class Polynomial:
         return " + ".join(products).replace("+ -", "- ")
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else total((self, other))
+        return _plus(self, other) if other else self
 
     def __mul__(self, other: Index) -> Index:
-        if isinstance(other, int):
-            if other in (0, 1):
-                return other and self
-            return Polynomial({atoms: c * other for atoms, c in self.terms.items()})
-        return _collect(
-            (tuple(sorted(atoms + others)), c * d)
-            for atoms, c in self.terms.items()
-            for others, d in other.terms.items()
-        )
+        if isinstance(other, int) and other in (0, 1):
+            return other and self
+        return _times(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -242,6 +236,22 @@ class Polynomial:
 
     def __rmod__(self, other: Index) -> Index:
         return _divide(other, self)[1]
+
+
+@_remember
+def _plus(x: Polynomial, other: Index) -> Index:
+    return total((x, other))
+
+
+@_remember
+def _times(x: Polynomial, other: Index) -> Index:
+    if isinstance(other, int):
+        return Polynomial({atoms: c * other for atoms, c in x.terms.items()})
+    return _collect(
+        (tuple(sorted(atoms + others)), c * d)
+        for atoms, c in x.terms.items()
+        for others, d in other.terms.items()
+    )
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
