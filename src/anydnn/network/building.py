@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from anydnn.errors import DeviceError
 from anydnn.graph.trace import Graph
 from anydnn.network.arenas import Arenas
+from anydnn.network.collector import uncollected
 from anydnn.network.executable import Executable, packed_for
 from anydnn.network.options import Options
 from anydnn.network.preparing import prepared, refresh
@@ -91,6 +92,7 @@ class Building:
         forced = self._options.settings(self._device).forced_templates
         return any(template.self_checks and template.name in forced for template in TEMPLATES)
 
+    @uncollected
     def _compiled(self, graph: Graph, results: Results) -> Compilation:
         from anydnn.compiler.pipeline import compile_graph
         from anydnn.kernels.selector import generator_version

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 
 from anydnn.expr.size import RELATIONS, Guard, Scope
+from anydnn.network.collector import uncollected
 from anydnn.network.executable import Executable
 from anydnn.network.keys import Keyed, NoKeyError, digest_of, is_own, source_digest
 from anydnn.network.options import Options
@@ -81,6 +82,7 @@ class Shelf:
             return None
         return Shelf(key, store, build.borrows)
 
+    @uncollected
     def find(
         self, wanted: Origin, arrangements: object, tried: Iterable[Entry | None], borrows: bool
     ) -> tuple[Entry, Program, dict[str, Array]] | None:
@@ -122,6 +124,7 @@ class Shelf:
             contents = self._disk.get(name) or b""
             yield name, np.frombuffer(contents, dtypes.as_dtype(dtype)).reshape(shape)
 
+    @uncollected
     def put(
         self,
         executable: Executable,
