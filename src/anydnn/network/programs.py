@@ -7,19 +7,19 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from anydnn.errors import DeviceError, Error
-from anydnn.expr.size import Scope, present
+from anydnn.expr.size import Scope
 from anydnn.graph.ambient import isolated
-from anydnn.graph.custom import Custom
-from anydnn.graph.evaluate import evaluate
 from anydnn.graph.leaves import Input
-from anydnn.graph.node import Value, in_order
+from anydnn.graph.node import Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.building import Building
+from anydnn.network.collector import uncollected
 from anydnn.network.executable import Executable, Run
 from anydnn.network.feed import (
     Tensors,
@@ -31,6 +31,7 @@ from anydnn.network.feed import (
 )
 from anydnn.network.inspection import check_node_names, with_chosen_outputs
 from anydnn.network.keys import Keyed
+from anydnn.network.measuring import Measure
 from anydnn.network.options import Options
 from anydnn.network.shelf import Entry, Shelf
 from anydnn.network.store import WeightStore
@@ -51,8 +52,6 @@ tells a front end's graphs apart, as a Trainer's step from its evaluation."""
 MOST_PROGRAMS = 16
 _MOST_VARIANTS = 64
 _MOST_CALLS = 256
-# While compiling, a size that depends on no more data than this is worked out with NumPy.
-_SHAPE_ARITHMETIC = 4096
 
 # Tuples of numbers, unlike Layouts, are hashed and compared with no step of Python's.
 _ARRANGEMENT = attrgetter("format.order", "format.blocks", "padding")
@@ -217,9 +216,8 @@ class Programs:
                 if not (reason := reason or program.changed_weight(self._store)):
                     return Call(program, sizes)
                 reasons.append(reason)
-        # NumPy measures faster, but the last bits of its floats need not be the device's.
-        ways = (_SHAPE_ARITHMETIC, -1)[sum(call.is_new for call, _ in refusals) :]
-        if not ways:
+        # The first try may measure with NumPy, whose floats need not be the device's to the bit.
+        if (tries := sum(call.is_new for call, _ in refusals)) > 1:
             reason = refusals[-1][1]
             raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
         if self._is_exact:
@@ -235,7 +233,7 @@ class Programs:
             why = "; ".join(dict.fromkeys(reasons)) or "the first call"
             _log.debug("compiling for %s: %s", sizes or "fixed shapes", why)
             with progress("compiling"):
-                program = self._compile(shelf, family, tensors, origin, ways[0])
+                program = self._compile(shelf, family, tensors, origin, may_use_numpy=not tries)
         kept = sorted(family.programs, key=attrgetter("last_used"))[1 - MOST_PROGRAMS :]
         programs = {origin: x for origin, x in family.programs.items() if origin in kept}
         family.calls = {}
@@ -249,7 +247,7 @@ class Programs:
                 tensors = stand_ins(family.inputs, origin.shapes)
             shelf = self._shelf(family)
             program = self._from_disk(shelf, family, tensors, origin, (), borrows=False)
-            program = program or self._compile(shelf, family, tensors, origin, _SHAPE_ARITHMETIC)
+            program = program or self._compile(shelf, family, tensors, origin, may_use_numpy=True)
         except Error:
             family.programs = {x: other for x, other in family.programs.items() if x is not origin}
             return None
@@ -291,14 +289,14 @@ class Programs:
         family: Family,
         tensors: Tensors,
         asked: Origin,
-        most_on_host: int,
+        may_use_numpy: bool,
     ) -> Specialization:
         from anydnn.compiler.passes.widening import computed_wide
 
         origin, arrangements = asked, _arrangements(family, tensors)
-        graph, trace = self._traced(family, tensors, origin, most_on_host)
+        graph, trace = self._traced(family, tensors, origin, may_use_numpy)
         while (better := corrected(origin, graph)) is not origin:
-            graph, trace = self._traced(family, tensors, origin := better, most_on_host)
+            graph, trace = self._traced(family, tensors, origin := better, may_use_numpy)
         check_node_names(self._options, trace.results)
         graph = with_chosen_outputs(graph, trace.results, self._options)
         graph = replace(graph, variables={name: self._store.layout(name) for name in graph.updates})
@@ -318,8 +316,9 @@ class Programs:
             entry,
         )
 
+    @uncollected
     def _traced(
-        self, family: Family, tensors: Tensors, origin: Origin, most_on_host: int
+        self, family: Family, tensors: Tensors, origin: Origin, may_use_numpy: bool
     ) -> tuple[Graph, Trace]:
         scope, inputs = Scope(), {}
         named = {n: scope.symbol(n, origin.sizes[n], least) for n, least in origin.lowest.items()}
@@ -327,28 +326,22 @@ class Programs:
             names = zip(dimension_names(port, len(layout.shape)), layout.shape, strict=True)
             shape = tuple(named.get(n, size) if isinstance(n, str) else n for n, size in names)
             inputs[port.name] = Input(port.name, replace(layout, shape=shape))()
-        trace = Trace(scope, lambda graph: self._measure(graph, family, tensors, most_on_host))
-        return family.build(trace, inputs), trace
+        measure = Measure(
+            leaf_contents(tensors, self._store.contents),
+            partial(self._run_once, family, tensors),
+            may_use_numpy,
+            must_use_numpy=self._device.kind == "reference",
+        )
+        try:
+            return family.build(trace := Trace(scope, measure), inputs), trace
+        except Error:
+            if not measure.may_disagree:
+                raise
+        return self._traced(family, tensors, origin, may_use_numpy=False)
 
-    def _measure(self, graph: Graph, family: Family, tensors: Tensors, most_on_host: int) -> Array:
-        """Runs the start of a graph, to learn a size on which the rest of it depends."""
-        from anydnn.compiler.delicacy import has_halves
-        from anydnn.compiler.passes.widening import computed_wide
-
-        (value,) = graph.outputs.values()
-        nodes = in_order([value], lambda node: node.expansion or node.operands)
-        is_small = all(present(x.size) <= most_on_host for node in nodes for x in node.results)
-        is_small &= not any(isinstance(node.op, Custom) for node in nodes)
-        with graph.scope.forgetting_guards():
-            # Only the compiler knows where it rounds to 16 bits.
-            if (is_small and not has_halves(nodes)) or self._device.kind == "reference":
-                (value,) = computed_wide(graph).outputs.values()
-                contents = leaf_contents(tensors, self._store.contents)
-                return evaluate([value], contents)[0]
-            run = Run(dict(graph.scope.values), uploaded(family.inputs, tensors, self._device))
-            if reason := self._building.executable(graph, {}).run(run):
-                raise DeviceError(f"two runs on the same inputs gave different sizes: {reason}")
-        return run.outputs.popitem()[1].numpy()
+    def _run_once(self, family: Family, tensors: Tensors, graph: Graph) -> Run | str:
+        run = Run(dict(graph.scope.values), uploaded(family.inputs, tensors, self._device))
+        return self._building.executable(graph, {}).run(run) or run
 
 
 def _shapes(tensors: Tensors) -> dict[str, list[int]]:
