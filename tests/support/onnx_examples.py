@@ -49,6 +49,12 @@ def grouped(length, past, *more, **attributes):
     )
 
 
+def rotated_in_space(**attributes):
+    places, tables = rng.integers(8, size=(3, 2, 3)), (np.cos(ANGLES), np.sin(ANGLES))
+    sections = {"mrope_section": [4, 3, 1], "num_heads": 2}
+    return microsoft("MRotaryEmbedding", noise(2, 3, 32), places, *tables, **sections, **attributes)
+
+
 def n_bits(bits, zero_points):
     inputs = (
         noise(2, 3, 40),
@@ -101,6 +107,7 @@ POOL = [3, 1, 1, 2, 3, 3, 2, 1, 3, 2, 1, 1]
 RESULT = np.float32(0.023), np.uint8(120)
 X, IMAGE, ANGLES = noise(2, 3, 8), noise(2, 4, 5, 6), 4 * noise(20, 8)
 BOXES = np.float32([[0, 0, 4, 3], [1.5, -2, 9, 4.5], [2, 2, 2.2, 2.1]])
+ROUTES = np.float32([np.roll([0, 1.5, 0.5, 1], n) for n in range(6)])
 
 CASES = {
     "Softmax before opset 13": one_node("Softmax", [IMAGE], opset=11, axis=2),
@@ -329,4 +336,28 @@ CASES = {
     "StringSplit": one_node("StringSplit", [WORDS], 2, delimiter=" "),
     "RegexFullMatch": one_node("RegexFullMatch", [WORDS], pattern=r"\pL[[:alpha:]é]*"),
     "GroupQueryAttention in a window": grouped(3, 4, local_window_size=3),
+    "GroupQueryAttention with sinks": grouped(3, 4, None, None, noise(4), do_rotary=1),
+    "MRotaryEmbedding": rotated_in_space(),
+    "MRotaryEmbedding in turn": rotated_in_space(mrope_layout=1, interleaved=1),
+    "MoE": microsoft(
+        "MoE",
+        X,
+        ROUTES,
+        noise(4, 6, 8),
+        noise(4, 6),
+        noise(4, 8, 6),
+        noise(4, 8),
+        k=2,
+        activation_type="silu",
+    ),
+    "QMoE": microsoft(
+        "QMoE",
+        *(X, ROUTES, codes(4, 16, 4), noise(4, 16) / 4, noise(4, 16)),
+        *(codes(4, 8, 4), noise(4, 8) / 4, noise(4, 8)),
+        k=2,
+        activation_type="swiglu",
+        swiglu_fusion=1,
+        normalize_routing_weights=1,
+        constant=[2, 3, 5, 6],
+    ),
 }

@@ -2,26 +2,46 @@
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from anydnn import ops
 from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.compute import widen
 from anydnn.graph.node import Value
+from anydnn.onnx.importing.converters import activations
 from anydnn.onnx.importing.converters.spatial import conv, conv_geometry
 from anydnn.onnx.importing.parameters import Floats
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.tensor import dtype as dtypes
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[..., Value]] = {
     "": lambda x: x,
     "Relu": ops.relu,
     "Tanh": ops.tanh,
     "Sigmoid": ops.sigmoid,
-    "LeakyRelu": lambda x, alpha=0.01: ops.leaky_relu(x, alpha),
-    "HardSigmoid": lambda x, alpha=0.2, beta=0.5: ops.hard_sigmoid(x, alpha, beta),
-    "Clip": ops.clip,
+    "Softplus": ops.softplus,
+    "Softsign": ops.softsign,
+    "Celu": activations.celu,
+    "Elu": activations.elu,
+    "HardSigmoid": activations.hard_sigmoid,
+    "HardSwish": ops.hard_swish,
+    "LeakyRelu": activations.leaky_relu,
+    "Selu": activations.selu,
+    "ThresholdedRelu": activations.thresholded_relu,
+    "Clip": lambda x, *, alpha, beta: ops.clip(x, alpha, beta),
+    "ParametricSoftplus": lambda x, *, alpha, beta: ops.softplus(x * beta) * alpha,
+    "ScaledTanh": lambda x, *, alpha, beta: ops.tanh(x * beta) * alpha,
 }
+
+
+def _activated(x: Value, activation: str, given: Mapping[str, float | None]) -> Value:
+    """A parameter that the activation does not have counts for nothing."""
+    activate = choose("activation", activation, _ACTIVATIONS, UnsupportedError)
+    taken = inspect.signature(activate).parameters
+    y: Value = activate(x, **{n: given[n] for n in taken if given.get(n) is not None})
+    return y
 
 
 def _plus(x: Value, bias: Value | None) -> Value:
@@ -68,16 +88,14 @@ def fused_gemm(
     activation: str = "",
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
+    activation_gamma: float | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    activate = choose("activation", activation, _ACTIVATIONS, UnsupportedError)
-    given = {"alpha": activation_alpha, "beta": activation_beta}
-    y = ops.gemm(a, b, c, alpha, beta, bool(transA), bool(transB))
-    activated: Value = activate(y, **{name: x for name, x in given.items() if x is not None})
-    return activated
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(ops.gemm(a, b, c, alpha, beta, bool(transA), bool(transB)), activation, given)
 
 
 @converts("FusedConv", domain=MICROSOFT, forwards_to=conv_geometry)
@@ -91,11 +109,8 @@ def fused_conv(
     activation_params: Floats | None = None,
     **attributes: Any,
 ) -> Value:
-    y = conv(x, weights, bias, **attributes)
-    activated: Value = choose("activation", activation, _ACTIVATIONS, UnsupportedError)(
-        _plus(y, residual), *activation_params or []
-    )
-    return activated
+    given = dict(zip(("alpha", "beta"), activation_params or (), strict=False))
+    return _activated(_plus(conv(x, weights, bias, **attributes), residual), activation, given)
 
 
 @converts("SkipLayerNormalization", domain=MICROSOFT)

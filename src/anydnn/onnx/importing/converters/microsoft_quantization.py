@@ -24,8 +24,9 @@ from anydnn.onnx.importing.converters.quantization import (
     scaled_product,
 )
 from anydnn.onnx.importing.converters.recurrent import layer, lstm
+from anydnn.onnx.importing.fields import from_cutlass_order
 from anydnn.onnx.importing.items import Tensor, looked_up, numbers_of
-from anydnn.onnx.registry import MICROSOFT, choose, converts
+from anydnn.onnx.registry import MICROSOFT, choose, converts, require_defaults
 from anydnn.ops.packed import dequantized
 from anydnn.tensor import dtype as dtypes
 
@@ -146,10 +147,13 @@ def matmul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Value:
     """`accuracy_level` permits coarser arithmetic than a's, which is never used here."""
     bits, blocks = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError), ceil_divide(K, block_size)
     codes = _in_rows(packed, "the weights", N, blocks * block_size * bits // 8)
+    if choose("weight_prepacked", weight_prepacked, {0: False, 1: True, 2: True}, UnsupportedError):
+        codes = from_cutlass_order(codes, N, K, bits, interleaved=weight_prepacked == 1)[0]
     grouping = block_size if groups is None else groups[:K]
     y = (
         a
@@ -162,9 +166,19 @@ def matmul_n_bits(
 
 @converts("MatMulBnb4", domain=MICROSOFT)
 def matmul_bnb4(
-    a: Value, packed: Value, scales: Value, *, K: int, N: int, block_size: int, quant_type: int
+    a: Value,
+    packed: Value,
+    scales: Value,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    training_mode: int = 0,
+    transB: int = 1,
 ) -> Value:
     """The blocks run on from row to row, and a byte holds its first code in its upper half."""
+    require_defaults(transB=(transB, 1))
     codes = ops.flatten(ops.stack([packed >> 4, packed & 15], -1))[: N * K].reshape(N, K)
     table = choose("quant_type", quant_type, {0: _FP4, 1: _NF4})
     factors = ops.repeat(ops.flatten(scales), block_size, 0)[: N * K].reshape(N, K).T
