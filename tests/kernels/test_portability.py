@@ -10,7 +10,7 @@ from anydnn import ops
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.kernels import accessors
 from anydnn.network.building import SMALLEST_GROUP
-from anydnn.program.source import PRELUDE
+from anydnn.program.source import FOR_EVERY_DRIVER
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.support import Case, error, kernels_of, noise, smallest_target, train_helpers
 from tests.support.guards import COMMENT, DOUBLE, GuardedDevice, guarded
@@ -62,7 +62,7 @@ def test_reductions_in_intels_subgroups(each_device, threads):
 
 
 def test_the_prelude_has_no_double():
-    assert not DOUBLE.search(COMMENT.sub("", PRELUDE))
+    assert not DOUBLE.search(COMMENT.sub("", FOR_EVERY_DRIVER))
 
 
 def limited(device, threads):

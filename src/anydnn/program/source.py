@@ -9,7 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import resources
 
-PRELUDE = resources.files("anydnn.program").joinpath("prelude.cl").read_text(encoding="utf-8")
+FOR_EVERY_DRIVER, _FOR_POCL = (
+    resources.files("anydnn.program").joinpath(name).read_text(encoding="utf-8")
+    for name in ("prelude.cl", "pocl.cl")
+)
+PRELUDE = FOR_EVERY_DRIVER + _FOR_POCL
 
 _MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
 _GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|typedef .* )(\w+)[(;]", re.MULTILINE)
