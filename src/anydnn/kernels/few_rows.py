@@ -19,9 +19,9 @@ from anydnn.tensor.dtype import float32
 MOST_ROWS = 16
 RUN = 8
 """The terms that are written out in a row, which makes each code's place in its word a constant."""
+FEWEST_WEIGHT_BYTES = 1 << 18
+"""Smaller weights stay in a cache, and tiles serve them as well."""
 _ONE = scalar.literal(1, float32)
-# Smaller weights stay in a cache, and tiles serve them as well.
-_FEWEST_WEIGHT_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class FewRows(GemmMember):
         if not (isinstance(n, int) and isinstance(k, int) and n >= 16 and k >= 32):
             return "it needs 16 columns and 32 terms, and that neither changes"
         for b in problem.right_operands:
-            is_large = b.weights and n * k * b.dtype.itemsize >= _FEWEST_WEIGHT_BYTES
+            is_large = b.weights and n * k * b.dtype.itemsize >= FEWEST_WEIGHT_BYTES
             if not (is_large or b.is_decoded):
                 return "its right operand must be large weights, or packed ones"
         sides = self.sides(problem, replace(site, workspace=Workspace()))

@@ -29,11 +29,6 @@ def expert_product(x: Value, experts: Value, weights: Value, bias: Value | None 
     return y if bias is None else y + _at(bias, experts)[:, None]
 
 
-def in_place(weights: Value) -> Value:
-    """Plain weights for `expert_product`, which then reads the chosen ones and copies none."""
-    return swapaxes(movement.Packed()(swapaxes(weights, 1, 2)), 1, 2)
-
-
 def by_experts(
     x: Value, chosen: Value, count: Size, layer: Callable[[Value, Value], Value]
 ) -> Value:

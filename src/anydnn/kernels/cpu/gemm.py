@@ -10,6 +10,7 @@ from itertools import product
 from anydnn.expr import scalar
 from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
+from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES
 from anydnn.kernels.gemm import (
     GemmMember,
     Needs,
@@ -87,7 +88,9 @@ def shared_panel(problem: GemmProblem, site: Site) -> int:
 
 def _blocks(problem: GemmProblem, m: int, n: int, k: int, site: Site) -> list[tuple[int, int]]:
     """Large weights are packed in panels that no count of rows decides, so one copy serves all."""
-    if problem.b.weights is None or n * k * problem.b.dtype.itemsize < _SHARED_WEIGHT_BYTES:
+    # Where the rows may change, another program is likely to serve a few.
+    fewest = _SHARED_WEIGHT_BYTES if isinstance(problem.m.extent, int) else FEWEST_WEIGHT_BYTES
+    if problem.b.weights is None or n * k * problem.b.dtype.itemsize < fewest:
         return [*_usual_blocks(site), *(block for block in _FOR_FEW_ROWS if m <= block[0])]
     longest, vectors = _shared_block(problem, site)
     return [(strip, vectors) for strip in range(longest, 0, -1) if strip >= min(m, longest - 2)]
@@ -163,7 +166,7 @@ class CpuGemm(GemmMember):
         builder.define(
             number_t=c_type(dtype),
             total_t=total_type,
-            AS_TOTAL=f"convert_{total_type}",
+            AS_TOTAL="" if dtype == problem.total.dtype else f"convert_{total_type}",
             vector_t=c_type(dtype, width),
             a_vector_t=c_type(dtype, a_width),
             b_vector_t=c_type(dtype, b_width),

@@ -20,8 +20,8 @@ from anydnn.onnx.importing.converters.quantization import kept_packed
 from anydnn.onnx.importing.fields import from_cutlass_order, split_fields
 from anydnn.onnx.importing.items import Tensor, from_codes, numbers_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts
-from anydnn.ops.experts import by_experts, expert_product, in_place
-from anydnn.ops.packed import dequantized
+from anydnn.ops.experts import by_experts, expert_product
+from anydnn.ops.packed import dequantized, in_panels
 from anydnn.tensor.dtype import DType
 
 _FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
@@ -152,7 +152,7 @@ def moe(
             return None
         # Older files declare the last two axes the other way round, over the same bytes.
         return _Projection(
-            lambda *shape: in_place(weights.reshape(-1, *shape)), bias, int(weights.size)
+            lambda *shape: in_panels(weights.reshape(-1, *shape)), bias, int(weights.size)
         )
 
     if weights2 is None:
@@ -273,6 +273,6 @@ def grouped_matmul(
     if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2) or groups.shape[0] != x.shape[0]:
         shapes = f"{x.shape}, {weights.shape} and {groups.shape}"
         raise ShapeError(f"it takes rows, a stack of matrices and each row's groups, got {shapes}")
-    matrices = in_place(weights if transB else ops.swapaxes(weights, 1, 2))
+    matrices = in_panels(weights if transB else ops.swapaxes(weights, 1, 2))
     layer = partial(expert_product, weights=matrices, bias=bias)
     return by_experts(x, check_index(groups, weights.shape[0]), weights.shape[0], layer)
