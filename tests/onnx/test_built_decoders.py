@@ -5,12 +5,14 @@ import json
 import numpy as np
 import onnx
 import pytest
+from onnx import TensorProto, numpy_helper
 
 import anydnn
 from tests.support.built_decoders import SHORT_CONTEXT, VOCABULARY, WINDOW, built_decoder
 from tests.support.onnx_helpers import onnxruntime_session, relative_error
 
-ARCHITECTURES = "qwen3", "gemma3", "phi3", "phi3_long", "gpt_oss"
+ARCHITECTURES = "qwen3", "gemma3", "phi3", "phi3_long", "gpt_oss", "lfm2_moe", "qwen3_5_moe"
+HALVES = TensorProto.FLOAT16, TensorProto.BFLOAT16
 TOKENS = np.random.default_rng(0).integers(3, VOCABULARY, (3, 2 * SHORT_CONTEXT))
 # Each sample's prompt, then the lengths of the steps that all take. Windows fill at either stage.
 ALONE = [WINDOW - 3], [1] * 5 + [WINDOW + 2] + [1] * 2
@@ -49,22 +51,41 @@ def logits_of(run, folder, prompts, steps):
             "position_ids": places,
             **caches,
         }
+        if any(len(port.type.tensor_type.shape.dim) == 3 for port in ports if "_ids" in port.name):
+            feed["position_ids"] = np.stack([places, places // 2, places % 3])  # as in an image
         results = run({port.name: feed[port.name] for port in ports})
         caches = {name: results["present" + name[name.index(".") :]] for name in caches}
         logits.append(np.asarray(results["logits"])[places < ends[:, None]].astype(np.float32))
     return logits
 
 
+def in_float32(graph):
+    """Widens all of a graph's 16-bit floats, and keeps its products from 8-bit activations."""
+    attributes = [attribute for node in graph.node for attribute in node.attribute]
+    for tensor in (*graph.initializer, *(x.t for x in attributes)):
+        if tensor.data_type in HALVES:
+            wide = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
+    for port in (*graph.input, *graph.output, *graph.value_info):
+        if port.type.tensor_type.elem_type in HALVES:
+            port.type.tensor_type.elem_type = TensorProto.FLOAT
+    for attribute in attributes:
+        if attribute.name == "accuracy_level" or (attribute.name == "to" and attribute.i in HALVES):
+            attribute.i = TensorProto.FLOAT
+        if attribute.HasField("g"):
+            in_float32(attribute.g)
+
+
 def by_onnxruntime(folder, schedule):
-    """Its products are kept in float32, as ours are: the file would allow 8-bit activations."""
     model = onnx.load(folder / "model.onnx")
-    for attribute in (a for node in model.graph.node for a in node.attribute):
-        if attribute.name == "accuracy_level":
-            attribute.i = 1
+    in_float32(model.graph)
     session, names = onnxruntime_session(model), [port.name for port in model.graph.output]
-    return logits_of(
-        lambda feed: dict(zip(names, session.run(None, feed), strict=True)), folder, *schedule
-    )
+
+    def run(feed):
+        wide = {n: x.astype(np.float32) if n.startswith("past") else x for n, x in feed.items()}
+        return dict(zip(names, session.run(None, wide), strict=True))
+
+    return logits_of(run, folder, *schedule)
 
 
 def for_onnxruntime(root, architecture, precision):
@@ -101,3 +122,41 @@ def test_on_the_reference_device(architecture, precision, root):
 def test_on_opencl(architecture, precision, root, device):
     folder = built_decoder(root, architecture, precision)
     assert worst_error(folder, for_onnxruntime(root, architecture, precision), device) < 1e-5
+
+
+FOR_GPUS = {
+    "norms within attention": ("qwen3", "fp16", "cuda", {}),
+    "rotation outside attention": ("gemma3", "int4", "dml", {}),
+    "bfloat16": ("gemma3", "bf16", "cuda", {}),
+    "a length from the data": ("phi3", "int4", "webgpu", {"enable_webgpu_graph": True}),
+    "weights for sm_80": ("phi3", "int4", "cuda", {"matmulnbits_weights_prepacked": 1}),
+    "weights for sm_90": (
+        "phi3",
+        "int8",
+        "cuda",
+        {"matmulnbits_weights_prepacked": 2, "block_size": 64},
+    ),
+    "angles that an If chooses": ("phi3_long", "fp16", "cuda", {}),
+    "two kinds of angles in one table": ("phi3_long", "fp16", "dml", {}),
+    "experts for WebGPU": ("gpt_oss", "int4", "webgpu", {}),
+    "experts for CUTLASS": ("gpt_oss", "int4", "cuda", {}),
+    "experts of 4-bit floats": ("gpt_oss", "fp16", "cuda", {"moe_quant_type": "mxfp4"}),
+}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", FOR_GPUS)
+def test_files_for_gpus(name, root, device):
+    """onnxruntime's CPU provider gets the same weights in the forms that it has, and in float32."""
+    *kind, options = FOR_GPUS[name]
+    plain = {"windowed_kv_cache": False, "fuse_qk_norm_gqa": False, "qmoe_weights_prepacked": 0}
+    plain |= {key: options[key] for key in options.keys() & {"block_size"}}
+    folders = built_decoder(root, *kind, **options), built_decoder(root, *kind, **plain)
+    assert worst_error(*folders, device) < (3e-2 if "bf16" in kind else 5e-3)
+
+
+@pytest.mark.large
+def test_a_file_with_multi_head_attention(root, device):
+    """Its mask is right only for one prompt and then single tokens."""
+    folder = built_decoder(root, "llama", "fp16")
+    assert worst_error(folder, folder, device, [([5], [1, 1])]) < 5e-3

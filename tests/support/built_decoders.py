@@ -30,6 +30,8 @@ _COMMON = {
     "eos_token_id": 2,
 }
 _ALTERNATING = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+# The builder gives a window only to layers whose type is named.
+_ALL_LOCAL = {"sliding_window": WINDOW, "layer_types": ["sliding_attention"] * 2}
 _LONG_ROPE = {
     "rope_type": "longrope",
     "type": "longrope",
@@ -37,11 +39,35 @@ _LONG_ROPE = {
     "short_factor": [1.0 + n / 8 for n in range(8)],
     "long_factor": [2.0 + n for n in range(8)],
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_QWEN_3_5 = {
+    **_COMMON,
+    **_EXPERTS,
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "shared_expert_intermediate_size": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [3, 3, 2],
+    },
+}
+_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+}
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "gemma3": ("gemma3_text", {"head_dim": 32, "query_pre_attn_scalar": 24, **_ALTERNATING}),
-    "phi3": ("phi3", {"sliding_window": WINDOW, "original_max_position_embeddings": 256}),
+    "phi3": ("phi3", {**_ALL_LOCAL, "original_max_position_embeddings": 256}),
     "phi3_long": (
         "phi3",
         {"original_max_position_embeddings": SHORT_CONTEXT, "rope_parameters": _LONG_ROPE},
@@ -50,6 +76,11 @@ ARCHITECTURES = {
         "gpt_oss",
         {"head_dim": 16, "num_local_experts": 6, "num_experts_per_tok": 2, **_ALTERNATING},
     ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, **_EXPERTS},
+    ),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN_3_5, "vision_config": _VISION}),
 }
 """Each one's model type in transformers, and its settings."""
 # The builder reads Gemma 3's rotary settings only as transformers 4 held them.
@@ -103,8 +134,9 @@ def seeded_checkpoint(folder, architecture):
 
     kind, settings = ARCHITECTURES[architecture]
     config = transformers.AutoConfig.for_model(kind, **{**_COMMON, **settings})
-    model, noise = transformers.AutoModelForCausalLM.from_config(config), torch.Generator()
-    noise.manual_seed(0)
+    sees = "vision_config" in settings
+    maker = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    model, noise = maker.from_config(config), torch.Generator().manual_seed(0)
     for name, weights in model.named_parameters():
         middle = 1.0 if "norm" in name and kind != "gemma3_text" else 0.0
         weights.data.normal_(middle, 1.0 if "sinks" in name else 0.15, generator=noise)

@@ -55,6 +55,13 @@ def rotated_in_space(**attributes):
     return microsoft("MRotaryEmbedding", noise(2, 3, 32), places, *tables, **sections, **attributes)
 
 
+def linear(length, heads, *more, **attributes):
+    """`heads` counts those of the query, the key and the value."""
+    inputs = (noise(2, length, n * depth) for n, depth in zip(heads, (4, 4, 3), strict=True))
+    counts = {"q_num_heads": heads[0], "kv_num_heads": heads[2]}
+    return microsoft("LinearAttention", *inputs, *more, outputs=2, **counts, **attributes)
+
+
 def n_bits(bits, zero_points):
     inputs = (
         noise(2, 3, 40),
@@ -360,4 +367,28 @@ CASES = {
         normalize_routing_weights=1,
         constant=[2, 3, 5, 6],
     ),
+    "CausalConvWithState": microsoft(
+        "CausalConvWithState",
+        X,
+        noise(3, 1, 4),
+        noise(3),
+        noise(2, 3, 3),
+        outputs=2,
+        activation="silu",
+    ),
+    "CausalConvWithState from nothing": microsoft(
+        "CausalConvWithState", X[..., :2], noise(3, 1, 3), outputs=2, dilation=2
+    ),
+    "LinearAttention": linear(
+        3, (2, 2, 4), noise(2, 4, 4, 3), -abs(noise(2, 3, 4)), noise(2, 3, 4)
+    ),
+    "LinearAttention on a token": linear(
+        1, (4, 2, 2), noise(2, 2, 4, 3), noise(2, 1, 8), update_rule="gated", scale=0.7
+    ),
+    "LinearAttention by the delta rule": linear(
+        3, (2, 2, 2), None, None, noise(2, 3, 1), update_rule="delta"
+    ),
+    "LinearAttentionGate": microsoft("LinearAttentionGate", X, *noise(2, 8), -X, outputs=2),
+    "GatedRMSNorm": microsoft("GatedRMSNorm", X, noise(4), noise(2, 3, 8), epsilon=0.1),
+    "GatedAdd": microsoft("GatedAdd", X, noise(2, 3, 8), noise(2, 3, 1)),
 }

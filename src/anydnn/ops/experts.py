@@ -24,7 +24,10 @@ def _at(x: Value, indices: Value) -> Value:
 
 
 def expert_product(x: Value, experts: Value, weights: Value, bias: Value | None = None) -> Value:
-    """Each tile of x (tiles, rows, depth) by its expert's `weights` (experts, outputs, depth)."""
+    """Each tile of x (tiles, rows, depth) by its expert's `weights` (experts, outputs, depth).
+
+    Weights that come from `ops.packed` are read where they lie. Others would be copied first.
+    """
     y = x @ swapaxes(_at(weights, experts), 1, 2)
     return y if bias is None else y + _at(bias, experts)[:, None]
 

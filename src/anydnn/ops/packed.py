@@ -11,7 +11,7 @@ import numpy as np
 
 from anydnn.expr.size import Size, ceil_divide, same
 from anydnn.graph import movement
-from anydnn.graph.compute import Bitcast, Map, cast, widen
+from anydnn.graph.compute import Bitcast, Map, cast, select, widen
 from anydnn.graph.leaves import Iota, constant
 from anydnn.graph.node import Value
 from anydnn.ops.shapes import flatten, repeat, swapaxes
@@ -91,3 +91,19 @@ def dequantized(
     # Unlike a cast, this leaves a 16-bit weight unrounded on its way to a product.
     operands = centred, per_column(in_panels(scales))
     return Map("multiply", dtype)(*(cast(x, computed_as(dtype)) for x in operands))
+
+
+def from_float4(codes: Value, scales: Value, factors: Value, dtype: DType) -> Value:
+    """As `dequantized`, for codes that are floats of a sign, two bits of exponent and one more.
+
+    Each matrix has one of the `factors` besides, and the scales' blocks fill its rows.
+    """
+    length = 2 * codes.shape[-1]
+    words, places = _words(codes, 4, length)
+    fields = words >> places * 4
+    # Read as normal numbers, the two least codes would be 0.5 and 0.75, not 0 and 0.5.
+    normal = Bitcast(_WORD, float32)(((fields & 7) << 22) + (126 << 23))
+    sizes = Bitcast(float32, _WORD)(select(normal < 1, normal * 2 - 1, normal))
+    numbers = Bitcast(_WORD, float32)(sizes | (fields & 8) << 28)
+    steps = widen(in_panels(scales)) * widen(factors)[..., None, None]
+    return Map("multiply", dtype)(numbers, repeat(steps, length // scales.shape[-1], -1))

@@ -207,3 +207,24 @@ def test_an_expert_that_is_not_chosen_spoils_nothing():
 def test_what_does_not_fit_is_an_error(case, message):
     with pytest.raises(anydnn.Error, match=message):
         by_anydnn(*case, "reference")
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_weights_that_the_builder_shuffled_for_cuda(bits):
+    from onnxruntime_genai.models.quantization.cuda_quantizer import CudaQuantizer
+
+    def shuffled(matrix):
+        rows, depth = len(matrix), matrix.shape[1] * 8 // bits
+        flat = CudaQuantizer.prepack_matmulnbits_weight(matrix, rows, depth, bits, 80)
+        return np.asarray(flat).view(np.uint8).reshape(depth, -1)
+
+    def mixture(prepare):
+        inputs = [normal(3, 128), normal(3, EXPERTS)]
+        for rows, depth in (64, 128), (128, 64):
+            codes = [prepare(x) for x in bytes_of(EXPERTS, rows, depth * bits // 8)]
+            inputs += [np.stack(codes), normal(EXPERTS, rows) / 2**bits / 4, None]
+        settings = {"k": 2, "normalize_routing_weights": 1, "expert_weight_bits": bits}
+        return one_node("com.microsoft.QMoE", inputs, constant=range(2, 8), **settings)
+
+    assert_same(by_anydnn(*mixture(shuffled), "reference"), by_onnxruntime(*mixture(np.asarray)))

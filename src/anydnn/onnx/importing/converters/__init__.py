@@ -11,6 +11,7 @@ from anydnn.onnx.importing.converters import (  # noqa: F401
     group_query,
     images,
     indexing,
+    linear_attention,
     microsoft,
     microsoft_quantization,
     normalization,

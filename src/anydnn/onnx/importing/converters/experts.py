@@ -8,21 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-
 from anydnn import ops
 from anydnn.errors import ShapeError, UnsupportedError
 from anydnn.expr.size import ceil_divide
 from anydnn.graph.compute import check_index, widen
 from anydnn.graph.node import Value
-from anydnn.onnx.importing.converters.quantization import kept_packed
-from anydnn.onnx.importing.fields import from_cutlass_order, split_fields
-from anydnn.onnx.importing.items import Tensor, from_codes, numbers_of
+from anydnn.onnx.importing.fields import from_cutlass_order, joined_fields, split_fields
+from anydnn.onnx.importing.items import Tensor, numbers_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.ops.experts import by_experts, expert_product
-from anydnn.ops.packed import dequantized, in_panels
-from anydnn.tensor.dtype import DType
+from anydnn.ops.packed import dequantized, from_float4, in_panels
+from anydnn.tensor.dtype import DType, bfloat16
 
 _FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 _FLOAT4_BLOCKS = {"int": None, "fp4": 32, "nvfp4": 16}
@@ -202,13 +198,11 @@ def _from_small_floats(
     count = codes.shape[0]
     if factors is None or numbers_of(scales).shape != (count, rows, depth // block_size):
         raise ShapeError(f"4-bit floats need a scale for each {block_size}, and a global scale")
-    fields = split_fields(ops.keep_packed(codes), 4)
-    fields = fields.reshape(count, rows, depth) if is_by_row else fields.reshape(count, depth, rows)
-    numbers = from_codes(
-        fields if is_by_row else ops.swapaxes(fields, 1, 2), np.dtype(ml_dtypes.float4_e2m1fn)
-    )
-    steps = ops.repeat(kept_packed(scales, -1), block_size, 2) * factors[:, None, None]
-    return (numbers * steps).astype(dtype)
+    if not is_by_row:
+        fields = split_fields(codes, 4).reshape(count, depth, rows)
+        codes = joined_fields(ops.swapaxes(fields, 1, 2), 4)
+    exact_scales = numbers_of(scales).astype(bfloat16)
+    return from_float4(codes.reshape(count, rows, depth // 2), exact_scales, factors, dtype)
 
 
 @converts("QMoE", domain=MICROSOFT, forwards_to=mixture)
