@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from anydnn import ops
 from anydnn.graph.leaves import constant
 from anydnn.graph.primitive import primitive
 from anydnn.ops.packed import dequantized
+from tests.support import noise
 
 
 def bytes_of(fields, bits):
@@ -41,3 +43,17 @@ def _packed_product(x, weights):
     codes, scales = constant(weights.codes.reshape(n, -1)), constant(weights.scales)
     zeros = 1 << (bits - 1) if weights.zero_points is None else constant(weights.zero_points)
     return x @ dequantized(codes, scales, zeros, bits, block, k, x.dtype).T
+
+
+def add_gated_layer(case, dtype, tolerance):
+    """Ragged in every direction, with a norm that takes two passes."""
+    x, (scale, shift) = noise(2, 75, dtype=dtype), noise(2, 75, seed=1, dtype=dtype)
+    gate, up, down = Quantised(75, 37), Quantised(75, 37, 8, 16, "packed"), Quantised(37, 75)
+    value = case.input(x)
+    rows = ops.layer_norm(value, scale, shift)
+    y = value + down.times(ops.silu(gate.times(rows)) * up.times(rows))
+    centred = x - x.mean(1, float, keepdims=True)
+    rows = centred / np.sqrt(centred.var(1, keepdims=True) + 1e-5) * scale + shift
+    gates = rows @ gate.numbers
+    hidden = gates / (1 + np.exp(-gates)) * (rows @ up.numbers)
+    case.expect(y, x + hidden @ down.numbers, tolerance, "gated")

@@ -102,6 +102,8 @@ class GemmGroup(Group):
         self.a = self._operand(a, (batch, m, self.k), value)
         self.b = self._operand(b, (batch, self.k, n), value)
         self.total = self._anchor(value, (batch, m, n))
+        self.twins: tuple[problems.Twin, ...] = ()
+        self.row_sums: tuple[Reduction, ...] = ()
 
     def _operand(self, x: Value, axes: Sequence[Coordinate], product: Value) -> GemmOperand:
         buffers = self.region.buffers
@@ -116,7 +118,8 @@ class GemmGroup(Group):
         return GemmOperand(dtype, element, is_decoded=is_decoded)
 
     def shared_elements(self) -> list[Scalar]:
-        factors = [operand.value for operand in (self.a, self.b) if operand.value]
+        operands = self.a, self.b, *(twin.b for twin in self.twins)
+        factors = [*(x.value for x in operands if x.value), *(x.term for x in self.row_sums)]
         return [*factors, *(self.members[x].element for x in self.members if x in self.unreadable)]
 
     def fits(self, value: Value) -> bool:
@@ -143,7 +146,10 @@ class GemmGroup(Group):
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
         batch, m, n = self.axes
         elements, sums = self._apart(stores)
-        return problems.GemmProblem(elements, batch, m, n, self.k, self.a, self.b, self.total, sums)
+        product = batch, m, n, self.k, self.a, self.b, self.total
+        return problems.GemmProblem(
+            elements, *product, sums, twins=self.twins, row_sums=self.row_sums
+        )
 
 
 class AttentionGroup(Group):

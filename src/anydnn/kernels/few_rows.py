@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Coordinate
+from anydnn.expr.index import Coordinate, Index
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.gemm import GemmMember, Side
@@ -22,6 +22,10 @@ RUN = 8
 FEWEST_WEIGHT_BYTES = 1 << 18
 """Smaller weights stay in a cache, and tiles serve them as well."""
 _ONE = scalar.literal(1, float32)
+
+
+def is_few(rows: Index) -> bool:
+    return isinstance(rows, int) and rows <= MOST_ROWS
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class FewRows(GemmMember):
         raise NotImplementedError
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if not isinstance(problem.m.extent, int) or problem.m.extent > MOST_ROWS:
+        if not is_few(problem.m.extent):
             return f"it is for at most {MOST_ROWS} rows"
         return self.refusal_of_operands(problem, site)
 
@@ -136,7 +140,13 @@ class FewRows(GemmMember):
         values = [side.value for side in sides]
         builder.read_many("load_edge", sides[0].walks(width, tile), values, [0] * len(sides))
 
-
-def left_side(problem: GemmProblem) -> Side:
-    assert problem.a.value is not None
-    return Side("a", problem.a.value, problem.batch, problem.m, problem.k, k_major=True)
+    def add_rows(self, builder: KernelBuilder, problem: GemmProblem, width: int, tile: int) -> None:
+        """Each accessor is given its row's sums."""
+        assert problem.a.value is not None
+        a = Side("a", problem.a.value, problem.batch, problem.m, problem.k, k_major=True)
+        given = [x.result for x in problem.row_sums] or [scalar.parameter("none", float32, [])]
+        builder.define(ROW_SUMS=len(problem.row_sums))
+        builder.read_many("load_a", a.walks(width, tile), [a.value], [0], given)
+        builder.read_many("load_one", a.walks(1, tile), [a.value], [0], given)
+        if terms := [x.term for x in problem.row_sums]:
+            builder.read_many("load_terms", a.walks(width, tile), terms, [0] * len(terms), given)

@@ -141,8 +141,6 @@ class GemmMember(Template[GemmProblem]):
     family = "gemm"
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if problem.twins:
-            return "it computes one product"
         return "its epilogue cannot sum over rows" if problem.block_sums else None
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:

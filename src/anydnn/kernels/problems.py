@@ -160,6 +160,8 @@ class GemmProblem(Problem):
     planned_m: int | None = None
     """If m may change: a size to choose a kernel for."""
     twins: tuple[Twin, ...] = ()
+    row_sums: tuple[Reduction, ...] = ()
+    """Sums over k for each m, in order, as a norm has them. `a` uses their results."""
 
     @property
     def right_operands(self) -> list[GemmOperand]:
@@ -184,7 +186,9 @@ class GemmProblem(Problem):
         key = self._key(
             [(self.batch, self.m, self.n, self.k)], factors, self.stores + self.block_sums
         )
-        return key and f"{key} in {self.a.dtype}" + " with a twin" * len(self.twins)
+        return key and f"{key} in {self.a.dtype}" + " twin" * len(self.twins) + " sum" * len(
+            self.row_sums
+        )
 
 
 @dataclass(frozen=True)

@@ -137,6 +137,13 @@ def family_of(override: Override) -> str:
     return next(t.family for t in TEMPLATES if t.name == _name_and_parameters(override)[0])
 
 
+def _refusal(template: Template[Any], problem: Problem, site: Site) -> str | None:
+    takes_in_more = isinstance(problem, GemmProblem) and (problem.twins or problem.row_sums)
+    if takes_in_more and not isinstance(template, FewRows):
+        return "it computes one product, and no norm"
+    return template.refusal(problem, site)
+
+
 def rank(
     problem: Problem, site: Site, override: Override | None = None
 ) -> tuple[list[Candidate], dict[str, str]]:
@@ -145,7 +152,7 @@ def rank(
     ranked: list[Candidate] = []
     verdicts: dict[str, str] = {}
     for template in (t for t in TEMPLATES if t.family == problem.family):
-        refusal = template.refusal(problem, site)
+        refusal = _refusal(template, problem, site)
         if refusal is None and forced not in (None, template.name):
             refusal = f"{forced} was asked for"
         found = [] if refusal else _candidates(template, problem, site, fixed)

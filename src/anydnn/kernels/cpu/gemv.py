@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Coordinate, Index
@@ -11,7 +11,7 @@ from anydnn.expr.scalar import Scalar
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.cpu.gemm import CpuGemm, shared_panel, vector_width
-from anydnn.kernels.few_rows import RUN, FewRows, Stream, left_side
+from anydnn.kernels.few_rows import RUN, FewRows, Stream
 from anydnn.kernels.gemm import Side, Tile
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
@@ -24,10 +24,6 @@ _LINE_BYTES, _AHEAD_LINES = 64, 64
 _ROWS_BYTES = 128 * 1024
 _GROUPS_FOR_A_CORE, _MOST_GROUP_TERMS = 2, 1 << 21
 _UNROLL_NOT = '_Pragma("unroll 1")'
-_FOR_EACH_SUM = " ".join(
-    f"UNROLL for (int {name} = 0; {name} < {end}; {name}++)"
-    for name, end in zip("ijp", ("STRIP", "VECTORS", "PRODUCTS"), strict=True)
-)
 
 
 def _even_share(extent: int, most: int, multiple: int) -> int:
@@ -97,21 +93,15 @@ class CpuGemv(FewRows):
             STEP=step,
             CHAINS=max(4 // (strip * across), 1),
             UNROLL_RUNS="UNROLL" if strip * across <= 2 else _UNROLL_NOT,
-            FOR_EACH_SUM=_FOR_EACH_SUM,
         )
         self.add_stream(builder, problem, stream, width)
         self.add_edges(builder, sides, width, panel)
         _add_prefetches(builder, stream)
-        a = left_side(problem)
-        builder.read("load_a", a.walks(width, outer_tile=rows), a.value)
-        builder.read("load_one", a.walks(1), a.value)
+        self.add_rows(builder, problem, width, rows)
         depth = _even_share(site.present(problem.k.extent), _ROWS_BYTES // 4 // rows, 32)
         columns = self._columns(problem, parameters["shares"], panel, site)
         tile = Tile(rows, columns, depth, splits=1, threads=1, store_width=width)
-        return self.finish(builder, self._files(), problem, tile, site)
-
-    def _files(self) -> Sequence[str]:
-        return "cpu/prefetch.cl", "cpu/gemv_floats.cl", "cpu/gemv.cl"
+        return self.finish(builder, ["cpu/prefetch.cl", "cpu/gemv.cl"], problem, tile, site)
 
     def _registers(self, problem: GemmProblem, site: Site) -> int:
         """For sums. Decoding takes up some."""

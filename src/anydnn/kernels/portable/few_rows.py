@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from anydnn.kernels.few_rows import RUN, FewRows, Stream, left_side
+from anydnn.kernels.few_rows import RUN, FewRows, Stream
 from anydnn.kernels.gemm import Side, Tile
 from anydnn.kernels.portable.gemm import PortableGemm
 from anydnn.kernels.portable.gemv import MOST_VECTORS
@@ -14,6 +14,7 @@ from anydnn.kernels.template import Parameters, Site
 from anydnn.program import Kernel
 
 _COLUMNS, _MOST_SUMS = 16, 8
+_MOST_COLUMNS_AFTER_A_NORM = 16384
 _LOCAL_BYTES = 16 * 1024
 
 
@@ -28,6 +29,9 @@ class PortableGemv(FewRows):
                 return "weights that are not packed lie as the matrix instructions need them"
             if site.present(problem.m.extent) <= MOST_VECTORS:
                 return "gemv serves weights that are not packed"
+        m, n = (site.present(axis.extent) for axis in (problem.m, problem.n))
+        if problem.row_sums and (m > MOST_VECTORS or n > _MOST_COLUMNS_AFTER_A_NORM):
+            return "each group would work the rows out again, which costs more than a launch"
         return super().refusal_of_operands(problem, site)
 
     def weights(self, problem: GemmProblem, site: Site) -> Side:
@@ -43,7 +47,7 @@ class PortableGemv(FewRows):
             yield {"rows": rows, "threads": threads // 4 * 4}
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        builder, sides, a = site.builder(), self.sides(problem, site), left_side(problem)
+        builder, sides = site.builder(), self.sides(problem, site)
         rows, threads = parameters["rows"], parameters["threads"]
         fitting = min(site.target.local_bytes, _LOCAL_BYTES) // (16 * threads * len(sides))
         builder.define(
@@ -52,8 +56,7 @@ class PortableGemv(FewRows):
         )
         self.add_stream(builder, problem, Stream.of(sides, 4, RUN), 4)
         self.add_edges(builder, sides, 4, _COLUMNS)
-        builder.read("load_a", a.walks(4, outer_tile=rows), a.value)
-        builder.read("load_one", a.walks(1, outer_tile=rows), a.value)
+        self.add_rows(builder, problem, 4, rows)
         depth = site.present(problem.k.extent)
         tile = Tile(rows, _COLUMNS, depth, splits=1, threads=threads, store_width=4)
         return self.finish(builder, ["portable/few_rows.cl"], problem, tile, site)
