@@ -19,6 +19,7 @@ from anydnn.expr.index import Binary, Index, Substitution
 NOT_AN_INTEGER = -(2**63)
 """What "to_integer" makes of a NaN, and of a float beyond int64."""
 _FINEST_RATIO = 1 << 12
+_MOST_PARTS = 1 << 32
 
 
 def bits_of(number: float) -> int:
@@ -52,12 +53,25 @@ def _scaling(function: str, scale: float, size: int) -> int:
     return max(rounded, size * p // q)
 
 
+def _common_denominator(a: float, b: float) -> int:
+    """Coarser if numerators would otherwise overflow; 0, which a guard refuses, if none fits."""
+    if not (abs(a) <= _MOST_PARTS and abs(b) <= _MOST_PARTS):
+        return 0
+    finest = _MOST_PARTS // math.ceil(max(abs(a), abs(b), 1))
+    return min(math.lcm(intended(a).denominator, intended(b).denominator), finest)
+
+
 @lru_cache(maxsize=4096)
 def calculate(function: str, dtype: str, left: int, right: int) -> int:
     """One of the scalar functions or a conversion, in `dtype`. A unary one ignores `right`.
 
     Of a scale, there are also its "numerator", its "denominator", and the size `right` "scaled".
+    Two floats have a "common_denominator", and a float is so many "parts" of the size `right`.
     """
+    if function == "common_denominator":
+        return _common_denominator(number_of(left), number_of(right))
+    if function == "parts":
+        return right and math.floor(intended(number_of(left)) * right)
     if function in ("numerator", "denominator", "scaled"):
         return _scaling(function, number_of(left), right)
     if function == "from_bits":

@@ -52,6 +52,34 @@ def test_other_forms_of_resize_need_a_few_programs(device, attributes, opset):
     assert programs_for(resizing(attributes + 'mode = "linear"', opset), feeds, device, 1e-4) <= 2
 
 
+def cropping(mode):
+    attributes = f"""mode = "{mode}", coordinate_transformation_mode = "tf_crop_and_resize",
+        extrapolation_value = 7.0"""
+    body = f"y = Resize <{attributes}> (x, roi, , sizes)"
+    graph = f"g (float[1, 2, 10, 12] x, float[8] roi) => (float[1, 2, 5, 7] y) {{ {body} }}"
+    return parse(graph, sizes=ints(1, 2, 5, 7))
+
+
+def cropped_to(top, left, bottom, right):
+    roi = np.float32([0, 0, top, left, 1, 1, bottom, right])
+    return {"x": normal(1, 2, 10, 12), "roi": roi}
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_one_program_serves_every_region(device, mode):
+    regions = [(0.1, 0.2, 0.7, 0.9), (0, 0.25, 1, 1), (-0.3, -0.0, 1.4, 0.6), (0.9, 1, 0.2, 0.1)]
+    regions += [(1e-9, 0.4, 0.4, 0.4), *np.random.default_rng(0).uniform(-0.2, 1.2, (6, 4))]
+    assert programs_for(cropping(mode), [cropped_to(*x) for x in regions], device, 1e-4) == 1
+
+
+@pytest.mark.parametrize("bound", [np.nan, -np.inf, 1e30])
+def test_a_region_that_changes_to_a_bad_one_is_refused(device, bound):
+    model = anydnn.load(cropping("linear"), device=device)
+    model.run(cropped_to(0.1, 0.2, 0.7, 0.9))
+    with pytest.raises(anydnn.ShapeError, match="must lie within"):
+        model.run(cropped_to(0.1, bound, 0.7, 0.9))
+
+
 def test_a_scale_that_changes_to_one_reads_no_neighbours(device):
     model = anydnn.load(resizing('mode = "cubic"'), device=device)
     model.run(feed := scaled_by(2, 2))
@@ -136,6 +164,42 @@ def test_loops_over_a_sequence_serve_every_length(device):
             { d = Identity(c) e = SequenceAt(s, i) u = Sub(e, t) }> (n, yes, x)
         stacked = ConcatFromSequence <axis = 1, new_axis = 1> (mapped)"""
     assert programs_for(over_a_sequence(outputs, body), sequences(SHAPES["alike"]), device) == 2
+
+
+def carrying_a_sequence(start, step, trips="n"):
+    """`step` makes `longer` of `list` and of `e`, the next element of the carried input."""
+    body = f"""n = SequenceLength(s) {start}
+        total, same, grown = Loop <body = f (int64 i, bool c, float[2, 3, 4] t, {SEQUENCE} given,
+                {SEQUENCE} list) => (bool d, float[2, 3, 4] u, {SEQUENCE} passed, {SEQUENCE} longer)
+            {{ one = Constant <value = int64 {{1}}> () next = Add(i, one) d = Less(next, n)
+            passed = Identity(given) e = SequenceAt(given, i) u = Sub(e, t) {step} }}>
+            ({trips}, yes, x, s, start)
+        y = ConcatFromSequence <axis = 0> (grown)"""
+    outputs = f"float[2, 3, 4] total, {SEQUENCE} same, {SEQUENCE} grown, float[p, 3, 4] y"
+    return over_a_sequence(outputs, body)
+
+
+@pytest.mark.parametrize(
+    ("start", "trips"),
+    [("SequenceEmpty()", "n"), ("SequenceConstruct(x, x)", '""'), ("Identity(s)", "n")],
+)
+def test_a_loop_that_appends_to_a_sequence_serves_every_length(device, start, trips):
+    proto = carrying_a_sequence(f"start = {start}", "longer = SequenceInsert(list, u)", trips)
+    assert programs_for(proto, sequences(SHAPES["alike"], (2, 3, 7, 1, 5, 4)), device) == 2
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "longer = SequenceInsert(list, u, first)",
+        "before = SequenceAt(list, last) v = Add(before, u) longer = SequenceInsert(list, v)",
+        "half = SequenceInsert(list, u) longer = SequenceInsert(half, e)",
+        "longer = SequenceConstruct(u)",
+    ],
+)
+def test_a_loop_that_does_more_with_a_sequence_is_right(device, step):
+    proto = carrying_a_sequence("start = SequenceConstruct(x)", step)
+    programs_for(proto, sequences(SHAPES["alike"], (1, 3, 2)), device)
 
 
 def test_sequences_that_need_a_program_of_their_own_are_right(device):

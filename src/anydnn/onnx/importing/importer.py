@@ -102,6 +102,21 @@ def _ends_of(items: Sequence[Item]) -> list[Value]:
     return [value for item in items for value in values_of(item)[-8:]]
 
 
+def _appends_to(body: Body, source: int, result: int) -> bool:
+    if source >= len(body.inputs):
+        return False
+    name, appends = body.inputs[source], 0
+    for step in body.steps:
+        if name in step.needs:
+            is_append = step.definition is CONVERTERS["", "SequenceInsert"] and len(step.needs) == 2
+            if not (is_append or step.definition is CONVERTERS["", "Identity"]):
+                return False
+            if name in body.outputs or sum(x.needs.count(name) for x in body.steps) > 1:
+                return False
+            name, appends = step.outputs[0], appends + is_append
+    return appends == 1 and [n for n, x in enumerate(body.outputs) if x == name] == [result]
+
+
 class _Importer:
     def __init__(self, store: WeightStore) -> None:
         self.budget, self.stream = limits.Budget(), randomness.Stream(store)
@@ -127,6 +142,10 @@ class _Importer:
         for step in body.steps:
             self._run(step, names)
         return [names[name] if name else None for name in body.outputs]
+
+    def _subgraph(self, body: Body, outer: Names) -> Subgraph:
+        run = partial(self._call, body, outer)
+        return Subgraph(run, self.budget, self.stream, partial(_appends_to, body))
 
     def _may_fold(self, step: Step, inputs: Sequence[Value]) -> bool:
         """Fractions of sizes stay as written, until something makes whole numbers of them."""
@@ -164,9 +183,7 @@ class _Importer:
         definition = step.definition
         if isinstance(definition, Converter):
             attributes = {
-                key: Subgraph(partial(self._call, attribute, names), self.budget, self.stream)
-                if isinstance(attribute, Body)
-                else attribute
+                key: self._subgraph(attribute, names) if isinstance(attribute, Body) else attribute
                 for key, attribute in step.attributes.items()
             }
             return definition(

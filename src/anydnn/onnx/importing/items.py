@@ -49,6 +49,8 @@ class Subgraph:
     run: Callable[..., list[Item]]
     budget: Budget
     stream: Stream
+    appends_to: Callable[[int, int], bool]
+    """Whether an output is an input with one more element at its end, and nothing else reads it."""
 
     def __call__(self, *inputs: Item) -> list[Item]:
         self.budget.add_expansion()

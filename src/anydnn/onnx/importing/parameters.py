@@ -44,12 +44,13 @@ def read_signed(value: Value) -> Sizes:
     return [above - below for above, below in zip(read[:count], read[count:], strict=True)]
 
 
-def as_scales(value: Value) -> Scales:
+def as_scales(value: Value, may_be_negative: bool = False) -> Scales:
     limits.check(value.size, limits.LIST_LENGTH, "the length of a parameter")
     bits = folding.float_bits(value, Trace.current().weight_readers)
     if bits is None:
-        read = Trace.current().read_sizes(Bitcast(float32, int32)(cast(value, float32)))
-        bits = [calculated("from_bits", float32, x) for x in read]
+        read = read_signed if may_be_negative else Trace.current().read_sizes
+        words = read(Bitcast(float32, int32)(cast(value, float32)))
+        bits = [calculated("from_bits", float32, x) for x in words]
     return [x if isinstance(x, SymbolicSize) else floats.number_of(x) for x in bits]
 
 

@@ -110,6 +110,21 @@ class Ragged:
             tuple(common),
         )
 
+    def after(self, first: list[Value] | Ragged) -> list[Value] | Ragged:
+        """`first`'s elements, and then its own."""
+        if isinstance(first, list):
+            if all(x.ndim == len(self.common) for x in first):
+                return self.replaced(0, 0, first) if first else self
+            return [*first, *self.elements()]
+        if len(first.common) != len(self.common):
+            return [*first.elements(), *self.elements()]
+        pairs = zip(first.common, self.common, strict=True)
+        return Ragged(
+            ops.concatenate([first.joined, self.joined]),
+            ops.concatenate([first.shapes, self.shapes]),
+            tuple(a if a is not None and b is not None and a == b else None for a, b in pairs),
+        )
+
     def concatenated(self, axis: int) -> Value | None:
         """None unless the other axes are known to agree, and to have elements."""
         if any(size is None or size == 0 for size in with_axis(self.common, axis)):

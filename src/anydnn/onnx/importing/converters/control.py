@@ -7,6 +7,7 @@ step, or if its body needs a number on the host; then the host decides, and a lo
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from anydnn import ops
@@ -150,6 +151,34 @@ def _loop_on_device(
     return _counted_loop(body, taken, going, initial, may_ignore=True)
 
 
+def _loop_with_sequences(
+    body: Subgraph, trips: Size | None, condition: Value, initial: Sequence[Any], outputs: int
+) -> tuple[Item, ...] | None:
+    """On the device, if the body passes each sequence on as it is, or only appends to it. What it
+    appends is then one more output of each step."""
+    tensors = [n for n, x in enumerate(initial) if isinstance(x, Value)]
+    sequences = [n for n, x in enumerate(initial) if isinstance(x, list | Ragged)]
+    grown = [n for n in sequences if body.appends_to(2 + n, 1 + n)]
+    kept = [n for n in range(len(initial)) if n not in (*tensors, *grown)]
+
+    def on_tensors(number: Value, going: Value, *carried: Value) -> list[Item]:
+        given = dict(enumerate(initial)) | dict(zip(tensors, carried, strict=True))
+        made: list[Any] = body.run(number, going, *(given | {n: [] for n in grown}).values())
+        again, *results = made
+        if any(results[n] is not initial[n] for n in kept):
+            raise _NeedsHostError
+        added = [results[n][0] for n in grown]
+        return [again, *(results[n] for n in tensors), *added, *results[len(initial) :]]
+
+    starts, count = [initial[n] for n in tensors], outputs - len(kept)
+    done = _loop_on_device(replace(body, run=on_tensors), trips, condition, starts, count)
+    if not done:
+        return None
+    finals = dict(enumerate(initial)) | dict(zip([*tensors, *grown], done, strict=False))
+    finals |= {n: Ragged.of_rows(finals[n]).after(initial[n]) for n in grown}
+    return *finals.values(), *done[len(tensors) + len(grown) :]
+
+
 def _loop_written_out(
     body: Callable[..., list[Item]],
     trips: Size | None,
@@ -185,10 +214,12 @@ def loop(
     condition = constant(True) if condition is None else condition
     if not _is_true(condition):
         trips = 0
-    may_stay = trips != 0 and all(isinstance(item, Value) for item in initial)
-    if may_stay and (on_device := _loop_on_device(body, trips, condition, initial, outputs)):
-        return on_device
-    return _loop_written_out(body, trips, condition, initial, outputs)
+    on_device: tuple[Item, ...] | None = None
+    if trips != 0 and all(isinstance(item, Value) for item in initial):
+        on_device = _loop_on_device(body, trips, condition, initial, outputs)
+    elif trips != 0 and not isinstance(trips, int):  # Written out, each count would be a program.
+        on_device = _loop_with_sequences(body, trips, condition, initial, outputs)
+    return on_device or _loop_written_out(body, trips, condition, initial, outputs)
 
 
 def _scan(

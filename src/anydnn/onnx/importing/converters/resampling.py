@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from functools import reduce
-from typing import Any
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
 
 from anydnn import ops
 from anydnn.errors import ModelError, ShapeError
@@ -16,7 +16,7 @@ from anydnn.graph.compute import widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.converters.spatial import conv_geometry
-from anydnn.onnx.importing.parameters import Ints, Scales, Sizes, as_scales, as_sizes, on_host
+from anydnn.onnx.importing.parameters import Ints, Scales, Sizes, as_scales, as_sizes
 from anydnn.onnx.importing.symbolic_numbers import calculated
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops import spatial
@@ -56,9 +56,29 @@ def _sources(transformation: str, old: Size, new: Size, scale: Ratio) -> Sources
     raise ModelError(f"the coordinate_transformation_mode {transformation!r} is unknown")
 
 
-def _cropping_sources(old: Size, new: Size, start: float, end: float) -> Sources:
-    unit = math.lcm(floats.intended(start).denominator, floats.intended(end).denominator)
-    low, high = (int(floats.intended(side) * unit) * (old - 1) for side in (start, end))
+class _Span(NamedTuple):
+    """A part of an axis. Its ends are counted in so many parts of the whole."""
+
+    start: Size = 0
+    end: Size = 1
+    unit: Size = 1
+
+
+def _spans(roi: Value, count: int) -> Iterator[_Span]:
+    bits = list(map(_bits, as_scales(roi, may_be_negative=True)))
+    if len(bits) != 2 * count:
+        raise ModelError(f"the roi must have {2 * count} numbers, got {len(bits)}")
+    for ends in zip(bits[:count], bits[count:], strict=True):
+        unit = unguarded(partial(floats.applied, "common_denominator", "float32"), *ends)
+        if unit < 1:
+            shown = [floats.number_of(present(end)) for end in ends]
+            raise ShapeError(f"the roi's bounds {shown} must lie within 2^32 of zero")
+        start, end = (unguarded(partial(floats.applied, "parts", "float32"), x, unit) for x in ends)
+        yield _Span(start, end, unguarded(index.maximum, unit, 1))
+
+
+def _cropping_sources(old: Size, new: Size, span: _Span) -> Sources:
+    low, high, unit = span.start * (old - 1), span.end * (old - 1), span.unit
     if new > 1:
         return Sources(new, high - low, low * (new - 1), unit * (new - 1))
     return Sources(new, 0, low + high, 2 * unit)
@@ -140,9 +160,7 @@ def resize(
         transformation = "asymmetric"
     chosen = normalize_axes(axes or None, x.ndim)
     is_crop = transformation == "tf_crop_and_resize"
-    region = (
-        on_host(roi).reshape(2, len(chosen)).T.tolist() if is_crop and roi is not None else None
-    )
+    spans = list(_spans(roi, len(chosen))) if is_crop and roi is not None else []
     olds = [x.shape[axis] for axis in chosen]
     scales = _with_ones_fixed(scales or [], chosen, x.ndim)
     targets = _targets(olds, scales, sizes or [], keep_aspect_ratio_policy)
@@ -153,16 +171,17 @@ def resize(
     is_copied = count(map(one_if_equal, news, olds)) if may_change and not is_crop else 0
     y, is_inside = x if mode == "nearest" else widen(x), ops.full((), True)
     for number, (axis, old, (new, (p, q))) in enumerate(zip(chosen, olds, targets, strict=True)):
-        start, end = region[number] if region else (0, 1)
+        span = spans[number] if spans else _Span()
         # A filter would read an unchanged axis's neighbours, even other samples, at weight zero.
-        is_whole = (start, end) == (0, 1)
+        may_matter = not isinstance(span.unit, SymbolicSize) or may_change or p == q
+        is_whole = may_matter and span.start == 0 and span.end == span.unit
         if is_whole and (same(p, q) if mode == "nearest" or may_change else p == q):
             continue
         is_kept = unguarded(index.maximum, is_copied, one_if_equal(p, q)) * (
             may_change and is_whole
         )
         if is_crop:
-            sources = _cropping_sources(old, new, start, end)
+            sources = _cropping_sources(old, new, span)
             places = along(sources.numerators(), axis, x.ndim)
             is_inside &= (places >= 0) & (places <= (old - 1) * sources.divisor)
         else:
