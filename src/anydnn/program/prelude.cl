@@ -6,8 +6,19 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
-#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 #define ALIGNED(bytes) __attribute__((aligned(bytes)))
+
+// Intel's CPU runtime spends up to half of a build on a second copy of the kernel that runs many
+// threads in one vector, even for groups of one thread. A hint of 1 forbids that. Larger groups
+// get an unknown attribute, which is ignored: a hint of 0, for "any", fails some of their builds.
+#ifdef cl_intel_vec_len_hint
+#pragma OPENCL EXTENSION cl_intel_vec_len_hint : enable
+#define hint_for_1 intel_vec_len_hint(1)
+#define HINT(threads) __attribute__((JOIN(hint_for_, threads)))
+#else
+#define HINT(threads)
+#endif
+#define KERNEL(threads) __kernel HINT(threads) __attribute__((reqd_work_group_size(threads, 1, 1))) void
 
 // A name that no other kernel in the translation unit has.
 #define OWN(name) JOIN(ENTRY, _##name)
