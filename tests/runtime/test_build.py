@@ -1,6 +1,7 @@
 """Building kernels, and the caches that spare it."""
 
 import re
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,9 @@ import pytest
 
 from anydnn.errors import DeviceError, OutOfMemoryError
 from anydnn.kernels.nvidia import HOPPER_MARK
-from anydnn.program import Source
+from anydnn.program import Source, translation_unit
 from anydnn.runtime import build, mappings, to_device
-from anydnn.runtime.binary import retarget_to_sm90a
+from anydnn.runtime.binary import Module, retarget_to_sm90a
 
 
 def storing(value):
@@ -105,11 +106,11 @@ def test_a_failed_build_names_the_kernel_and_saves_its_source(each_device):
 def test_workers_share_the_compiling(device, monkeypatch, worker_starts):
     binaries = []
 
-    def recorded(*arguments, compile_in_worker=build.compile_in_worker):
-        binaries.extend(compile_in_worker(*arguments))
+    def recorded(*arguments, compile=build.Worker.compile):
+        binaries.extend(compile(*arguments))
         return binaries
 
-    monkeypatch.setattr(build, "compile_in_worker", recorded)
+    monkeypatch.setattr(build.Worker, "compile", recorded)
     monkeypatch.setattr(build, "WORKER_START", 1)
     monkeypatch.setattr(build.Builder, "_max_processes", lambda self: 2)
     if not worker_starts:
@@ -122,12 +123,46 @@ def test_workers_share_the_compiling(device, monkeypatch, worker_starts):
     assert [stored_by(device, storing(value)) for value in values] == values
 
 
-@pytest.mark.parametrize(("kernels", "processes"), [(1, 1), (10, 1), (14, 2), (60, 8)])
-def test_workers_start_only_when_there_is_enough_to_do(kernels, processes):
+@pytest.mark.parametrize("kernels", [0, 4])
+def test_an_early_worker_takes_a_share_or_is_dismissed(device, monkeypatch, kernels):
+    builder, own = device._session.builder, []
+    compile = builder._compile
+    monkeypatch.setattr(builder, "_compile", lambda batch: own.extend(batch) or compile(batch))
+    monkeypatch.setattr(builder, "_max_processes", lambda: 2)
+    values = [200 + i for i in range(kernels)]
+    with device.expecting_builds():
+        (worker,) = builder._waiting
+        device.build(map(storing, values))
+    assert worker._process.wait(30) == (0 if kernels else -signal.SIGKILL)
+    assert (len(own), builder._waiting) == (kernels // 2, [])
+    assert [stored_by(device, storing(value)) for value in values] == values
+
+
+@pytest.mark.parametrize(
+    ("kernels", "has_worker", "processes"),
+    [
+        *((1, False, 1), (10, False, 1), (14, False, 2), (60, False, 8)),
+        *((2, True, 1), (3, True, 2), (14, True, 2), (60, True, 8)),
+    ],
+)
+def test_workers_start_only_when_there_is_enough_to_do(kernels, has_worker, processes):
     sources = [storing(value) for value in range(kernels)]
-    shares = build.share_out(sources, 8)
-    assert len(shares) == processes
+    shares = build.share_out(sources, 8, has_worker)
+    assert len(shares) == processes and all(shares)
     assert sorted(s.text for share in shares for s in share) == sorted(s.text for s in sources)
+
+
+def test_no_copy_across_threads_is_built_for_a_group_of_one(each_device):
+    if "Intel" not in each_device.driver or each_device.kind != "cpu":
+        pytest.skip("only Intel's CPU runtime builds one")
+    text = """KERNEL(1) ENTRY(__global float16 *x, int run) {
+      for (int i = 0; i < run; i++) x[(get_group_id(0) + get_local_id(0)) * run + i] *= x[i] + 1;
+    }"""
+    hinted = translation_unit([Source("scale", text)])
+    where = each_device._session.builder._where
+    units = hinted, hinted.replace("#ifdef cl_intel_vec_len_hint", "#if 0")
+    own, plain = (len(Module.from_source(*where, unit).binary()) for unit in units)
+    assert own < 0.8 * plain
 
 
 def test_retargeting_uncovers_hopper_instructions():

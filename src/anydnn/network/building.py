@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 SMALLEST_GROUP = 16
 """Every portable template has a form for groups of this size."""
+_MANY_NODES = 200
+"""Planning so many takes about as long as a build worker does to start."""
 
 _log = logging.getLogger("anydnn")
 
@@ -56,6 +59,10 @@ class Building:
         self.tuned: list[dict[str, Any]] = []
 
     def executable(self, graph: Graph, results: Results) -> Executable:
+        with self._device.expecting_builds() if len(graph.nodes()) > _MANY_NODES else nullcontext():
+            return self._executable(graph, results)
+
+    def _executable(self, graph: Graph, results: Results) -> Executable:
         from anydnn.network.self_check import check_first_uses
 
         try:

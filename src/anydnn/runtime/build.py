@@ -9,8 +9,8 @@ import re
 import tempfile
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,7 +24,7 @@ from anydnn.runtime.launch import Launch
 from anydnn.runtime.locks import holding
 from anydnn.runtime.mappings import check_room_for
 from anydnn.runtime.waiting import Background
-from anydnn.runtime.workers import compile_in_worker
+from anydnn.runtime.workers import Worker
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -55,6 +55,19 @@ class Builder:
         self._disk = DiskCache("kernels", f"{listing.identity}|{OPTIONS}")
         self._built: OrderedDict[str, tuple[Module, str]] = OrderedDict()
         self._lock = threading.RLock()
+        self._waiting: list[Worker] = []
+        """One that an exception leaves here serves the next build."""
+
+    @contextmanager
+    def expecting_many(self) -> Iterator[None]:
+        """A worker starts now, on a core that planning leaves idle, for a build inside."""
+        if self._max_processes() > 1 and not self._waiting:
+            self._waiting.append(Worker(self._listing.identity))
+        try:
+            yield
+        finally:
+            with suppress(IndexError):
+                Background(self._waiting.pop().dismiss)
 
     def build(self, sources: Iterable[Source]) -> int:
         return holding(self._lock, self._build, sources)
@@ -70,8 +83,7 @@ class Builder:
         distinct = {source.digest: source for source in sources}
         if self._listing.is_pocl and (new := sum(x not in self._built for x in distinct)):
             check_room_for(new)
-        loaded: dict[str, Module | None] = {}
-        missing = [source for source in distinct.values() if not self._find(source, loaded)]
+        missing = self._not_saved(distinct.values())
         for source in missing:
             if isinstance(source, UserSource):
                 self._compile_users(source)
@@ -84,18 +96,28 @@ class Builder:
         self._build([source])  # It may have been evicted.
         return Launch(*self._built[source.digest])
 
-    def _find(self, source: Source, loaded: dict[str, Module | None]) -> bool:
-        if source.digest in self._built:
-            self._built.move_to_end(source.digest)
-            return True
-        if not (pointer := self._disk.get(source.digest)):
-            return False
-        batch_key, entry = pointer.decode().split()
-        if batch_key not in loaded:
-            loaded[batch_key] = self._load(self._disk.get(batch_key))
-        if module := loaded[batch_key]:
-            self._remember(source, module, entry)
-        return module is not None
+    def _not_saved(self, sources: Iterable[Source]) -> list[Source]:
+        """Loads the others."""
+        loaded: dict[str, Module | None] = {}
+        missing, first_kernels = [], []
+        for source in sources:
+            if source.digest in self._built:
+                self._built.move_to_end(source.digest)
+                continue
+            if pointer := self._disk.get(source.digest):
+                batch_key, entry = pointer.decode().split()
+                if batch_key not in loaded:
+                    module = loaded[batch_key] = self._load(self._disk.get(batch_key))
+                    # This driver reads a binary again for its first kernel, but not under its lock.
+                    if module and self._listing.tier == Tier.INTEL_CPU_DRIVER:
+                        first_kernels.append(Background(Launch, module, entry))
+                if module := loaded[batch_key]:
+                    self._remember(source, module, entry)
+                    continue
+            missing.append(source)
+        for kernel in first_kernels:
+            kernel.result()
+        return missing
 
     def _load(self, saved: bytes | None) -> Module | None:
         if not saved:
@@ -128,11 +150,11 @@ class Builder:
 
     def _compile_all(self, sources: list[Source], advance: Callable[[int], None]) -> None:
         """Drivers compile one program at a time in a process, so more cores need more processes."""
-        own, *others = map(_batches, share_out(sources, self._max_processes()))
+        shares = share_out(sources, self._max_processes(), has_worker=bool(self._waiting))
+        own, *others = map(_batches, shares)
         _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
-        identity = self._listing.identity
         workers = [
-            Background(compile_in_worker, identity, list(map(translation_unit, batches)))
+            Background(self._worker().compile, list(map(translation_unit, batches)))
             for batches in others
         ]
         for batch in own:
@@ -145,6 +167,11 @@ class Builder:
                 else:
                     self._compile(batch)
                 advance(len(batch))
+
+    def _worker(self) -> Worker:
+        with suppress(IndexError):
+            return self._waiting.pop()
+        return Worker(self._listing.identity)
 
     def _max_processes(self) -> int:
         # PoCL does most of its compiling at a kernel's first launch, where no worker can help.
@@ -185,13 +212,15 @@ class Builder:
             self._built.popitem(last=False)
 
 
-def share_out(sources: list[Source], max_processes: int) -> list[list[Source]]:
-    """A share for this process, which has a head start, then one for each worker worth starting."""
-    head, rest = sources[:WORKER_START], sources[WORKER_START:]
-    processes = max(1, min(max_processes, 2 * len(rest) // WORKER_START))
-    rest.sort(key=lambda source: (source.template, len(source.text)))  # Deals alike costs evenly.
-    own, *others = (rest[start::processes] for start in range(processes))
-    return [head + own, *others]
+def share_out(sources: list[Source], max_processes: int, has_worker: bool) -> list[list[Source]]:
+    """Shares for this process and any worker that has started, which are ahead, and then one for
+    each further worker that is worth starting."""
+    ahead = 2 if has_worker and len(sources) > 2 else 1
+    head = ahead * WORKER_START
+    processes = max(ahead, min(max_processes, 2 * (len(sources) - head) // WORKER_START))
+    ordered = sorted(sources, key=lambda x: (x.template, len(x.text)))  # Deals alike costs evenly.
+    shares = [ordered[start:head:ahead] if start < ahead else [] for start in range(processes)]
+    return [share + ordered[head + start :: processes] for start, share in enumerate(shares)]
 
 
 def _batches(sources: list[Source]) -> list[Batch]:

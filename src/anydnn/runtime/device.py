@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -177,6 +178,10 @@ class Device(ABC):
     @abstractmethod
     def flush(self) -> None:
         """Makes sure that the work asked for starts, without waiting for it."""
+
+    def expecting_builds(self) -> AbstractContextManager[None]:
+        """Around planning that will probably end in a build of many kernels."""
+        return nullcontext()
 
     @abstractmethod
     def build(self, sources: Iterable[Source]) -> int:

@@ -6,6 +6,7 @@ import atexit
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from ctypes import c_size_t, c_void_p
 from dataclasses import replace
 from functools import cached_property, partial
@@ -179,6 +180,9 @@ class OpenCLDevice(Device):
     def flush(self) -> None:
         status = holding(self._turn, self._api.clFlush, self._session.queue_handle)
         api.check(status, "submitting work")
+
+    def expecting_builds(self) -> AbstractContextManager[None]:
+        return self._session.builder.expecting_many()
 
     def build(self, sources: Iterable[Source]) -> int:
         return interruptibly(self._session.builder.build, list(sources))

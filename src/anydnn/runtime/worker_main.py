@@ -1,4 +1,4 @@
-"""The other end of `workers.compile_in_worker`."""
+"""The other end of a `workers.Worker`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from anydnn.runtime.drivers import listings
 
 
 def main() -> None:
-    request = json.load(sys.stdin)
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Drivers print.
-    device = next(item.device for item in listings() if item.identity == request["identity"])
+    listing = next(item for item in listings() if item.identity == sys.argv[1])
 
     import pyopencl as cl  # Only now: `listings` prepares its loader.
 
-    context = cl.Context([device])
-    binaries = [Module.from_source(context, device, unit).binary() for unit in request["units"]]
-    for binary in binaries:
+    context = cl.Context([device := listing.device])
+    # A driver's first build loads its compiler, which is best done before the request comes.
+    Module.from_source(context, device, "__kernel void first(void) {}")
+    units = json.loads(sys.stdin.readline())
+    binaries = [Module.from_source(context, device, unit).binary() for unit in units]
+    for binary in () if listing.is_cpu else binaries:
         # NVIDIA assembles PTX as it loads it, and caches the result where the parent will find it.
         Module.from_binary(context, device, binary)
     with replies:
