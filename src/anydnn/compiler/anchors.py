@@ -143,7 +143,7 @@ class GemmGroup(Group):
         self.unreadable.add(value)
         del self.aligned[value]
 
-    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+    def problem(self, stores: Mapping[Value, Store]) -> problems.GemmProblem:
         batch, m, n = self.axes
         elements, sums = self._apart(stores)
         product = batch, m, n, self.k, self.a, self.b, self.total

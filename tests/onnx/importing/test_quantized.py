@@ -16,6 +16,7 @@ from tests.support.onnx_helpers import (
     parse,
     relative_error,
 )
+from tests.support.packed_products import Quantised
 
 ROWS, COLUMNS = 256, 192
 
@@ -94,3 +95,53 @@ def test_weights_stay_packed(case, device):
     # Tensor cores that split this product's depth also have counters, whatever its size.
     is_split = case == "MatMulInteger" and bool(device.target.matrix_instructions)
     assert model.stats.current_bytes - 4 * COUNTERS * is_split <= ROWS * COLUMNS * (bits + 1) // 8
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "bits", "block", "zeros", "is_reordered"),
+    [
+        (300, 50, 4, 256, "float", False),
+        (96, 33, 8, 32, "packed", False),
+        (64, 32, 4, 16, None, True),
+    ],
+)
+def test_n_bits_with_a_bias_and_ragged_sizes(k, n, bits, block, zeros, is_reordered, device):
+    w = Quantised(k, n, bits, block, zeros)
+    groups = (np.arange(k, dtype=np.int32) * 5 % k // block) if is_reordered else None
+    inputs = noise(2, k), w.codes, w.scales.ravel(), w.zero_points, groups, noise(n)
+    constant = [place for place, x in enumerate(inputs) if place and x is not None]
+    proto, feed = microsoft("MatMulNBits", *inputs, constant=constant, **w.attributes)
+    model = anydnn.load(proto, device=device)
+    assert relative_error(model(**feed), by_onnxruntime(proto, feed)[0]) < 1e-5
+    assert model.stats.kernels == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "attributes"),
+    [
+        (ml_dtypes.int4, (4, 70), "axis = 0, block_size = 32"),
+        (ml_dtypes.uint4, (101, 3), "axis = 1, block_size = 24"),
+        (np.int8, (70,), "axis = 1"),
+        (np.uint8, (), "axis = 1"),
+    ],
+)
+def test_dequantized_weights_with_zero_points(dtype, shape, attributes, device):
+    graph = f"""g (float[] x) => (float[] y) {{
+        w = DequantizeLinear <{attributes}> (q, scale, zero) y = MatMul(x, w) }}"""
+    q, zero = (codes(*sizes, dtype=np.int8).astype(dtype) for sizes in ((101, 70), shape))
+    proto, feed = parse(graph, opset=23, q=q, scale=noise(*shape), zero=zero), {"x": noise(1, 101)}
+    got = anydnn.load(proto, device=device)(**feed)
+    assert relative_error(got, by_onnx_reference(proto, feed)[0]) < 1e-5
+
+
+def test_a_tied_embedding_shares_the_products_words_and_scales(device):
+    w = Quantised(64, 200, zeros="packed")
+    graph = """g (int64[1, n] ids) => (float[] y) {
+        table = Reshape(codes, shape)
+        x = com.microsoft.GatherBlockQuantized <block_size = 32> (table, ids, scales, zeros)
+        y = com.microsoft.MatMulNBits <K = 64, N = 200, block_size = 32> (x, codes, scales, zeros) }"""
+    proto = parse(graph, codes=w.codes, scales=w.scales, zeros=w.zero_points, shape=ints(200, 32))
+    model = anydnn.load(proto, device=device)
+    for ids in (ints([199]), np.arange(0, 200, 9)[None]):
+        assert relative_error(model(ids=ids), w.numbers.T[ids] @ w.numbers) < 1e-6
+    assert len(model.store.copies) == 3

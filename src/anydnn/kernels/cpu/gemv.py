@@ -112,5 +112,6 @@ class CpuGemv(FewRows):
     def _columns(self, problem: GemmProblem, shares: int, panel: int, site: Site) -> int:
         """Each core gets a few groups, so that a late one costs little, and more of a long job."""
         n, k = site.present(problem.n.extent), site.present(problem.k.extent)
-        groups = math.ceil(shares * site.target.compute_units / site.present(problem.batch.extent))
+        batch = max(site.present(problem.batch.extent), 1)
+        groups = math.ceil(shares * site.target.compute_units / batch)
         return _even_share(n, min(math.ceil(n / groups) + panel - 1, _MOST_GROUP_TERMS // k), panel)
