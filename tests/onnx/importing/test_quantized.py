@@ -139,7 +139,8 @@ def test_a_tied_embedding_shares_the_products_words_and_scales(device):
     graph = """g (int64[1, n] ids) => (float[] y) {
         table = Reshape(codes, shape)
         x = com.microsoft.GatherBlockQuantized <block_size = 32> (table, ids, scales, zeros)
-        y = com.microsoft.MatMulNBits <K = 64, N = 200, block_size = 32> (x, codes, scales, zeros) }"""
+        y = com.microsoft.MatMulNBits <K = 64, N = 200, block_size = 32> (x, codes, scales, zeros)
+    }"""
     proto = parse(graph, codes=w.codes, scales=w.scales, zeros=w.zero_points, shape=ints(200, 32))
     model = anydnn.load(proto, device=device)
     for ids in (ints([199]), np.arange(0, 200, 9)[None]):
