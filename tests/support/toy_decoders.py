@@ -8,7 +8,8 @@ import onnx.parser
 from onnx import numpy_helper
 
 VOCABULARY, WIDTH, CONTEXT, END = 260, 8, 96, 1
-FORMS = "grouped", "masked", "unplaced", "unmasked", "merged", "single", "uncached", "fixed"
+FORMS = "grouped", "grouped, biased", "grouped, counting"
+FORMS += "square", "masked", "unplaced", "unmasked", "merged", "single", "uncached", "fixed"
 TEMPLATE = (
     "{% for m in messages %}{{ bos_token }}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ bos_token }}assistant:{% endif %}"
@@ -75,6 +76,19 @@ def toy_decoder(form):
     match form:
         case "grouped":
             lines = _PROJECTED + _GROUPED
+        case "grouped, biased":
+            bias = """mask4 = Unsqueeze(attention_mask, middle)  hidden = Equal(mask4, zero)
+                flags = Cast<to=1>(hidden)  bias = Mul(flags, lowest)"""
+            lines = bias + _PROJECTED + _GROUPED.replace("total32)", 'total32, "", "", "", bias)')
+        case "grouped, counting":  # It finds the positions from the mask.
+            inputs.remove(_POSITIONS)
+            counting = """
+                sums = CumSum(attention_mask, one)  all_places = Sub(sums, one)
+                new_places = Range(start, end, one)
+                position_ids = Gather<axis=1>(all_places, new_places)"""
+            lines = _COUNTED.rpartition("\n")[0] + counting + _PROJECTED + _GROUPED
+        case "square":  # Its causal mask is over the new tokens alone, and broadcasts for one.
+            lines = lines.replace("LessOrEqual(slots,", "LessOrEqual(own,")
         case "unplaced":
             inputs, lines = [_IDS, _MASK, _PAST], _COUNTED + lines
         case "unmasked":

@@ -59,6 +59,18 @@ def test_two_programs_serve_any_prompt_and_a_token_uploads_nothing(device, monke
     assert generator.model.stats.compilations == 2
 
 
+def test_a_ragged_batchs_cache_grows_in_place(device, monkeypatch):
+    places, step = set(), caching.Stepper.step
+
+    def noted(*arguments):
+        places.add((past := step(*arguments)).arrays["past_key"].place.room)
+        return past
+
+    monkeypatch.setattr(caching.Stepper, "step", noted)
+    list(anydnn.Generator(toy_decoder("grouped"), device=device).tokens(PROMPTS, max_tokens=30))
+    assert len(places) == 1
+
+
 @pytest.mark.parametrize("form", ["grouped", "merged", "uncached"])
 def test_logits_are_computed_for_the_last_token_alone(form):
     generator = anydnn.Generator(toy_decoder(form), device="reference", debug=True)
@@ -71,9 +83,11 @@ def test_logits_are_computed_for_the_last_token_alone(form):
     ("form", "expected"),
     [
         ("masked", [(3, 5), (3, 5), (3, 5), (3, 4)]),
-        ("grouped", [(3, 5), (3, 5), (3, 5), (3, 3), (3, 1)]),
+        ("grouped", [(3, 5), (3, 5), (3, 5), (3, 4)]),
         ("merged", [(3, 19)]),
+        ("square", [(3, 19)]),
         ("unplaced", [(3, 1)] * 19),
+        ("grouped, counting", [(3, 1)] * 19),
     ],
 )
 def test_a_batch_is_read_in_the_chunks_that_its_graph_allows(form, expected, steps):
@@ -81,7 +95,7 @@ def test_a_batch_is_read_in_the_chunks_that_its_graph_allows(form, expected, ste
     assert steps == expected
 
 
-@pytest.mark.parametrize("form", ["grouped", "merged"])
+@pytest.mark.parametrize("form", ["grouped", "merged", "square"])
 def test_a_prompt_that_starts_as_the_last_did_reuses_its_cache(form, steps):
     generator, first = anydnn.Generator(toy_decoder(form), device="reference"), PROMPTS[0]
     answered = [*first, *generator.tokens(first, max_tokens=3)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anydnn.errors import DeviceError, Error, OutOfMemoryError
+from anydnn.errors import InputError, ModelError
 from anydnn.network.runner import Runner
 from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor.dtype import Array
@@ -38,6 +38,9 @@ class Stepper:
         self._axes = {x.port.name: x.axis for x in decoder.caches if x.axis is not None}
         self._chunk = CHUNKS.get(runner.device.kind, CHUNKS["cpu"])
         self._variants: dict[tuple[bool, ...], Stepping] = {}
+        self.takes_chunks = decoder.takes_prompts and BRANCH not in decoder.inputs
+        """Whether several tokens may follow others. A merged export's branch for a cache was traced
+        for one token, and may lack the causal mask."""
 
     def upload(self, array: Array) -> DeviceArray:
         return to_device(array, self._runner.device)
@@ -49,10 +52,7 @@ class Stepper:
     def step(self, past: Past, tokens: DeviceArray, gaps: DeviceArray | None) -> Past:
         """It does not wait."""
         batch, width = tokens.shape
-        is_first = not past.length and BRANCH in self._decoder.inputs
-        is_single = width == 1 and self._decoder.has_cache and not is_first
-        form = batch > 1, is_single or not self._decoder.takes_prompts, gaps is not None, is_first
-        variant = self._variants.get(form) or self._planned(form)
+        variant = self._variant(past, batch, width, gaps)
         if past.length + width > past.room:
             past = self._with_room(past, past.length + width)
         given = {NEW: tokens} if gaps is None else {NEW: tokens, GAPS: gaps}
@@ -65,10 +65,11 @@ class Stepper:
         decoder, (batch, count) = self._decoder, tokens.shape
         if (end := past.length + count) > past.room:
             past = self._with_room(past, end)
+        self._variant(past, batch, count, gaps)  # It learns whether chunks are possible.
         while left := end - past.length:
             if not decoder.has_cache:
                 width = left
-            elif not decoder.takes_chunks:
+            elif not self.takes_chunks:
                 width = left if decoder.takes_prompts and not past.length else 1
             else:
                 width = max(self._chunk // batch, _NARROWEST_CHUNK)
@@ -90,21 +91,34 @@ class Stepper:
             past.arrays[name] = past.arrays[name].with_room(room, axis)
         return replace(past, room=room)
 
-    def _planned(self, form: tuple[bool, ...]) -> Stepping:
-        """At usual sizes, so that the first prompt to come has no say in the kernels."""
-        decoder, variant = self._decoder, Stepping(self._decoder, *form)
-        room = (decoder.turn or decoder.context or 2 * _USUAL_PAST) // 2
-        batch, past = _USUAL_BATCH if variant.is_batch else 1, min(room, _USUAL_PAST)
-        width = 1 if variant.is_single else min(room, self._chunk // batch)
+    def _variant(self, past: Past, batch: int, width: int, gaps: DeviceArray | None) -> Stepping:
+        decoder = self._decoder
+        is_first = not past.length and BRANCH in decoder.inputs
+        is_single = not decoder.takes_prompts or (width == 1 and decoder.has_cache and not is_first)
+        if not (
+            variant := self._variants.get(form := (batch > 1, is_single, bool(gaps), is_first))
+        ):
+            variant = Stepping(decoder, *form)
+            # Some graphs' masks fit several tokens, or a cache, but not both.
+            if not self._plan(variant, not is_first) and not is_single:
+                self.takes_chunks = False
+                self._plan(variant, has_past=False)
+            self._variants[form] = variant
+        return variant
+
+    def _plan(self, variant: Stepping, has_past: bool) -> bool:
+        """At usual sizes, so that the first prompt to come has no say in the kernels.
+
+        False if the graph refuses them. If it refuses all others too, the real step will say why.
+        """
+        decoder, batch = self._decoder, _USUAL_BATCH if variant.is_batch else 1
+        most = (decoder.turn or decoder.context or 2 * _USUAL_PAST) // 2
+        width = 1 if variant.is_single else min(most, self._chunk // batch)
         shapes = {NEW: [batch, width], **({GAPS: [batch, 1]} if variant.is_padded else {})}
-        shapes |= {
-            x.port.name: x.shape(batch, 0 if variant.is_first else past) for x in decoder.caches
-        }
+        past = min(most, _USUAL_PAST) * has_past
+        shapes |= {cache.port.name: cache.shape(batch, past) for cache in decoder.caches}
         try:
             self._runner.plan(shapes, variant)
-        except (DeviceError, OutOfMemoryError):
-            raise
-        except Error:  # The graph may refuse these sizes alone. If not, the real step says why.
-            pass
-        self._variants[form] = variant
-        return variant
+        except (InputError, ModelError):
+            return False
+        return True

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Literal
 
@@ -14,20 +15,26 @@ from onnx import ModelProto
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.graph.topology import Port
 from anydnn.onnx import Model
+from anydnn.onnx.reading.parsing import Step
 from anydnn.text.configs import Configs
-from anydnn.text.flow import Flow, operand
+from anydnn.text.flow import SHAPES, Flow, operand
 
 BATCH, PAST = "batch", "past"
 TOKENS, MASK, POSITIONS = "input_ids", "attention_mask", "position_ids"
 BRANCH, HISTORY = "use_cache_branch", "(earlier tokens)"
+GROUPED = "GroupQueryAttention"
 LOGITS_TO_KEEP = "num_logits_to_keep", "logits_to_keep"
 
 _DERIVED = MASK, POSITIONS, BRANCH, "cache_position", "token_type_ids", *LOGITS_TO_KEEP
 _TENSE = re.compile("^(past|present)(_key_values)?")
-_GROUPED = "GroupQueryAttention"
-_LAST_PLACES = 5
 _SMALLEST_VOCABULARY = 256
-_ANGLES = {_GROUPED: 7, "RotaryEmbedding": 2}
+
+
+class GroupedOperand(IntEnum):
+    COSINES, POSITIONS, BIAS, WIDTHS = 7, 9, 10, 16
+
+
+_ANGLES = {GROUPED: GroupedOperand.COSINES, "RotaryEmbedding": 2}
 
 
 @dataclass(frozen=True)
@@ -91,12 +98,6 @@ class Decoder:
         """Whether a step may have several tokens."""
         return not (self.has_cache and self.fixed_width)
 
-    @property
-    def takes_chunks(self) -> bool:
-        """Whether it may after others. A merged export's second branch was traced for one token,
-        and may lack the causal mask."""
-        return self.takes_prompts and BRANCH not in self.inputs
-
     def _token_input(self) -> Port:
         others = [port for name, port in self.inputs.items() if name not in _DERIVED]
         tokens = self.inputs.get(TOKENS) or next(iter(others), None)
@@ -142,14 +143,14 @@ class Decoder:
 
     def _window(self, port: Port) -> int | None:
         """The length of a cache that forgets."""
-        for step in self.flow.of_kind(_GROUPED):
+        for step in self.flow.of_kind(GROUPED):
             if port.name in step.inputs and step.attributes.get("sliding_window_cache"):
                 return int(step.attributes["local_window_size"])
         return None
 
     def _head_size(self, port: Port) -> int:
         """The cache's own declaration leaves it free, but that of attention's result does not."""
-        attending = self.flow.of_kind(_GROUPED, "MultiHeadAttention")
+        attending = self.flow.of_kind(GROUPED, "MultiHeadAttention")
         for step in [x for x in attending if port.name in x.inputs] or attending:
             if (width := self._widths.get(step.outputs[0])) and step.attributes.get("num_heads"):
                 return int(width // step.attributes["num_heads"])
@@ -168,19 +169,33 @@ class Decoder:
             )
         return int(size)
 
-    def _padding(self) -> Literal["left", "right"] | None:
-        """The side on which shorter prompts may be padded, if any."""
-        if MASK not in self.inputs or not self.can_rewind or not self.takes_prompts:
+    def _padding(self) -> Literal["mask", "bias"] | None:
+        """What hides the padding on the left of a batch's shorter prompts, if anything can."""
+        if MASK not in self.inputs or not self.takes_prompts:
             return None
+        # Without position_ids, a graph may count the padding among the positions.
+        is_placed = self.logits.name in self.flow.reached(self.inputs.keys() & {POSITIONS})
+        if grouped := self.flow.of_kind(GROUPED):
+            is_rotary = self.flow.of_kind("RotaryEmbedding") or any(
+                step.attributes.get("do_rotary") for step in grouped
+            )
+            return "bias" if (is_placed or is_rotary) and self._is_all_grouped(grouped) else None
         masked = self.flow.reached([MASK])
-        if grouped := self.flow.of_kind(_GROUPED):
-            # It takes each sequence's length, and so that sequence's tokens come first.
-            return "right" if all(operand(x, _LAST_PLACES) in masked for x in grouped) else None
         of_mask_alone = masked - self.flow.reached([self.tokens.name])
         is_counted = any(x.inputs[0] in of_mask_alone for x in self.flow.of_kind("ReduceSum"))
-        # Without position_ids, a graph may count the padding among the positions.
-        is_placed = self.logits.name in masked & self.flow.reached(self.inputs.keys() & {POSITIONS})
-        return "left" if is_placed and not is_counted else None
+        is_hidden = self.logits.name in masked and self.can_rewind and not is_counted
+        return "mask" if is_placed and is_hidden else None
+
+    def _is_all_grouped(self, grouped: Sequence[Step]) -> bool:
+        """Whether these nodes alone read the caches and the mask, and may be given a bias."""
+        read = {HISTORY, *(name for step in grouped for name in step.inputs)}
+        return (
+            len(grouped) == sum(step.operator == GROUPED for step in self.body.steps)
+            and all(cache.port.name in read for cache in self.caches)
+            and all(operand(x, GroupedOperand.POSITIONS) in ("", POSITIONS) for x in grouped)
+            and not any(operand(x, GroupedOperand.WIDTHS) for x in grouped)
+            and self.logits.name not in self.flow.reached([MASK], (*SHAPES, GROUPED))
+        )
 
     def _contexts(self) -> Iterator[int]:
         """The config's, and the length of each table that has a row for each position."""

@@ -87,17 +87,12 @@ class Decoding:
         turn, context = self.decoder.turn or 0, self.decoder.context or math.inf
         return min(turn, context - 1) if len(row.tokens) <= turn else context - 1
 
-    def _padding(self, row: Row) -> str | None:
-        """Padding on the right holds back a prompt's last token, which may be the turn."""
-        has_turned = len(row.tokens) > (self.decoder.turn or math.inf)
-        return None if has_turned else self.decoder.padding
-
     def _batch_among(self, rows: list[Row]) -> list[Row]:
         """Those that can go with the shortest, and gain by it."""
         first = min(rows, key=lambda row: len(row.tokens))
         if self.decoder.fixed_batch:
             return [first]
-        reach = math.inf if self._padding(first) else _MOST_TOKENS_SINGLY
+        reach = math.inf if self.decoder.padding else _MOST_TOKENS_SINGLY
         longest = min(len(first.tokens) + reach, self._bound(first))
         return [row for row in rows if len(row.tokens) <= longest]
 
@@ -111,7 +106,7 @@ class Decoding:
         """
         stepper, bound, version = self.stepper, self._bound(rows[0]), self._store.version
         is_ragged = len({len(row.tokens) for row in rows}) > 1
-        if is_ragged and self._padding(rows[0]):
+        if is_ragged and self.decoder.padding:
             past, gaps = self._read_padded([row.tokens for row in rows])
             prompted = 0
         else:
@@ -163,15 +158,8 @@ class Decoding:
     def _read_padded(self, prompts: Sequence[list[int]]) -> tuple[Past, DeviceArray]:
         stepper, longest, self.kept = self.stepper, max(map(len, prompts)), None
         gaps = stepper.upload(np.array([[longest - len(prompt)] for prompt in prompts]))
-        past = stepper.empty(len(prompts))
-        if self.decoder.padding == "left":
-            padded = [x[:1] * (longest - len(x)) + x for x in prompts]
-            return stepper.read(past, np.array(padded), gaps), gaps
-        # What follows a prompt cannot reach it, so it is read as if it were real, and then written
-        # over. Each prompt's last token waits for that, and so all the logits come from one step.
-        padded = [x[:-1] + x[-1:] * (longest - len(x)) for x in prompts]
-        past = stepper.read(past, np.array(padded), None)
-        return stepper.step(past, stepper.upload(np.array([x[-1:] for x in prompts])), gaps), gaps
+        padded = np.array([x[:1] * (longest - len(x)) + x for x in prompts])
+        return stepper.read(stepper.empty(len(prompts)), padded, gaps), gaps
 
     def _reused(self, prompt: list[int]) -> Past | None:
         """The cache for as much of the prompt as is at hand. Its last token must give logits."""
@@ -181,7 +169,7 @@ class Decoding:
         most = min(kept.past.length, len(prompt) - 1)
         shared = next((n for n in range(most) if kept.tokens[n] != prompt[n]), most)
         has_turned = {n > (decoder.turn or 0) for n in (kept.past.length, len(prompt))}
-        is_slow = not decoder.takes_chunks and len(prompt) - shared > _MOST_REUSED_SINGLY
+        is_slow = not self.stepper.takes_chunks and len(prompt) - shared > _MOST_REUSED_SINGLY
         if len(has_turned) > 1 or (is_slow and decoder.takes_prompts):
             return None
         if shared == kept.past.length:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from anydnn.onnx.reading.parsing import Body, Step
+
+SHAPES = "Shape", "Size"
 
 
 class Flow:
@@ -18,12 +20,11 @@ class Flow:
     def of_kind(self, *operators: str) -> list[Step]:
         return [step for step in self.steps if step.operator in operators]
 
-    def reached(self, names: Iterable[str], through_shapes: bool = False) -> set[str]:
-        """The values that depend on these values' contents, or on their shapes too."""
+    def reached(self, names: Iterable[str], barriers: Sequence[str] = SHAPES) -> set[str]:
+        """The values that depend on these, by way of any operators but the `barriers`."""
         found = set(names)
         for step in self.steps:
-            is_open = through_shapes or step.operator not in ("Shape", "Size")
-            if is_open and not found.isdisjoint(step.needs):
+            if step.operator not in barriers and not found.isdisjoint(step.needs):
                 found.update(filter(None, step.outputs))
         return found
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from anydnn import ops
 from anydnn.expr.size import Size
-from anydnn.graph.leaves import constant
+from anydnn.graph.leaves import as_value, constant
 from anydnn.graph.movement import narrow
 from anydnn.graph.node import Label, Value
 from anydnn.graph.topology import Port
@@ -23,8 +23,7 @@ from anydnn.network.programs import Build
 from anydnn.network.store import WeightStore
 from anydnn.onnx.importing.importer import import_graph
 from anydnn.onnx.importing.keys import key_of
-from anydnn.onnx.reading.parsing import Body, Step
-from anydnn.onnx.registry import CONVERTERS
+from anydnn.onnx.reading.parsing import Body
 from anydnn.onnx.serving.model import Wrapping
 from anydnn.text.decoder import (
     BATCH,
@@ -35,14 +34,13 @@ from anydnn.text.decoder import (
     POSITIONS,
     Decoder,
 )
+from anydnn.text.editing import HIDING, PLACES, WIDTHS, for_last_token, for_left_padding
 
 NEW, GAPS, LOGITS = "(new tokens)", "(padding)", "(next logits)"
-"""The padding is a number of tokens for each sequence."""
+"""The padding is the number of tokens on the left of each sequence."""
 
 _INT64 = np.dtype(np.int64)
-_PRODUCTS = "MatMul", "MatMulNBits", "MatMulBnb4"
-_BY_TOKEN = "Cast", "Identity", "Add", "Sub", "Mul", "Div", "Tanh"
-_TO_THE_END = 2**31 - 1
+_HIDDEN = -1e30  # Finite, or a token of the padding would attend to nothing, and give NaN.
 
 
 @dataclass(frozen=True)
@@ -71,8 +69,10 @@ class Stepping(Wrapping):
             ]
         # The last of a fixed number of tokens is padding, unless a cache holds the others.
         if len(decoder.logits.shape or ()) == 3 and not decoder.fixed_width:
-            varying = decoder.flow.reached([*decoder.inputs, *(x.name for x in ports)], True)
-            body = _for_last_token(body, body.outputs.index(decoder.logits.name), varying)
+            varying = decoder.flow.reached([*decoder.inputs, *(x.name for x in ports)], ())
+            body = for_last_token(body, body.outputs.index(decoder.logits.name), varying)
+        if self.is_padded and decoder.padding == "bias":
+            body = for_left_padding(body)
         facts = "step", ports, [*decoder.inputs.values()], decoder.caches, decoder.logits
         key = partial(key_of, body, store, facts, decoder.padding, self.is_first)
         return ports, Keyed(partial(self._build, body, store), key, varies=True)
@@ -112,12 +112,19 @@ class Stepping(Wrapping):
         """All the graph's inputs but the cache."""
         decoder, (batch, width) = self.decoder, tokens.shape
         slots, places = ops.arange(past + width), ops.arange(past, past + width)
-        if gaps is None:
-            is_filled = decoder.fixed_width and not decoder.has_cache
-            mask, positions = slots < total if is_filled else constant(True), places
-        else:
-            mask = slots >= gaps if decoder.padding == "left" else slots < total - gaps
+        mask, positions, derived = constant(True), places, {}
+        if gaps is not None:
             positions = ops.maximum(places - gaps, 0)
+            if decoder.padding == "mask":
+                mask = slots >= gaps
+            else:
+                derived[HIDING] = ((slots < gaps).astype(np.float32) * _HIDDEN)[:, None, None]
+                derived[PLACES], derived[WIDTHS] = (
+                    positions,
+                    ops.broadcast(as_value(width), (batch,)),
+                )
+        elif decoder.fixed_width and not decoder.has_cache:
+            mask = slots < total
         values = {
             decoder.tokens.name: (tokens, tokens.shape),
             MASK: (mask, (batch, past + width)),
@@ -127,7 +134,6 @@ class Stepping(Wrapping):
             BRANCH: (constant(not self.is_first), ()),
             **dict.fromkeys(LOGITS_TO_KEEP, (constant(1), ())),
         }
-        derived = {}
         for name, port in decoder.inputs.items():
             value, shape = values[name]
             # Positions may have a leading axis of three, and a flag one of one.
@@ -135,31 +141,3 @@ class Stepping(Wrapping):
             shape = (*(n if isinstance(n, int) else 1 for n in leading), *shape)
             derived[name] = ops.broadcast(value.astype(port.dtype), shape)
         return derived
-
-
-def _for_last_token(body: Body, output: int, varying: set[str]) -> Body:
-    """The graph with its last product, which gives the logits, cut down to the last token.
-
-    If that product is not found, the graph stays as it is.
-    """
-    steps, name = list(body.steps), body.outputs[output]
-    for place, step in reversed(list(enumerate(steps))):
-        if name not in step.outputs:
-            continue
-        if step.operator == "If":
-            branches = step.attributes.items()
-            cut = {k: _for_last_token(x, step.outputs.index(name), varying) for k, x in branches}
-            steps[place] = replace(step, attributes=cut)
-            break
-        if len(operands := varying.intersection(step.inputs)) != 1:
-            break
-        (name,) = operands
-        if step.operator in _PRODUCTS and name == step.inputs[0]:
-            last, bounds = f"{name} (last)", {"starts": [-1], "ends": [_TO_THE_END], "axes": [-2]}
-            steps[place : place + 1] = [
-                Step(last, "Slice", 9, [name], [last], bounds, CONVERTERS["", "Slice"]),
-                replace(step, inputs=[last, *step.inputs[1:]]),
-            ]
-        if step.operator not in _BY_TOKEN:
-            break
-    return replace(body, steps=steps)
