@@ -13,6 +13,7 @@ from benchmarks import (
     against_pytorch,
     against_tinygrad,
     endurance,
+    generation,
     memory,
     products,
     scaling,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "shapes": shapes.minilm,
     "generate": shapes.generation,
     "products": products.few_rows,
+    "generation": generation.smollm2,
     "startup": startup.resnet50,
     "changing": startup.changing_shapes,
     "memory": memory.large_model,
@@ -55,6 +57,7 @@ def default_names(device: Device) -> list[str]:
         "symbolic",
         "shapes",
         "generate",
+        "generation",
         "startup",
         "changing",
         "training",
@@ -65,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="\n".join(f"  {name:10}{run.__doc__}" for name, run in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:12}{run.__doc__}" for name, run in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("names", nargs="*", help="default: those that suit the device")
@@ -73,6 +76,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, help="the large batch: 64 on a GPU, 4 on a CPU")
     parser.add_argument("--resnet-weights", type=Path, help="a local copy of microsoft/resnet-50")
     parser.add_argument("--offline", action="store_true", help="give MiniLM seeded random weights")
+    parser.add_argument("--gguf", type=Path, help="SmolLM2 in Q4_0, for llama-bench on the PATH")
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in BENCHMARKS]:
@@ -89,6 +93,7 @@ def main() -> int:
         large_batch=arguments.batch or (64 if device.kind == "gpu" else 4),
         resnet=ResNet50(arguments.resnet_weights),
         minilm=MiniLM(pretrained=not arguments.offline),
+        gguf=arguments.gguf,
     )
     report = Report(f"{device.name} ({device.driver})", arguments.json)
     for name in arguments.names or default_names(device):

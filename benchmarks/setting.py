@@ -20,6 +20,7 @@ class Setting:
     large_batch: int
     resnet: ResNet50
     minilm: MiniLM
+    gguf: Path | None = None
 
     def load(self, path: Path, **options: Any) -> Model:
         return anydnn.load(path, **{"device": self.device, "exact_shapes": True, **options})

@@ -53,6 +53,15 @@ def first_step(path: str, feeds: list[dict]) -> tuple[list, dict]:
     return [loss], {"seconds": time.perf_counter() - start, **vars(trainer.stats)}
 
 
+def first_tokens(path: str, feeds: list[dict]) -> tuple[list, dict]:
+    import anydnn
+
+    start = time.perf_counter()
+    tokens = anydnn.Generator(path).tokens(feeds[0]["tokens"], max_tokens=2, ignore_end=True)
+    (first, early), (second, late) = ((token, time.perf_counter() - start) for token in tokens)
+    return [first, second], {"first": early, "second": late}
+
+
 if __name__ == "__main__":
     job, path, outputs_file, *feed_files = sys.argv[1:]
     outputs, figures = globals()[job](path, [dict(np.load(file)) for file in feed_files])
