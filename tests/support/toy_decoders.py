@@ -8,7 +8,7 @@ import onnx.parser
 from onnx import numpy_helper
 
 VOCABULARY, WIDTH, CONTEXT, END = 260, 8, 96, 1
-FORMS = "grouped", "grouped, biased", "grouped, counting"
+FORMS = "grouped", "grouped, biased", "grouped, counting", "grouped, windowed"
 FORMS += "square", "masked", "unplaced", "unmasked", "merged", "single", "uncached", "fixed"
 TEMPLATE = (
     "{% for m in messages %}{{ bos_token }}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
@@ -87,6 +87,9 @@ def toy_decoder(form):
                 new_places = Range(start, end, one)
                 position_ids = Gather<axis=1>(all_places, new_places)"""
             lines = _COUNTED.rpartition("\n")[0] + counting + _PROJECTED + _GROUPED
+        case "grouped, windowed":  # No cache's length tells the position.
+            window = f"scale=1.0, sliding_window_cache=1, local_window_size={CONTEXT}"
+            lines = _PROJECTED + _GROUPED.replace("scale=1.0", window)
         case "square":  # Its causal mask is over the new tokens alone, and broadcasts for one.
             lines = lines.replace("LessOrEqual(slots,", "LessOrEqual(own,")
         case "unplaced":

@@ -49,7 +49,7 @@ def check_alone_and_together(generator, prompts, expected, **options):
     "architecture",
     [
         pytest.param("phi3_long", marks=pytest.mark.peers),
-        *(pytest.param(x, marks=pytest.mark.large) for x in ["gemma3", "qwen3"]),
+        *(pytest.param(x, marks=pytest.mark.large) for x in ["gemma3", "phi3"]),
     ],
 )
 def test_tiny_decoders_past_their_windows(architecture, device, tmp_path, monkeypatch):

@@ -57,8 +57,8 @@ class Stepper:
             past = self._with_room(past, past.length + width)
         given = {NEW: tokens} if gaps is None else {NEW: tokens, GAPS: gaps}
         outputs = self._runner.queue({**given, **past.arrays}, variant)
-        logits = outputs.pop(LOGITS)
-        return Past(outputs, past.length + width, past.room, logits)
+        arrays = {name: outputs[name] for name in past.arrays}  # A run needs them in this order.
+        return Past(arrays, past.length + width, past.room, outputs[LOGITS])
 
     def read(self, past: Past, tokens: Array, gaps: DeviceArray | None) -> Past:
         """Steps through a prompt."""
