@@ -13,9 +13,9 @@ import anydnn
 from anydnn import ops
 from anydnn.kernels import selector
 from anydnn.network import self_check
+from anydnn.runtime import select_device
 from anydnn.target import Target
 from tests.support import error, noise, toy_hardware
-from tests.support.emulation import cpu_for_gpu_kernels
 
 PACKAGE = Path(anydnn.__file__).parent
 VENDORS_WORD = re.compile(r"nvidia|hopper|\bsm_?\d\d|(\b|_)(wg)?mma\b|ptx", re.IGNORECASE)
@@ -51,7 +51,7 @@ def test_only_its_folder_the_runtime_and_the_target_know_nvidia():
 
 @pytest.fixture
 def toy(monkeypatch, tmp_path):
-    device = cpu_for_gpu_kernels(monkeypatch)
+    device = select_device("cpu")
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(device, "target", toy_hardware.as_toy(device.target))
     selector.TEMPLATES.append(toy_hardware.ToyGemm())

@@ -1,6 +1,5 @@
 """Stand-ins for a GPU and its kernels."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,21 +17,9 @@ class Unbuilt:
 REGION_BYTES, MOST_GROUPS = 2**19, 256
 
 
-def cpu_for_gpu_kernels(monkeypatch):
-    """PoCL 5 and 7 miscompile a loop whose barriers lie under a condition, as in chains and in
-    emulated tensor cores, unless they are told to make groups in their other way."""
-    device = runtime.select_device("cpu")
-    if re.search(r"PoCL\) (?![1-3]\.)", device.driver):
-        monkeypatch.setenv("POCL_WORK_GROUP_METHOD", "cbs")
-    return device
-
-
 @pytest.fixture
 def emulated(monkeypatch, tmp_path):
-    device, memory = (
-        cpu_for_gpu_kernels(monkeypatch),
-        np.zeros(MOST_GROUPS * REGION_BYTES, np.uint8),
-    )
+    device, memory = runtime.select_device("cpu"), np.zeros(MOST_GROUPS * REGION_BYTES, np.uint8)
     where = f"#define HOST_ADDRESS {memory.ctypes.data}UL\n#define REGION_BYTES {REGION_BYTES}\n"
     text, real = (
         where + Path(__file__).with_name("emulated_nvidia.cl").read_text(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,6 +48,12 @@ class Listing:
     @property
     def is_pocl(self) -> bool:
         return self.driver.startswith(_POCL)
+
+    def avoid_known_faults(self) -> None:
+        """PoCL 5 to 7 miscompile some kernels that have barriers, a softmax among them. Version 4
+        added a second way to run a group, which is right, and as fast for a group of one."""
+        if self.is_pocl and not re.search(r"\(PoCL\) [0-3]\.", self.driver):
+            os.environ.setdefault("POCL_WORK_GROUP_METHOD", "cbs")
 
 
 @cache

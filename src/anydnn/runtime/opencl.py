@@ -40,6 +40,7 @@ class _Session:
     """What opening a device creates."""
 
     def __init__(self, listing: Listing, queue: cl.CommandQueue | None = None) -> None:
+        listing.avoid_known_faults()
         with api.translated(f"opening {listing.name}"):
             self.context = queue.context if queue else cl.Context([listing.device])
             self.queue = queue or cl.CommandQueue(self.context, listing.device)
