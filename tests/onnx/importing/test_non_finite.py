@@ -163,12 +163,14 @@ def test_the_samplers_among_the_ops(device):
         "y = Mul(p, factor)",
         "c = Constant<value = float[3] {1, 0, 2}>()  r = Reciprocal(c)  y = Mul(p, r)",
         "y = BatchNormalization<epsilon = 0.0>(p, one, one, one, variance)",
+        "row = Constant<value_int = 1>()  picked = Gather(factors, row)  y = Mul(p, picked)",
     ],
 )
 def test_an_infinite_factor_after_a_product_gives_infinities(scaling, device):
     weights = {
         "w": normal(5, 3),
         "factor": np.float32([2, np.inf, 1]),
+        "factors": np.float32([[1, 1, 1], [2, np.inf, 1]]),
         "variance": np.float32([2, 0, 1]),
         "one": np.ones(3, np.float32),
     }

@@ -18,7 +18,7 @@ from anydnn.graph.node import Node, Value, in_order, labelled
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.convolution import correlate
-from anydnn.tensor.dtype import Array, computed_as, float32, float64
+from anydnn.tensor.dtype import Array, computed_as, float32, float64, is_float
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,16 @@ def _is_per_feature(operand: Value, y: Value, axis: int) -> bool:
 
 def _may_be_infinite(factor: Value, settings: Settings) -> bool:
     """Weights times an infinity would sum to NaN. Variables may change, and are tried at zero,
-    which is where a variance with no epsilon fails."""
+    which is where a variance with no epsilon fails. Only vectors are watched for infinities."""
     if any(isinstance(node.op, Call) for node in in_order([factor])):
         return False
 
     def trial(leaf: Stored) -> Array:
-        is_infinite = leaf.name in settings.infinite
+        shape = [int(n) for n in leaf.layout.shape]
+        is_matrix = is_float(leaf.layout.dtype) and sum(n > 1 for n in shape) > 1
+        is_infinite = is_matrix or leaf.name in settings.infinite
         number = np.array(np.inf if is_infinite else 0, computed_as(leaf.layout.dtype))
-        return np.broadcast_to(number, [int(n) for n in leaf.layout.shape])
+        return np.broadcast_to(number, shape)
 
     return not np.isfinite(evaluate([factor], trial)[0]).all()
 
