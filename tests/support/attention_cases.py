@@ -83,3 +83,7 @@ class Decoder:
             wanted = by_rule(self.scoring, **feed)
         assert_alike(self.network.run(feed)["y"].astype(np.float32), wanted, tolerance)
         return wanted
+
+    @property
+    def kernels(self):
+        return [kernel["kernel"] for kernel in self.network.plan()["kernels"]]

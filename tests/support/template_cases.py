@@ -5,7 +5,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import anydnn
 from anydnn import ops
+from anydnn.ops.attention import Scoring
 from tests.support import Case, convolve, noise
+from tests.support.attention_cases import by_rule, decoder_attention, decoder_feed
 from tests.support.packed_products import Quantised
 
 
@@ -69,9 +71,19 @@ def add_attention(case, dtype, tolerance):
     case.expect(gradient, by_scores @ k * 0.25, 4 * tolerance)
 
 
+def add_decoders_attention(case, dtype, tolerance):
+    """A prompt and one query, with steps to skip, and for that one enough keys to split."""
+    scoring = Scoring(before=20, after=0, hides_by_adding=dtype == "float16")
+    for queries, lengths in ((19, [135]), (1, [530, 70])):
+        feed = decoder_feed(queries, lengths[0], lengths, (2, 1), 12, dtype)
+        y = decoder_attention(scoring, *map(case.input, feed.values()))
+        case.expect(y, by_rule(scoring, **feed), tolerance)
+
+
 def every_template(dtype="float32"):
     case = Case()
     products = add_products, add_packed_products
-    for add in (*products, add_windows, add_reductions, add_orderings, add_attention):
+    attention = add_attention, add_decoders_attention
+    for add in (*products, add_windows, add_reductions, add_orderings, *attention):
         add(case, dtype, {"float32": 1e-5, "float16": 2e-3}[dtype])
     return case

@@ -13,11 +13,11 @@ from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
-from anydnn.graph.movement import At, Packed
+from anydnn.graph.movement import At, Conditions, Packed
 from anydnn.graph.node import Value, in_order
 from anydnn.kernels import problems
 from anydnn.kernels.problems import BLOCK_ROWS, GemmOperand, Problem, Reduction, Store
-from anydnn.tensor.dtype import HALVES, float32
+from anydnn.tensor.dtype import HALVES, float32, int64
 
 _MOST_BLOCK_SUMS = 3
 
@@ -155,7 +155,8 @@ class GemmGroup(Group):
 class AttentionGroup(Group):
     def start(self, value: Value) -> None:
         assert isinstance(value.op, Attend)
-        self.op, (scores, values, *factor) = value.op, value.operands
+        self.op, (scores, values, *others) = value.op, value.operands
+        factor, lengths = ([x for x in others if x.ndim == rank] for rank in (3, 1))
         names = ("batch", "row", "feature", "column")
         extents = indices_of([*value.shape, values.shape[1]])
         batch, row, feature, self.column = map(Coordinate, names, extents)
@@ -180,7 +181,9 @@ class AttentionGroup(Group):
             factors += node.operands
         at = (b, j, i) if self.op.transposed else (b, i, j)
         self.score, *self.factor = (self._read(x, at) for x in (scores, *factor))
-        self.values = self._factor(values, (b, j, e))
+        ends = [scalar.lookup(self._read(x, (b,)), self.column.extent + 1) for x in lengths]
+        self.length = [scalar.from_index(end, int64) for end in ends]
+        self.values = self._factor(values, (b, j, e), tuple(end - 1 - j for end in ends))
         types = {self._factor_type(x, value) for x in factors}
         self.dtype = types.pop() if len(types) == 1 else float32
         self.total = self._anchor(value, (batch, row, feature))
@@ -190,13 +193,16 @@ class AttentionGroup(Group):
             self.members[x] = Member((b, i, 0), result)
         self.unreadable.update(self.statistics)
 
-    def _factor(self, x: Value, at: At) -> Scalar:
+    def _factor(self, x: Value, at: At, conditions: Conditions = ()) -> Scalar:
+        """Zero where a condition is negative."""
         self.sizes.add(x.size)
-        return scalar.convert(self._read(x, at), float32)
+        element, _ = self._build(lambda inliner: inliner.element(x, at, conditions))
+        element = scalar.convert(element, float32)
+        return scalar.select(scalar.holds(conditions), element, scalar.literal(0, float32))
 
     def shared_elements(self) -> list[Scalar]:
         sides = (side for product in self.products for side in (product.left, product.right))
-        return [*sides, self.score, *self.factor, self.values]
+        return [*sides, self.score, *self.factor, self.values, *self.length]
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
         batch, row, feature = self.axes
@@ -213,6 +219,7 @@ class AttentionGroup(Group):
             statistics,
             next(iter(self.factor), None),
             self.op.zeroes_nan_rows,
+            next(iter(self.length), None),
         )
 
 

@@ -5,19 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Coordinate, ceil_divide
+from anydnn.expr.index import Coordinate, Index, ceil_divide
 from anydnn.expr.scalar import Scalar
+from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.masks import Mask, mask_of
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel
-from anydnn.tensor.dtype import DType
+from anydnn.tensor.dtype import DType, float32
 
+FEW_ROWS = 16
 _AMPLE = 128
+_WAYS = "across rows", "along rows"
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,11 @@ class Tile:
     threads: int
     load_width: int
     store_width: int
-    scores_run_across_rows: bool = False
+    scores_run: Literal["along rows", "across rows", "singly"] = "along rows"
+
+
+def has_few_rows(problem: AttentionProblem) -> bool:
+    return isinstance(rows := problem.row.extent, int) and rows <= FEW_ROWS
 
 
 def padded(axes: Iterable[Coordinate], multiple: int) -> int:
@@ -45,7 +53,7 @@ def define_score(
     builder: KernelBuilder, name: str, problem: AttentionProblem, tile: Tile, column: Coordinate
 ) -> None:
     """`column` stands in for the problem's own, of which it may cover only the first."""
-    down, across = (tile.load_width, 1) if tile.scores_run_across_rows else (1, tile.load_width)
+    down, across = (tile.load_width if tile.scores_run == way else 1 for way in _WAYS)
     walks = [
         Walk("batch", (problem.batch,)),
         Walk("row", (problem.row,), down, tile=tile.rows),
@@ -86,31 +94,39 @@ class AttentionForm(Template[AttentionProblem]):
     ) -> None:
         builder.read(f"load_{name}", walks, value)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
-        define_by_product(builder, "load", "batch, line, depth", len(problem.products))
+    @staticmethod
+    def define_vectors(builder: KernelBuilder, tile: Tile) -> None:
+        width = tile.load_width
+        builder.define(vector_t=c_type(float32, width), WIDTH=width, VSTORE=f"vstore{width}")
 
-    def kernels(
-        self, problem: AttentionProblem, parameters: Parameters, site: Site
-    ) -> list[Kernel]:
-        tile, builder = self.tile(problem, parameters, site), site.builder()
-        row_tiles, is_softmax = ceil_divide(problem.row.extent, tile.rows), bool(problem.statistics)
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        """For the forms in plain OpenCL C, which stop at a sample's length and skip steps."""
+        self.define_vectors(builder, tile)
+        define_by_product(builder, "load", "batch, line, depth", len(problem.products))
+        if problem.length:
+            builder.read("load_length", [Walk("batch", (problem.batch,))], problem.length)
+        length = "(index_t)load_length(batch)" if problem.length else "COLUMNS"
+        builder.macro("own_length(batch)", length)
+        _define_mask(builder, problem, tile)
+
+    def accessors(
+        self, problem: AttentionProblem, tile: Tile, site: Site
+    ) -> tuple[KernelBuilder, Index]:
+        """Those that every form has, and the number of tiles."""
+        builder, row_tiles = site.builder(), ceil_divide(problem.row.extent, tile.rows)
         builder.define(
             ROWS=tile.rows,
             STEP=tile.step,
             DEPTH=tile.depth,
-            FEATURES=tile.features,
             ROW_TILES=row_tiles,
             COLUMNS=problem.column.extent,
             PRODUCTS=len(problem.products),
-            SOFTMAX=is_softmax,
             HAS_FACTOR=problem.factor is not None,
-            ZEROES_NAN_ROWS=problem.zeroes_nan_rows,
         )
         self.define_own(builder, problem, tile)
 
-        batch, width = Walk("batch", (problem.batch,)), tile.load_width
-        rows = [batch, Walk("row", (problem.row,), tile=tile.rows)]
-        columns = [batch, Walk("column", (problem.column,), tile=tile.step)]
+        rows, width = _row_walks(problem, tile), tile.load_width
+        columns = [rows[0], Walk("column", (problem.column,), tile=tile.step)]
         for p, product in enumerate(problem.products):
             depth = Walk("depth", (product.depth,), width, tile=tile.depth)
             self.define_operand(builder, f"left{p}", [*rows, depth], product.left, problem.dtype)
@@ -119,17 +135,62 @@ class AttentionForm(Template[AttentionProblem]):
             )
         features = Walk("feature", (problem.feature,), width, tile=tile.features)
         self.define_operand(builder, "values", [*columns, features], problem.values, problem.dtype)
-
         define_score(builder, "score", problem, tile, problem.column)
-        features = Walk("feature", (problem.feature,), tile.store_width, tile=tile.features)
-        builder.write("store", [*rows, features], problem.stores, [problem.total])
-        storing = ""
-        if problem.row_stores:
-            builder.write("store_row", rows, problem.row_stores, problem.statistics)
-            storing = "const float both[] = {highest, sum}; store_row(batch, row, both);"
-        builder.macro("store_statistics(batch, row, highest, sum)", f"{{ {storing} }}")
-        files = ["attention.cl", *self.files]
-        return [builder.kernel(self.name, files, problem.batch.extent * row_tiles, tile.threads)]
+        define_results(builder, problem, tile)
+        return builder, problem.batch.extent * row_tiles
+
+    def kernels(
+        self, problem: AttentionProblem, parameters: Parameters, site: Site
+    ) -> list[Kernel]:
+        tile = self.tile(problem, parameters, site)
+        builder, tiles = self.accessors(problem, tile, site)
+        return [builder.kernel(self.name, ["attention.cl", *self.files], tiles, tile.threads)]
+
+
+def _row_walks(problem: AttentionProblem, tile: Tile) -> list[Walk]:
+    return [Walk("batch", (problem.batch,)), Walk("row", (problem.row,), tile=tile.rows)]
+
+
+def define_results(builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    builder.define(
+        FEATURES=tile.features,
+        SOFTMAX=bool(problem.statistics),
+        ZEROES_NAN_ROWS=problem.zeroes_nan_rows,
+    )
+    rows, storing = _row_walks(problem, tile), ""
+    features = Walk("feature", (problem.feature,), tile.store_width, tile=tile.features)
+    builder.write("store", [*rows, features], problem.stores, [problem.total])
+    if problem.row_stores:
+        builder.write("store_row", rows, problem.row_stores, problem.statistics)
+        storing = "const float both[] = {highest, sum}; store_row(batch, row, both);"
+    builder.macro("store_statistics(batch, row, highest, sum)", f"{{ {storing} }}")
+
+
+def _mask_worth_testing(problem: AttentionProblem, tile: Tile) -> Mask | None:
+    """One that hides the same columns from many rows is padding, and rarely fills a step."""
+    is_plain = problem.statistics and len(problem.products) == 1 and problem.factor is None
+    columns = problem.column.extent
+    if not is_plain or (isinstance(columns, int) and columns <= tile.step):
+        return None
+    mask = mask_of(problem.score, problem.products[0].result)
+    axes = {problem.column} if has_few_rows(problem) else {problem.column, problem.row}
+    return mask if mask and axes <= mask.bias.leaves else None
+
+
+def _define_mask(builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    """What skipping.cl asks for. Only whole steps are tested."""
+    mask = _mask_worth_testing(problem, tile)
+    builder.define(HAS_MASK=mask is not None)
+    if mask is None:
+        return
+    most_room = "3e4f" if mask.is_rounded else "1e38f"
+    builder.define(MASK_IS_ADDED=mask.core is not None, MOST_ROOM=most_room)
+    inside = Coordinate("inside", problem.column.extent // tile.step * tile.step)
+    bias = scalar.substitute([mask.bias], {problem.column: inside.index})
+    rows, columns = _row_walks(problem, tile), Walk("column", (inside,), tile.load_width)
+    builder.read_many("bias", [*rows, columns], bias, [-math.inf])
+    if mask.core:
+        builder.read_many("core", rows[:1], [mask.core], [0], [problem.products[0].result])
 
 
 def define_by_product(builder: KernelBuilder, verb: str, arguments: str, count: int) -> None:

@@ -257,6 +257,8 @@ class AttentionProblem(Problem):
     row_stores: tuple[Store, ...] = ()
     factor: Scalar | None = None
     zeroes_nan_rows: bool = False
+    length: Scalar | None = None
+    """For each of the batch: from this column on, scores are minus infinity and values zeros."""
 
     @property
     def points(self) -> Index:

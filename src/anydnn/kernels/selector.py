@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.kernels.chain import is_small
-from anydnn.kernels.cpu.attention import CpuAttention
+from anydnn.kernels.cpu.attention import CpuAttention, CpuSplitAttention
 from anydnn.kernels.cpu.gemm import CpuGemm
 from anydnn.kernels.cpu.gemv import CpuGemv
 from anydnn.kernels.few_rows import FewRows
@@ -18,7 +18,7 @@ from anydnn.kernels.gemm import GemmMember, Needs
 from anydnn.kernels.nvidia.attention import MmaAttention
 from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.nvidia.tensor_cores import MmaGemm
-from anydnn.kernels.portable.attention import PortableAttention
+from anydnn.kernels.portable.attention import PortableAttention, PortableSplitAttention
 from anydnn.kernels.portable.few_rows import PortableGemv
 from anydnn.kernels.portable.gemm import PortableGemm
 from anydnn.kernels.portable.gemv import Gemv
@@ -53,8 +53,8 @@ def member_for_few_rows(problem: GemmProblem, site: Site) -> FewRows | None:
 _GEMV = Gemv(_tiled_member)
 TEMPLATES: list[Template[Any]] = [
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
-    *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention()),
-    *(CpuGemm(), CpuGemv(), CpuAttention()),
+    *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention(), PortableSplitAttention()),
+    *(CpuGemm(), CpuGemv(), CpuAttention(), CpuSplitAttention()),
     *(MmaGemm(), WgmmaWithCopyEngine(), MmaAttention()),
 ]
 """The more special comes later. A template that is listed here needs no edit elsewhere."""

@@ -1,19 +1,33 @@
-"""Descriptor of attention.cl."""
+"""Descriptors of attention.cl and split_attention.cl."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 
-from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
+from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
 from anydnn.kernels.template import Parameters, Site
-from anydnn.tensor.dtype import float32
+from anydnn.kernels.walk import Walk, access_cost, accesses
+
+_SKIPPING = "cpu/alone.cl", "skipping.cl", "cpu/skipping.cl"
+
+
+def _turning_pays(problem: AttentionProblem, width: int) -> bool:
+    """Whether it saves the scores more loads than its shuffles cost."""
+    memory = accesses(filter(None, [problem.score, problem.factor]))
+    across, along = (
+        access_cost(Walk("scores", (axis,), width), memory, True) * width
+        for axis in (problem.row, problem.column)
+    )
+    return across - along > (len(problem.products) + 1) * math.log2(width)
 
 
 class CpuAttention(AttentionForm):
-    name, files = "attention_cpu", ("cpu/attention.cl",)
+    name, files = "attention_cpu", (*_SKIPPING, "cpu/attention.cl")
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
         return None if site.on_cpu else "it is written for a CPU"
@@ -26,7 +40,8 @@ class CpuAttention(AttentionForm):
     def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
         width = max(site.vector_width(4), 4)
         rows, features = parameters["vectors"] * width, padded([problem.feature], width)
-        return Tile(rows, 64, padded_depth(problem, width), features, 1, width, width, True)
+        tile = Tile(rows, 64, padded_depth(problem, width), features, 1, width, width)
+        return tile if _turning_pays(problem, width) else replace(tile, scores_run="across rows")
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)
@@ -34,6 +49,28 @@ class CpuAttention(AttentionForm):
         return self.work(problem, tile, site) * (1 + loads) / tile.load_width / 2
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
-        width = tile.load_width
-        builder.define(vector_t=c_type(float32, width), WIDTH=width, VECTORS=tile.rows // width)
+        builder.define(VECTORS=tile.rows // tile.load_width, TURNS=tile.scores_run == "along rows")
+        super().define_own(builder, problem, tile)
+
+
+class CpuSplitAttention(SplitAttention):
+    name, files = "attention_split_cpu", (*_SKIPPING, "cpu/split_attention.cl")
+    shortest_split = 256
+
+    def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
+        return super().refusal(problem, site) if site.on_cpu else "it is written for a CPU"
+
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+        width = max(site.vector_width(4), 4)
+        depth, features = padded_depth(problem, width), padded([problem.feature], width)
+        return Tile(rows_of_a_tile(problem), 64, depth, features, 1, width, width)
+
+    def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
+        tile = self.tile(problem, parameters, site)
+        return self.work(problem, tile, site) / tile.load_width
+
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        """A block of the totals takes up to three quarters of 32 registers, or of 16."""
+        vectors, room = tile.features // tile.load_width, 24 if tile.load_width >= 16 else 12
+        builder.define(BLOCK=max(n for n in range(1, room // tile.rows + 1) if vectors % n == 0))
         super().define_own(builder, problem, tile)

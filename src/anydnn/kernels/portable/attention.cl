@@ -6,7 +6,6 @@
 #define SIDE (ROWS / 4)
 #define PITCH (SIDE + 1)
 #define BLOCKS (FEATURES / STEP)
-#define SYNCHRONIZED(statement) barrier(CLK_LOCAL_MEM_FENCE), statement, barrier(CLK_LOCAL_MEM_FENCE)
 
 INLINE void put_transposed(__local float4 *slice, int line, int depth, float4 x) {
   __local float *first = (__local float *)(slice + depth * PITCH) + line;
@@ -35,7 +34,15 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
     UNROLL for (int block = 0; block < BLOCKS; block++) totals[i][block] = 0;
   }
 
-  for (index_t first = 0; first < COLUMNS; first += STEP) {
+  const index_t length = own_length(batch);
+  for (index_t first = 0; first < length; first += STEP) {
+#if HAS_MASK
+    float4 room = first + STEP <= length ? MOST_ROOM : 0;
+    if (first + STEP <= length)
+      UNROLL for (int i = 0; i < 4; i++)
+        room = fmin(room, room_of_run(ARGUMENTS, batch, row0 + 4 * down + i, first + 4 * across, highest[i]));
+    if (is_skipped(ARGUMENTS, batch, row0, first, room, (__local float *)left)) continue;
+#endif
     float4 products[4][PRODUCTS], scores[4][2];
     UNROLL for (int p = 0; p < PRODUCTS; p++) {
       UNROLL for (int i = 0; i < 4; i++) products[i][p] = 0;

@@ -1,4 +1,4 @@
-"""Descriptor of attention.cl."""
+"""Descriptors of attention.cl and split_attention.cl."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ from collections.abc import Iterator
 
 from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
-from anydnn.kernels.template import Parameters, Site
+from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
+from anydnn.kernels.template import Parameters, Site, power_of_two_below
+from anydnn.tensor.dtype import HALVES
+
+_SKIPPING = "portable/across_group.cl", "skipping.cl"
+# Beyond it, the totals of a group of 64 threads no longer fit their registers.
+_NARROW_HEAD = 128
 
 
 class PortableAttention(AttentionForm):
-    name, files = "attention_portable", ("portable/attention.cl",)
+    name, files = "attention_portable", (*_SKIPPING, "portable/attention.cl")
     joins_chains = False
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
         target = site.target
         is_roomy = target.max_group_size >= 256 and target.local_bytes >= 32 * 1024
-        sides = (16, 8) if is_roomy else (8,) if target.max_group_size >= 64 else (4,)
+        large = (16,) if padded([problem.feature], 1) > _NARROW_HEAD else (16, 8)
+        sides = large if is_roomy else (8,) if target.max_group_size >= 64 else (4,)
         return ({"side": side} for side in sides)
 
     def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
@@ -27,3 +34,28 @@ class PortableAttention(AttentionForm):
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)
         return self.work(problem, tile, site) * (1 + 32 / tile.rows) / (1e-3 if site.on_cpu else 64)
+
+
+class PortableSplitAttention(SplitAttention):
+    name, files = "attention_split_portable", (*_SKIPPING, "portable/split_attention.cl")
+    shortest_split = 128
+
+    def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
+        if refusal := super().refusal(problem, site):
+            return refusal
+        tile = self.tile(problem, {}, site)
+        is_covered = tile.features <= tile.threads * tile.load_width
+        return None if is_covered else "its groups would be too small for a column's values"
+
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+        threads = power_of_two_below(min(site.target.max_group_size, 128))
+        depth, features = padded_depth(problem, 8), padded([problem.feature], 8)
+        features = power_of_two_below(2 * features - 1)
+        return Tile(rows_of_a_tile(problem), threads, depth, features, threads, 8, 8, "singly")
+
+    def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
+        """Never timed against matrix units, it leaves them the heads that they suit."""
+        tile = self.tile(problem, parameters, site)
+        has_units = problem.dtype in HALVES and site.target.matrix_instructions
+        gives_way = site.on_cpu or (has_units and max(tile.depth, tile.features) <= _NARROW_HEAD)
+        return self.work(problem, tile, site) / (1e-3 if gives_way else 128)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from anydnn.compiler.markers import Attend, Recomputed
-from anydnn.compiler.settings import Settings
 from anydnn.expr.size import Size, same, same_shape
 from anydnn.graph import movement
 from anydnn.graph.compute import Map
@@ -15,18 +14,11 @@ from anydnn.graph.node import Value
 from anydnn.ops.elementwise import where
 from anydnn.tensor.dtype import HALVES, DType, float32
 
-_MOST_DEPTH = 128
-# The CPU's vectors run across the rows, and for so few the scores are no burden.
-_FEWEST_ROWS_ON_A_CPU = 8
+_MOST_DEPTH = 256
 
 
 def is_served(depth: Size, dtype: DType) -> bool:
     return isinstance(depth, int) and depth <= _MOST_DEPTH and dtype in (float32, *HALVES)
-
-
-def has_enough_rows(rows: Size, settings: Settings) -> bool:
-    is_few = isinstance(rows, int) and rows < _FEWEST_ROWS_ON_A_CPU
-    return not (is_few and settings.target.kind == "cpu")
 
 
 def with_nan_rows(product: Value, total: Value, rows: Value) -> Value:

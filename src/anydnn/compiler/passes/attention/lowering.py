@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from anydnn.compiler.markers import Attend, Recomputed
 from anydnn.compiler.passes.attention.forms import (
-    has_enough_rows,
     is_served,
     with_nan_rows,
     without_scales,
@@ -16,18 +16,23 @@ from anydnn.compiler.passes.attention.forms import (
 from anydnn.compiler.passes.empties import is_empty
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
+from anydnn.graph import movement
 from anydnn.graph.compute import cast, widen
 from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.attention import Attention, Softmax, attention_part, attention_result
 from anydnn.ops.elementwise import exp, log, maximum, where
-from anydnn.ops.shapes import along
+from anydnn.ops.shapes import along, flatten
 
 _NEVER_STORING = ("result", "log_sums", "of_query", "of_key", "of_value", "of_sinks")
 
 
+@dataclass(frozen=True, eq=False)
 class _Fused(Attention):
+    wants_bytes: bool = False
+    """Matrix units copy the values as they lie, so those beyond a length are zeroed beforehand."""
+
     def inner(self, a: Value, b: Value) -> Value:
         return without_scales(Recomputed(a.dtype), [a, b], [0, 1])[0]
 
@@ -39,7 +44,11 @@ class _Fused(Attention):
         """The product, each row's maximum and its sum: all as if there were no sinks."""
         is_mended = self._may_zero or self.sinks is not None
         op = Attend(self.value.dtype, softmax=True, zeroes_nan_rows=is_mended)
-        operands = [self._matrices(x) for x in (self.scores, self._as_read(self.value))]
+        lengths = None if self.wants_bytes else self._read_lengths
+        values = self._as_read(self.value) if self.wants_bytes else self.value
+        operands = [self._matrices(self.scores), self._matrices(values)]
+        if lengths is not None:
+            operands.append(flatten(movement.broadcast(along(lengths, 0, 2), self.key.shape[:2])))
         return [self._by_head(x) for x in without_scales(op, operands, [1])]
 
     @cached_property
@@ -85,15 +94,16 @@ def lower_attention(graph: Graph, settings: Settings) -> Graph:
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         if node not in calls:
             return None
-        arguments, (query, key, value, *_) = calls[node].arguments(operands), operands
+        arguments, (query, _, value, *_) = calls[node].arguments(operands), operands
         is_fused = (
             settings.optimize
             and node.operands[0] not in stored
             and all(is_served(x.shape[3], x.dtype) and not is_empty(x) for x in (query, value))
-            and has_enough_rows(query.shape[1] // key.shape[1] * query.shape[2], settings)
         )
         part = arguments.pop("part")
-        found: Value = getattr((_Fused if is_fused else Attention)(**arguments), part)
+        needs = settings.product_needs(settings.precision_of(node.label) or value.dtype)
+        form = partial(_Fused, wants_bytes=needs.stored_operands) if is_fused else Attention
+        found: Value = getattr(form(**arguments), part)
         return found
 
     return rewrite(graph, rule) if calls else graph

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
-from anydnn.compiler.passes.attention.forms import has_enough_rows, is_served
+from anydnn.compiler.formats import choose_formats
+from anydnn.compiler.passes.attention.forms import is_served
 from anydnn.compiler.rewrite import known_before_the_run, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import Shape, same, same_shape
@@ -27,11 +29,13 @@ from anydnn.graph.movement import Permute, Reshape
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import float32, is_float
+from anydnn.tensor.layout import Format
 
 Users = Mapping[Value, Sequence["Node | None"]]
 Behind = Mapping[Node, Sequence[Value]]
 
 _MOST_PRODUCTS, _MOST_SCORE_NODES = 2, 96
+_FEWEST_ROWS_ON_A_CPU = 8
 TRANSPOSE = Permute((0, 2, 1))
 
 
@@ -214,6 +218,18 @@ def _waits_for_itself(attention: Match, found: Sequence[Match], places: Mapping[
     return attention.maximum in in_order(attention.forward_needs(), needs)
 
 
+def _has_few_rows(attention: Match, settings: Settings) -> bool:
+    rows = attention.shape[1]
+    return settings.target.kind == "cpu" and isinstance(rows, int) and rows < _FEWEST_ROWS_ON_A_CPU
+
+
+def _lies_by_key(attention: Match, formats: Mapping[Value, Format]) -> bool:
+    """A CPU's form for few rows streams each key and value. Otherwise plain products are faster."""
+    assert attention.forward is not None
+    keys, values = (node.operands[1] for node in (attention.products[0].node, attention.forward))
+    return (formats[keys].order[-1], formats[values].order[-1]) == (1, 2)
+
+
 def matches_in(graph: Graph, settings: Settings) -> list[Match]:
     nodes = graph.nodes()
     maxima = [node for node in nodes if node.operands and _reduces_rows(node, "maximum")]
@@ -221,6 +237,7 @@ def matches_in(graph: Graph, settings: Settings) -> list[Match]:
         return []
     users, known, behind = users_of(graph), known_before_the_run(graph), _products_behind(nodes)
     places = {node: place for place, node in enumerate(nodes)}
+    formats = cache(lambda: choose_formats(nodes))
     found: list[Match] = []
     taken: set[Node] = set()
     for maximum in maxima:
@@ -233,7 +250,7 @@ def matches_in(graph: Graph, settings: Settings) -> list[Match]:
         if (
             taken.isdisjoint(attention.rewritten)
             and known.isdisjoint(attention.products)
-            and has_enough_rows(attention.shape[1], settings)
+            and (not _has_few_rows(attention, settings) or _lies_by_key(attention, formats()))
             and not _waits_for_itself(attention, found, places)
         ):
             found.append(attention)
