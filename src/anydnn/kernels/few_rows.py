@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Coordinate, Index
+from anydnn.expr.index import Atom, Coordinate, Index
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.gemm import GemmMember, Side
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site, Workspace
 from anydnn.kernels.walk import Walk, access_cost, accesses
+from anydnn.ops.packed import PANEL_ROWS
 from anydnn.tensor.dtype import float32
 
 MOST_ROWS = 16
@@ -26,6 +27,14 @@ _ONE = scalar.literal(1, float32)
 
 def is_few(rows: Index) -> bool:
     return isinstance(rows, int) and rows <= MOST_ROWS
+
+
+def stride_of(load: Scalar, along: Coordinate) -> Index:
+    """In bytes, from the first position on this axis to the second."""
+    axes = [leaf for leaf in load.leaves if isinstance(leaf, Coordinate)]
+    origin: dict[Atom, Index] = dict.fromkeys(axes, 0)
+    first, second = (index.substitute(load.indices[0], origin | {along: at}) for at in (0, 1))
+    return (second - first) * int(load.detail.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class FewRows(GemmMember):
         n, k = problem.n.extent, problem.k.extent
         if problem.a.value is None or problem.total.dtype != float32 or problem.block_sums:
             return "it multiplies computed rows in float32, and sums nothing else"
-        if not (isinstance(n, int) and isinstance(k, int) and n >= 16 and k >= 32):
+        if not (isinstance(n, int) and isinstance(k, int) and n >= PANEL_ROWS and k >= 32):
             return "it needs 16 columns and 32 terms, and that neither changes"
         for b in problem.right_operands:
             is_large = b.weights and n * k * b.dtype.itemsize >= FEWEST_WEIGHT_BYTES
@@ -99,10 +108,14 @@ class FewRows(GemmMember):
         sides = self.sides(problem, replace(site, workspace=Workspace()))
         if len({side.outer for side in sides}) > 1:
             return "its right operands must be padded alike"
-        stream = Stream.of(sides, 16, RUN)
+        stream = Stream.of(sides, PANEL_ROWS, RUN)
         walk, memory = Walk("n", (stream.n,), 4), accesses([*stream.factors, *stream.scales])
         if access_cost(walk, memory, on_cpu=False) > len(memory) / 4:
             return "its right operand must lie in whole vectors of columns"
+        decoded = scalar.loads(b.value for b in problem.right_operands if b.value)
+        strides = (stride_of(load, problem.k) for load in decoded)
+        if not all(isinstance(x, int) and x <= PANEL_ROWS * float32.itemsize for x in strides):
+            return "packed weights must lie in panels"
         return None
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:

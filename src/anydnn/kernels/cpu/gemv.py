@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from anydnn.expr import index, scalar
-from anydnn.expr.index import Atom, Coordinate, Index
-from anydnn.expr.scalar import Scalar
+from anydnn.expr import scalar
+from anydnn.expr.index import Coordinate
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.cpu.gemm import CpuGemm, shared_panel, vector_width
-from anydnn.kernels.few_rows import RUN, FewRows, Stream
+from anydnn.kernels.few_rows import RUN, FewRows, Stream, stride_of
 from anydnn.kernels.gemm import Side, Tile
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
@@ -31,21 +30,13 @@ def _even_share(extent: int, most: int, multiple: int) -> int:
     return math.ceil(extent / parts / multiple) * multiple
 
 
-def _stride(load: Scalar, along: Coordinate) -> Index:
-    """In bytes, from the first position on this axis to the second."""
-    axes = [leaf for leaf in load.leaves if isinstance(leaf, Coordinate)]
-    origin: dict[Atom, Index] = dict.fromkeys(axes, 0)
-    first, second = (index.substitute(load.indices[0], origin | {along: at}) for at in (0, 1))
-    return (second - first) * int(load.detail.dtype.itemsize)
-
-
 def _add_prefetches(builder: KernelBuilder, stream: Stream) -> None:
     """Each load asks for as many lines as it moves on by, a fixed way ahead in its panel or the
     next. The processor's own prefetcher falls behind once there is arithmetic between loads."""
     calls: dict[Coordinate, list[str]] = {stream.run: [], stream.step: []}
     for number, load in enumerate(scalar.loads([*stream.factors, *stream.scales])):
         along = stream.run if stream.run in load.leaves else stream.step
-        if along in load.leaves and isinstance(stride := _stride(load, along), int):
+        if along in load.leaves and isinstance(stride := stride_of(load, along), int):
             name, (first,) = f"address{number}", scalar.substitute([load], {stream.term: 0})
             builder.pointer(name, stream.walks(1)[:4], first)
             ahead = _AHEAD_LINES if along == stream.run else _AHEAD_LINES // 4
