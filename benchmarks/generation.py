@@ -36,9 +36,9 @@ def smollm2_folder(precision: str) -> Path:
     if not (folder / "tokenizer.json").exists():  # It is written last.
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", REPOSITORY]
         command += ["-o", str(folder), "-p", precision, "-e", "cpu", "-c", str(FOLDER / "hub")]
-        subprocess.run(
-            [*command, "--extra_options", "hf_token=false"], check=True, stdout=subprocess.DEVNULL
-        )
+        command += ["--extra_options", "hf_token=false"]
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise RuntimeError(done.stderr[-2000:])
     return folder
 
 

@@ -5,14 +5,13 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx.parser
 import pytest
 
 import anydnn
 from anydnn.cli import texts
 from anydnn.text.generator import Generator
 from anydnn.text.tokenizer import Tokenizer
-from tests.support.toy_decoders import WEIGHTS, greedy, toy_folder, write_tokenizer
+from tests.support.toy_decoders import greedy, toy_folder, write_encoder
 
 ON = "--device reference"
 
@@ -86,24 +85,15 @@ def test_a_decoder_continues(command, words):
     assert [record["continuation"] for record in records] == new
 
 
-def write_encoder(output, lines, tokens="t", **config):
-    model = onnx.parser.parse_model(f"""
-        <ir_version: 8, opset_import: ["": 17]>
-        encoder (int64[b, {tokens}] input_ids, int32[b, {tokens}] attention_mask) => ({output})
-        {{ x = Gather(words, input_ids)  {lines} }}""")
-    model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS["words"], "words"))
-    onnx.save(model, "model.onnx")
-    write_tokenizer(".")
-    Path("config.json").write_text(json.dumps(config))
-    return WEIGHTS["words"][[101, 102]]  # "ab"
-
-
 LABELS = dict(enumerate("stuvwxyz"))
 
 
 def test_a_classifier_classifies(command):
     x = write_encoder(
-        "float[b, 8] logits", "logits = ReduceMean<axes=[1], keepdims=0>(x)", id2label=LABELS
+        Path(),
+        "float[b, 8] logits",
+        "logits = ReduceMean<axes=[1], keepdims=0>(x)",
+        id2label=LABELS,
     )
     chances = np.exp(x.mean(0)) / np.exp(x.mean(0)).sum()
     row = command(f"run model.onnx {ON} --text ab --top 1")[1].splitlines()[-1]
@@ -111,7 +101,7 @@ def test_a_classifier_classifies(command):
 
 
 def test_a_tagger_classifies_each_token(command):
-    x = write_encoder("float[b, t, 8] logits", "logits = Identity(x)", id2label=LABELS)
+    x = write_encoder(Path(), "float[b, t, 8] logits", "logits = Identity(x)", id2label=LABELS)
     (record,) = json.loads(command(f"run . {ON} --text ab --json")[1])["texts"]
     found = [(token["token"], token["classes"][0]["index"]) for token in record["tokens"]]
     assert found == list(zip("ab", x.argmax(1), strict=True))
@@ -120,7 +110,11 @@ def test_a_tagger_classifies_each_token(command):
 @pytest.mark.parametrize("tokens", ["t", 6])
 def test_any_other_model_embeds(tokens, command):
     x = write_encoder(
-        f"float[b, {tokens}, 8] states", "states = Identity(x)", tokens, max_position_embeddings=6
+        Path(),
+        f"float[b, {tokens}, 8] states",
+        "states = Identity(x)",
+        tokens,
+        max_position_embeddings=6,
     )
     for expected in (x.mean(0), x[0]):
         assert command(f"run . {ON} --text ab --text cde -o out.npy")[0] == 0
@@ -132,6 +126,6 @@ def test_any_other_model_embeds(tokens, command):
 
 def test_a_masked_model_is_no_decoder(command):
     lines = "head = Transpose(words)  logits = MatMul(x, head)"
-    write_encoder("float[b, t, 260] logits", lines, architectures=["BertForMaskedLM"])
+    write_encoder(Path(), "float[b, t, 260] logits", lines, architectures=["BertForMaskedLM"])
     assert "fills in masked words" in command(f"run . {ON} --text ab")[2]
     assert "no decoder, but a BertForMaskedLM" in command(f"chat . {ON}")[2]

@@ -17,11 +17,13 @@ import typer
 import anydnn
 from anydnn.cli import app
 from tests.support import FIXTURES, ROOT
+from tests.support.toy_decoders import toy_decoder
 from tests.support.train_helpers import batch_of, perceptron
 
 RECORD = FIXTURES / "public-names.txt"
 CALLED_IN_THE_MANUAL = {
     "anydnn": "anydnn",
+    "generator": "anydnn.Generator",
     "ops": "anydnn.ops",
     "model": "anydnn.Model",
     "network": "anydnn.Network",
@@ -43,6 +45,7 @@ def _objects():
     return {
         "anydnn.Device": model.device,
         "anydnn.DeviceArray": anydnn.to_device(feed["x"]),
+        "anydnn.Generator": anydnn.Generator(toy_decoder("grouped")),
         "anydnn.InferenceSession": anydnn.InferenceSession(perceptron().SerializeToString()),
         "anydnn.Model": model,
         "anydnn.Model.inputs[0]": model.inputs[0],

@@ -1,5 +1,6 @@
 """Runs a page of the manual, in a folder with small stand-ins for the files that it names."""
 
+import io
 import re
 import shlex
 import shutil
@@ -12,6 +13,8 @@ import onnx
 import onnx.parser
 import pytest
 from PIL import Image
+
+from tests.support.toy_decoders import toy_folder, write_encoder
 
 IMPORTS = "import numpy as np\nimport anydnn\nfrom anydnn import ops\n"
 CLASSIFIER = """
@@ -43,6 +46,8 @@ def write_stand_ins():
         model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
     for name in ("model.onnx", "resnet50.onnx"):
         onnx.save(model, name)
+    toy_folder(Path("chat-model"))
+    write_encoder(Path("encoder"), "float[b, t, 8] states", "states = Identity(x)")
     np.save("input.npy", np.zeros((1, 3, 224, 224), np.float32))
     Path("labels.txt").write_text("".join(f"thing {number}\n" for number in range(1000)))
     Image.new("RGB", (40, 30), "red").save("photo.jpg")
@@ -50,6 +55,10 @@ def write_stand_ins():
         Path("photos", name).mkdir(parents=True)
         for number in range(3):
             shutil.copy("photo.jpg", f"photos/{name}/{number}.jpg")
+
+
+def _stand_in_for(words):
+    return "chat-model" if "chat" in words else "encoder" if "--text" in words else "model.onnx"
 
 
 def run_page(page, command):
@@ -61,7 +70,8 @@ def run_page(page, command):
             with pytest.MonkeyPatch.context() as patch:
                 if line.startswith("cache"):
                     patch.setenv("ANYDNN_CACHE_DIR", "cache")
-                status, _, errors = command(re.sub(r"hf://\S+", "model.onnx", line))
+                patch.setattr(sys, "stdin", io.StringIO("hello\n"))
+                status, _, errors = command(re.sub(r"hf://\S+", _stand_in_for(words), line))
             assert status == 0, f"{line}: {errors}"
     if code := "\n".join(blocks(page, "python")):
         Path("page.py").write_text(IMPORTS + code)

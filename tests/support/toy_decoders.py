@@ -180,6 +180,20 @@ def toy_folder(folder, form="grouped", **generation):
     return folder
 
 
+def write_encoder(folder, output, lines, tokens="t", **config):
+    """It gives the rows that `x` holds for the text "ab"."""
+    folder.mkdir(exist_ok=True)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        encoder (int64[b, {tokens}] input_ids, int32[b, {tokens}] attention_mask) => ({output})
+        {{ x = Gather(words, input_ids)  {lines} }}""")
+    model.graph.initializer.append(numpy_helper.from_array(WEIGHTS["words"], "words"))
+    onnx.save(model, folder / "model.onnx")
+    write_tokenizer(folder)
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return WEIGHTS["words"][[101, 102]]
+
+
 def by_row(pairs, rows):
     """What `tokens` yields for a batch, as a list for each prompt."""
     tokens = [[] for _ in range(rows)]

@@ -1,5 +1,7 @@
 """Files that onnxruntime-genai's builder wrote, against the models that it read."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -102,3 +104,26 @@ def test_smollm2s_sampled_frequencies(smollm2, top_k):
         )
     ]
     check_frequencies(np.array(drawn), distribution(logits, top_k=top_k, **settings))
+
+
+@pytest.mark.large
+def test_smollm2_holds_little_but_its_weights_and_its_cache(device, monkeypatch):
+    from benchmarks.generation import MEMORY_GOAL, smollm2_folder
+
+    gc.collect()
+    folder, before, peaks = smollm2_folder("int4"), device.allocated_bytes, []
+    generator, allocate = anydnn.Generator(folder, device=device), device.allocate_many
+    list(generator.tokens([1, 2], max_tokens=2))  # It compiles.
+
+    def watched(sizes):
+        memories = allocate(sizes)
+        peaks.append(device.allocated_bytes - before)
+        return memories
+
+    monkeypatch.setattr(device, "allocate_many", watched)
+    weights, by_token = (folder / "model.onnx.data").stat().st_size, 30 * 2 * 3 * 64 * 4
+    for length in (200, 640):  # The second extends the first, and each outgrows its room.
+        peaks.clear()
+        list(generator.tokens(range(length), max_tokens=80, ignore_end=True))
+        print(ratio := max(peaks) / (weights + (length + 80) * by_token))
+        assert 1 <= ratio <= MEMORY_GOAL
