@@ -35,7 +35,9 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
   }
 
   const index_t length = own_length(batch);
-  for (index_t first = 0; first < length; first += STEP) {
+  // A step with no column adds nothing, and PoCL 5 miscompiles this loop if it may take none.
+  index_t first = 0;
+  do {
 #if HAS_MASK
     float4 room = first + STEP <= length ? MOST_ROOM : 0;
     if (first + STEP <= length)
@@ -89,7 +91,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
           }
         }
       }
-  }
+  } while ((first += STEP) < length);
 
 #if SOFTMAX
   across_rows(true, sums, left + down * PITCH, across);

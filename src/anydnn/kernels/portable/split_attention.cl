@@ -19,7 +19,9 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
   float highest[ROWS], sums[ROWS];
   FOR_EACH_ROW totals[row] = 0, highest[row] = -INFINITY, sums[row] = 0;
 
-  for (index_t first = begin; first < end; first += STEP) {
+  // An empty split takes a step too, since PoCL 5 miscompiles this loop if it may take none.
+  index_t first = begin;
+  do {
 #if HAS_MASK
     vector_t room = first + STEP <= end ? MOST_ROOM : 0;
     if (first + STEP <= end && thread < STEP / WIDTH)
@@ -34,6 +36,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
     }
     FOR_EACH_ROW {
       score(batch, row0 + row, first + thread, products + row, scores[row]);
+      if (first >= end) scores[row][0] = -INFINITY, scores[row][1] = 0;
       next[row] = fmax(highest[row], scores[row][0]);
     }
     across_group(false, next, ROWS, shared);
@@ -47,10 +50,10 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
     barrier(CLK_LOCAL_MEM_FENCE);
     _Pragma("unroll 4") for (int n = 0; n < ACROSS; n++) {
       const int column = n * (THREADS / ACROSS) + thread / ACROSS;
-      const vector_t values = load_values(batch, first + column, feature);
+      const vector_t values = first < end ? load_values(batch, first + column, feature) : 0;
       FOR_EACH_ROW totals[row] += shared[row * THREADS + column] * values;
     }
-  }
+  } while ((first += STEP) < end);
 
   across_group(true, sums, ROWS, shared);
   FOR_EACH_ROW {
