@@ -151,10 +151,15 @@ def _misfit(port: Port, shape: Sequence[int]) -> InputError:
 def dimensions(ports: Sequence[Port], tensors: Tensors) -> dict[str, int]:
     """Each named dimension's size. It calls nothing, since a decoder's every token needs it."""
     first_seen: dict[str, tuple[int, int, str]] = {}
+    checked = set()
     for port in ports:
         x = tensors[port.name]
-        shape: Any = x.layout.shape if isinstance(x, DeviceArray) else x.shape
+        shape: Any = x.layout.shape if type(x) is DeviceArray else x.shape
+        if (port.shape, shape) in checked:  # as all the caches but the first are
+            continue
         declared = (None,) * len(shape) if port.shape is None else port.shape
+        if None not in declared:
+            checked.add((declared, shape))
         if len(declared) != len(shape):
             raise _misfit(port, shape)
         for axis, size in enumerate(shape):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -225,7 +226,8 @@ class Runner:
             assert call.program.graph
             return call, Run({}, {}), self._evaluate(call.program.graph, tensors, receipt)
         memories = uploaded(family.inputs, tensors, self.device)
-        doubts = tuple([d for x in tensors.values() if type(x) is DeviceArray for d in x.doubts])
+        theirs = [x.doubts for x in tensors.values() if type(x) is DeviceArray]
+        doubts = tuple(chain.from_iterable(dict.fromkeys(theirs)))
         while True:
             assert call.program.executable
             timings: list[Any] | None = [] if self.options.profile else None

@@ -7,6 +7,7 @@ None of it makes a call of Python's for each kernel or tensor.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from ctypes import c_size_t
 from itertools import chain, compress
 
 import numpy as np
@@ -39,13 +40,20 @@ class Batch:
         }
         """The arguments that follow a loop's counter."""
         parts = (part for kernel in self.kernels.values() for part in kernel.unchained)
-        sizes = [kernel.groups for kernel in self.kernels.values()]
+        works = [(kernel.groups, kernel.group_size) for kernel in self.kernels.values()]
+        self._threads = {work: c_size_t() for work in works}
+        """Launches whose work is alike, as that of a model's layers is, share one number."""
+        places = {work: place for place, work in enumerate(self._threads)}
+        self._works = [places[work] for work in works]
+        for launch, work in zip(self.kernels, works, strict=True):
+            launch.threads = self._threads[work]
+        sizes = [groups for groups, _ in self._threads]
         sizes += [argument.size for argument in self._counted.values()]
         sizes += [x.size for x in self._ranges]
         sizes.append(total(k.work.operations if k.work else k.groups for k in parts))
         self._evaluate, self._symbols = compile_sizes(sizes), list(symbols_in(sizes))
-        self._chosen: dict[tuple[bool, ...], list[bool]] = {}
-        """Whether each kernel runs, by which of the ranges the sizes lie in."""
+        self._chosen: dict[tuple[bool, ...], list[Launch]] = {}
+        """By which works have any groups, and which of the ranges the sizes lie in."""
         self._sized_for: list[int] | None = None
         self.active: list[Launch] = []
         self.operations = 0
@@ -62,17 +70,16 @@ class Batch:
     def set_sizes(self, values: Mapping[str, int]) -> None:
         if (present := list(map(values.__getitem__, self._symbols))) == self._sized_for:
             return
-        numbers, count = self._evaluate(values), len(self.kernels)
+        numbers, count, facts = self._evaluate(values), len(self._threads), []
+        for ((_, group_size), threads), groups in zip(self._threads.items(), numbers, strict=False):
+            threads.value = max(groups, 0) * group_size
+            facts.append(groups > 0)
         ranged = zip(self._ranges, numbers[count + len(self._counted) :], strict=False)
-        if (inside := tuple([a < n <= b for (_, a, b), n in ranged])) not in self._chosen:
-            met = set(compress(self._ranges, inside))
-            self._chosen[inside] = [ranges <= met for ranges in self._conditions]
-        self.active = []
-        all_ways = zip(self.kernels.items(), numbers, strict=False)
-        for (launch, kernel), groups in compress(all_ways, self._chosen[inside]):
-            if groups > 0:
-                launch.threads.value = groups * kernel.group_size
-                self.active.append(launch)
+        if (key := (*facts, *[a < n <= b for (_, a, b), n in ranged])) not in self._chosen:
+            met = set(compress(self._ranges, key[count:]))
+            needs = zip(self.kernels, self._works, self._conditions, strict=True)
+            self._chosen[key] = [x for x, work, ranges in needs if key[work] and ranges <= met]
+        self.active = self._chosen[key]
         if self._counted:
             active, given = set(self.active), numbers_of(self._counted.values(), numbers[count:])
             for (launch, position, nbytes), number in zip(self._counted, given, strict=True):
