@@ -102,3 +102,41 @@ def test_threads_share_a_network(device):
         thread.join()
     assert len(errors) == 240
     assert max(errors) < 1e-5
+
+
+def by_slice(table, row, at):
+    return ops.update_slice(table, row, at)
+
+
+def by_scatter(table, row, at):
+    return ops.scatter_nd(table, at.reshape(1, 1), row)
+
+
+@pytest.mark.parametrize("written", [by_slice, by_scatter])
+def test_updating_one_row_moves_one_row(device, written):
+    t, wanted = anydnn.Topology(), noise(4096, 64)
+    table, at = t.variable("table", wanted), t.variable("at", np.array(4093))
+    t.update(table, written(table, t.input("x", (1, 64)) + ops.take(table, at - 1, 0), at))
+    t.update(at, at + 1)
+    network, wanted = anydnn.Network(t, device=device), wanted.copy()
+    for at in range(4093, 4096):
+        network.run({"x": (x := noise(1, 64, seed=at))})
+        wanted[at] = x + wanted[at - 1]
+    assert sum(kernel["bytes"] for kernel in network.plan()["kernels"]) < 8 * 64 * 4
+    with pytest.raises(anydnn.InputError, match="size 4096"):
+        network.run({"x": x})
+    assert np.array_equal(network.read("table"), wanted)
+    assert network.read("at") == 4096
+
+
+def test_a_loop_fills_what_it_carries_a_row_at_a_time(device):
+    t, x = anydnn.Topology(), noise(500, 32)
+
+    def body(step, rows):
+        return [ops.update_slice(rows, rows[:1] + ops.take(rows, step, 0), step + 1)], []
+
+    t.output("y", ops.loop(6, body, [t.input("x", x.shape)])[0][0])
+    network = anydnn.Network(t, device=device)
+    y = network.run({"x": x})["y"]
+    assert error(y, np.concatenate([x[:1] * np.arange(1, 8)[:, None], x[7:]])) < 1e-6
+    assert sum(kernel["bytes"] > 1000 for kernel in network.plan()["kernels"]) == 2  # in and out

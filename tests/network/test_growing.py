@@ -230,8 +230,9 @@ def test_prefixes_of_plain_arrays(name, device):
 
 def projecting_decoder():
     return parse(
-        """g (float[batch, tokens, 512] x, float[batch, past, 576] past, float[batch, 1, all] mask)
-        => (float[batch, all, 576] present, float[batch, 1, 576] y) {
+        """g (
+            float[batch, tokens, 512] x, float[batch, past, 576] past, float[batch, 1, total] mask
+        ) => (float[batch, total, 576] present, float[batch, 1, 576] y) {
             new = MatMul(x, w)  present = Concat<axis = 1>(past, new)  y = MatMul(mask, present)
         }""",
         w=noise(512, 576),
@@ -256,10 +257,10 @@ def test_single_entries_have_a_program_of_their_own_and_the_same_weights(device)
     network = anydnn.load(projecting_decoder(), device=device)
     converse(network, 1, [5, 1, 1, 3, 1])
     converse(network, 1, [1, 1, 40, 1])
-    assert symbols_of(network) == [["all", "batch", "past", "tokens"], ["all", "past"]]
+    assert symbols_of(network) == [["batch", "past", "tokens", "total"], ["past", "total"]]
     converse(network, 3, [4, 1, 1])
     converse(network, 2, [1, 2, 1])
-    assert symbols_of(network)[2:] == [["all", "batch", "past"]]
+    assert symbols_of(network)[2:] == [["batch", "past", "total"]]
     assert len(network.store.copies) == 1
 
 

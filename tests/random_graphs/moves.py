@@ -162,6 +162,46 @@ def scatter_add(g, x, axis):
     return g.twin(value, added, x, indices, updates)
 
 
+def with_a_slice_of(g, x, other, axis):
+    """x with the start of another like it at some place, which may come from data."""
+    size = x.value.shape[axis]
+    length = int(g.random.integers(1, size + 1))
+    start, head = indices_into(g, size - length + 1, ()), (*[slice(None)] * axis, slice(length))
+    first = both(g, lambda i: i % (size - length + 1), start)
+
+    def updated(a, b, i):
+        a = a.copy()
+        a[(*head[:-1], slice(i, i + length))] = b[head]
+        return a
+
+    value = ops.update_slice(x.value, other.value[head], first.value, axis)
+    return g.twin(value, updated, x, other, first, is_exact=True)
+
+
+@move(2)
+def update_slice(g, x, axis):
+    """In x itself, or in a variable, whose next value that may then be."""
+    if not is_fixed(x.value.shape[axis]):
+        return None
+    if not all(map(is_fixed, x.value.shape)) or g.random.random() < 0.3:
+        return with_a_slice_of(g, x, g.floats(g.alike(x)), axis)
+    held = g.weights(*x.value.shape)
+    g.next_states[held] = with_a_slice_of(g, held, g.pick([x, x, held]), axis)
+    return both(g, lambda a, b: a * 0.5 + b * 0.5, x, g.pick([held, g.next_states[held]]))
+
+
+@move()
+def append(g, x, axis):
+    """To an input. As an output, that grows in place if the axis varies."""
+    first = g.results[0]
+    if str(x.value.shape) != str(first.value.shape):
+        return None
+    varying = [n for n, size in enumerate(x.value.shape) if not isinstance(size, int)]
+    axis = g.pick(varying or [axis])
+    value = ops.concatenate([first.value, x.value], axis)
+    return g.twin(value, lambda *arrays: np.concatenate(arrays, axis), first, x, is_exact=True)
+
+
 @move(floats=False)
 def compress(g, x, axis):
     """Its size comes from data."""

@@ -45,6 +45,8 @@ class Twins:
         self.dtype = np.dtype(getattr(ml_dtypes, declared, declared))
         self.is_coarse = "16" in recipe.numbers
         self.all, self.inputs, self.variables, self.updates = [], {}, {}, {}
+        self.next_states = {}
+        """For the variables whose moves have one in mind."""
         self.random = np.random.default_rng(recipe.seed)
         self.results = [self.input(recipe.shape)]
         moves = {move.__name__: move for move in MOVES}
@@ -71,7 +73,8 @@ class Twins:
 
     def _add_updates(self):
         for name, variable in self.variables.items():
-            self.updates[name] = self.floats(self.alike(variable, self.all))
+            following = self.next_states.get(variable) or self.alike(variable, self.all)
+            self.updates[name] = self.floats(following)
             self.topology.update(variable.value, self.updates[name].value)
 
     def _add_gradients(self):

@@ -226,6 +226,11 @@ CASES = {
         ]
     },
     "scatter_nd": (lambda *xs: ops.scatter_nd(*xs, "add"), added_at, X, TUPLES, Y),
+    "update_slice": (
+        lambda x, part, start: ops.update_slice(x, part, start, 1),
+        lambda x, part, start: np.concatenate([x[:, :2], part.repeat(2, 0), x[:, 4:]], 1),
+        *(normal(2, 5, 3), normal(1, 2, 3), np.array(-3)),
+    ),
     "one_hot": (lambda x: ops.one_hot(x, 4), lambda x: np.eye(4)[x], INDICES),
     "sort": as_numpy("sort", SPECIAL[::-1]),
     "argsort": (lambda x: ops.argsort(x, 1), lambda x: x.argsort(1, "stable"), TIES),

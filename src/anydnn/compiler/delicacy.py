@@ -16,7 +16,18 @@ from anydnn.compiler.markers import Attend, Weight
 from anydnn.compiler.rewrite import factors_of, keeps_elements
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import count, same
-from anydnn.graph.compute import Cast, Elementwise, Gather, Map, Reduce, Scan, Scatter, Select, Sort
+from anydnn.graph.compute import (
+    Cast,
+    Elementwise,
+    Gather,
+    Map,
+    Reduce,
+    Replace,
+    Scan,
+    Scatter,
+    Select,
+    Sort,
+)
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.leaves import Constant, Input, Iota, SizeValue, Variable, is_weak
 from anydnn.graph.movement import Concat, Packed, Slice, Unwindow, View, Window
@@ -189,7 +200,7 @@ class Delicacy:
     @cached_property
     def computed_on(self) -> set[Value]:
         """What arithmetic reads, as it is or after it has been moved and cast."""
-        moving = (View, Cast, Concat, Gather, Loop, Cond, Carried)
+        moving = (View, Cast, Concat, Replace, Gather, Loop, Cond, Carried)
         read = (x for n in self.nodes if not isinstance(n.op, moving) for x in n.operands)
         truncated = (x for x in self._values if isinstance(x.op, Cast) and _is_wide_integer(x))
         return self._behind([*read, *truncated], lambda x: isinstance(x.op, moving))
@@ -285,6 +296,8 @@ class Delicacy:
             op, result = node.op, node.results[0]
             if isinstance(op, Gather | Scatter):
                 ends.append(node.operands[1])
+            elif isinstance(op, Replace):
+                ends.append(node.operands[2])
             elif isinstance(op, Sort) or _is_function(node, *_ROUNDING):
                 ends += node.operands
             elif isinstance(op, Cast) and _is_wide_integer(result):
@@ -331,7 +344,7 @@ class Delicacy:
         tamed = self._leading_to(lambda node: _is_function(node, *_TAMING))
         read = self._behind(
             (x for node in self.nodes for x in factors(node)),
-            lambda x: isinstance(x.op, View | Concat | Cast | Select),
+            lambda x: isinstance(x.op, View | Concat | Replace | Cast | Select),
         )
         return ((self._summed | tamed) - read) | self._leading_to(
             self.outsized_products.__contains__

@@ -13,13 +13,13 @@ from anydnn.compiler.anchors import ReduceGroup, new_group
 from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
-from anydnn.compiler.markers import Weight, is_written_in_parts
+from anydnn.compiler.markers import Patch, Weight, is_written_in_parts
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope, index_of, present, running_totals, same
-from anydnn.graph.compute import Reduce
+from anydnn.graph.compute import Reduce, Replace
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.movement import Concat
@@ -101,7 +101,8 @@ class Fusion:
         whole = self.assigned[node.results[0]] = self._home(node.results[0])
         sizes = [part.shape[axis] for part in node.operands]
         for part, start, size in zip(node.operands, running_totals(sizes), sizes, strict=False):
-            self.assigned[part] = whole.part(axis, start, size)
+            is_patch = isinstance(part.op, Patch)
+            self.assigned[part] = whole if is_patch else whole.part(axis, start, size)
 
     def _place(self, node: Node) -> None:
         value = node.results[0]
@@ -115,7 +116,7 @@ class Fusion:
             self._close(
                 CustomItem(node, [homes[x].buffer for x in (*node.operands, *node.results)])
             )
-        elif not node.operands or is_written_in_parts(node):
+        elif not node.operands or is_written_in_parts(node) or isinstance(node.op, Replace):
             self.region.homes[value] = self._home(value)
             self._ready_after[value] = max(
                 (self._ready_after.get(x, -1) for x in node.operands), default=-1

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 
 from anydnn.compiler.homes import Buffers, Home
 from anydnn.compiler.inline import Inliner
+from anydnn.compiler.markers import Patch
 from anydnn.compiler.rewrite import keeps_elements
 from anydnn.compiler.settings import Settings
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate, Symbol
 from anydnn.expr.scalar import Buffer, Scalar
-from anydnn.expr.size import Size, indices_of, same, same_shape
+from anydnn.expr.size import Size, index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Elementwise
 from anydnn.graph.movement import (
     At,
@@ -23,7 +24,7 @@ from anydnn.graph.movement import (
     broadcast_index,
     reshape_index,
 )
-from anydnn.graph.node import Label, Value
+from anydnn.graph.node import Label, Value, with_axis
 from anydnn.kernels import problems
 from anydnn.kernels.problems import Problem, Store
 from anydnn.tensor.dtype import DType, float32
@@ -46,6 +47,12 @@ class Member:
     element: Scalar
     stage: int = 0
     """How many passes over its row come before it can be computed."""
+    shifted: At | None = None
+
+    @property
+    def place(self) -> At:
+        """Where in its home it is written."""
+        return self.at if self.shifted is None else self.shifted
 
 
 class MisalignedError(Exception):
@@ -82,7 +89,7 @@ class Group:
     def stores(self, needed: Container[Buffer]) -> dict[Value, Store]:
         homes = self.region.homes
         return {
-            value: Store(homes[value].buffer, homes[value].offset(member.at), member.element)
+            value: Store(homes[value].buffer, homes[value].offset(member.place), member.element)
             for value, member in self.members.items()
             if homes[value].buffer in needed and not same(value.size, 0)
         }
@@ -152,8 +159,20 @@ class Group:
         return self._build(lambda inliner: inliner.element(value, at))[0]
 
     def add(self, value: Value, at: At) -> None:
-        self._enter(value, Member(at, *self._build(lambda inliner: inliner.compute(value, at))))
+        if isinstance(value.op, Patch):
+            self._enter(value, self._patch(value, value.op, at))
+        else:
+            self._enter(value, Member(at, *self._build(lambda inliner: inliner.compute(value, at))))
         self._align(value, at)
+
+    def _patch(self, value: Value, op: Patch, at: At) -> Member:
+        if type(self) is not Group:  # Only a map writes to places that come from data.
+            raise MisalignedError
+        part, start = value.operands
+        first = self._read(start, broadcast_index(at, start.shape, part.shape))
+        shift = scalar.lookup(first, index_of(op.size - part.shape[op.axis] + 1))
+        shifted = with_axis(at, op.axis, at[op.axis] + shift)
+        return Member(at, self._read(part, at), shifted=shifted)
 
     def _enter(self, value: Value, member: Member) -> None:
         self.members[value], self.aligned[value] = member, member.at

@@ -50,22 +50,40 @@ class Part(Placed):
     """An operand of a concatenation, written straight into the concatenation's buffer."""
 
 
+@dataclass(frozen=True)
+class Patch(CoreOp):
+    """A `Replace`'s slice and start. The slice is written there, in a home of the whole's shape."""
+
+    axis: int
+    size: Size
+    """The whole's, on that axis."""
+
+    def result_type(self, part: Value, start: Value) -> TensorType:
+        return part.shape, part.dtype
+
+
 class Inherited(Input):
     """An input, as the start of the output that extends it. It lies there when the run begins."""
 
 
 @dataclass(frozen=True)
 class Grown(Concat):
-    """An output that is an `Inherited` input and then Parts, with `spare` places after them."""
+    """An output that is an `Inherited` input and then Parts, with `spare` places after them.
+
+    A Patch may come last, which the Parts must agree with wherever it covers them.
+    """
 
     capacity: str
     """The symbol that counts all its places, in units."""
     unit: int
     spare: Size
 
+    def result_type(self, *parts: Value) -> TensorType:
+        return super().result_type(*(x for x in parts if not isinstance(x.op, Patch)))
+
 
 def is_written_in_parts(node: Node) -> bool:
-    return isinstance(node.op, Concat) and isinstance(node.operands[-1].op, Part)
+    return isinstance(node.op, Concat) and isinstance(node.operands[-1].op, Part | Patch)
 
 
 class KernelEnd(Arrange):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anydnn.compiler.formats import lie_alike
-from anydnn.compiler.markers import Weight, is_written_in_parts
+from anydnn.compiler.markers import Patch, Weight, is_written_in_parts
 from anydnn.compiler.rewrite import (
     ANCHORS,
     SEALED,
@@ -22,7 +22,7 @@ from anydnn.compiler.rewrite import (
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import present, same
-from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Scatter
+from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Replace, Scatter
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
@@ -103,7 +103,7 @@ class _Materializer:
             return op.required or not lie_alike(
                 self.formats[node.operands[0]], op.format, value.shape
             )
-        if is_written_in_parts(node):
+        if is_written_in_parts(node) or isinstance(op, Replace | Patch):
             return True
         if isinstance(op, CheckIndex) and self.has_updates:
             return (

@@ -13,7 +13,7 @@ from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Region
 from anydnn.compiler.homes import Buffers
-from anydnn.compiler.markers import Grown
+from anydnn.compiler.markers import Delivery
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
 from anydnn.compiler.passes.attention.fusing import fuse_attention
@@ -26,6 +26,7 @@ from anydnn.compiler.passes.fold_scales import fold_scales
 from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capacities
 from anydnn.compiler.passes.heads import join_heads
 from anydnn.compiler.passes.quotients import correct_quotients
+from anydnn.compiler.passes.replacements import lower_replacements
 from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
@@ -65,6 +66,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (share_tied_tables, WHEN_OPTIMIZING),
     (extract_weights, ALWAYS),
     (grow_outputs, WHEN_OPTIMIZING),
+    (lower_replacements, ALWAYS),
     (mark_destinations, ALWAYS),
 )
 
@@ -150,7 +152,7 @@ def _skip_needless_deliveries(graph: Graph, stored: set[Value], buffers: Buffers
     claimed: set[Value] = set()
 
     def source(delivery: Value) -> Value:
-        if isinstance(delivery.op, Grown):
+        if not isinstance(delivery.op, Delivery):
             return delivery
         (x,), wanted = delivery.operands, buffers.layout_of(delivery)
         if x not in stored or x in claimed or not x.operands or isinstance(x.op, SEALED):

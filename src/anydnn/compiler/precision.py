@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from anydnn.compiler.delicacy import Delicacy, has_halves
-from anydnn.compiler.markers import Delivery, Grown, Part, Weight
+from anydnn.compiler.markers import Delivery, Grown, Part, Patch, Weight
 from anydnn.compiler.rewrite import SEALED, factors_of
 from anydnn.compiler.settings import Settings
-from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather
+from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Replace
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Stored
 from anydnn.graph.movement import Concat, View
@@ -27,7 +27,8 @@ _SHORTEST_EMBEDDING = 17
 def _leading_to(updates: Iterable[Value]) -> set[Value]:
     """Gradients and the optimiser's arithmetic, back to the products and sums behind them."""
     nodes = in_order(
-        updates, lambda node: node.operands if isinstance(node.op, Elementwise | View) else ()
+        updates,
+        lambda node: node.operands if isinstance(node.op, Elementwise | View | Replace) else (),
     )
     return {value for node in nodes for value in node.results}
 
@@ -115,6 +116,6 @@ def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
             types.update(
                 (part, types[node.results[0]])
                 for part in node.operands
-                if isinstance(part.op, Part)
+                if isinstance(part.op, Part | Patch)
             )
     return types

@@ -1,4 +1,7 @@
-"""Lets a variable's next value take the variable's own buffer, where every reader can go first."""
+"""Lets a variable's next value take the variable's own buffer, where every reader can go first.
+
+If it replaces a slice, only that slice is written, after all else.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,11 @@ from anydnn.compiler.anchors import new_group
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Group, Region
 from anydnn.compiler.homes import Home
+from anydnn.compiler.markers import Patch
 from anydnn.expr import scalar
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import same_shape
+from anydnn.graph.compute import Replace
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Label, Value, labelled
 
@@ -74,11 +79,21 @@ def _copy(
     return copies[-1], copy
 
 
+def _patch(region: Region, value: Value, whole: Home) -> tuple[Group, Value]:
+    """Copies a `Replace`'s slice to its place."""
+    assert isinstance(value.op, Replace)
+    (x, part, start), axis = value.operands, value.op.axis
+    with labelled(value.node.label):
+        patch = Patch(axis, x.shape[axis])(part, start)
+    region.buffers.formats[patch], region.homes[patch] = whole.layout.format, whole
+    return new_group(patch, region), patch
+
+
 def _unless_faulted(group: Group, value: Value, destination: Home) -> None:
     """A run that met a bad index leaves every variable as it was."""
     member, word = group.members[value], group.region.buffers.fault_word
     is_sound = scalar.call("equal", scalar.load(word, 0), scalar.literal(0, word.dtype))
-    previous = scalar.load(destination.buffer, destination.offset(member.at))
+    previous = scalar.load(destination.buffer, destination.offset(member.place))
     element = scalar.select(is_sound, member.element, previous)
     group.members[value] = replace(member, element=element)
 
@@ -98,10 +113,14 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
     checkers = {group for group in groups if group.checks_indices and may_fault}
 
     copies: list[Group] = []
+    patches: list[Group] = []
     for value, destination in fusion.updates.items():
         writer = writer_of.get(value)
         earlier = (readers[destination.buffer] | checkers) - {writer}
-        if (
+        if isinstance(value.op, Replace):
+            writer, value = _patch(fusion.region, value, destination)
+            patches.append(writer)
+        elif (
             writer is not None
             and writer not in checkers
             and _reads_only_what_it_writes(writer, value, destination)
@@ -114,4 +133,8 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
             writer, value = _copy(fusion.region, value, destination, copies)
         if may_fault:
             _unless_faulted(writer, value, destination)
-    fusion.items[fusion.first_open :] = [*_in_dependency_order(groups, followers), *copies]
+    fusion.items[fusion.first_open :] = [
+        *_in_dependency_order(groups, followers),
+        *copies,
+        *patches,
+    ]

@@ -12,7 +12,7 @@ import numpy as np
 from anydnn.errors import InputError, ShapeError
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import Size, count, same
-from anydnn.graph.leaves import as_value, is_weak
+from anydnn.graph.leaves import Iota, as_value, is_weak
 from anydnn.graph.movement import broadcast_shapes
 from anydnn.graph.node import CoreOp, TensorType, Value, with_axis
 from anydnn.tensor import dtype as dtypes
@@ -189,6 +189,46 @@ class Scatter(CoreOp):
             ufunc: Any = FUNCTIONS[self.combine].numpy
             ufunc.at(result, keys[inside], updates[inside])
         return result
+
+
+@dataclass(frozen=True)
+class Replace(CoreOp):
+    """x with `part` in place of its slice from `start`, an int64 that is clamped so that it fits.
+
+    A part of length 1 may have a start for each line: they then broadcast to its shape.
+    """
+
+    axis: int
+
+    def result_type(self, x: Value, part: Value, start: Value) -> TensorType:
+        length = part.shape[self.axis]
+        if part.shape != with_axis(x.shape, self.axis, length) or length > x.shape[self.axis]:
+            raise ShapeError(f"{part.shape} is no slice of {x.shape} along axis {self.axis}")
+        assert not start.ndim or same(length, 1)
+        return x.shape, x.dtype
+
+    def evaluate(self, x: Array, part: Array, start: Array) -> Array:
+        result, length = x.copy(), part.shape[self.axis]
+        steps = np.arange(length).reshape(-1, *[1] * (x.ndim - 1 - self.axis))
+        places = np.clip(start, 0, x.shape[self.axis] - length) + steps
+        np.put_along_axis(result, np.broadcast_to(places, part.shape), part, self.axis)
+        return result
+
+    def clamped(self, x: Value, part: Value, start: Value) -> Value:
+        last = as_value(x.shape[self.axis] - part.shape[self.axis])
+        return elementwise("minimum", elementwise("maximum", start, 0), last)
+
+    def selected(self, x: Value, part: Value, start: Value) -> Value:
+        """The same, element by element."""
+        size, length = x.shape[self.axis], part.shape[self.axis]
+        if length == 0:
+            return x
+        places = Iota(size)().reshape(size, *[1] * (x.ndim - 1 - self.axis))
+        source = places - self.clamped(x, part, start)
+        if same(length, 1):
+            return select(source == 0, part, x)
+        is_new = (source >= 0) & (source < as_value(length))
+        return select(is_new, Gather(self.axis)(part, source.reshape(size)), x)
 
 
 @dataclass(frozen=True)

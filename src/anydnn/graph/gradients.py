@@ -15,12 +15,13 @@ from anydnn.graph.compute import (
     Map,
     Matmul,
     Reduce,
+    Replace,
     Scan,
     Scatter,
     Select,
     elementwise,
 )
-from anydnn.graph.leaves import as_value, constant
+from anydnn.graph.leaves import Iota, as_value, constant
 from anydnn.graph.movement import (
     Arrange,
     Broadcast,
@@ -275,6 +276,10 @@ def core_gradients(node: Node, g: Value) -> Gradients:
             return _of_gather(op, g, *operands), None
         case Scatter():
             return _of_scatter(op, g, y, *operands)
+        case Replace() if not operands[2].ndim:
+            _, part, start = operands
+            places = Iota(part.shape[op.axis])() + op.clamped(*operands)
+            return op(g, zeros_like(part).astype(g.dtype), start), Gather(op.axis)(g, places), None
         case Scan(combine="add"):
             return [_sums_from_the_end(g)]
         case Scan(combine="multiply"):

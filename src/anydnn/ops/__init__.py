@@ -144,6 +144,7 @@ from anydnn.ops.indexing import (
     scatter_nd as scatter_nd,
     take as take,
     take_along_axis as take_along_axis,
+    update_slice as update_slice,
 )
 from anydnn.ops.linear import fully_connected as fully_connected, gemm as gemm, linear as linear
 from anydnn.ops.losses import (

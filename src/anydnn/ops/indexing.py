@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from numpy.typing import DTypeLike
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Size, count
+from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.graph.primitive import primitive
@@ -105,9 +105,34 @@ def scatter(
 
 
 @primitive
+def update_slice(x: Value, part: Value, start: Value, axis: int = 0) -> Value:
+    """x with `part` in place of its slice from `start` along an axis. The other axes broadcast.
+
+    If that is the next value of x, a variable or what a loop carries, only the slice is written.
+    """
+    axis = normalize_axis(axis, x.ndim)
+    if part.ndim != x.ndim or start.size != 1 or not dtypes.is_integer(start.dtype):
+        raise ShapeError(
+            f"it needs a part of the rank of {x.shape} and one whole number, "
+            f"not {part.shape} and {start.dtype} {start.shape}"
+        )
+    size, length = x.shape[axis], part.shape[axis]
+    part = movement.broadcast(compute.cast(part, x.dtype), with_axis(x.shape, axis, length))
+    first = compute.cast(start, dtypes.int64).reshape(())
+    first = compute.select(first < 0, first + size, first)
+    fits = (first >= 0) & (first <= size - length)
+    zero = compute.require(fits, f"the slice does not lie within an axis of size {size}")
+    return compute.Replace(axis)(x, part, first + zero)
+
+
+@primitive
 def scatter_nd(x: Value, indices: Value, updates: Value, reduction: Reduction = "replace") -> Value:
     """x with the slices that `gather_nd` would read replaced by, or combined with, `updates`."""
-    return _scatter(x, *_flat_from_tuples(x, indices, 0), updates, reduction)
+    rows, depth = _flat_from_tuples(x, indices, 0)
+    if reduction == "replace" and depth == 1 and same(rows.size, 1) and x.shape[0] >= 1:
+        row = movement.broadcast(compute.cast(updates, x.dtype), (*rows.shape, *x.shape[1:]))
+        return compute.Replace(0)(x, row.reshape(1, *x.shape[1:]), rows.reshape(()))
+    return _scatter(x, rows, depth, updates, reduction)
 
 
 @primitive

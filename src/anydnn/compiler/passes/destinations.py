@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anydnn.compiler.markers import Delivery, Grown, KernelEnd, Part
+from anydnn.compiler.markers import Delivery, Grown, Inherited, KernelEnd, Part, Patch
 from anydnn.compiler.rewrite import ANCHORS, keeps_elements, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
+from anydnn.graph.compute import Replace
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.leaves import Stored
@@ -26,6 +27,17 @@ def _delivery(
     layout = layout or Layout.plain(value.dtype, value.shape)
     with labelled(value.node.label):
         return Delivery(layout.format, layout.padding, loops=loops)(value)
+
+
+def _next_state(
+    value: Value, layout: Layout | None = None, loops: frozenset[object] = frozenset()
+) -> Value:
+    """Of one that replaces a slice, only the slice and its start are computed."""
+    if not isinstance(value.op, Replace):
+        return _delivery(value, layout, loops)
+    x, *others = value.operands
+    with labelled(value.node.label):
+        return value.op(x, *(_delivery(y, loops=loops) for y in others))
 
 
 def _ends_a_kernel(value: Value) -> bool:
@@ -58,7 +70,7 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
         if isinstance(node.op, Loop):
             initial = [_delivery(x, loops=node.loops) for x in operands[: node.op.carried]]
             inside = node.loops | {node.op.loop}
-            each_step = [_delivery(x, loops=inside) for x in operands[node.op.carried :]]
+            each_step = [_next_state(x, loops=inside) for x in operands[node.op.carried :]]
             return rebuilt(node, initial + each_step)
         if isinstance(node.op, Cond):
             return rebuilt(node, [_delivery(x, loops=node.loops) for x in operands])
@@ -69,8 +81,10 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
             ]
             return rebuilt(node, placed)
         if isinstance(node.op, Grown):
-            inherited, *added = operands
-            return node.op(inherited, *(Part(Format.row_major(x.ndim))(x) for x in added))
+            part = Part(Format.row_major(operands[0].ndim))
+            return node.op(
+                *(x if isinstance(x.op, Inherited | Patch) else part(x) for x in operands)
+            )
         if isinstance(node.op, Concat):
             parts = parts_of(node, operands)
             if len(parts) > _MOST_SELECTED_PARTS or all(map(_ends_a_kernel, parts)):
@@ -96,7 +110,7 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
         graph,
         outputs={name: output(value) for name, value in graph.outputs.items()},
         updates={
-            name: _delivery(value, graph.variables[name]) for name, value in graph.updates.items()
+            name: _next_state(value, graph.variables[name]) for name, value in graph.updates.items()
         },
         readings=[replace(reading, value=_delivery(reading.value)) for reading in graph.readings],
     )

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import present
-from anydnn.graph.compute import Cast, Elementwise, Gather, Map, Reduce, Scan
+from anydnn.graph.compute import Cast, Elementwise, Gather, Map, Reduce, Replace, Scan
 from anydnn.graph.movement import Concat, View
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
@@ -37,7 +37,7 @@ def _sources(node: Node) -> Sequence[Value]:
     """The operands whose last bits matter, if those of the node's results do."""
     if isinstance(node.op, Elementwise | View):
         return node.operands
-    is_light = isinstance(node.op, Concat | Gather | Reduce | Scan)
+    is_light = isinstance(node.op, Concat | Gather | Reduce | Replace | Scan)
     return [x for x in node.operands if is_light and present(x.size) <= _SMALL]
 
 

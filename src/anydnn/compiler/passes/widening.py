@@ -17,6 +17,7 @@ from anydnn.graph.compute import (
     Map,
     Matmul,
     Reduce,
+    Replace,
     Scan,
     Scatter,
     Select,
@@ -54,7 +55,7 @@ def _retyped(graph: Graph, chosen: Container[Value], products: Container[Node]) 
             twins[value] = cast(best[0], float32)
         elif node in products:
             (twins[value],) = (Matmul(float32) if isinstance(op, Matmul) else op).apply(*wide)
-        elif not (is_moved or isinstance(op, Concat | Reduce | Scan | Scatter)):
+        elif not (is_moved or isinstance(op, Concat | Reduce | Replace | Scan | Scatter)):
             twins[value] = cast(results[0], float32)
             return results
         else:

@@ -156,6 +156,8 @@ def _translation(node: Node, y: Value, operands: Sequence[Value]) -> Value:
             return _looked_up(op.axis, *operands)
         case compute.Scatter():
             return _scattered(op, *operands)
+        case compute.Replace():
+            return op.selected(*operands)
         case compute.Scan():
             return _scanned(op, *operands)
         case compute.Sort():
