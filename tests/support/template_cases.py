@@ -8,7 +8,7 @@ from anydnn import ops
 from anydnn.ops.attention import Scoring
 from tests.support import Case, convolve, noise
 from tests.support.attention_cases import by_rule, decoder_attention, decoder_feed
-from tests.support.packed_products import Quantised
+from tests.support.packed_products import Quantised, add_gated_layer
 
 
 def softmax(x):
@@ -28,6 +28,7 @@ def add_packed_products(case, dtype, tolerance):
     for rows, weights in ((1, Quantised(64, 32)), (3, Quantised(75, 21, 4, 16, "packed"))):
         x = noise(rows, len(weights.numbers), dtype=dtype)
         case.expect(weights.times(case.input(x)), x @ weights.numbers, tolerance)
+    add_gated_layer(case, dtype, tolerance)
 
 
 def add_windows(case, dtype, tolerance):

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from anydnn.compiler.anchors import ReduceGroup, new_group
+from anydnn.compiler.few_rows import add_twin
 from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
@@ -19,7 +20,7 @@ from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope, index_of, present, running_totals, same
-from anydnn.graph.compute import Reduce, Replace
+from anydnn.graph.compute import Matmul, Reduce, Replace
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.movement import Concat
@@ -160,14 +161,16 @@ class Fusion:
 
     def _join(self, value: Value) -> int | None:
         """Joins the kernel that makes its last operand, or a later one that reads the same data."""
-        if isinstance(value.op, ANCHORS) and not isinstance(value.op, Reduce):
+        if isinstance(value.op, ANCHORS) and not isinstance(value.op, Reduce | Matmul):
             return None
         sources = self._sources(value)
         latest = max((self._ready_after.get(x, -1) for x in sources), default=-1)
+        room = min(self.settings.target.buffers_per_kernel, _MOST_BUFFERS)
+        if isinstance(value.op, Matmul):
+            return self._join_as_twin(value, sources, latest, room)
         size = (value.operands[0] if isinstance(value.op, Reduce) else value).size
         streams = [x for x in sources if same(x.size, size) and not isinstance(x.op, Weight)]
         neighbour = max((self._last_reader.get(x, -1) for x in streams), default=-1)
-        room = min(self.settings.target.buffers_per_kernel, _MOST_BUFFERS)
         # The last steps of two-step sums, such as two moments, are small enough to share a launch.
         is_small_sum = all(isinstance(x.op, Reduce) for x in (value, *value.operands))
         for place in dict.fromkeys(
@@ -185,6 +188,14 @@ class Fusion:
             if self._add(group, value, is_dependent=place == latest):
                 return place
         return None
+
+    def _join_as_twin(
+        self, value: Value, sources: Sequence[Value], latest: int, room: int
+    ) -> int | None:
+        place = max((self._last_reader.get(x, -1) for x in sources), default=-1)
+        group = self.items[place] if place > latest and place >= self.first_open else None
+        fits = isinstance(group, Group) and len({*group.reads, *group.members, *sources}) + 2 < room
+        return place if fits and add_twin(group, value, self.scope) else None
 
     def _add(self, group: Group, value: Value, is_dependent: bool) -> bool:
         try:

@@ -9,6 +9,7 @@ from anydnn.compiler.bundles import bundle_maps
 from anydnn.compiler.chains import with_chains
 from anydnn.compiler.description import Implementation, Results, described
 from anydnn.compiler.emit import Emitter, Task, sequences
+from anydnn.compiler.few_rows import absorb_norms
 from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Region
@@ -107,6 +108,8 @@ def compile_graph(
         fusion.wait_for(reading.value, reading.meanings)
     fusion.place(graph.roots)
     for sequence in sequences(fusion):
+        if settings.optimize:
+            absorb_norms(sequence.items, graph.scope)
         update_in_place(sequence, may_fault=sequence is fusion and bool(buffers.faults))
         if settings.optimize:
             bundle_maps(sequence)
