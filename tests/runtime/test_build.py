@@ -3,6 +3,7 @@
 import re
 import signal
 from pathlib import Path
+from threading import get_native_id
 
 import numpy as np
 import pytest
@@ -163,6 +164,15 @@ def test_no_copy_across_threads_is_built_for_a_group_of_one(each_device):
     units = hinted, hinted.replace("#ifdef cl_intel_vec_len_hint", "#if 0")
     own, plain = (len(Module.from_source(*where, unit).binary()) for unit in units)
     assert own < 0.8 * plain
+
+
+def test_one_thread_compiles_for_all(device, monkeypatch):
+    threads, make = set(), Module.__init__
+    monkeypatch.setattr(Module, "__init__", lambda *x: threads.add(get_native_id()) or make(*x))
+    for value in (300, 301):
+        device.build([storing(value)])
+    assert stored_by(device, storing(302)) == 302
+    assert len(threads) == 1
 
 
 def test_retargeting_uncovers_hopper_instructions():

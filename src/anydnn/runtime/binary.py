@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from anydnn.errors import DeviceError
 from anydnn.kernels.nvidia import HOPPER_MARK, RESIDENT_MARK
 from anydnn.runtime import api
+from anydnn.runtime.waiting import InLine
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -44,7 +45,8 @@ class Module:
         arguments = context.int_ptr, 1, byref(c_char_p(text.encode())), None
         create = api.library().clCreateProgramWithSource
         handle = api.create(create, *arguments, action="reading source")
-        module = Module(device, handle, options)
+        # Intel's CPU runtime loads its built-in functions anew, and keeps them, for each thread.
+        module = InLine(Module, device, handle, options).result()
         if HOPPER_MARK in text:
             return Module.from_binary(context, device, retarget_to_sm90a(module.binary()))
         return module

@@ -6,6 +6,8 @@ import _thread
 import threading
 import time
 from collections.abc import Callable
+from functools import cache, partial
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -24,7 +26,10 @@ class Background(Generic[T]):
         self._error: BaseException | None = None
         self._running = threading.Lock()
         self._running.acquire()
-        _thread.start_new_thread(self._work, (function, arguments))
+        self._start(partial(self._work, function, arguments))
+
+    def _start(self, work: Callable[[], None]) -> None:
+        _thread.start_new_thread(work, ())
 
     def _work(self, function: Callable[..., T], arguments: tuple[Any, ...]) -> None:
         try:
@@ -39,6 +44,25 @@ class Background(Generic[T]):
         if self._error:
             raise self._error
         return self._result
+
+
+class InLine(Background[T]):
+    """All of these run in turn on one thread, which lasts as long as the process."""
+
+    def _start(self, work: Callable[[], None]) -> None:
+        _line().put(work)
+
+
+@cache
+def _line() -> SimpleQueue[Callable[[], None]]:
+    line: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            line.get()()
+
+    _thread.start_new_thread(serve, ())
+    return line
 
 
 def interruptibly(function: Callable[..., T], *arguments: Any) -> T:
