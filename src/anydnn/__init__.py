@@ -76,7 +76,9 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("anydnn")
     for module, names in _MODULES.items():
         if name in names:
-            globals()[name] = getattr(import_module(f"anydnn.{module}"), name)
+            from anydnn.network.collector import uncollected
+
+            globals()[name] = getattr(uncollected(import_module)(f"anydnn.{module}"), name)
             return globals()[name]
     raise AttributeError(f"module 'anydnn' has no attribute {name!r}")
 

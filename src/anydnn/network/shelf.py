@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -13,7 +13,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from anydnn.expr.size import RELATIONS, Guard, Scope
+from anydnn.expr.evaluation import compile_sizes
+from anydnn.expr.size import RELATIONS, Guard
 from anydnn.network.collector import uncollected
 from anydnn.network.executable import Executable
 from anydnn.network.keys import Keyed, NoKeyError, digest_of, is_own, source_digest
@@ -167,9 +168,9 @@ def _stands_in(entry: Entry, wanted: Origin) -> bool:
     return ranks[0] == ranks[1] and frees_alike and not entry.origin.failed_guard(wanted.sizes)
 
 
-def _holds(guards: Iterable[Guard], sizes: Mapping[str, int]) -> bool:
-    present = Scope(dict(sizes)).present
-    return all(RELATIONS[x.relation](present(x.left), present(x.right)) for x in guards)
+def _holds(guards: Sequence[Guard], sizes: Mapping[str, int]) -> bool:
+    sides = iter(compile_sizes([side for x in guards for side in (x.left, x.right)])(sizes))
+    return all(RELATIONS[x.relation](next(sides), next(sides)) for x in guards)
 
 
 def _circumstances(device: Device, options: Options) -> object:

@@ -14,6 +14,7 @@ from onnx import ModelProto
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.graph.topology import Port
+from anydnn.network.collector import uncollected
 from anydnn.network.declaring import Shapes
 from anydnn.network.options import Options
 from anydnn.network.programs import Build
@@ -46,7 +47,7 @@ class Edition:
     def __init__(self, source: Source, options: Options) -> None:
         proto, self.origin, inside = read_apart(source)
         tensors, store = TensorReader(self.origin, inside), WeightStore()
-        body = self.body = Parser(tensors, proto.functions).model(
+        body = self.body = uncollected(Parser(tensors, proto.functions).model)(
             proto.graph, opsets_of(proto.opset_import)
         )
         for name, array in body.initializers.items():
