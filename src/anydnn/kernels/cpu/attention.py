@@ -6,6 +6,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from anydnn.expr import index, scalar
+from anydnn.expr.index import Coordinate
+from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
@@ -13,6 +16,7 @@ from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
 from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk, access_cost, accesses
 
+_LINE_BYTES = 64
 _SKIPPING = "cpu/alone.cl", "skipping.cl", "cpu/skipping.cl"
 
 
@@ -53,8 +57,22 @@ class CpuAttention(AttentionForm):
         super().define_own(builder, problem, tile)
 
 
+def _define_prefetch(
+    builder: KernelBuilder, name: str, problem: AttentionProblem, value: Scalar, along: Coordinate
+) -> None:
+    """`prefetch_name(batch, column)` asks for the lines that hold that column."""
+    walks, calls = [Walk("batch", (problem.batch,)), Walk("column", (problem.column,))], []
+    for n, load in enumerate(scalar.loads([value])):
+        start = load.indices[0] - along.index
+        if along not in index.leaves(start) and not scalar.lookups(start):
+            builder.pointer(f"{name}_at{n}", walks, scalar.load(load.detail, start))
+            lines = range(0, padded([along], 1) * load.detail.dtype.itemsize, _LINE_BYTES)
+            calls += [f"PREFETCH({name}_at{n}(batch, column) + {at}, 2);" for at in lines]
+    builder.macro(f"prefetch_{name}(batch, column)", f"{{ {' '.join(calls)} }}")
+
+
 class CpuSplitAttention(SplitAttention):
-    name, files = "attention_split_cpu", (*_SKIPPING, "cpu/split_attention.cl")
+    name, files = "attention_split_cpu", (*_SKIPPING, "cpu/prefetch.cl", "cpu/split_attention.cl")
     shortest_split = 256
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
@@ -73,4 +91,7 @@ class CpuSplitAttention(SplitAttention):
         """A block of the totals takes up to three quarters of 32 registers, or of 16."""
         vectors, room = tile.features // tile.load_width, 24 if tile.load_width >= 16 else 12
         builder.define(BLOCK=max(n for n in range(1, room // tile.rows + 1) if vectors % n == 0))
+        (product,) = problem.products
+        _define_prefetch(builder, "right", problem, product.right, product.depth)
+        _define_prefetch(builder, "values", problem, problem.values, problem.feature)
         super().define_own(builder, problem, tile)

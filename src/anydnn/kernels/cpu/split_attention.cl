@@ -2,6 +2,7 @@
 //
 // Keys and values stream from memory once for all the rows, and vectors run along them as they
 // lie. WIDTH keys leave a vector of partial sums each, and folding those gives a vector of scores.
+// While it works on keys it asks for their values, and on those, for the next keys.
 
 #define FOR_EACH_ROW UNROLL for (int row = 0; row < ROWS; row++)
 #define FOR_EACH_SUM FOR_EACH_ROW UNROLL for (int k = 0; k < BLOCK; k++)
@@ -31,6 +32,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
     _Pragma("unroll 1") for (int run = 0; run < runs; run++) {
       vector_t parts[ROWS][WIDTH];
       _Pragma("unroll 1") for (int i = 0; i < WIDTH; i++) {
+        prefetch_values(batch, first + run * WIDTH + i);
         vector_t part[ROWS];
         FOR_EACH_ROW part[row] = 0;
         UNROLL for (int k = 0; k < DEPTH / WIDTH; k++) {
@@ -62,11 +64,13 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
     _Pragma("unroll 1") for (int block = 0; block < FEATURES / WIDTH; block += BLOCK) {
       vector_t added[ROWS][BLOCK];
       FOR_EACH_SUM added[row][k] = 0;
-      _Pragma("unroll 1") for (int column = 0; column < count; column++)
+      _Pragma("unroll 1") for (int column = 0; column < count; column++) {
+        if (block == 0) prefetch_right(batch, first + STEP + column);
         UNROLL for (int k = 0; k < BLOCK; k++) {
           const vector_t values = load_values(batch, first + column, (block + k) * WIDTH);
           FOR_EACH_ROW added[row][k] += NUMBERS(weights[row])[column] * values;
         }
+      }
       FOR_EACH_SUM totals[row][block + k] = totals[row][block + k] * decay[row] + added[row][k];
     }
   }
