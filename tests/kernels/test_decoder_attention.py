@@ -12,7 +12,7 @@ from anydnn.network import self_check
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target
 from tests.support import Case, assert_alike, members, noise, short_id
-from tests.support.attention_cases import CAUSAL, Decoder, decoder_feed
+from tests.support.attention_cases import CAUSAL, Decoder, by_rule, decoder_attention, decoder_feed
 from tests.support.emulation import Unbuilt
 from tests.support.products import by_formula
 from tests.support.template_cases import softmax
@@ -21,7 +21,12 @@ TOLERANCE = 3e-6
 LOWEST = np.finfo(np.float32).min
 WINDOW = replace(CAUSAL, before=20)
 
-FORMS = [(device, form) for device, form in members("attention") if form != "attention_mma"]
+# The first driver serves for each run of the tests, and the others with `-m large`.
+FORMS = [
+    pytest.param(device, form, marks=[pytest.mark.large] * (device is not anydnn.devices()[0]))
+    for device, form in members("attention")
+    if form != "attention_mma"
+]
 each_form = pytest.mark.parametrize(("device", "form"), FORMS, ids=short_id)
 
 
@@ -37,9 +42,9 @@ def forcing(device, form):
 def test_one_query_with_any_number_of_keys(device, form):
     like = decoder_feed(1, 3, [3, 2], (6, 2), 40)
     options = {"device": device, "portable": form == "attention_portable"}
-    decoder = Decoder(replace(CAUSAL, before=300, softcap=3), like, options, ("keys",))
-    for keys, short in [(3, 2), (1, 1), (64, 63), (129, 1), (513, 130), (4096, 1000)]:
-        decoder.check(feed := decoder_feed(1, keys, [keys, short], (6, 2), 40), TOLERANCE)
+    decoder = Decoder(replace(CAUSAL, before=300, softcap=3), like, options, ("batch", "keys"))
+    for lengths in [3, 2], [1], [64, 63], [129, 1], [513, 130, 2], [600] * 9, [4096, 1000]:
+        decoder.check(feed := decoder_feed(1, lengths[0], lengths, (6, 2), 40), TOLERANCE)
     assert [x for x in decoder.kernels if x != "map"] == [split(form)] * 2
 
     feed["key"][1, :, 1000:] = feed["value"][1, :, 1000:] = feed["key"][0, 0, 70] = np.nan
@@ -51,7 +56,8 @@ def test_one_query_with_any_number_of_keys(device, form):
 
 
 @each_form
-@pytest.mark.parametrize("queries", [3, pytest.param(70, marks=pytest.mark.peers)])
+@pytest.mark.peers
+@pytest.mark.parametrize("queries", [3, 70])
 def test_heads_of_256_store_no_score(device, form, queries):
     feed = decoder_feed(queries, 600, [600], (4, 1), 256, "float16") | {"sinks": noise(4)}
     form = split(form) if queries == 3 else form
@@ -104,7 +110,9 @@ def causal_feed():
 
 
 @each_form
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.peers] * (name != "added")) for name in MASKS]
+)
 def test_skipping_changes_nothing(device, form, name):
     network = masked_network(name, device, form)
     for operand, place, number in [
@@ -179,3 +187,47 @@ def test_what_tensor_cores_keep(device, monkeypatch, queries, depth, dtype, form
     (found,) = (x for x in kernels if x["kernel"] != "map")
     assert found["kernel"] == form
     assert ("address_values" in found["source"]) == (form == "attention_mma")  # a plain copy
+
+
+@pytest.mark.parametrize("optimize", [True, pytest.param(False, marks=pytest.mark.peers)])
+def test_sinks(device, optimize):
+    feed = decoder_feed(9, 40, [40, 7]) | {"sinks": np.array([2, -1, 120, -np.inf], "f")}
+    decoder = Decoder(replace(CAUSAL, before=5), feed, {"device": device, "optimize": optimize})
+    wanted = decoder.check(feed, TOLERANCE)
+    assert not wanted[1, :3, :2].any() and np.isnan(wanted[1, 3, :2]).all()  # they see no key
+    feed["key"][0, 0, 39, 0] = feed["value"][1, 0, 3, 2] = np.nan
+    decoder.check(feed, TOLERANCE)
+
+
+def test_sinks_meet_large_scores_in_float32(device):
+    feed = decoder_feed(1, 40, [40])
+    feed["query"][..., 0], feed["key"][..., 0], feed["sinks"] = 20, 20, noise(4) + 103
+    feed = {name: x.astype("float16").astype(x.dtype) for name, x in feed.items()}
+    Decoder(CAUSAL, feed, {"device": device, "precision": "float16"}).check(feed, 1e-3)
+
+
+@pytest.mark.peers
+def test_gradients_with_sinks_match_finite_differences(device):
+    feed, grad = decoder_feed(9, 20, [20, 12]) | {"sinks": noise(4)}, noise(2, 4, 9, 16, seed=7)
+    feed["key"][1, :, 12:] = feed["value"][1, :, 12:] = np.nan
+    t, names = anydnn.Topology(), ["query", "key", "value", "sinks"]
+    values = {name: t.input(name, x.shape, x.dtype) for name, x in feed.items()}
+    loss = ops.sum(decoder_attention(CAUSAL, **values) * grad)
+    for name, found in zip(names, anydnn.grad(loss, [values[n] for n in names]), strict=True):
+        t.output(f"of {name}", found)
+    results = anydnn.Network(t, device=device).run(feed)
+    for name in names:
+        step = noise(*feed[name].shape, seed=20).astype(np.float64) * 1e-6
+        ahead, behind = (by_rule(CAUSAL, **feed | {name: feed[name] + x}) for x in (step, -step))
+        wanted = ((ahead - behind) * grad).sum() / 2
+        assert (results[f"of {name}"] * step).sum() == pytest.approx(wanted, rel=1e-4), name
+
+
+@pytest.mark.parametrize("zeroes", ["masked", "empty"])
+def test_a_query_that_sees_no_key_still_weighs_every_value_by_zero(device, zeroes):
+    feed = decoder_feed(9, 20, [20, 7])
+    feed["value"][1, 0, 3, 2], feed["value"][1, 1, 4, 5] = np.nan, np.inf
+    feed["query"][0, 1, 4, 0] = np.nan
+    scoring = replace(CAUSAL, zeroes=zeroes, hides_by_adding=zeroes == "masked")
+    wanted = Decoder(scoring, feed, {"device": device}).check(feed, TOLERANCE)
+    assert np.isnan(wanted[1, 0, 0, 2]) and wanted[1, 0, 0, 3] == 0

@@ -74,6 +74,8 @@ class Decoder:
             shape, length = list(x.shape), "queries" if name == "query" else "keys"
             if x.ndim == 4 and length in self.varying:
                 shape[2] = length
+            if name != "sinks" and "batch" in self.varying:
+                shape[0] = "batch"
             values[name] = t.input(name, shape, x.dtype)
         t.output("y", decoder_attention(self.scoring, **values))
         self.network = anydnn.Network(t, **self.options)

@@ -26,16 +26,19 @@ class Mask(NamedTuple):
     """Whether a score passes through 16 bits."""
 
 
+def _calls(x: Scalar, carrier: int, on_any: Sequence[str], on_first: str) -> bool:
+    return x.kind == "call" and (x.detail in on_any or (x.detail, carrier) == (on_first, 0))
+
+
 def _masks(x: Scalar, carrier: int) -> bool:
-    if x.kind == "select":
-        return carrier > 0
-    return x.kind == "round" or x.detail in ("add", "maximum", *["subtract"] * (carrier == 0))
+    is_choice = x.kind == "select" and carrier > 0
+    return is_choice or x.kind == "round" or _calls(x, carrier, ("add", "maximum"), "subtract")
 
 
 def _scales(x: Scalar, carrier: int) -> bool:
     others = (leaf for n, y in enumerate(x.operands) if n != carrier for leaf in y.leaves)
-    is_growing = x.detail in ("multiply", "tanh", *["divide"] * (carrier == 0))
-    return (x.kind == "round" or is_growing) and not any(isinstance(y, Coordinate) for y in others)
+    is_growing = x.kind == "round" or _calls(x, carrier, ("multiply", "tanh"), "divide")
+    return is_growing and not any(isinstance(leaf, Coordinate) for leaf in others)
 
 
 def _followed(
