@@ -10,7 +10,7 @@ from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, Index, Symbol
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of
-from anydnn.graph.compute import Bitcast, Cast, CheckIndex, Elementwise, Gather, Map, Select
+from anydnn.graph.compute import Bitcast, Cast, CheckIndex, Elementwise, Gather, Map, Select, Words
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Constant, Iota, SizeValue
 from anydnn.graph.movement import At, Concat, Conditions, View, broadcast_index
@@ -82,6 +82,8 @@ class Inliner:
                     position = scalar.convert(position, dtypes.int64)
                 looked_up = scalar.lookup(position, index_of(x.shape[op.axis]))
                 return self.element(x, (*at[: op.axis], looked_up, *at[end:]), conditions)
+            case Words():
+                return self._word(value, at, conditions)
             case Recomputed():
                 return self.fetch(value, at, conditions)
             case Constant():
@@ -111,6 +113,14 @@ class Inliner:
             op.message or f"an index is out of range for an axis of size {op.size}",
         )
         return scalar.check(inputs[0], index_of(op.size), conditions, self.buffers.fault_word, code)
+
+    def _word(self, value: Value, at: At, conditions: Conditions) -> Scalar:
+        word, eight = scalar.literal(0, value.dtype), scalar.literal(8, value.dtype)
+        for place in reversed(range(4)):
+            byte = self.element(value.operands[0], (*at, place), conditions)
+            shifted = scalar.call("shift_left", word, eight)
+            word = scalar.call("or", shifted, scalar.convert(byte, value.dtype))
+        return word
 
     def _redone(self, value: Value, at: At, conditions: Conditions) -> Scalar:
         product, a, b = value.operands

@@ -95,6 +95,17 @@ class Bitcast(Elementwise):
 
 
 @dataclass(frozen=True)
+class Words(CoreOp):
+    """The four bytes on the last axis as one uint32. The first is lowest."""
+
+    def result_type(self, x: Value) -> TensorType:
+        return x.shape[:-1], np.dtype(np.uint32)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.ascontiguousarray(x).view("<u4")[..., 0]
+
+
+@dataclass(frozen=True)
 class CheckIndex(Elementwise):
     """Wraps a negative index once. One that is still outside `size` is a fault."""
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from anydnn.expr.size import Size, ceil_divide, same
 from anydnn.graph import movement
-from anydnn.graph.compute import Bitcast, Map, cast, select, widen
+from anydnn.graph.compute import Bitcast, Map, Words, cast, select, widen
 from anydnn.graph.leaves import Iota, constant
 from anydnn.graph.node import Value
 from anydnn.ops.shapes import flatten, repeat, swapaxes
@@ -51,7 +51,7 @@ def in_panels(x: Value) -> Value:
 
 def _words(packed: Value, bits: int, length: Size) -> tuple[Value, Value]:
     """For each of a row's fields: its word, and its place there."""
-    words, per_word = in_panels(joined(packed, 8, _WORD)), 32 // bits
+    words, per_word = in_panels(Words()(_in_groups(packed, -1, 4))), 32 // bits
     places = movement.broadcast(Iota(per_word, _WORD)(), (words.shape[-1], per_word))
     return _first(repeat(words, per_word, -1), -1, length), _first(flatten(places), -1, length)
 

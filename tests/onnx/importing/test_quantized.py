@@ -116,6 +116,15 @@ def test_n_bits_with_a_bias_and_ragged_sizes(k, n, bits, block, zeros, is_reorde
     assert model.stats.kernels == 1
 
 
+def test_n_bits_whose_weights_are_inputs(device):
+    w = Quantised(80, 21, 4, 16, "packed")
+    proto, feed = microsoft(
+        "MatMulNBits", noise(2, 80), w.codes, w.scales, w.zero_points, **w.attributes
+    )
+    got = anydnn.load(proto, device=device)(**feed)
+    assert relative_error(got, by_onnxruntime(proto, feed)[0]) < 1e-5
+
+
 @pytest.mark.parametrize(
     ("dtype", "shape", "attributes"),
     [
