@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from anydnn.compiler.markers import Attend, Grown, Part, Patch, Redone, Weight
+from anydnn.compiler.markers import Attend, Grown, Part, Redone, Weight
 from anydnn.expr.index import product
 from anydnn.expr.size import Shape, indices_of, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce
@@ -54,7 +54,7 @@ def _preference(node: Node, value: Value, given: Sequence[_Preference]) -> _Pref
     op, plain = node.op, range(value.ndim)
     if isinstance(op, Stored | Weight):
         return _Preference(1, op.layout.format.order)
-    if isinstance(op, Grown | Patch):
+    if isinstance(op, Grown):
         return _Preference(1, plain)
     if isinstance(op, Custom):
         return _Preference(2, op.outputs[value.position].format.order)

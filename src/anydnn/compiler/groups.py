@@ -84,7 +84,10 @@ class Group:
         """Whether so many maps differ from it in sizes alone that it takes those as arguments."""
 
     def start(self, value: Value) -> None:
-        self.add(value, self._span(value))
+        if isinstance(value.op, Patch):
+            self._start_patch(value, value.op)
+        else:
+            self.add(value, self._span(value))
 
     def stores(self, needed: Container[Buffer]) -> dict[Value, Store]:
         homes = self.region.homes
@@ -159,20 +162,14 @@ class Group:
         return self._build(lambda inliner: inliner.element(value, at))[0]
 
     def add(self, value: Value, at: At) -> None:
-        if isinstance(value.op, Patch):
-            self._enter(value, self._patch(value, value.op, at))
-        else:
-            self._enter(value, Member(at, *self._build(lambda inliner: inliner.compute(value, at))))
+        self._enter(value, Member(at, *self._build(lambda inliner: inliner.compute(value, at))))
         self._align(value, at)
 
-    def _patch(self, value: Value, op: Patch, at: At) -> Member:
-        if type(self) is not Group:  # Only a map writes to places that come from data.
-            raise MisalignedError
-        part, start = value.operands
-        first = self._read(start, broadcast_index(at, start.shape, part.shape))
-        shift = scalar.lookup(first, index_of(op.size - part.shape[op.axis] + 1))
+    def _start_patch(self, value: Value, op: Patch) -> None:
+        (part, start), at = value.operands, self._span(value)
+        shift = scalar.lookup(self._read(start, ()), index_of(op.size - part.shape[op.axis] + 1))
         shifted = with_axis(at, op.axis, at[op.axis] + shift)
-        return Member(at, self._read(part, at), shifted=shifted)
+        self._enter(value, Member(at, self._read(part, at), shifted=shifted))
 
     def _enter(self, value: Value, member: Member) -> None:
         self.members[value], self.aligned[value] = member, member.at

@@ -68,22 +68,16 @@ class Inherited(Input):
 
 @dataclass(frozen=True)
 class Grown(Concat):
-    """An output that is an `Inherited` input and then Parts, with `spare` places after them.
-
-    A Patch may come last, which the Parts must agree with wherever it covers them.
-    """
+    """An output that is an `Inherited` input and then Parts, with `spare` places after them."""
 
     capacity: str
     """The symbol that counts all its places, in units."""
     unit: int
     spare: Size
 
-    def result_type(self, *parts: Value) -> TensorType:
-        return super().result_type(*(x for x in parts if not isinstance(x.op, Patch)))
-
 
 def is_written_in_parts(node: Node) -> bool:
-    return isinstance(node.op, Concat) and isinstance(node.operands[-1].op, Part | Patch)
+    return isinstance(node.op, Concat) and isinstance(node.operands[-1].op, Part)
 
 
 class KernelEnd(Arrange):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anydnn.compiler.formats import lie_alike
-from anydnn.compiler.markers import Patch, Weight, is_written_in_parts
+from anydnn.compiler.markers import Weight, is_written_in_parts
 from anydnn.compiler.rewrite import (
     ANCHORS,
     SEALED,
@@ -103,7 +103,7 @@ class _Materializer:
             return op.required or not lie_alike(
                 self.formats[node.operands[0]], op.format, value.shape
             )
-        if is_written_in_parts(node) or isinstance(op, Replace | Patch):
+        if is_written_in_parts(node) or isinstance(op, Replace):
             return True
         if isinstance(op, CheckIndex) and self.has_updates:
             return (

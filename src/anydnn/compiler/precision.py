@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from anydnn.compiler.delicacy import Delicacy, has_halves
-from anydnn.compiler.markers import Delivery, Grown, Part, Patch, Weight
+from anydnn.compiler.markers import Delivery, Grown, Part, Weight
 from anydnn.compiler.rewrite import SEALED, factors_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Replace
@@ -116,6 +116,6 @@ def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
             types.update(
                 (part, types[node.results[0]])
                 for part in node.operands
-                if isinstance(part.op, Part | Patch)
+                if isinstance(part.op, Part)
             )
     return types

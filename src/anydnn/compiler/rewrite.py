@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from anydnn.compiler.markers import Attend, Blanked, KernelEnd, Patch, Recomputed, Redone, Weight
+from anydnn.compiler.markers import Attend, Blanked, KernelEnd, Recomputed, Redone, Weight
 from anydnn.expr.size import has_symbols, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
@@ -106,8 +106,6 @@ def keeps_elements(node: Node, operand: Value) -> bool:
     """Whether each element of the result stands for exactly one element of this operand."""
     if isinstance(node.op, Elementwise):
         return same(operand.size, node.results[0].size)
-    if isinstance(node.op, Patch):
-        return operand is node.operands[0]
     return isinstance(node.op, Reshape | Permute | Arrange | Packed)
 
 

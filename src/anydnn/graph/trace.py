@@ -38,8 +38,6 @@ class Graph:
     scope: Scope = field(default_factory=Scope)
     variables: Mapping[str, Layout] = field(default_factory=dict)
     """How each updated variable is stored."""
-    may_overwrite: bool = False
-    """Whether its caller lets an output that extends an input replace entries of that input."""
 
     @property
     def roots(self) -> list[Value]:
@@ -92,8 +90,6 @@ class Trace:
         self.scope, self.measure = scope, measure
         self.readings: list[Reading] = []
         self._facts: list[tuple[Value, bool]] = []
-        self.may_overwrite = False
-        """For the graph. A front end sets it if the entries that are replaced are only padding."""
         self.dropout_keys: Iterator[Value] = iter(())
         """A Trainer's step has one for each dropout that has no key of its own."""
         self.weight_readers: Mapping[str, Callable[[], Array]] = {}
@@ -122,8 +118,7 @@ class Trace:
         self.results[label] = results
 
     def finish(self, outputs: Mapping[str, Value], updates: Mapping[str, Value] = {}) -> Graph:
-        readings = tuple(self.readings)
-        return Graph(dict(outputs), dict(updates), readings, self.scope, {}, self.may_overwrite)
+        return Graph(dict(outputs), dict(updates), tuple(self.readings), self.scope)
 
     def _measure(self, vector: Value) -> list[int]:
         if self.measure is None:

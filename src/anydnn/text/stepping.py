@@ -93,7 +93,6 @@ class Stepping(Wrapping):
                     tokens = ops.pad(tokens, [0, (0, decoder.fixed_width - total)])
             derived = self._derived(tokens, past, total, inputs.get(GAPS))
             made += derived.values()
-        trace.may_overwrite = self.is_padded  # A shorter row's next token replaces its padding.
         results, updates = import_graph(body, store, trace, given | derived)
         with trace.node(Label(LOGITS, "generation")) as made:
             logits = results[decoder.logits.name]

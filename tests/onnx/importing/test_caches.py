@@ -53,9 +53,8 @@ def test_a_ragged_batch_changes_no_array_that_was_returned(device):
     assert not np.array_equal(caches[0]["past_key"], caches[1]["past_key"].prefix(4, 2))
 
 
-@pytest.mark.parametrize("portable", [False, True])
-def test_a_generators_ragged_batch_grows_in_place_and_never_waits(device, portable, monkeypatch):
-    generator = anydnn.Generator(toy_decoder("grouped"), device=device, portable=portable)
+def test_a_generators_ragged_batch_grows_in_place_and_never_waits(device, monkeypatch):
+    generator = anydnn.Generator(toy_decoder("grouped"), device=device)
     prompts = [list(range(10, 19)), [7], [200, 3, 3, 90]]
     pairs = generator.tokens(prompts, max_tokens=12)
     first = [next(pairs) for _ in range(2 * len(prompts))]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anydnn.compiler.markers import Delivery, Grown, Inherited, KernelEnd, Part, Patch
+from anydnn.compiler.markers import Delivery, Grown, KernelEnd, Part
 from anydnn.compiler.rewrite import ANCHORS, keeps_elements, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Replace
@@ -81,10 +81,8 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
             ]
             return rebuilt(node, placed)
         if isinstance(node.op, Grown):
-            part = Part(Format.row_major(operands[0].ndim))
-            return node.op(
-                *(x if isinstance(x.op, Inherited | Patch) else part(x) for x in operands)
-            )
+            inherited, *added = operands
+            return node.op(inherited, *(Part(Format.row_major(x.ndim))(x) for x in added))
         if isinstance(node.op, Concat):
             parts = parts_of(node, operands)
             if len(parts) > _MOST_SELECTED_PARTS or all(map(_ends_a_kernel, parts)):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.compiler.markers import Grown, Inherited, Patch
+from anydnn.compiler.markers import Grown, Inherited
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Atom, Index, Symbol, ceil_divide, substitute
-from anydnn.expr.size import Guard, index_of, present, same
-from anydnn.graph.compute import Replace
+from anydnn.expr.size import Guard, index_of, present
 from anydnn.graph.leaves import Input
 from anydnn.graph.movement import Concat
 from anydnn.graph.node import Node, Value
@@ -27,45 +26,26 @@ def _extends_an_input(value: Value) -> bool:
     return is_plain_input and not isinstance(first.shape[value.op.axis], int)
 
 
-def _also_put_earlier(value: Value) -> Value | None:
-    """If it is an input and one new entry, which also replaces one in each line: those two."""
-    if not isinstance(value.op, Replace):
-        return None
-    whole, part, _ = value.operands
-    is_one = whole.op == Concat(value.op.axis) and same(part.shape[value.op.axis], 1)
-    return whole if is_one and len(whole.operands) == 2 and whole.operands[1] is part else None
-
-
 def grow_outputs(graph: Graph, settings: Settings) -> Graph:
     """Those that grow alike share a capacity, and so their kernels' sources."""
-    joined: dict[Node, Value] = {}
-    for x in graph.outputs.values():
-        whole = _also_put_earlier(x) if graph.may_overwrite else None
-        if _extends_an_input(whole := x if whole is None else whole):
-            joined[x.node] = whole
+    outputs = list(graph.outputs.values())
+    chosen = {x.node for x in outputs if _extends_an_input(x)}
     symbols: dict[object, str] = {}
 
-    def needs(node: Node) -> Sequence[Value]:
-        if node in joined and isinstance(node.op, Replace):
-            return *joined[node].operands, node.operands[2]
-        return node.operands
-
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if node not in joined:
+        if node not in chosen:
             return None
-        first, added = operands[0].op, operands[1:]
-        assert isinstance(node.op, Concat | Replace) and isinstance(first, Input)
+        first = operands[0].op
+        assert isinstance(node.op, Concat) and isinstance(first, Input)
         axis, shape = node.op.axis, node.results[0].shape
-        if isinstance(node.op, Replace):
-            added = added[0], Patch(axis, shape[axis])(*added)
         unit = LINE_MULTIPLE if axis == len(shape) - 1 else 1
         alike = axis, unit, index_of(first.layout.shape[axis]), index_of(shape[axis])
         name = symbols.setdefault(alike, f"capacity {len(symbols)}")
         units = graph.scope.symbol(name, -(-present(shape[axis]) // unit), lowest=0)
         inherited = Inherited(first.name, first.layout)()
-        return Grown(axis, name, unit, units * unit - shape[axis])(inherited, *added)
+        return Grown(axis, name, unit, units * unit - shape[axis])(inherited, *operands[1:])
 
-    return rewrite(graph, rule, needs) if joined else graph
+    return rewrite(graph, rule) if chosen else graph
 
 
 def growths_of(graph: Graph) -> tuple[Growth, ...]:

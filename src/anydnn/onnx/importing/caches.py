@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from anydnn import ops
 from anydnn.expr.size import Size, same
-from anydnn.graph.compute import Replace, require
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Trace
 from anydnn.onnx.importing import folding
@@ -28,10 +27,6 @@ def written_into(past: Value | None, new: Value, starts: Value, capacity: Size) 
     held, added = past.shape[2], new.shape[2]
     if capacity == held + added:
         capacity = held + added
-        if same(added, 1) and Trace.current().may_overwrite:
-            zeros = require(starts <= held, "the past is shorter than the lengths say")
-            places = along(starts + zeros, 0, 4)
-            return Replace(2)(ops.concatenate([past, new], 2), new, places)
         if not isinstance(held, int) and _all_start_at(starts, held):
             return ops.concatenate([past, new], 2)
     room = ops.pad(past, [0, 0, (0, capacity - held), 0])
