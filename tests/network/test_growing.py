@@ -1,6 +1,6 @@
 """An output that extends an input shares its memory, and no array that anyone holds changes."""
 
-import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -110,7 +110,6 @@ def test_only_the_new_entries_move(network, copied):
 
 
 def test_a_long_cache_has_an_eighth_to_spare_and_is_seldom_copied(network, copied):
-    gc.collect()
     cache = Cache(network).extended(40_000)
     for _ in range(30):
         cache = cache.extended(500)
@@ -156,6 +155,27 @@ def test_room_can_be_reserved(network, copied):
     cache = cache.extended(8000).extended(998)
     assert copied == []
     cache.extended().check()
+
+
+def test_spare_room_never_takes_a_buffer_beyond_its_kernels_indices(network, monkeypatch):
+    monkeypatch.setattr("anydnn.network.growing.NARROW_INDEX_LIMIT", 12 * 50)
+    cache = Cache(network).extended(2)
+    cache.arrays = {name: x.with_room(50, 1) for name, x in cache.arrays.items()}
+    cache = cache.extended()
+    assert {x.place.room.capacity for x in cache.arrays.values()} == {49}
+    cache.check()
+
+
+def test_threads_that_extend_one_array_with_two_networks_each_get_their_own(network, device):
+    start, other = Cache(network).extended(4).extended(), anydnn.Network(appender(), device=device)
+
+    def branch(seed):
+        own = Cache([network, other][seed % 2], 1, start.arrays, start.wanted)
+        own.extended(seed=seed).extended(seed=seed).check()
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(branch, range(60)))
+    start.check()
 
 
 def test_a_grown_array_serves_wherever_a_plain_one_does(network, device):

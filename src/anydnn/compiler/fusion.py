@@ -14,7 +14,7 @@ from anydnn.compiler.few_rows import add_twin
 from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
-from anydnn.compiler.markers import Patch, Weight, is_written_in_parts
+from anydnn.compiler.markers import Weight, is_written_in_parts
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index
@@ -102,8 +102,7 @@ class Fusion:
         whole = self.assigned[node.results[0]] = self._home(node.results[0])
         sizes = [part.shape[axis] for part in node.operands]
         for part, start, size in zip(node.operands, running_totals(sizes), sizes, strict=False):
-            is_patch = isinstance(part.op, Patch)
-            self.assigned[part] = whole if is_patch else whole.part(axis, start, size)
+            self.assigned[part] = whole.part(axis, start, size)
 
     def _place(self, node: Node) -> None:
         value = node.results[0]

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from math import prod
+from functools import reduce
 
 from anydnn.errors import OutOfMemoryError
 from anydnn.expr.evaluation import compile_sizes
+from anydnn.expr.index import Index, maximum
+from anydnn.expr.size import count, indices_of
+from anydnn.graph.node import with_axis
 from anydnn.network.sizing import SizedLayouts
 from anydnn.program import Program
 from anydnn.program.growth import NARROW_INDEX_LIMIT, Growth
@@ -30,7 +33,10 @@ class Growing:
         outputs = [program.outputs[name] for name in growth.sources]
         self.names, self.buffers = list(growth.sources), [buffer.id for buffer, _ in outputs]
         self._layouts = SizedLayouts([replace(layout, padding=()) for _, layout in outputs])
-        self._lengths = compile_sizes([growth.kept, growth.length])
+        across = (count(with_axis(x.shape, growth.axis)) for _, x in outputs)
+        widest: Index = reduce(maximum, dict.fromkeys(indices_of(across)), 1)
+        self._sizes = compile_sizes([growth.kept, growth.length, widest])
+        self._itemsize = max(layout.dtype.itemsize for _, layout in outputs)
         self.serials: list[int] | None = None
         """Of the memories that the kernels were given."""
 
@@ -38,15 +44,20 @@ class Growing:
         self, inputs: Mapping[str, Memory | Extent], values: dict[str, int], is_awaited: bool
     ) -> tuple[list[Layout], list[Extent]]:
         """The outputs, whose new steps are yet to be written. It adds the capacity to `values`."""
-        growth, (kept, length) = self._growth, self._lengths(values)
+        growth, (kept, length, widest) = self._growth, self._sizes(values)
+        least = length + -length % growth.unit
+        allowed = range(least, max(least, (NARROW_INDEX_LIMIT - 1) // widest) + 1, growth.unit)
         layouts, _ = self._layouts(values)
         places = list(map(inputs.__getitem__, growth.sources.values()))
-        arguments = places, growth.axis, length, growth.unit
+        arguments = places, growth.axis, length, allowed
         extents = holding(self._device.lock, extended_in_place, *arguments)
         if missing := [n for n, extent in enumerate(extents) if not extent]:
             shared = next(filter(None, extents), None)
             lacking = [layouts[n] for n in missing]
-            choices = [shared.room.capacity] if shared else self._capacities(lacking, is_awaited)
+            if shared or is_awaited:  # What goes to the host needs nothing to spare.
+                choices = [shared.room.capacity if shared else least]
+            else:
+                choices = self._choices(allowed, widest * self._itemsize)
             for n, room in zip(missing, self._rooms(lacking, choices), strict=True):
                 room.fill(places[n], kept, kept)
                 extents[n] = room.extent(length)
@@ -54,18 +65,12 @@ class Growing:
         values[growth.capacity] = found[0].room.capacity // growth.unit
         return layouts, found
 
-    def _capacities(self, layouts: Sequence[Layout], is_awaited: bool) -> list[int]:
-        """The better comes first. What goes to the host needs nothing to spare."""
-        axis, unit = self._growth.axis, self._growth.unit
-        length = int(layouts[0].shape[axis])
-        widest = max(int(prod((*x.shape[:axis], *x.shape[axis + 1 :]))) for x in layouts) or 1
-        nbytes = widest * max(x.dtype.itemsize for x in layouts)
-        most = min(
-            (NARROW_INDEX_LIMIT - 1) // widest, self._device.target.max_buffer_bytes // nbytes
-        )
-        roomy = min(length + length // _SPARE_SHARE + _SPARE_BYTES // nbytes, most) // unit * unit
-        least = -(-length // unit) * unit
-        return [least] if is_awaited or roomy <= least else [roomy, least]
+    def _choices(self, allowed: range, step_bytes: int) -> list[int]:
+        """For new rooms, the better first."""
+        least = allowed.start
+        roomy = least + least // _SPARE_SHARE + _SPARE_BYTES // step_bytes
+        most = min(roomy, self._device.target.max_buffer_bytes // step_bytes)
+        return [max(min(most // allowed.step * allowed.step, allowed[-1]), least), least]
 
     def _rooms(self, layouts: Sequence[Layout], capacities: Sequence[int]) -> list[Room]:
         def rooms(capacity: int) -> list[Room]:

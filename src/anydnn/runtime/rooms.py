@@ -19,8 +19,6 @@ from anydnn.runtime.locks import holding
 from anydnn.runtime.memory import Memory
 from anydnn.tensor.layout import Layout
 
-_LENGTH = attrgetter("length")
-
 
 class _Keeper(Protocol):
     lock: RLock
@@ -49,6 +47,7 @@ class Room:
     capacity: int
     memory: Memory = field(init=False)
     extents: list[ref[Extent]] = field(default_factory=list)
+    """From the shortest to the longest. Some may have been dropped."""
 
     def __post_init__(self) -> None:
         self.memory = self.device.allocate(self.lines * self.capacity * self.step_bytes)
@@ -73,8 +72,12 @@ class Room:
     def extent(self, length: int) -> Extent:
         """Of steps that it holds already, or that no one else can know of yet."""
         extent = Extent(room=self, length=length)
-        holding(self.device.lock, lambda: self.extents.append(ref(extent)))
+        holding(self.device.lock, self._enter, extent)
         return extent
+
+    def _enter(self, extent: Extent) -> None:
+        alive = filter(None, map(call, self.extents))
+        self.extents = list(map(ref, sorted([*alive, extent], key=attrgetter("length"))))
 
 
 class Extent(SimpleNamespace):
@@ -104,7 +107,7 @@ class Extent(SimpleNamespace):
 
 
 def extended_in_place(
-    places: Sequence[Memory | Extent], axis: int, length: int, unit: int
+    places: Sequence[Memory | Extent], axis: int, length: int, capacities: range
 ) -> list[Extent | None]:
     """Longer extents for those that allow it, in rooms of one capacity. It needs the device's lock.
 
@@ -116,10 +119,14 @@ def extended_in_place(
         extents.append(None)
         if type(place) is not Extent or place.apart or (room := place.room).axis != axis:
             continue
-        if capacity is None and room.capacity >= length and not room.capacity % unit:
+        if capacity is None and room.capacity in capacities:
             capacity = room.capacity
-        alive = list(filter(None, map(call, room.extents)))
-        if room.capacity == capacity and max(map(_LENGTH, alive)) == place.length:
+        known = room.extents
+        while (longest := known[-1]()) is None:
+            known.pop()
+        if room.capacity == capacity and longest.length == place.length:
+            if len(known) > 1 and known[-2]() is None:
+                del known[-2]
             extents[-1] = longer = Extent(room=room, length=length)
-            room.extents = [*map(ref, alive), ref(longer)]
+            known.append(ref(longer))
     return extents
