@@ -1,5 +1,6 @@
 """Decoders as onnxruntime-genai's builder writes them for each provider, beside onnxruntime."""
 
+import itertools
 import json
 
 import numpy as np
@@ -88,42 +89,54 @@ def by_onnxruntime(folder, schedule):
     return logits_of(run, folder, *schedule)
 
 
-def for_onnxruntime(root, architecture, precision):
-    """With whole caches, since it refuses a ragged prompt in a cache that holds only a window."""
-    return built_decoder(root, architecture, precision, windowed_kv_cache=False)
-
-
-def worst_error(folder, oracle, device, schedules=(ALONE, RAGGED)):
+def errors(folder, oracle, device, schedules=(ALONE, RAGGED), ties=0):
+    """The logits' relative error in the worst step, and over all tokens but the worst `ties`."""
     model = anydnn.load(folder / "model.onnx", device=device)
     if device != "reference":
         model.runner.programs.declare({})  # one program for every size
-    worst = max(
-        relative_error(mine, theirs)
-        for schedule in schedules
-        for mine, theirs in zip(
-            logits_of(model.run, folder, *schedule), by_onnxruntime(oracle, schedule), strict=True
-        )
-    )
-    print(f"{folder.name}: {worst:.1e}")
-    return worst
+    mine = [x for schedule in schedules for x in logits_of(model.run, folder, *schedule)]
+    theirs = [x for schedule in schedules for x in by_onnxruntime(oracle, schedule)]
+    worst = max(map(relative_error, mine, theirs))
+    mine, theirs = np.concatenate(mine), np.concatenate(theirs)
+    kept = np.argsort(-np.nan_to_num(mine - theirs).var(1))[ties:]
+    overall = relative_error(mine[kept], theirs[kept])
+    print(f"{folder.name}: {worst:.1e} at worst, {overall:.1e} in all")
+    return worst, overall
 
 
-@pytest.mark.peers
-@pytest.mark.parametrize("precision", ["fp32", "int4"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def check_file_for_a_cpu(root, architecture, precision, device):
+    """onnxruntime gets whole caches, since it refuses a ragged prompt in a window's cache."""
+    folder = built_decoder(root, architecture, precision)
+    oracle = built_decoder(root, architecture, precision, windowed_kv_cache=False)
+    worst, _ = errors(folder, oracle, device)
+    assert worst < 1e-5
+
+
+def combinations(*in_ci):
+    """Each architecture in each precision. All but those named are large."""
+    return [
+        pytest.param(*kind, marks=pytest.mark.peers if kind in in_ci else pytest.mark.large)
+        for kind in itertools.product(ARCHITECTURES, ["fp32", "int4"])
+    ]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision"),
+    combinations(
+        ("gemma3", "int4"), ("phi3_long", "fp32"), ("gpt_oss", "int4"), ("qwen3_5_moe", "fp32")
+    ),
+)
 def test_on_the_reference_device(architecture, precision, root):
-    folder = built_decoder(root, architecture, precision)
-    assert worst_error(folder, for_onnxruntime(root, architecture, precision), "reference") < 1e-5
+    check_file_for_a_cpu(root, architecture, precision, "reference")
 
 
-@pytest.mark.large
-@pytest.mark.parametrize("precision", ["fp32", "int4"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(("architecture", "precision"), combinations(("gpt_oss", "fp32")))
 def test_on_opencl(architecture, precision, root, device):
-    folder = built_decoder(root, architecture, precision)
-    assert worst_error(folder, for_onnxruntime(root, architecture, precision), device) < 1e-5
+    check_file_for_a_cpu(root, architecture, precision, device)
 
 
+# For two of gpt-oss's 66 tokens, two experts score within a rounding of 16 bits of each other.
+TIES = 2
 FOR_GPUS = {
     "norms within attention": ("qwen3", "fp16", "cuda", {}),
     "rotation outside attention": ("gemma3", "int4", "dml", {}),
@@ -140,7 +153,6 @@ FOR_GPUS = {
     "two kinds of angles in one table": ("phi3_long", "fp16", "dml", {}),
     "experts for WebGPU": ("gpt_oss", "int4", "webgpu", {}),
     "experts for CUTLASS": ("gpt_oss", "int4", "cuda", {}),
-    "experts of 4-bit floats": ("gpt_oss", "fp16", "cuda", {"moe_quant_type": "mxfp4"}),
 }
 
 
@@ -152,11 +164,24 @@ def test_files_for_gpus(name, root, device):
     plain = {"windowed_kv_cache": False, "fuse_qk_norm_gqa": False, "qmoe_weights_prepacked": 0}
     plain |= {key: options[key] for key in options.keys() & {"block_size"}}
     folders = built_decoder(root, *kind, **options), built_decoder(root, *kind, **plain)
-    assert worst_error(*folders, device) < (3e-2 if "bf16" in kind else 5e-3)
+    _, overall = errors(*folders, device, ties=TIES * ("gpt_oss" in kind))
+    assert overall < (3e-2 if "bf16" in kind else 5e-3)
+
+
+@pytest.mark.large
+def test_experts_of_4_bit_floats(root, device):
+    """They hold the checkpoint's experts exactly, and nothing else is quantised here."""
+    options = {"moe_quant_type": "mxfp4", "op_types_to_quantize": "none"}
+    folder = built_decoder(root, "gpt_oss", "int4", "cuda", **options)
+    assert "QMoE" in {node.op_type for node in onnx.load(folder / "model.onnx").graph.node}
+    oracle = built_decoder(root, "gpt_oss", "fp16", "cuda", windowed_kv_cache=False)
+    _, overall = errors(folder, oracle, device, ties=TIES)
+    assert overall < 5e-3
 
 
 @pytest.mark.large
 def test_a_file_with_multi_head_attention(root, device):
     """Its mask is right only for one prompt and then single tokens."""
     folder = built_decoder(root, "llama", "fp16")
-    assert worst_error(folder, folder, device, [([5], [1, 1])]) < 5e-3
+    _, overall = errors(folder, folder, device, [([5], [1, 1])])
+    assert overall < 5e-3

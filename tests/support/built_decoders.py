@@ -3,7 +3,9 @@
 python -m tests.support.built_decoders FOLDER gemma3-int4 qwen3-fp16-cuda
 """
 
+import io
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 WINDOW = 8
@@ -140,7 +142,7 @@ def seeded_checkpoint(folder, architecture):
     for name, weights in model.named_parameters():
         middle = 1.0 if "norm" in name and kind != "gemma3_text" else 0.0
         weights.data.normal_(middle, 1.0 if "sinks" in name else 0.15, generator=noise)
-    packed = _in_mxfp4(model, noise)
+    packed = _in_mxfp4(model, noise) if kind == "gpt_oss" else {}
     model.save_pretrained(folder, state_dict=model.state_dict() | packed)
     _tokenizer().save_pretrained(folder)
 
@@ -153,12 +155,13 @@ def built_decoder(root, architecture, precision="fp32", provider="cpu", **option
     if not (folder / "genai_config.json").exists():
         from onnxruntime_genai.models import builder
 
-        if not checkpoint.exists():
-            seeded_checkpoint(checkpoint, architecture)
         arguments = None, str(checkpoint), str(folder), precision, provider, f"{folder}-work"
-        parsed = builder.parse_extra_options(*arguments, extra)
-        parsed["hf_details"]["hf_config"].update(_AS_THE_BUILDER_READS.get(architecture, {}))
-        builder.create_model(*arguments, **parsed)
+        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            if not checkpoint.exists():
+                seeded_checkpoint(checkpoint, architecture)
+            parsed = builder.parse_extra_options(*arguments, extra)
+            parsed["hf_details"]["hf_config"].update(_AS_THE_BUILDER_READS.get(architecture, {}))
+            builder.create_model(*arguments, **parsed)
     return folder
 
 

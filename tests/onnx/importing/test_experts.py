@@ -6,6 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 import anydnn
+from tests.support import error
 from tests.support.onnx_helpers import (
     assert_same,
     by_anydnn,
@@ -90,6 +91,19 @@ def test_on_opencl(device):
 @pytest.mark.parametrize("name", CASES)
 def test_each_on_opencl(name, each_device):
     assert_same(by_anydnn(*CASES[name], each_device), by_onnxruntime(*CASES[name]))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_weights_stay_packed_and_none_is_copied(tokens, device):
+    inputs = [normal(tokens, 1024), normal(tokens, 8)]
+    for _ in range(2):
+        inputs += [bytes_of(8, 1024, 512), normal(8, 1024, 32) / 128, None]
+    settings = {"k": 2, "normalize_routing_weights": 1, "block_size": 32}
+    proto, feed = one_node("com.microsoft.QMoE", inputs, constant=range(2, 8), **settings)
+    model = anydnn.load(proto, device=device)
+    assert error(model.run(feed)["y0"], by_onnxruntime(proto, feed)[0]) < 1e-5
+    assert model.stats.peak_bytes < 1.15 * proto.ByteSize()
 
 
 def test_gates_may_lie_in_a_half_or_in_a_matrix_of_their_own():
