@@ -204,10 +204,7 @@ class Scatter(CoreOp):
 
 @dataclass(frozen=True)
 class Replace(CoreOp):
-    """x with `part` in place of its slice from `start`, an int64 that is clamped so that it fits.
-
-    A part of length 1 may have a start for each line: they then broadcast to its shape.
-    """
+    """x with `part` in place of its slice from `start`, an int64 that is clamped to fit."""
 
     axis: int
 
@@ -215,14 +212,12 @@ class Replace(CoreOp):
         length = part.shape[self.axis]
         if part.shape != with_axis(x.shape, self.axis, length) or length > x.shape[self.axis]:
             raise ShapeError(f"{part.shape} is no slice of {x.shape} along axis {self.axis}")
-        assert not start.ndim or same(length, 1)
         return x.shape, x.dtype
 
     def evaluate(self, x: Array, part: Array, start: Array) -> Array:
         result, length = x.copy(), part.shape[self.axis]
-        steps = np.arange(length).reshape(-1, *[1] * (x.ndim - 1 - self.axis))
-        places = np.clip(start, 0, x.shape[self.axis] - length) + steps
-        np.put_along_axis(result, np.broadcast_to(places, part.shape), part, self.axis)
+        first = min(max(int(start), 0), x.shape[self.axis] - length)
+        result[(*[slice(None)] * self.axis, slice(first, first + length))] = part
         return result
 
     def clamped(self, x: Value, part: Value, start: Value) -> Value:

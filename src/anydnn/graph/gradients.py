@@ -276,7 +276,7 @@ def core_gradients(node: Node, g: Value) -> Gradients:
             return _of_gather(op, g, *operands), None
         case Scatter():
             return _of_scatter(op, g, y, *operands)
-        case Replace() if not operands[2].ndim:
+        case Replace():
             _, part, start = operands
             places = Iota(part.shape[op.axis])() + op.clamped(*operands)
             return op(g, zeros_like(part).astype(g.dtype), start), Gather(op.axis)(g, places), None

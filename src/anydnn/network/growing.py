@@ -9,7 +9,7 @@ from functools import reduce
 
 from anydnn.errors import OutOfMemoryError
 from anydnn.expr.evaluation import compile_sizes
-from anydnn.expr.index import Index, maximum
+from anydnn.expr.index import maximum
 from anydnn.expr.size import count, indices_of
 from anydnn.graph.node import with_axis
 from anydnn.network.sizing import SizedLayouts
@@ -34,7 +34,7 @@ class Growing:
         self.names, self.buffers = list(growth.sources), [buffer.id for buffer, _ in outputs]
         self._layouts = SizedLayouts([replace(layout, padding=()) for _, layout in outputs])
         across = (count(with_axis(x.shape, growth.axis)) for _, x in outputs)
-        widest: Index = reduce(maximum, dict.fromkeys(indices_of(across)), 1)
+        widest = reduce(maximum, dict.fromkeys(indices_of([1, *across])))
         self._sizes = compile_sizes([growth.kept, growth.length, widest])
         self._itemsize = max(layout.dtype.itemsize for _, layout in outputs)
         self.serials: list[int] | None = None
