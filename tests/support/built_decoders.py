@@ -140,7 +140,7 @@ def seeded_checkpoint(folder, architecture):
     maker = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     model, noise = maker.from_config(config), torch.Generator().manual_seed(0)
     for name, weights in model.named_parameters():
-        middle = 1.0 if "norm" in name and kind != "gemma3_text" else 0.0
+        middle = weights.mean().item() if "norm" in name else 0.0  # some norms add 1 themselves
         weights.data.normal_(middle, 1.0 if "sinks" in name else 0.15, generator=noise)
     packed = _in_mxfp4(model, noise) if kind == "gpt_oss" else {}
     model.save_pretrained(folder, state_dict=model.state_dict() | packed)
