@@ -18,7 +18,7 @@ from anydnn.ops.packed import PANEL_ROWS
 from anydnn.program import Kernel
 from anydnn.tensor.dtype import float32
 
-_LINE_BYTES, _AHEAD_LINES = 64, 64
+_LINE_BYTES, _AHEAD_LINES = 64, 32
 # A thread's stack holds the rows, and some drivers' threads have small ones.
 _ROWS_BYTES = 128 * 1024
 _GROUPS_FOR_A_CORE, _MOST_GROUP_TERMS = 2, 1 << 21
