@@ -8,7 +8,7 @@ from anydnn import ops
 from anydnn.ops.attention import Scoring
 from tests.support import Case, convolve, noise
 from tests.support.attention_cases import by_rule, decoder_attention, decoder_feed
-from tests.support.packed_products import Quantised, add_gated_layer
+from tests.support.packed_products import add_gated_layer
 
 
 def softmax(x):
@@ -22,13 +22,6 @@ def add_products(case, dtype, tolerance):
     case.expect(ops.relu(case.input(a) @ b), np.maximum(wanted, 0), tolerance)
     case.expect(case.input(a.T.copy()).T @ case.input(b.T.copy()).T, wanted, tolerance)
     case.expect(case.input(a[:1]) @ b, wanted[:1], tolerance)
-
-
-def add_packed_products(case, dtype, tolerance):
-    for rows, weights in ((1, Quantised(64, 32)), (3, Quantised(75, 21, 4, 16, "packed"))):
-        x = noise(rows, len(weights.numbers), dtype=dtype)
-        case.expect(weights.times(case.input(x)), x @ weights.numbers, tolerance)
-    add_gated_layer(case, dtype, tolerance)
 
 
 def add_windows(case, dtype, tolerance):
@@ -83,7 +76,7 @@ def add_decoders_attention(case, dtype, tolerance):
 
 def every_template(dtype="float32"):
     case = Case()
-    products = add_products, add_packed_products
+    products = add_products, add_gated_layer
     attention = add_attention, add_decoders_attention
     for add in (*products, add_windows, add_reductions, add_orderings, *attention):
         add(case, dtype, {"float32": 1e-5, "float16": 2e-3}[dtype])

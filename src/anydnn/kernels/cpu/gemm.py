@@ -46,7 +46,7 @@ def _round_up(n: int, multiple: int) -> int:
     return math.ceil(n / multiple) * multiple
 
 
-def _even_share(extent: Index, most: int, multiple: int) -> Index:
+def even_share(extent: Index, most: int, multiple: int) -> Index:
     """The size of equal parts of at most `most`, which is a multiple of `multiple`."""
     units = ceil_divide(extent, multiple)
     parts = maximum(ceil_divide(units, max(most // multiple, 1)), 1)
@@ -119,14 +119,14 @@ class CpuGemm(GemmMember):
         for strip, vectors in _blocks(problem, m, n, k, site):
             panel = vectors * vector_width(problem, site)
             most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
-            depth = site.present(_even_share(k, most_depth, _WIDEST_VECTOR))
+            depth = site.present(even_share(k, most_depth, _WIDEST_VECTOR))
             # Rows are shared out evenly at run time, so a size that may change keeps the limit.
             is_fixed = isinstance(problem.m.extent, int)
             all_rows = {
-                site.present(_even_share(m if is_fixed else most // strip * strip, most, strip))
+                site.present(even_share(m if is_fixed else most // strip * strip, most, strip))
                 for most in _MOST_ROWS
             }
-            all_columns = {site.present(_even_share(n, most, panel)) for most in _MOST_COLUMNS}
+            all_columns = {site.present(even_share(n, most, panel)) for most in _MOST_COLUMNS}
             for rows, columns in product(sorted(all_rows), sorted(all_columns)):
                 if rows * columns * itemsize <= _TOTALS_BYTES:
                     tiles = batch * math.ceil(m / rows) * math.ceil(n / columns)
@@ -158,7 +158,7 @@ class CpuGemm(GemmMember):
         if problem.a.dtype in BYTES and problem.b.dtype in BYTES and dtype == int32:
             dtype = float32
             a, b = (replace(side, value=scalar.convert(side.value, dtype)) for side in (a, b))
-        rows = _even_share(problem.m.extent, most_rows, strip)
+        rows = even_share(problem.m.extent, most_rows, strip)
         if not a.k_major:  # its vectors run along m, so tiles must start on whole ones
             rows = ceil_divide(rows, a_width) * a_width
             most_rows = _round_up(_round_up(most_rows, a_width), strip)

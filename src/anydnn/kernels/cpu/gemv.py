@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import cast
 
 from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.cpu.gemm import CpuGemm, shared_panel, vector_width
+from anydnn.kernels.cpu.gemm import CpuGemm, even_share, shared_panel, vector_width
 from anydnn.kernels.few_rows import RUN, FewRows, Stream, stride_of
 from anydnn.kernels.gemm import Side, Tile
 from anydnn.kernels.problems import GemmProblem
@@ -26,8 +27,7 @@ _UNROLL_NOT = '_Pragma("unroll 1")'
 
 
 def _even_share(extent: int, most: int, multiple: int) -> int:
-    parts = math.ceil(extent / max(most // multiple * multiple, multiple))
-    return math.ceil(extent / parts / multiple) * multiple
+    return cast(int, even_share(extent, most, multiple))
 
 
 def _add_prefetches(builder: KernelBuilder, stream: Stream) -> None:
