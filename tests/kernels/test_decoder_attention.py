@@ -1,21 +1,25 @@
 """Attention with lengths, windows and sinks, against a float64 loop."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 import anydnn
 from anydnn import ops
+from anydnn.compiler import emit
 from anydnn.kernels import accessors
 from anydnn.network import self_check
+from anydnn.runtime.binary import OPTIONS, Module
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target
-from tests.support import Case, assert_alike, members, noise, short_id
+from tests.support import Case, assert_alike, members, noise, short_id, smallest_target
 from tests.support.attention_cases import CAUSAL, Decoder, by_rule, decoder_attention, decoder_feed
 from tests.support.emulation import Unbuilt
+from tests.support.guards import GuardedDevice, guarded
 from tests.support.products import by_formula
-from tests.support.template_cases import softmax
+from tests.support.template_cases import add_decoders_attention, softmax
 
 TOLERANCE = 3e-6
 LOWEST = np.finfo(np.float32).min
@@ -147,6 +151,16 @@ def test_hidden_steps_are_skipped(device, form, monkeypatch, tmp_path):
         assert np.isnan(y[0, 0, 0]).all()
 
 
+@pytest.mark.peers
+@pytest.mark.parametrize("portable", [False, True])
+def test_between_guards_with_64_bit_indices(device, portable, monkeypatch):
+    monkeypatch.setattr(emit, "NARROW_INDEX_LIMIT", 0)
+    case, target = Case(), smallest_target(device.target) if portable else device.target
+    add_decoders_attention(case, "float32", TOLERANCE)
+    with guarded():
+        case.check(device=GuardedDevice(device, target))
+
+
 @each_form
 def test_a_ragged_prompt_with_a_window(device, form):
     feed = decoder_feed(70, 300, [300, 130], (2, 1), 24)
@@ -157,9 +171,13 @@ def test_a_ragged_prompt_with_a_window(device, form):
     assert np.isnan(decoder.check(feed, TOLERANCE)[0, :, :, 2]).all()
 
 
-@pytest.mark.large
-def test_tensor_cores_read_no_value_beyond_a_length(emulated):
-    feed = decoder_feed(20, 80, [80, 33], (2, 1), 16, "float16") | {"sinks": noise(2)}
+@pytest.mark.peers
+@pytest.mark.parametrize("depth", [16, 256])
+def test_tensor_cores_read_no_value_beyond_a_length(emulated, monkeypatch, depth):
+    # A driver's optimiser takes minutes over the emulation of so wide a head.
+    plainly = partial(Module.from_source, options=f"{OPTIONS} -cl-opt-disable")
+    monkeypatch.setattr(Module, "from_source", plainly)
+    feed = decoder_feed(20, 80, [80, 33], (2, 1), depth, "float16") | {"sinks": noise(2)}
     feed["key"][1, :, 33:] = feed["value"][1, :, 33:] = np.nan
     decoder = Decoder(WINDOW, feed, {"device": emulated})
     assert np.isfinite(decoder.check(feed, 2e-3)).all()
