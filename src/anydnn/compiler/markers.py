@@ -124,8 +124,9 @@ class Recomputed(CoreOp):
 class Attend(Op):
     """scores @ values, where the scores are an elementwise function of `Recomputed` products.
 
-    With `softmax` the scores are normalised along each row first, and multiplied by a third operand
-    if there is one. Each row's maximum and sum are then further results.
+    With `softmax` the scores are normalised along each row first, and multiplied by a further
+    matrix if there is one. Each row's maximum and sum are then further results. A further vector
+    has a length for each of the batch: from there on, scores must be -inf and no value is read.
     """
 
     dtype: DType
