@@ -14,6 +14,7 @@ from anydnn.expr.size import Size, maximum, present, same, unguarded
 from anydnn.graph.compute import require
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
+from anydnn.onnx.importing import folding
 from anydnn.onnx.importing.caches import written_into
 from anydnn.onnx.importing.converters.quantization import quantize_linear
 from anydnn.onnx.importing.converters.rotary import rotated
@@ -204,7 +205,10 @@ def group_query_attention(
     keys, present_key = extended(past_key, key, key_scale, k_quant_type)
     values, present_value = extended(past_value, value, value_scale, v_quant_type)
     mask = None if bias is None else _columns(bias, first, keys.shape[2])
-    start, lengths = (starts, ends) if first is None else (starts - first, ends - first)
+    start, counted = (starts, ends) if first is None else (starts - first, ends - first)
+    # With nothing beyond the lengths, matrix units need no copy of the values in which it is zero.
+    known = folding.uniform(counted) if query_lengths is None else None
+    lengths = None if known is not None and same(known, keys.shape[2]) else counted
     before = local_window_size - 1 if has_window else None
     scoring = Scoring(scale or None, max(softcap, 0.0), before, 0 if causal else None)
     sinks = as_value(0.0) if sinks is None and smooth_softmax == 1 else sinks
