@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 
 import anydnn
@@ -184,6 +185,19 @@ def test_logits_that_are_not_finite_are_an_error(device):
 def test_a_bad_prompt_is_refused_at_the_call(prompt, message):
     with pytest.raises(anydnn.InputError, match=message):
         anydnn.Generator(toy_decoder("masked"), device="reference").tokens(prompt)
+
+
+def test_a_cache_that_drops_tokens_is_refused():
+    model = toy_decoder("masked")
+    model.graph.output[1].name = "present_key_values_key"
+    cut = onnx.helper.make_node(
+        "Slice", ["present_key", "from", "to", "axis"], [model.graph.output[1].name]
+    )
+    model.graph.node.append(cut)
+    for name, number in {"from": -4, "to": CONTEXT, "axis": 2}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([number]), name))
+    with pytest.raises(anydnn.UnsupportedError, match="drops tokens"):
+        list(anydnn.Generator(model, device="reference").tokens([1, 2], max_tokens=9))
 
 
 def test_what_is_no_decoder_is_named():

@@ -91,6 +91,17 @@ def test_the_configs_end_token_ends_the_text(tmp_path):
     assert generator.generate("ab") == generator.generate("ab", max_tokens=count - 1)
 
 
+def test_the_context_is_the_least_that_any_file_allows(tmp_path):
+    session = {"provider_options": [{"webgpu": {"multiRotaryCacheConcatOffset": "16"}}]}
+    for section, context in (
+        ({"context_length": 4096}, 96),
+        ({"context_length": 50}, 50),
+        ({"context_length": 50, "decoder": {"session_options": session}}, 16),
+    ):
+        (toy_folder(tmp_path) / "genai_config.json").write_text(json.dumps({"model": section}))
+        assert anydnn.Generator(tmp_path, device="reference").context == context
+
+
 SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "max_new_tokens": 7}
 
 

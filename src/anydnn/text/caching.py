@@ -95,9 +95,8 @@ class Stepper:
         decoder = self._decoder
         is_first = not past.length and BRANCH in decoder.inputs
         is_single = not decoder.takes_prompts or (width == 1 and decoder.has_cache and not is_first)
-        if not (
-            variant := self._variants.get(form := (batch > 1, is_single, bool(gaps), is_first))
-        ):
+        form = batch > 1, is_single, gaps is not None, is_first
+        if not (variant := self._variants.get(form)):
             variant = Stepping(decoder, *form)
             # Some graphs' masks fit several tokens, or a cache, but not both.
             if not self._plan(variant, not is_first) and not is_single:

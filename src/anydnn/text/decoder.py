@@ -70,13 +70,11 @@ class Decoder:
         outputs, pairs = {port.name: port for port in model.outputs}, dict(_paired(model))
         self.inputs = {port.name: port for port in model.inputs if port.name not in pairs}
         self.tokens = self._token_input()
-        if not model.has_plain_inputs or not _may_be_logits(
-            logits := outputs.get("logits", model.outputs[0])
-        ):
+        self.logits = outputs.get("logits", model.outputs[0])
+        if not model.has_plain_inputs or not _may_be_logits(self.logits):
             raise UnsupportedError(f"the model is no decoder: it gives {[*outputs][:4]}, no logits")
         if configs.architectures and not is_decoder(model, configs):
             raise UnsupportedError(f"the model is no decoder, but a {configs.architectures}")
-        self.logits = logits
         self.fixed_batch, self.fixed_width = map(_fixed, self.tokens.shape or (None, None))
         self.caches = [self._cache(x, pairs[x.name]) for x in model.inputs if x.name in pairs]
         self.has_cache = bool(self.caches)

@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 
 from anydnn import ops
+from anydnn.errors import UnsupportedError
 from anydnn.expr.size import Size
 from anydnn.graph.leaves import as_value, constant
 from anydnn.graph.movement import narrow
@@ -104,6 +105,10 @@ class Stepping(Wrapping):
         for cache in decoder.caches:
             if isinstance(present := results.get(cache.output), Value):
                 outputs[cache.port.name] = present
+                if cache.axis is not None and present.shape[cache.axis] != total:
+                    raise UnsupportedError(
+                        f"the cache {cache.output!r} drops tokens, so positions would be lost"
+                    )
         return trace.finish({LOGITS: made[0], **outputs}, updates)
 
     def _derived(
@@ -119,10 +124,8 @@ class Stepping(Wrapping):
                 mask = slots >= gaps
             else:
                 derived[HIDING] = ((slots < gaps).astype(np.float32) * _HIDDEN)[:, None, None]
-                derived[PLACES], derived[WIDTHS] = (
-                    positions,
-                    ops.broadcast(as_value(width), (batch,)),
-                )
+                derived[PLACES] = positions
+                derived[WIDTHS] = ops.broadcast(as_value(width), (batch,))
         elif decoder.fixed_width and not decoder.has_cache:
             mask = slots < total
         values = {
