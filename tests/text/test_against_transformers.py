@@ -25,20 +25,13 @@ def loaded(source):
     return kind.from_pretrained(source, dtype="float32", attn_implementation="eager").eval()
 
 
-def greedy(model, prompt, count, use_cache, penalty=1):
-    """Past the end token too."""
+def greedy(model, prompt, count, **options):
     import torch
 
-    tokens, cache = list(prompt), None
-    with torch.no_grad():
-        for _ in range(count):
-            ids = torch.tensor([tokens[-1:] if cache else tokens])
-            result = model(ids, past_key_values=cache, use_cache=use_cache)
-            logits = result.logits[0, -1]
-            logits[tokens] = torch.minimum(logits[tokens] * penalty, logits[tokens] / penalty)
-            tokens.append(int(logits.argmax()))
-            cache = result.past_key_values
-    return tokens[len(prompt) :]
+    options |= {"do_sample": False, "max_new_tokens": count}
+    options["eos_token_id"] = model.config.vocab_size  # It never comes.
+    ids = torch.tensor([prompt])
+    return model.generate(ids, attention_mask=ids * 0 + 1, **options)[0, len(prompt) :].tolist()
 
 
 def check_alone_and_together(generator, prompts, expected, **options):
@@ -61,7 +54,9 @@ def test_tiny_decoders_past_their_windows(architecture, device, tmp_path, monkey
         config.unlink()
     prompts = [list(range(5, 42)), [7, 9, 4], list(range(100, 112))]
     # Unchecked, a seeded model may say one token for ever, whatever it attends to.
-    expected = [greedy(model, prompt, 16, use_cache=False, penalty=9) for prompt in prompts]
+    expected = [
+        greedy(model, prompt, 16, use_cache=False, repetition_penalty=9.0) for prompt in prompts
+    ]
     generator = anydnn.Generator(folder, device=device)
     check_alone_and_together(generator, prompts, expected, repetition_penalty=9)
 
@@ -82,7 +77,8 @@ def test_smollm2s_greedy_tokens(smollm2):
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     assert list(map(generator.encode, chats)) == prompts
-    expected = [greedy(model, prompt, 200, use_cache=True) for prompt in prompts]
+    expected = [greedy(model, prompt, 200) for prompt in prompts]
+    assert set(map(len, expected)) == {200}
     check_alone_and_together(generator, prompts, expected)
     text = tokenizer.decode(expected[0][:40])
     assert "".join(generator.stream(chats[0], max_tokens=40)) == text
