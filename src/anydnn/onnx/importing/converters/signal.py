@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix of cosines and sines."""
+"""Fourier transforms and mel filters."""
 
 from __future__ import annotations
 
@@ -17,33 +17,24 @@ from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.reading import limits
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import converts
-from anydnn.tensor.dtype import DType
-
-
-def _sine(quarters: Value, length: Size, dtype: DType) -> Value:
-    """sin(quarters / length * π/2), folded in whole numbers so that its symmetries are exact."""
-    phase = quarters % (4 * length)
-    folded = length - abs(phase % (2 * length) - length)
-    sine = ops.sin(folded.astype(dtype) * (math.pi / 2) / length)
-    return ops.where(phase < 2 * length, sine, -sine)
+from anydnn.ops.fourier import fourier
 
 
 def _transform(x: Value, length: Size, inverse: bool, onesided: bool) -> Value:
     """Along the last axis but one; the last holds the real part, and maybe the imaginary."""
     if x.shape[-1] not in (1, 2):
         raise ShapeError(f"the last axis of {x.shape} must have size 1 (real) or 2 (complex)")
+    if length < 1:
+        raise ShapeError(f"a transform needs a positive length, got {length}")
+    limits.check(length, limits.FOURIER_LENGTH, "the length of a transform")
     half, is_real = length // 2 + 1, inverse and onesided
     given = sizes.minimum(x.shape[-2], half if is_real else length)
-    parts, rows = widen(x[..., :given, :]), ops.arange(given)[:, None]
-    quarters = 4 * rows * ops.arange(half if onesided and not inverse else length)
-    cos = _sine(quarters + length, length, parts.dtype)
-    sin = _sine(quarters if inverse else -quarters, length, parts.dtype)
+    parts = widen(x[..., :given, : int(x.shape[-1])])
     if is_real:  # each frequency also stands for its mirror image, if it has one
+        rows = ops.arange(given)[:, None]
         parts = parts * ops.where((rows == 0) | (2 * rows == length), 1, 2)
-    real, imaginary = parts[..., 0] @ cos, parts[..., 0] @ sin
-    if x.shape[-1] == 2:
-        real, imaginary = real - parts[..., 1] @ sin, imaginary + parts[..., 1] @ cos
-    y = ops.stack([real] if is_real else [real, imaginary], -1)
+    y = fourier(movement.pad_axis(parts, x.ndim - 2, 0, length - given), inverse)
+    y = y[..., :1] if is_real else y[..., :half, :] if onesided else y
     return typed_like(y / length if inverse else y, x)
 
 
