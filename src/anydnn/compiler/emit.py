@@ -14,16 +14,27 @@ from anydnn.compiler.outlines import Outline
 from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
+from anydnn.expr.evaluation import symbols_in
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.size import count
+from anydnn.expr.size import count, indices_of
 from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
 from anydnn.kernels.custom import user_kernel
 from anydnn.kernels.problems import AttentionProblem, GemmProblem, Problem, Store
 from anydnn.kernels.selector import Override, Selection, family_of, select
 from anydnn.kernels.template import Site
-from anydnn.program import Branch, Choose, Kernel, Read, Repeat, Step, Work
+from anydnn.program import (
+    Branch,
+    CarriedSizes,
+    Choose,
+    Kernel,
+    Read,
+    Repeat,
+    Step,
+    Work,
+    kernels_in,
+)
 from anydnn.program.growth import NARROW_INDEX_LIMIT
 from anydnn.tensor import dtype as dtypes
 
@@ -105,7 +116,7 @@ class Emitter:
             if isinstance(item, Group):
                 steps += self._kernels(item)
             elif isinstance(item, LoopItem):
-                steps.append(Repeat(item.count, item.counter, self.steps(item.body), item.until))
+                steps.append(self._repeat(item))
             elif isinstance(item, BranchItem):
                 steps.append(Branch(item.predicate, *map(self.steps, item.branches)))
             elif isinstance(item, CustomItem):
@@ -126,6 +137,20 @@ class Emitter:
                     f"{label}: the kernel {self.settings.kernels[label.id]} cannot take the place "
                     f"of {implementation.name}"
                 )
+
+    def _repeat(self, item: LoopItem) -> Repeat:
+        body, sizes = self.steps(item.body), None
+        if resizing := item.op.resizing:
+            names, nbytes = resizing.names, self.buffers.nbytes
+            used = dict.fromkeys(x for kernel in kernels_in(body) for x in kernel.buffers)
+            sizes = CarriedSizes(
+                names,
+                indices_of(resizing.first),
+                indices_of(resizing.following),
+                self.scope.guards_of(item.op.loop),
+                tuple(x for x in used if not symbols_in([nbytes[x]]).isdisjoint(names)),
+            )
+        return Repeat(item.count, item.counter, body, item.until, sizes)
 
     def _custom(self, item: CustomItem) -> Kernel:
         op, label = item.node.op, item.node.label

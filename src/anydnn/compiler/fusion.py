@@ -17,7 +17,7 @@ from anydnn.compiler.inline import step_counter
 from anydnn.compiler.markers import Weight, is_written_in_parts
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
-from anydnn.expr.index import Index
+from anydnn.expr.index import Index, maximum
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope, index_of, present, running_totals, same
 from anydnn.graph.compute import Matmul, Reduce, Replace
@@ -38,6 +38,7 @@ class LoopItem:
     counter: str
     body: Fusion
     until: Buffer | None
+    op: Loop
 
 
 @dataclass
@@ -220,7 +221,13 @@ class Fusion:
     def _place_loop(self, node: Node, op: Loop) -> None:
         initial, following, outputs = op.split(node.operands)
         homes, body = self.region.homes, self._nested()
-        carried = [homes[x] for x in initial]
+        carried = after = [homes[x] for x in initial]
+        if op.resizing:
+            carried = list(map(Home.reshaped, after, op.resizing.shapes))
+            after = [home.reshaped(x.shape) for home, x in zip(after, following, strict=True)]
+            for both in zip(carried, after, strict=True):
+                sizes = (index_of(home.layout.nbytes) for home in both)
+                self.region.buffers.nbytes[both[0].buffer] = maximum(*sizes)
         counter = step_counter(op.loop, self.region.loops)
         self.scope.values[counter.name] = 0
         for leaf in op.body(node):
@@ -230,11 +237,11 @@ class Fusion:
         body.assigned = {
             x: replace(home, row=(counter.index,)) for x, home in zip(outputs, stacked, strict=True)
         }
-        body.updates = dict(zip(following, carried, strict=True))
+        body.updates = dict(zip(following, after, strict=True))
         body.place([*following, *outputs])
         homes.update(zip(node.results, carried + stacked, strict=True))
         until = None if op.until is None else carried[op.until].buffer
-        self._close(LoopItem(index_of(op.count), counter.name, body, until))
+        self._close(LoopItem(index_of(op.count), counter.name, body, until, op))
 
     def _place_branches(self, node: Node, op: Cond) -> None:
         results, branches = [self._home(x) for x in node.results], []

@@ -30,6 +30,9 @@ class Home:
     def offset(self, at: At) -> Index:
         return self.layout.offset((*self.row, *at))
 
+    def reshaped(self, shape: Shape) -> Home:
+        return Home(self.buffer, replace(self.layout, shape=shape))
+
     def part(self, axis: int, start: Size, size: Size) -> Home:
         """A slice of it, with the rest of the axis counted as padding."""
         (lower, upper), whole = self.layout.margins[axis], self.layout.shape[axis]

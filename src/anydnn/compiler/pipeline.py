@@ -43,7 +43,7 @@ from anydnn.expr.size import Guard
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph
-from anydnn.program import Program, Read, Stage, Step, kernels_in
+from anydnn.program import Program, Read, Repeat, Stage, Step, kernels_in
 from anydnn.tensor.dtype import Array
 
 Pass = Callable[[Graph, Settings], Graph]
@@ -119,6 +119,8 @@ def compile_graph(
     stages = _split_at_reads(emitter.steps(fusion))
     emitter.check_overrides()
     outside = {*buffers.lasting, *(home.buffer for home in homes.values())}
+    loops = (step for steps in stages for step in steps if isinstance(step, Repeat))
+    outside.update(buffer for loop in loops if loop.sizes for buffer in loop.sizes.buffers)
     limit = settings.target.max_buffer_bytes
     arenas = plan_memory(stages, buffers.nbytes, outside, graph.scope, limit)
     if settings.chains:
@@ -181,7 +183,8 @@ def _split_at_reads(steps: Sequence[Step]) -> list[tuple[Step, ...]]:
 
 
 def _by_stage(guards: Sequence[Guard], graph: Graph) -> list[tuple[Guard, ...]]:
-    """A guard is checked as soon as all of its symbols have values."""
+    """A guard is checked as soon as all of its symbols have values. Loops check their own."""
+    guards = [guard for guard in guards if not graph.scope.loops_of(guard.symbols)]
     known_from: Mapping[str | int, int] = {
         name: stage for stage, reading in enumerate(graph.readings, 1) for name in reading.meanings
     }

@@ -47,6 +47,20 @@ class Guard:
         return f"{self.left} {self.relation} {self.right}"
 
 
+def compile_guards(guards: Sequence[Guard]) -> Callable[[Mapping[str, int]], Guard | None]:
+    """A function from the symbols' values to the first guard that fails."""
+    evaluate = compile_sizes([side for guard in guards for side in (guard.left, guard.right)])
+
+    def failed(values: Mapping[str, int]) -> Guard | None:
+        sides = iter(evaluate(values))
+        for guard in guards:
+            if not RELATIONS[guard.relation](next(sides), next(sides)):
+                return guard
+        return None
+
+    return failed
+
+
 @lru_cache(maxsize=4096)
 def _compiled(expression: Polynomial) -> Callable[[Mapping[str, int]], list[int]]:
     return compile_sizes([expression])
@@ -60,16 +74,33 @@ class Scope:
     guards: dict[Guard, None] = field(default_factory=dict)
     provisional: bool = False
     """The values are stand-ins, as while a Topology is written and no input has been seen."""
+    loops: dict[str, object] = field(default_factory=dict)
+    """For each symbol that changes from step to step, its loop."""
 
     def symbol(self, name: str, value: int, lowest: int = 1) -> SymbolicSize:
         self.values[name] = value
         return SymbolicSize(Symbol(name, lowest).index, self)
+
+    def carried(self, loop: object, first: int) -> SymbolicSize:
+        """A new symbol of a loop's. Its present value is that of the first step."""
+        self.loops[name := f"carried {len(self.loops)}"] = loop
+        return self.symbol(name, first, lowest=0)
+
+    def loops_of(self, symbols: Iterable[str]) -> set[object]:
+        return {self.loops[name] for name in symbols if name in self.loops}
+
+    def guards_of(self, loop: object) -> tuple[Guard, ...]:
+        """Those that must hold for the loop to take a step."""
+        return tuple(guard for guard in self.guards if loop in self.loops_of(guard.symbols))
 
     def size(self, expression: Index) -> Size:
         return expression if isinstance(expression, int) else SymbolicSize(expression, self)
 
     def present(self, expression: Index) -> int:
         return expression if isinstance(expression, int) else _compiled(expression)(self.values)[0]
+
+    def holds(self, guard: Guard) -> bool:
+        return RELATIONS[guard.relation](self.present(guard.left), self.present(guard.right))
 
     def equal(self, left: Index, right: Index) -> bool:
         if left == right or index.least(left - right) > 0 or index.least(right - left) > 0:

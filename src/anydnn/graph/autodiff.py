@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 
-from anydnn.errors import ShapeError
+from anydnn.errors import ShapeError, UnsupportedError
 from anydnn.graph import compute, movement
 from anydnn.graph.ambient import isolated
 from anydnn.graph.control import Carried, Cond, Loop, loop
@@ -120,6 +120,8 @@ class _Backward:
 
     def _through_loop(self, node: Node, op: Loop, grads: Sequence[Value | None]) -> Pairs:
         """Records what each step was handed, then takes the steps again in reverse."""
+        if op.resizing:
+            raise UnsupportedError(f"{node.label}: a loop that carries sizes has no gradient")
         initial, following, _ = op.split(node.operands)
         handed = [Carried(op.loop, n, x.shape, x.dtype)() for n, x in enumerate(initial, 1)]
         recorded = op.apply(*initial, *following, *handed)

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape, Size, maximum
+from anydnn.expr.evaluation import symbols_in
+from anydnn.expr.size import Guard, Shape, Size, SymbolicSize, maximum
 from anydnn.graph import compute
 from anydnn.graph.ambient import isolated
 from anydnn.graph.leaves import as_value, constant, is_weak
@@ -51,6 +52,26 @@ class Carried(CoreOp):
 
 
 @dataclass(frozen=True)
+class Resizing:
+    """The sizes that a loop carries. The first counts its steps. After the loop, they stay."""
+
+    POSITION: ClassVar[int] = 2
+    """That of the `Carried` vector which holds them too."""
+
+    symbols: tuple[SymbolicSize, ...]
+    first: Shape
+    following: Shape
+    shapes: tuple[Shape, ...]
+    """Of the carried values, in terms of the symbols."""
+    guards: tuple[Guard, ...] = field(compare=False)
+    """The loop ends before a step for which one of these fails."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for x in self.symbols for name in symbols_in([x.expression]))
+
+
+@dataclass(frozen=True)
 class Loop(Op):
     """Operands: the initial carried values, their next values, then each step's outputs.
 
@@ -61,6 +82,8 @@ class Loop(Op):
     count: Size
     carried: int
     until: int | None
+    resizing: Resizing | None = None
+    """With it, the outputs have a row for each step taken and a spare one, whatever the count."""
 
     def split(
         self, operands: Sequence[Value]
@@ -70,6 +93,12 @@ class Loop(Op):
 
     def result_types(self, *operands: Value) -> Sequence[TensorType]:
         initial, following, outputs = self.split(operands)
+        if self.resizing:
+            rows = self.resizing.symbols[0] + 1
+            types = [
+                (shape, x.dtype) for shape, x in zip(self.resizing.shapes, initial, strict=True)
+            ]
+            return [*types, *(((rows, *x.shape), x.dtype) for x in outputs)]
         for position, (first, later) in enumerate(zip(initial, following, strict=True)):
             if first.shape != later.shape or first.dtype != later.dtype:
                 raise ShapeError(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from anydnn.errors import InputError
-from anydnn.graph.control import Carried, Cond, Loop
+from anydnn.graph.control import Carried, Cond, Loop, Resizing
 from anydnn.graph.leaves import Stored
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.tensor.dtype import Array, computed_as
@@ -75,18 +76,37 @@ def _run_loop(
     leaves = [
         n.results[0] for n in op.body(node) if isinstance(n.op, Carried) and n.op.loop is op.loop
     ]
-    carried = [known[value] for value in initial]
-    stacked = [
-        np.zeros([int(n) for n in x.shape], computed_as(x.dtype))
-        for x in node.results[op.carried :]
-    ]
+    carried, rows = [known[value] for value in initial], []
     for step in range(int(op.count)):
         if op.until is not None and carried[op.until]:
             break
         handed = [np.asarray(step, np.int64), *carried]
         bound = {leaf: handed[leaf.op.position] for leaf in leaves}  # type: ignore[attr-defined]
-        results = _evaluate([*following, *outputs], contents, {**known, **bound})
+        with _sized(op.resizing, handed) as is_admitted:
+            if not is_admitted:
+                break
+            results = _evaluate([*following, *outputs], contents, {**known, **bound})
         carried = results[: op.carried]
-        for stack, output in zip(stacked, results[op.carried :], strict=True):
+        rows += [results[op.carried :]] if outputs else []
+    length = len(rows) + 1 if op.resizing else int(op.count)
+    stacked = [np.zeros([length, *map(int, x.shape)], computed_as(x.dtype)) for x in outputs]
+    for step, row in enumerate(rows):
+        for stack, output in zip(stacked, row, strict=True):
             stack[step] = output
     return [*carried, *stacked]
+
+
+@contextmanager
+def _sized(resizing: Resizing | None, handed: Sequence[Array]) -> Iterator[bool]:
+    """Inside, the loop's symbols have this step's values. Yields whether its guards hold then."""
+    if resizing is None:
+        yield True
+        return
+    scope, sizes = resizing.symbols[0].scope, handed[resizing.POSITION].tolist()
+    values = scope.values
+    try:
+        scope.values = values | dict(zip(resizing.names, sizes, strict=True))
+        with scope.forgetting_guards():
+            yield all(map(scope.holds, resizing.guards))
+    finally:
+        scope.values = values

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 from numpy.typing import DTypeLike
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape, Size, count
+from anydnn.expr.evaluation import symbols_in
+from anydnn.expr.size import Shape, Size, SymbolicSize, count
 from anydnn.graph.ambient import setting
 from anydnn.tensor.dtype import Array, DType
 
@@ -92,6 +93,17 @@ class CoreOp(Op):
         return self.apply(*operands)[0]
 
 
+def loops_of(parameters: Iterable[object]) -> frozenset[object]:
+    """The loops with whose steps any of the sizes among these change."""
+    loops: frozenset[object] = frozenset()
+    for x in parameters:
+        if type(x) is tuple or type(x) is list:
+            loops |= loops_of(x)
+        elif type(x) is SymbolicSize and x.scope.loops:
+            loops |= x.scope.loops_of(symbols_in([x.expression]))
+    return loops
+
+
 class Node:
     __slots__ = ("expansion", "label", "loops", "op", "operands", "results", "topology")
 
@@ -100,7 +112,7 @@ class Node:
         self.results = tuple(Value(self, shape, dtype) for shape, dtype in types)
         self.label = current_label.get()
         self.loops: frozenset[object] = op.enclosing_loops(
-            frozenset().union(*(x.node.loops for x in operands))
+            loops_of(vars(op).values()).union(*(x.node.loops for x in operands))
         )
         """The loops from whose steps its results differ."""
         self.topology: Topology | None = None

@@ -89,6 +89,8 @@ class Trace:
     def __init__(self, scope: Scope, measure: Callable[[Graph], Array] | None = None) -> None:
         self.scope, self.measure = scope, measure
         self.readings: list[Reading] = []
+        self.differentiates = False
+        """Whether gradients will be taken of what is traced now. A stretch has none."""
         self._facts: list[tuple[Value, bool]] = []
         self.dropout_keys: Iterator[Value] = iter(())
         """A Trainer's step has one for each dropout that has no key of its own."""

@@ -13,16 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from anydnn.errors import InputError
 from anydnn.expr.evaluation import compile_sizes
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.size import RELATIONS, Scope
+from anydnn.expr.size import Scope, compile_guards
 from anydnn.network.arenas import Arenas
 from anydnn.network.growing import Growing
 from anydnn.network.preparing import prepared, refresh
+from anydnn.network.resizing import Resizer
 from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
 from anydnn.network.store import WeightStore
 from anydnn.program import (
     COUNTERS,
+    MOST_STEPS,
     Arena,
     Branch,
     Choose,
@@ -47,6 +50,7 @@ from anydnn.tensor.layout import Layout
 
 _PLACE = attrgetter("serial", "offset")
 _ROOM_MEMORY, _SERIAL = attrgetter("room.memory"), attrgetter("serial")
+_STEPS_PER_CHECK = 256
 
 Receipt = list[Mapping[str, Any]]
 """A run adds its outputs to it in the instant in which it updates its variables."""
@@ -72,7 +76,7 @@ class Run:
     given: dict[int, Memory] = field(default_factory=dict)
     """The memory of the inputs that its kernels read, by their buffers' ids."""
     made: dict[int, Memory] = field(default_factory=dict)
-    """That of its outputs."""
+    """That of its outputs, and of what grows in its loops."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)
     launches: int = 0
     operations: int = 0
@@ -86,6 +90,7 @@ class _Bound(NamedTuple):
 
     step: Batch | Read | Repeat | Branch
     bodies: Sequence[Sequence[_Bound]] = ()
+    resizer: Resizer | None = None
 
 
 class _BoundArena:
@@ -107,8 +112,9 @@ class _BoundStage:
         growths: list[Growing],
         table: SizeTable | None,
     ) -> None:
-        self.guards, self.steps, self.growths, self.table = stage.guards, steps, growths, table
-        self._guard_sides = compile_sizes([x for g in stage.guards for x in (g.left, g.right)])
+        self.steps, self.growths, self.table = steps, growths, table
+        self.resizers = [bound.resizer for bound in steps if bound.resizer]
+        self._failed_guard = compile_guards(stage.guards)
         self.arenas = list(map(_BoundArena, stage.arenas))
         self.outputs = {name: buffer.id for name, (buffer, _) in outputs.items()}
         self.sized_layouts = SizedLayouts([layout for _, layout in outputs.values()])
@@ -126,11 +132,8 @@ class _BoundStage:
             self.table.reset()
 
     def failed_guard(self, values: Mapping[str, int]) -> str | None:
-        sides = iter(self._guard_sides(values))
-        for guard in self.guards:
-            if not RELATIONS[guard.relation](next(sides), next(sides)):
-                return f"the guard {guard} failed"
-        return None
+        guard = self._failed_guard(values)
+        return f"the guard {guard} failed" if guard else None
 
 
 def packed_for(program: Program, device: Device, store: WeightStore) -> Packings:
@@ -227,7 +230,9 @@ class Executable:
             if isinstance(first, Kernel | Choose):
                 bound.append(_Bound(self._batch([first, *rest])))
             else:
-                bound.append(_Bound(first, list(map(self._bound, bodies_of(first)))))
+                sizes = first.sizes if isinstance(first, Repeat) else None
+                resizer = Resizer(sizes, self.program, self.device, self._uses) if sizes else None
+                bound.append(_Bound(first, list(map(self._bound, bodies_of(first))), resizer))
         return bound
 
     def _batch(self, steps: Sequence[Step]) -> Batch:
@@ -322,6 +327,8 @@ class Executable:
                 self._bind(stage.outputs.values(), memories)
                 run.made.update(zip(stage.outputs.values(), memories, strict=True))
                 made += zip(stage.outputs, stage.layouts, memories, strict=True)
+            for resizer in stage.resizers:
+                resizer.start(run.values, run.made)
             if stage.steps:
                 self._execute(stage.steps, run)
 
@@ -378,7 +385,7 @@ class Executable:
     def _record(
         self, script: Script, steps: Sequence[_Bound], run: Run, numbers: Iterator[Array]
     ) -> None:
-        for step, bodies in steps:
+        for step, bodies, _ in steps:
             if isinstance(step, Batch):
                 script.launch(step.active)
             elif isinstance(step, Branch):
@@ -419,26 +426,42 @@ class Executable:
         stage.placed_for = dict(values), self.arenas.generation
 
     def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
-        for step, bodies in steps:
+        for step, bodies, resizer in steps:
             if isinstance(step, Batch):
                 self._queue(step, run)
             elif isinstance(step, Repeat):
-                run.has_looped = True
-                for counter in range(Scope(run.values).present(step.count)):
-                    if step.until and self._read(step.until, 1, run)[0]:
-                        break
-                    run.values[step.counter] = counter
-                    self._execute(bodies[0], run)
-                run.values.pop(step.counter, None)
+                self._repeat(step, bodies[0], resizer, run)
             elif isinstance(step, Branch):
                 self._execute(bodies[0 if self._read(step.predicate, 1, run)[0] else 1], run)
             else:
                 self._learn_sizes(step, run)
 
+    def _repeat(
+        self, step: Repeat, body: Sequence[_Bound], resizer: Resizer | None, run: Run
+    ) -> None:
+        run.has_looped, known = True, len(run.numbers)
+        for counter in range(Scope(run.values).present(step.count)):
+            if step.until and self._read(step.until, 1, run)[0]:
+                break
+            if resizer and not resizer.admits_step(run.values, run.made):
+                break
+            if counter == MOST_STEPS:
+                raise InputError(f"a loop has not ended after {MOST_STEPS:,} steps")
+            run.values[step.counter] = counter
+            self._execute(body, run)
+            del run.numbers[known:]  # They would pile up, and no loop is ever recorded.
+            if step.until and counter % _STEPS_PER_CHECK == _STEPS_PER_CHECK - 1:
+                self._settle(run)  # After a bad index, its condition might hold for ever.
+            if resizer:
+                resizer.advance(run.values)
+        run.values.pop(step.counter, None)
+
+    def _settle(self, run: Run) -> None:
+        settle([*run.doubts, self._word.doubt()] if self._word else run.doubts)
+
     def _learn_sizes(self, step: Read, run: Run) -> None:
         numbers = self._read(step.buffer, len(step.meanings), run).tolist()
-        # A size that came from a bad index means nothing.
-        settle([*run.doubts, self._word.doubt()] if self._word else run.doubts)
+        self._settle(run)  # A size that came from a bad index means nothing.
         for meaning, number in zip(step.meanings, numbers, strict=True):
             if isinstance(meaning, str) and number >= 0:
                 run.values[meaning] = number

@@ -76,7 +76,8 @@ def _suits_numpy(graph: Graph) -> bool:
         return False
     nodes = [node for node in nodes if not node.expansion]
     sizes = [sum(present(x.size) for x in node.results) for node in nodes]
-    if max(sizes) <= _SHAPE_ARITHMETIC:
+    counts = [present(node.op.count) for node in nodes if isinstance(node.op, Loop)]
+    if max(*sizes, *counts, 0) <= _SHAPE_ARITHMETIC:
         return True
     return max(sizes) <= _LARGEST_ON_HOST and _work(nodes, sizes) <= _COMPILING_A_NODE * len(nodes)
 

@@ -8,7 +8,9 @@ from anydnn.program.recipe import Recipe
 from anydnn.program.source import Source, UserSource, translation_unit
 from anydnn.program.steps import (
     COUNTERS,
+    MOST_STEPS,
     Branch,
+    CarriedSizes,
     Choose,
     Kernel,
     Read,
@@ -20,8 +22,10 @@ from anydnn.program.steps import (
 
 __all__ = [
     "COUNTERS",
+    "MOST_STEPS",
     "Arena",
     "Branch",
+    "CarriedSizes",
     "Choose",
     "Kernel",
     "NodeDescription",

@@ -28,7 +28,7 @@ from anydnn.program.memory import Tenant
 from anydnn.program.program import Program, Stage
 from anydnn.program.recipe import Operation, Recipe
 from anydnn.program.source import Source, UserSource
-from anydnn.program.steps import Branch, Choose, Kernel, Read, Repeat, Work
+from anydnn.program.steps import Branch, CarriedSizes, Choose, Kernel, Read, Repeat, Work
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Format, Layout
 
@@ -60,6 +60,7 @@ def _of_collection(kind: Any) -> _Kind:
 _DATACLASSES = (
     *(Program, Stage, Guard, Tenant, Recipe, Operation, NodeDescription, Layout, Format, Growth),
     *(Kernel, Work, Source, UserSource, Buffer, SizeArgument, Choose, Read, Repeat, Branch),
+    CarriedSizes,
 )
 _KINDS: dict[type, _Kind] = {
     **{kind: _of_dataclass(kind) for kind in _DATACLASSES},

@@ -3,7 +3,7 @@
 A template takes a memory and an offset for each buffer, and then its sizes. Its kernel takes an
 arena of variables only once for reading and once for writing, since NVIDIA's driver spends 0.2 us
 on each memory at every launch. It finds sizes, and offsets that move with them, in its own rows of
-a table. Only what depends on a loop's counter is still an argument. `kernels/entry.cl` unpacks.
+a table. Only what changes with a loop's steps is still an argument. `kernels/entry.cl` unpacks.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ def packings(program: Program, arena_of: Mapping[Buffer, int]) -> Packings:
 def _counters(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Repeat):
-            yield step.counter
+            yield from (step.counter, *(step.sizes.symbols if step.sizes else ()))
         for body in bodies_of(step):
             yield from _counters(body)
 

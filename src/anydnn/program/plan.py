@@ -10,7 +10,7 @@ from anydnn.expr.size import Scope
 from anydnn.program.memory import arena_offsets
 from anydnn.program.program import Program
 from anydnn.program.source import translation_unit
-from anydnn.program.steps import Kernel, ranged_kernels
+from anydnn.program.steps import Kernel, Repeat, ranged_kernels
 
 
 def _kernel(kernel: Kernel, sizes: Mapping[Buffer, int], scope: Scope) -> dict[str, Any]:
@@ -39,6 +39,8 @@ def _places(program: Program, scope: Scope) -> tuple[dict[Buffer, dict[str, Any]
         for tenant, offset in zip(arena, offsets, strict=True):
             places[tenant.buffer] = {"kind": "activation", "arena": len(arenas), "offset": offset}
         arenas.append(nbytes)
+    loops = (x for stage in program.stages for x in stage.steps if isinstance(x, Repeat))
+    places |= {b: {"kind": "growing"} for x in loops if x.sizes for b in x.sizes.buffers}
     for kind, named in (("input", program.inputs), ("variable", program.variables)):
         places |= {buffer: {"kind": kind, "name": name} for name, buffer in named.items()}
     places |= {b: {"kind": "output", "name": name} for name, (b, _) in program.outputs.items()}

@@ -10,11 +10,15 @@ from typing import NamedTuple, TypeAlias
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import SizeArgument
+from anydnn.expr.size import Guard
 from anydnn.program.source import Source, UserSource
 from anydnn.tensor.dtype import DType
 
 COUNTERS = 4096
 """The int32 zeros through which the groups of one launch may count each other."""
+
+MOST_STEPS = 2**31 - 1
+"""Kernels take a step's number as an int."""
 
 Step: TypeAlias = "Kernel | Choose | Read | Repeat | Branch"
 
@@ -78,6 +82,19 @@ class Read:
 
 
 @dataclass(frozen=True)
+class CarriedSizes:
+    """Symbols that a loop gives new values after each step. The last ones stay."""
+
+    symbols: tuple[str, ...]
+    first: tuple[Index, ...]
+    following: tuple[Index, ...]
+    guards: tuple[Guard, ...]
+    """The loop ends before a step for which one of these fails."""
+    buffers: tuple[Buffer, ...]
+    """Those whose sizes follow them. They lie in no arena, and keep their contents as they grow."""
+
+
+@dataclass(frozen=True)
 class Repeat:
     count: Index
     counter: str
@@ -85,6 +102,8 @@ class Repeat:
     body: tuple[Step, ...]
     until: Buffer | None
     """A bool that the host reads before each step."""
+    sizes: CarriedSizes | None = None
+    """Only a loop that lies in no other, nor in a branch, has any."""
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def test_against_onnxruntime(case, on_opencl, device):
     for x, trips in [([1, -2, 4], 3), ([-9, 20, -30], 4), ([0.5, 0.25, 2], 9)]:
         feed = {"x": np.float32(x), "n": np.array(trips)}
         assert_same(list(model.run(feed).values()), by_onnxruntime(proto, feed))
-    if on_opencl and not case.endswith(("different shapes", "value grows")):
+    if on_opencl and not case.endswith("different shapes"):
         assert model.stats.compilations == 1
 
 

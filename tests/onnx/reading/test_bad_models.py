@@ -151,7 +151,6 @@ def looping(trips, condition, step, start="x", result="y", name="a"):
     return f"{result} = Loop({trips}, yes, {start}) <body = {body}>"
 
 
-ALWAYS = "Greater(high, low)"
 GROWING = "sa = Concat <axis = 0> (a, x)"
 CONSTANTS = {
     "yes": np.True_,
@@ -163,9 +162,8 @@ CONSTANTS = {
     "axes": np.arange(32),
     "square": ints(300, 300),
     "steep": ints(2**40),
-    "low": np.float32(-1),
+    "first": np.int64(0),
 }
-UNKNOWN = "high = ReduceL1 <keepdims = 0> (x) unknown = Greater(high, low)"
 HEAVY = f"c = Constant <value_ints = {[2**62] * 10_000}> () b = Neg(a)"
 
 # By the limit: the cause that is named, and a graph beyond it.
@@ -192,20 +190,12 @@ EXCESSIVE = {
             "many", "Identity(ca)", looping("many", "Identity(cb)", "sb = Neg(b)", "a", "sa", "b")
         ),
     ),
-    "OPEN_TRIPS": (
-        "still holds after 65,536 steps",
-        UNKNOWN + " " + looping('""', ALWAYS, "sa = Identity(a)"),
-    ),
-    "DECIDED_TRIPS": (
-        "steps that the host waits for",
-        UNKNOWN + " " + looping('""', ALWAYS, GROWING),
-    ),
-    "EXPANSIONS with a sequence": (
+    "TRIPS while a value grows": ("does not end within", looping('""', "Identity(ca)", GROWING)),
+    "EXPANSIONS": (
         "subgraphs are written out",
         "start = SequenceEmpty() "
-        + looping("too_many", "Identity(ca)", "sa = SequenceInsert(a, one)", "start"),
+        + looping("too_many", "Identity(ca)", "sa = SequenceInsert(a, one, first)", "start"),
     ),
-    "EXPANSIONS": ("subgraphs are written out", looping('""', "Identity(ca)", GROWING)),
 }
 
 

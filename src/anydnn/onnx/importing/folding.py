@@ -16,6 +16,7 @@ import numpy as np
 from anydnn.expr import floats, size as sizes
 from anydnn.expr.size import Size, SymbolicSize
 from anydnn.graph import compute, movement
+from anydnn.graph.control import Carried
 from anydnn.graph.evaluate import evaluate_node
 from anydnn.graph.leaves import Constant, SizeValue, Stored, Variable, constant
 from anydnn.graph.node import CoreOp, Node, Value, in_order
@@ -93,7 +94,7 @@ def _evaluate(node: Node, arrays: Sequence[Array]) -> Array:
 def _worked_out(value: Value, weights: Mapping[str, Callable[[], Array]]) -> Array:
     def needs(node: Node) -> Sequence[Value]:
         is_readable = isinstance(node.op, Variable) and node.op.name in weights
-        if node.loops or (isinstance(node.op, Stored) and not is_readable):
+        if isinstance(node.op, Stored | Carried) and not is_readable:
             raise UnknownError
         return node.expansion or node.operands
 
@@ -151,7 +152,7 @@ def uniform(value: Value) -> Size | None:
     known: dict[Value, Any] = {}
 
     def needs(node: Node) -> Sequence[Value]:
-        if node.loops or any(dtypes.is_float(x.dtype) for x in node.results):
+        if isinstance(node.op, Carried) or any(dtypes.is_float(x.dtype) for x in node.results):
             raise UnknownError
         return node.expansion or node.operands
 

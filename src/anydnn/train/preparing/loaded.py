@@ -115,6 +115,7 @@ class LoadedForward(Forward):
         self, body: Body, averages: Mapping[str, str], trace: Trace, inputs: Mapping[str, Value]
     ) -> Graph:
         names, body = body.outputs, replace(body, outputs=[*body.outputs, *averages.values()])
+        trace.differentiates = True
         items, updates = import_graph(body, self._store, trace, {n: inputs[n] for n in body.inputs})
         values = {name: item for name, item in items.items() if isinstance(item, Value)}
         outputs = {name: values[name] for name in names if name in values}

@@ -1,13 +1,15 @@
 """If, Loop and Scan.
 
-Each stays on the device if it can. It cannot if shapes differ between branches or from step to
-step, or if its body needs a number on the host; then the host decides, and a loop is unrolled.
+Each stays on the device if it can. It cannot if shapes differ between branches, if ranks change
+from step to step, or if its body needs a number on the host; then the host decides, and a loop is
+unrolled.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from anydnn import ops
@@ -15,8 +17,9 @@ from anydnn.errors import InputError, ModelError, ShapeError
 from anydnn.expr import size as sizes
 from anydnn.expr.size import Size
 from anydnn.graph import compute
-from anydnn.graph.leaves import constant
+from anydnn.graph.leaves import SizeValue, constant
 from anydnn.graph.node import Value
+from anydnn.graph.stretches import Advance, stretch
 from anydnn.graph.trace import Graph, Trace
 from anydnn.onnx.importing import folding
 from anydnn.onnx.importing.items import Item, Subgraph
@@ -24,9 +27,14 @@ from anydnn.onnx.importing.parameters import Ints, as_sizes
 from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading import limits
 from anydnn.onnx.registry import converts, require_defaults
+from anydnn.program import MOST_STEPS
 from anydnn.tensor import dtype as dtypes
 
 T = TypeVar("T")
+
+_MOST_STRETCHES = 6
+_FEW_STEPS = 32
+"""So many are written out if they carry sequences, whose elements then stay apart."""
 
 
 class _NeedsHostError(Exception):
@@ -120,6 +128,41 @@ def _stopping_loop(
     return *finals[1:], *stacked
 
 
+def _in_stretches(
+    body: Subgraph, trips: Size, going: Value, carried: Sequence[Value]
+) -> tuple[Value, ...] | None:
+    """For values that change shape, and outputs that take memory only for the steps run."""
+    done: Size = 0
+    trace, parts = Trace.current(), []
+    guards, readings = dict(trace.scope.guards), len(trace.readings)
+
+    def step(is_size: bool, value: Value, size: Size, *given: Value) -> Advance:
+        number = SizeValue(done + size)() if is_size else value + done
+        with body.stream.varying_with(number):
+            again, *results = _on_device(body, number, going, *given)
+        stops = None if folding.contents(again) else ~again
+        return Advance(results[: len(given)], results[len(given) :], stops)
+
+    for _ in range(_MOST_STRETCHES):
+        # A step's number may bound a slice if it is a size, but each test of it is then a guard.
+        ways = (partial(stretch, trips - done, partial(step, x), carried) for x in (False, True))
+        if not (found := next(filter(None, map(_attempt, ways)), None)):
+            break
+        if found.takes_every_step and trips - done > limits.TRIPS:
+            raise _endless()
+        carried, stacked, steps, is_finished = found.outcome()
+        parts.append(stacked)
+        if is_finished:
+            return *carried, *map(ops.concatenate, zip(*parts, strict=True))
+        done += steps
+    trace.scope.guards, trace.readings[readings:] = guards, []
+    return None
+
+
+def _endless() -> limits.LimitError:
+    return limits.LimitError(f"it does not end within {limits.TRIPS:,} steps")
+
+
 def _loop_on_device(
     body: Subgraph,
     trips: Size | None,
@@ -127,27 +170,31 @@ def _loop_on_device(
     initial: Sequence[Any],
     outputs: int,
 ) -> tuple[Value, ...] | None:
-    going = ops.full(condition.shape, True)
-    if trips is not None and trips <= limits.TRIPS:
-        if counted := _attempt(lambda: _counted_loop(body, trips, going, initial)):
+    trace, going = Trace.current(), ops.full(condition.shape, True)
+    most = MOST_STEPS + 1 if trips is None else trips
+    is_short, has_outputs = most <= limits.TRIPS, outputs > len(initial)
+    if counted := _attempt(lambda: _counted_loop(body, most if is_short else 1, going, initial)):
+        if is_short:
             return counted
-        stopped = _attempt(lambda: _stopping_loop(body, trips, going, initial, True))
-        return stopped and stopped[1:]
-    draws = body.stream.draws
-    if _attempt(lambda: _counted_loop(body, 1, going, initial)):
-        raise limits.LimitError(f"it does not end within {limits.TRIPS:,} steps")
-    # Outputs for the most steps allowed might not fit, so a first pass only counts the steps.
-    body.stream.draws = draws
-    most = limits.OPEN_TRIPS + 1 if trips is None else sizes.minimum(trips, limits.OPEN_TRIPS + 1)
-    first = _attempt(lambda: _stopping_loop(body, most, going, initial, False))
-    if first is None:
+        raise _endless()
+    if trace.differentiates and not is_short:
+        return _counted_first(body, most, going, initial)
+    is_plain = trace.differentiates or not has_outputs
+    if is_plain and (stopped := _attempt(lambda: _stopping_loop(body, most, going, initial, True))):
+        return stopped[1:]
+    if trace.differentiates or trace.measure is _refuse_reading:
         return None
-    (taken,) = as_sizes(first[0])
-    if taken > limits.OPEN_TRIPS:
-        raise limits.LimitError(f"its condition still holds after {limits.OPEN_TRIPS:,} steps")
-    if outputs == len(initial):
-        return first[1:]
-    body.stream.draws = draws
+    return _in_stretches(body, most, going, initial)
+
+
+def _counted_first(
+    body: Subgraph, most: Size, going: Value, initial: Sequence[Value]
+) -> tuple[Value, ...] | None:
+    """A gradient keeps every step's values, so a first pass only counts the steps."""
+    draws = body.stream.draws
+    if not (first := _attempt(lambda: _stopping_loop(body, most, going, initial, False))):
+        return None
+    (taken,), body.stream.draws = as_sizes(first[0]), draws
     return _counted_loop(body, taken, going, initial, may_ignore=True)
 
 
@@ -187,10 +234,7 @@ def _loop_written_out(
     outputs: int,
 ) -> tuple[Item, ...]:
     rows: list[list[Any]] = []
-    decided = 0
     while (trips is None or len(rows) < trips) and _is_true(going):
-        decided += folding.contents(going) is None
-        limits.check(decided, limits.DECIDED_TRIPS, "the number of steps that the host waits for")
         going, *results = body(constant(len(rows), dtypes.int64), going, *carried)
         carried = results[: len(carried)]
         rows.append(results[len(carried) :])
@@ -217,7 +261,7 @@ def loop(
     on_device: tuple[Item, ...] | None = None
     if trips != 0 and all(isinstance(item, Value) for item in initial):
         on_device = _loop_on_device(body, trips, condition, initial, outputs)
-    elif trips != 0 and not isinstance(trips, int):  # Written out, each count would be a program.
+    elif trips != 0 and not (isinstance(trips, int) and trips <= _FEW_STEPS):
         on_device = _loop_with_sequences(body, trips, condition, initial, outputs)
     return on_device or _loop_written_out(body, trips, condition, initial, outputs)
 

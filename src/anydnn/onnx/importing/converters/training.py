@@ -10,6 +10,7 @@ from anydnn.errors import ModelError
 from anydnn.graph import autodiff
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
+from anydnn.graph.trace import Trace
 from anydnn.onnx.importing.converters.activations import precise_log_softmax
 from anydnn.onnx.importing.items import Subgraph
 from anydnn.onnx.registry import TRAINING, choose, converts
@@ -46,7 +47,10 @@ def gradient(
 ) -> tuple[Value, ...]:
     # Each gets a node of its own, though it be given twice or be a constant that would fold away.
     variables = [x * 1 for x in inputs[: len(xs)]]
+    trace = Trace.current()
+    outer, trace.differentiates = trace.differentiates, True
     (target,) = y(*variables, *inputs[len(xs) :])
+    trace.differentiates = outer
     return autodiff.grad(ops.sum(target), variables)
 
 
