@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from anydnn import ops
 from anydnn.expr.size import count
-from anydnn.graph.compute import typed_like, widen
+from anydnn.graph.compute import Map, Reduce, typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
 from anydnn.onnx.registry import converts
+from anydnn.tensor.dtype import HALVES
 
 
 @converts("LeakyRelu")
@@ -76,13 +77,33 @@ def softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
     return _over_axis(ops.softmax, x, axis, opset)
 
 
-def precise_log_softmax(x: Value, axis: int) -> Value:
-    """The greatest element's 1 is kept out of the sum, where it would swamp what log1p needs."""
-    shifted = widen(x) - ops.max(widen(x), axis, keepdims=True)
+def _log_of_powers(shifted: Value, axes: int | Sequence[int]) -> Value:
+    """log(sum(exp(shifted))), for rows whose greatest element is 0.
+
+    That element's 1 is kept out of the sum, where it would swamp what log1p needs.
+    """
     is_greatest = shifted == 0
-    others = ops.sum(ops.where(is_greatest, shifted, ops.exp(shifted)), axis, keepdims=True)
-    ties = ops.sum(is_greatest.astype(shifted.dtype), axis, keepdims=True) - 1
-    return typed_like(shifted - ops.log1p(others + ties), x)
+    others = ops.sum(ops.where(is_greatest, shifted, ops.exp(shifted)), axes, keepdims=True)
+    ties = ops.sum(is_greatest.astype(shifted.dtype), axes, keepdims=True) - 1
+    return ops.log1p(others + ties)
+
+
+def precise_log_softmax(x: Value, axis: int) -> Value:
+    shifted = widen(x) - ops.max(widen(x), axis, keepdims=True)
+    return typed_like(shifted - _log_of_powers(shifted, axis), x)
+
+
+@converts("Log")
+def log(x: Value) -> Value:
+    """A LogSoftmax that is spelled out is as precise as the operator."""
+    if isinstance(total := x.op, Reduce) and total.combine == "add" and x.dtype not in HALVES:
+        (powers,) = x.operands
+        if powers.op == Map("exp", x.dtype) and powers.operands[0].op == Map("subtract", x.dtype):
+            (shifted,) = powers.operands
+            scores, greatest = shifted.operands
+            if greatest.op == Reduce("maximum", total.axes) and greatest.operands[0] is scores:
+                return _log_of_powers(shifted, total.axes)
+    return ops.log(x)
 
 
 @converts("LogSoftmax")
