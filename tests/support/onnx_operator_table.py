@@ -14,8 +14,8 @@ from onnx import TensorProto, defs, helper
 
 import anydnn
 from anydnn.onnx.reading.parsing import OLDEST_OPSET
-from anydnn.onnx.registry import CONVERTERS, ON_HOST
-from tests.support import ROOT, onnx_examples, onnx_suite
+from anydnn.onnx.registry import CONVERTERS, ML, ON_HOST
+from tests.support import ROOT, onnx_examples, onnx_ml, onnx_suite
 from tests.support.onnx_helpers import by_anydnn, with_gradient
 
 PAGE = ROOT / "docs/operators.md"
@@ -26,7 +26,15 @@ GROUPS = {
 }
 PLAIN = {"bool", *GROUPS["floats"], *GROUPS["integers"]}
 # Their examples make sense in their own types alone.
-FIXED_TYPES = {"BitCast", "ImageDecoder", "Loop", "Scan"}
+FIXED_TYPES = {
+    "BitCast",
+    "ImageDecoder",
+    "Loop",
+    "Scan",
+    "CategoryMapper",
+    "Imputer",
+    "LabelEncoder",
+}
 # Rounding makes these staircases, on which differences say nothing.
 STAIRCASES = {"DynamicQuantizeMatMul", "DynamicQuantizeLinear"}
 HEADING = """# ONNX operators
@@ -79,6 +87,7 @@ def _examples():
     for model, feed in [
         *((case.model, onnx_suite.feed_of(case)) for case in passing),
         *onnx_examples.CASES.values(),
+        *(case for case in onnx_ml.CASES.values() if key_of(case[0])[0]),
     ]:
         if (
             len(model.graph.node) == 1
@@ -191,7 +200,7 @@ def types_of(key):
     if key not in schemas():
         return ", ".join(sorted({first_type(model) for model, _ in examples(key)}))
     schema = schemas()[key][-1]
-    is_given = key[1] in ON_HOST or key[1] == "Constant"
+    is_given = key[1] in ON_HOST or key[1] == "Constant" or key[0] == ML
     kinds = {x for x in allowed_types(schema) if x in PLAIN or is_given or runs(x)}
     names = []
     for group, members in GROUPS.items():

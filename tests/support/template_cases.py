@@ -5,6 +5,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import anydnn
 from anydnn import ops
+from anydnn.graph.forest import Forest
+from anydnn.graph.leaves import constant
 from anydnn.ops.attention import Scoring
 from tests.support import Case, convolve, noise
 from tests.support.attention_cases import by_rule, decoder_attention, decoder_feed
@@ -53,6 +55,26 @@ def add_orderings(case, dtype, tolerance):
     case.expect(scattered, added, tolerance)
 
 
+def add_forests(case, dtype, tolerance):
+    """Ragged rounds of trees, over a few features and over more than local memory holds."""
+    random = np.random.default_rng(0)
+    for rows, features, groves, width in ((35, 5, 1, 3), (2, 33_000, 2, 1)):
+        keys = random.integers(-9, 9, (rows, features), np.int32)
+        children = np.arange(20)[:, None] + random.integers(1, 12, (20, 2))
+        tests = random.integers((0, -9), (features, 9), (20, 2))
+        nodes = np.hstack([tests, np.where(children < 20, children, 19 - children)])
+        roots, leaves = random.integers(-2, 9, (groves, 37), np.int32), noise(11, width)
+        wanted = np.zeros((rows, groves, width))
+        for row, grove, tree in np.ndindex(rows, *roots.shape):
+            at = roots[grove, tree]
+            while at >= 0:
+                at = nodes[at, 2 if keys[row, nodes[at, 0]] <= nodes[at, 1] else 3]
+            wanted[row, grove] += leaves[~at]
+        tables = map(constant, (nodes.astype(np.int32), roots, leaves))
+        totals = Forest("add")(case.input(keys), *tables)
+        case.expect(ops.relu(totals), np.maximum(wanted, 0).reshape(rows, -1), tolerance)
+
+
 def add_attention(case, dtype, tolerance):
     q, k, v = arrays = noise(3, 2, 37, 12, dtype=dtype).astype(float)
     queries, keys, values = (case.input(x.astype(dtype)) for x in arrays)
@@ -78,6 +100,6 @@ def every_template(dtype="float32"):
     case = Case()
     products = add_products, add_gated_layer
     attention = add_attention, add_decoders_attention
-    for add in (*products, add_windows, add_reductions, add_orderings, *attention):
+    for add in (*products, add_windows, add_reductions, add_orderings, add_forests, *attention):
         add(case, dtype, {"float32": 1e-5, "float16": 2e-3}[dtype])
     return case

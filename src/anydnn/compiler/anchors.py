@@ -1,4 +1,4 @@
-"""The groups that are built around a reduction, a product, a scan, a sort or a scatter."""
+"""The groups that are built around an anchor, such as a reduction, a product or a sort."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
+from anydnn.graph.forest import Forest
 from anydnn.graph.movement import At, Conditions, Packed
 from anydnn.graph.node import Value, in_order
 from anydnn.kernels import problems
@@ -265,11 +266,35 @@ class MatrixGroup(Group):
         )
 
 
+class ForestGroup(Group):
+    _AXES = (("row", "feature"), ("node", "field"), ("grove", "tree"), ("leaf", "target"))
+
+    def start(self, value: Value) -> None:
+        assert isinstance(value.op, Forest)
+        self.combine, self.tables = value.op.combine, []
+        for x, names in zip(value.operands, self._AXES, strict=True):
+            major, minor = map(Coordinate, names, indices_of(x.shape))
+            self.sizes.add(x.size)
+            element = self._read(x, (position_of(major), position_of(minor)))
+            self.tables.append(problems.Matrix((major, minor), element))
+        column = Coordinate("column", index_of(value.shape[1]))
+        self.total = self._anchor(value, (self.tables[0].axes[0], column))
+
+    def shared_elements(self) -> list[Scalar]:
+        return [table.element for table in self.tables]
+
+    def problem(self, stores: Mapping[Value, Store]) -> Problem:
+        keys, nodes, roots, leaves = self.tables
+        result = self.combine, identity_of(self.combine, self.total.dtype), self.axes[1], self.total
+        return problems.ForestProblem(tuple(stores.values()), keys, nodes, roots, leaves, *result)
+
+
 def new_group(value: Value, region: Region) -> Group:
     kinds: dict[type, type[Group]] = {
         Reduce: ReduceGroup,
         Matmul: GemmGroup,
         Attend: AttentionGroup,
+        Forest: ForestGroup,
     }
     kinds |= dict.fromkeys((Scan, Sort, Scatter), MatrixGroup)
     group = kinds.get(type(value.op), Group)(region)

@@ -10,6 +10,7 @@ from anydnn.expr.size import has_symbols, same
 from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.custom import Custom
+from anydnn.graph.forest import Forest
 from anydnn.graph.leaves import Constant, Iota, Variable
 from anydnn.graph.movement import Arrange, Concat, Packed, Permute, Reshape, View
 from anydnn.graph.node import Label, Node, Value, in_order, labelled
@@ -20,7 +21,7 @@ Rule = Callable[[Node, Sequence[Value]], "Value | Sequence[Value] | None"]
 
 SEALED = (Loop, Cond, Custom)
 """Ops that take stored operands and give stored results: nothing fuses into them."""
-ANCHORS = (Matmul, Attend, Reduce, Scan, Sort, Scatter, *SEALED)
+ANCHORS = (Matmul, Attend, Reduce, Scan, Sort, Scatter, Forest, *SEALED)
 """Ops that have a kernel's shape of their own. All others fuse into one of these, or into a map."""
 
 _WITHOUT_RECIPE = (Attend, Recomputed, Blanked, Redone, KernelEnd)

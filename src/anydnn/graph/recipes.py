@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.graph import compute, leaves, movement
+from anydnn.graph import compute, forest, leaves, movement
 from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant, Variable, constant
 from anydnn.graph.node import CoreOp, Label, Node, Value, in_order, labelled
 from anydnn.program.recipe import CONSTANT, LITERAL, VARIABLE, Operation, Recipe
@@ -16,7 +16,7 @@ from anydnn.tensor.dtype import Array
 
 _OPS: dict[str, Any] = {
     name: kind
-    for module in (compute, leaves, movement)
+    for module in (compute, forest, leaves, movement)
     for name, kind in vars(module).items()
     if isinstance(kind, type) and issubclass(kind, CoreOp)
 }

@@ -224,6 +224,26 @@ class ScatterProblem(Problem):
     total: Scalar
 
 
+class Matrix(NamedTuple):
+    axes: tuple[Coordinate, Coordinate]
+    element: Scalar
+
+
+@dataclass(frozen=True)
+class ForestProblem(Problem):
+    """total(row, column) is the result of the core op Forest, with the row of `keys`."""
+
+    family = "forest"
+    keys: Matrix
+    nodes: Matrix
+    roots: Matrix
+    leaves: Matrix
+    combine: str
+    identity: float
+    column: Coordinate
+    total: Scalar
+
+
 @dataclass(frozen=True)
 class InnerProduct:
     """The sum over depth of left(batch, row, depth) * right(batch, column, depth)."""

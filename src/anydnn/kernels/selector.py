@@ -20,6 +20,7 @@ from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.nvidia.tensor_cores import MmaGemm
 from anydnn.kernels.portable.attention import PortableAttention, PortableSplitAttention
 from anydnn.kernels.portable.few_rows import PortableGemv
+from anydnn.kernels.portable.forest import Forest
 from anydnn.kernels.portable.gemm import PortableGemm
 from anydnn.kernels.portable.gemv import Gemv
 from anydnn.kernels.portable.map import Map
@@ -52,7 +53,7 @@ def member_for_few_rows(problem: GemmProblem, site: Site) -> FewRows | None:
 
 _GEMV = Gemv(_tiled_member)
 TEMPLATES: list[Template[Any]] = [
-    *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter()),
+    *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter(), Forest()),
     *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention(), PortableSplitAttention()),
     *(CpuGemm(), CpuGemv(), CpuAttention(), CpuSplitAttention()),
     *(MmaGemm(), WgmmaWithCopyEngine(), MmaAttention()),

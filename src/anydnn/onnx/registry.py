@@ -15,8 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
 from anydnn.errors import Error, ModelError, UnsupportedError
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
@@ -24,11 +22,11 @@ from anydnn.onnx.importing.items import STRING, Item, Narrow, numbers_of
 from anydnn.onnx.importing.parameters import as_scales, as_sizes, on_host
 from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading.schemas import check_types
-from anydnn.tensor.dtype import DType, bool_, int64
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
 TRAINING = "ai.onnx.preview.training"
 
 
@@ -135,14 +133,10 @@ class Converter:
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 """By domain and operator."""
 
-ON_HOST: dict[str, tuple[DType, list[DType]]] = {
-    "ImageDecoder": (np.dtype(np.uint8), [np.dtype(np.uint8)]),
-    "RegexFullMatch": (STRING, [bool_]),
-    "StringConcat": (STRING, [STRING]),
-    "StringNormalizer": (STRING, [STRING]),
-    "StringSplit": (STRING, [STRING, int64]),
-}
-"""The operators whose converters compute on arrays, with their input type and output types."""
+ON_HOST = frozenset(
+    ("ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit")
+) | frozenset(("CastMap", "DictVectorizer", "ZipMap"))
+"""The operators whose converters compute on the host's arrays and maps."""
 
 
 def converts(

@@ -32,6 +32,7 @@ Names = MutableMapping[str, Item]
 
 _COMPARING = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
 _ROUNDING = frozenset(["Cast", "CastLike", "Ceil", "Floor", "Round", *_COMPARING])
+_LONGEST_SHOWN = 64
 
 
 class MisfitError(ModelError, ShapeError):
@@ -93,6 +94,8 @@ def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
 def _shown(attribute: Any) -> Any:
     if isinstance(attribute, np.ndarray):
         return f"{attribute.dtype} {attribute.shape}"
+    if isinstance(attribute, list) and len(attribute) > _LONGEST_SHOWN:
+        return f"a list of {len(attribute)}"
     is_graph = isinstance(attribute, Body)
     return f"a graph of {len(attribute.steps)} nodes" if is_graph else as_json(attribute)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +21,8 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
 STRING: DType = np.dtypes.StringDType()
+UNUSED = "_Unused"
+"""What the standard's encoders give for an unknown key, unless told otherwise."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,13 @@ class Narrow:
     dtype: DType
     codes: Value | None = None
     """The bytes that a constant of floats is stored as."""
+
+
+class MapOf(NamedTuple):
+    """A map, which only the host holds."""
+
+    keys: list[Any]
+    values: Array
 
 
 Tensor: TypeAlias = "Value | Narrow"

@@ -28,7 +28,7 @@ from anydnn.onnx.reading.source import Source, read_apart
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving import editing, heads
 from anydnn.onnx.serving.boundary import Crossing, interface
-from anydnn.onnx.serving.host import HostPart, define_part, needs_host
+from anydnn.onnx.serving.host import HostPart, define_part, maps_among, needs_host
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
@@ -68,7 +68,9 @@ class Edition:
         self._encoded = [entry for entry in self.entries if not entry.is_plain]
         self._decoded = [(exit.name, exit.is_plain, exit) for exit in self.exits]
 
-        has_host, usual = needs_host(body, [*declared, *self.exits]), (self.entries, self.exits)
+        maps = maps_among(proto.graph.input)
+        has_host = bool(maps) or needs_host(body, [*declared, *self.exits])
+        usual = tuple(entry for entry in self.entries if entry.name not in maps), self.exits
 
         def define(variant: Any) -> tuple[Sequence[Port], Build]:
             if isinstance(variant, Wrapping):
@@ -78,7 +80,7 @@ class Edition:
             return interface(body, store, *variant or usual)
 
         self.runner = Runner(define, store, options)
-        self.host = HostPart(body, self.runner) if has_host else None
+        self.host = HostPart(body, self.skeleton, maps, self.runner) if has_host else None
         self._takes_plainly = not (has_host or self._encoded)
         self._plain_exits = tuple(exit.is_plain and exit.name for exit in self.exits)
         carriers = self.runner.programs.family().inputs
@@ -91,7 +93,7 @@ class Edition:
         overridden = [entry for name, entry in self._defaulted.items() if name in feed]
         ends = (*self.entries, *overridden), self.exits
         if self.host and on_device:
-            raise UnsupportedError("a model with strings or encoded images gives host arrays")
+            raise UnsupportedError("a model with strings, maps or encoded images gives host arrays")
         if self.host:
             return self.runner.store.in_turn(self.host.run, *ends, feed)
         encoded = dict(feed)
@@ -151,7 +153,9 @@ class Model(Runnable):
 
     def prepare(self, shapes: Shapes) -> None:
         if self.edition.host:
-            raise UnsupportedError("a model with strings or encoded images is compiled by a run")
+            raise UnsupportedError(
+                "a model with strings, maps or encoded images is compiled by a run"
+            )
         super().prepare(shapes)
 
     def __call__(self, /, *positional: Any, **named: Any) -> Any:

@@ -14,6 +14,7 @@ from anydnn.onnx.importing.converters import (  # noqa: F401
     linear_attention,
     microsoft,
     microsoft_quantization,
+    ml,
     normalization,
     quantization,
     random,

@@ -7,14 +7,23 @@ import math
 import numpy as np
 
 from anydnn import ops
-from anydnn.errors import UnsupportedError
+from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.node import Value
-from anydnn.onnx.importing.items import STRING, Narrow, Tensor, carrier_of, limits_of, numbers_of
+from anydnn.onnx.importing.items import (
+    STRING,
+    Item,
+    Narrow,
+    Tensor,
+    carrier_of,
+    limits_of,
+    numbers_of,
+)
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import choose, converts
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
+_NOT_ON_HOST = "strings are cast only in the main graph, and where the types can be inferred"
 _MANTISSA_BITS = 23
 _EXPONENT_MASK = 0x7F800000
 # For each rounding mode, what carries a float32's mantissa into its exponent.
@@ -67,7 +76,7 @@ def _to_small_integer(x: Value, dtype: DType) -> Value:
 
 def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up") -> Tensor:
     if dtype == STRING:
-        raise UnsupportedError("a cast to strings is not implemented")
+        raise UnsupportedError(_NOT_ON_HOST)
     if dtype in dtypes.ALL:
         if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtype.itemsize < 4:
             x = x.astype(dtypes.int32)  # so that it wraps, as in other runtimes
@@ -81,14 +90,24 @@ def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up
     return Narrow(_to_small_float(x.astype(dtypes.float32), dtype, saturate), dtype)
 
 
+def _cast(x: Item, dtype: DType, saturate: int, round_mode: str) -> Tensor:
+    if not isinstance(x, Value | Narrow):
+        raise ModelError("its input must be a tensor")
+    if x.dtype == STRING and dtype != STRING:
+        raise UnsupportedError(_NOT_ON_HOST)
+    return x if x.dtype == STRING else convert(numbers_of(x), dtype, bool(saturate), round_mode)
+
+
 @converts("Cast")
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(numbers_of(x), dtype_of(to), bool(saturate), round_mode)
+def cast(x: Item, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return _cast(x, dtype_of(to), saturate, round_mode)
 
 
 @converts("CastLike")
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return convert(numbers_of(x), like.dtype, bool(saturate), round_mode)
+def cast_like(x: Item, like: Item, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    if not isinstance(like, Value | Narrow):
+        raise ModelError("its second input must be a tensor")
+    return _cast(x, like.dtype, saturate, round_mode)
 
 
 @converts("BitCast")

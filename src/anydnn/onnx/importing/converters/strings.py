@@ -2,19 +2,56 @@
 
 from __future__ import annotations
 
+import math
+import re
+from decimal import Decimal
 from itertools import pairwise
 
 import numpy as np
 
 from anydnn import ops
-from anydnn.errors import ModelError, ShapeError, UnsupportedError
+from anydnn.errors import InputError, ModelError, ShapeError, UnsupportedError
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
-from anydnn.onnx.importing.items import Item, digest_of, values_of
+from anydnn.onnx.importing.items import STRING, Item, digest_of, values_of
+from anydnn.onnx.importing.lookups import places_in
 from anydnn.onnx.importing.parameters import Floats, Ints
 from anydnn.onnx.registry import choose, converts
 from anydnn.tensor import dtype as dtypes
-from anydnn.tensor.dtype import Array
+from anydnn.tensor.dtype import Array, DType
+
+_NUMBER = re.compile(
+    r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,4})?|inf|infinity|nan)", re.I | re.ASCII
+)
+
+
+def _spelled(number: float) -> str:
+    if isinstance(number, int):
+        return str(int(number))
+    return "NaN" if math.isnan(number) else f"{number:.8g}".replace("inf", "INF")
+
+
+def _parsed(text: str, dtype: DType) -> float:
+    """An integer is cut toward zero, and wraps as in a cast from int64."""
+    if _NUMBER.fullmatch(text.strip()):
+        number = Decimal(text)
+        if "int" not in dtype.name:
+            return float(number)
+        if number.is_finite() and -(2**63) <= number < 2 ** (63 + (dtype == np.uint64)):
+            return int(number) % 2**64
+    raise InputError(f"the string {text!r} cannot be read as {dtype}")
+
+
+def cast_strings(x: Array, dtype: DType) -> Array:
+    """A Cast from or to strings. Floats are written with 8 digits, as by onnxruntime."""
+    if dtype == STRING:
+        texts = [item if isinstance(item, str) else _spelled(item) for item in x.ravel().tolist()]
+        return np.array(texts, object).reshape(x.shape)
+    if x.dtype == object:
+        numbers = [_parsed(text, dtype) for text in x.flat]
+        x = np.array(numbers, np.uint64 if "int" in dtype.name else np.float64).reshape(x.shape)
+    with np.errstate(over="ignore"):
+        return x.astype(dtype)
 
 
 @converts("StringConcat")
@@ -71,15 +108,6 @@ def regex_full_match(x: Array, *, pattern: str = "") -> Array:
     return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
 
 
-def _places_in(table: Array, keys: Value) -> tuple[Value, Value]:
-    """Where each key stands in a sorted table, by bisection, and whether it is there at all."""
-    entries, place = constant(table, dtypes.int64), ops.zeros(keys.shape, dtypes.int64)
-    for bit in reversed(range((len(table) - 1).bit_length())):
-        later = ops.minimum(place + (1 << bit), len(table) - 1)
-        place = ops.where(ops.take(entries, later, 0) <= keys, later, place)
-    return place, ops.take(entries, place, 0) == keys
-
-
 def _find_grams(tokens: Value, grams: Array, spacing: int) -> tuple[Value, Value]:
     """Which gram starts at each token, and whether one does. It walks a tree of prefixes."""
     starts = tokens.shape[1] - (grams.shape[1] - 1) * spacing
@@ -87,9 +115,9 @@ def _find_grams(tokens: Value, grams: Array, spacing: int) -> tuple[Value, Value
     is_found = ops.full((), True)
     for number, column in enumerate(grams.T):
         words, codes = np.unique(column, return_inverse=True)
-        code, is_word = _places_in(words, tokens[:, number * spacing :][:, :starts])
+        code, is_word = places_in(words, tokens[:, number * spacing :][:, :starts])
         table, prefixes = np.unique(prefixes * len(words) + codes, return_inverse=True)
-        prefix, is_prefix = _places_in(table, prefix * len(words) + code)
+        prefix, is_prefix = places_in(table, prefix * len(words) + code)
         is_found = is_found & is_word & is_prefix
     return ops.take(constant(np.unique(prefixes, return_index=True)[1]), prefix, 0), is_found
 
