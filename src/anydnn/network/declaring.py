@@ -17,21 +17,25 @@ _BATCH, _COLOURS, _IMAGE_SIDE, _LENGTH = 4, 3, 224, 128
 _SHORTER_LENGTHS = 48, 32, 8
 
 
+def check_shapes(shapes: Shapes) -> None:
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"shapes must be a dict by input name, not a {type(shapes).__name__}")
+    for name, shape in shapes.items():
+        if not isinstance(shape, Sequence | np.ndarray) or isinstance(shape, str):
+            raise InputError(f"the shape of the input {name!r} must be a tuple, not {shape!r}")
+        if not all(
+            isinstance(n, str) or (isinstance(n, int | np.integer) and n >= 0) for n in shape
+        ):
+            raise InputError(
+                f"the shape of the input {name!r} must be whole numbers or names, not {shape}"
+            )
+
+
 class Declaration:
     """If any axis varies, so does every other whose size neither the model nor `shapes` gives."""
 
     def __init__(self, ports: Sequence[Port], shapes: Shapes) -> None:
-        if not isinstance(shapes, Mapping):
-            raise InputError(f"shapes must be a dict by input name, not a {type(shapes).__name__}")
-        for name, shape in shapes.items():
-            if not isinstance(shape, Sequence | np.ndarray) or isinstance(shape, str):
-                raise InputError(f"the shape of the input {name!r} must be a tuple, not {shape!r}")
-            if not all(
-                isinstance(n, str) or (isinstance(n, int | np.integer) and n >= 0) for n in shape
-            ):
-                raise InputError(
-                    f"the shape of the input {name!r} must be whole numbers or names, not {shape}"
-                )
+        check_shapes(shapes)
         self.varies = any(isinstance(size, str) for shape in shapes.values() for size in shape)
         implied = {
             port.name: dimension_names(port, len(port.shape))

@@ -38,6 +38,8 @@ class Keyed:
     in which kernels a call meets, and so in the bits of its result."""
     varies: bool = False
     """Whether even the first program leaves every named dimension symbolic."""
+    has_hints: bool = False
+    """Whether its inputs' shapes are a file's, which a call may contradict: see `hints`."""
 
     def __call__(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         return self.build(trace, inputs)

@@ -11,7 +11,7 @@ from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from anydnn.errors import DeviceError, Error
+from anydnn.errors import DeviceError, Error, InputError, ModelError, ShapeError
 from anydnn.expr.size import Scope
 from anydnn.graph.ambient import isolated
 from anydnn.graph.leaves import Input
@@ -29,6 +29,7 @@ from anydnn.network.feed import (
     stand_ins,
     uploaded,
 )
+from anydnn.network.hints import loosened
 from anydnn.network.inspection import check_node_names, with_chosen_outputs
 from anydnn.network.keys import Keyed
 from anydnn.network.measuring import Measure
@@ -111,6 +112,26 @@ class Family:
     calls: dict[object, Call] = field(default_factory=dict)
     """By the inputs' shapes, formats and padding."""
     clock: int = 0
+    scalars: Sequence[Port] = ()
+    """As declared, the inputs that now take one element of any rank."""
+    has_varied: bool = False
+    """Whether it follows one that has served other shapes."""
+
+    def loosened(self, shapes: Mapping[str, Sequence[int | str]]) -> Family | None:
+        """A fresh one that takes these shapes, if only hints stand in their way."""
+        if not (isinstance(self.build, Keyed) and self.build.has_hints):
+            return None
+        inputs = loosened(self.inputs, shapes)
+        if not (changed := [x for x in self.inputs if x not in inputs]):
+            return None
+        scalars = [*self.scalars, *(x for x in changed if x.shape == ())]
+        return Family(inputs, self.build, scalars=scalars)
+
+    def become(self, other: Family) -> None:
+        """At no moment does it hold a program that was planned for other inputs."""
+        self.calls, self.programs = {}, {}
+        self.scalars, self.inputs = other.scalars, other.inputs
+        self.programs = other.programs
 
 
 class Programs:
@@ -205,7 +226,12 @@ class Programs:
         return call
 
     def _search(self, family: Family, tensors: Tensors, refusals: Refusals, borrows: bool) -> Call:
-        sizes, arrangements = dimensions(family.inputs, tensors), _arrangements(family, tensors)
+        try:
+            overfull = [x for x in family.scalars if set(tensors[x.name].shape) - {1}]
+            sizes = dimensions([*overfull, *family.inputs], tensors)
+        except InputError as misfit:
+            return self._search_loosely(family, tensors, borrows, misfit)
+        arrangements = _arrangements(family, tensors)
         refused = {call.program: reason for call, reason in refusals}
         reasons = []
         for origin, program in family.programs.items():
@@ -225,6 +251,8 @@ class Programs:
         else:
             varies = isinstance(family.build, Keyed) and family.build.varies
             promised = {} if varies else self._promised
+            if promised is None and family.has_varied:
+                promised = {}
             origin = next_origin(_shapes(tensors), sizes, family.programs, promised)
         shelf = self._shelf(family)
         tried = [x.entry for x in (*family.programs.values(), *refused) if x]
@@ -239,6 +267,20 @@ class Programs:
         family.calls = {}
         family.programs = programs | {program.origin: program}
         return Call(program, sizes, is_new=program.graph is not None)
+
+    def _search_loosely(
+        self, family: Family, tensors: Tensors, borrows: bool, misfit: InputError
+    ) -> Call:
+        """A call that the graph cannot take either leaves the family as it was."""
+        if not (looser := family.loosened(_shapes(tensors))):
+            raise misfit
+        looser.has_varied = bool(family.programs)
+        try:
+            call = self._search(looser, tensors, (), borrows)
+        except (ModelError, ShapeError) as error:
+            raise InputError(f"{misfit}, which the model cannot take: {error}") from None
+        family.become(looser)
+        return call
 
     def _revived(self, family: Family, origin: Origin, tensors: Tensors) -> Specialization | None:
         """None if its graph needs real data to be built, which a resumed run no longer has."""
@@ -258,7 +300,7 @@ class Programs:
     def _shelf(self, family: Family) -> Shelf | None:
         if self._building.has_fallen_back:
             return None
-        return Shelf.of(family.build, self._store, self._device, self._options)
+        return Shelf.of(family.build, family.inputs, self._store, self._device, self._options)
 
     def _from_disk(
         self,

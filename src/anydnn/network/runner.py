@@ -18,7 +18,7 @@ from anydnn.graph.topology import Topology
 from anydnn.graph.trace import Graph
 from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
-from anydnn.network.declaring import Declaration, Shapes
+from anydnn.network.declaring import Declaration, Shapes, check_shapes
 from anydnn.network.executable import Receipt, Run
 from anydnn.network.feed import Tensors, checked_feed, leaf_contents, stand_ins, uploaded
 from anydnn.network.inspection import KEPT, Inspection
@@ -146,7 +146,11 @@ class Runner:
 
     def _prepare(self, shapes: Shapes) -> Error | None:
         family, errors = self.programs.family(), []
-        declaration = Declaration(family.inputs, shapes)
+        check_shapes(shapes)
+        looser = family.loosened(shapes)
+        declaration = Declaration((looser or family).inputs, shapes)
+        if looser:
+            family.become(looser)
         if declaration.varies:
             self.programs.declare(declaration.fixed)
         for example in declaration.examples():

@@ -15,6 +15,7 @@ import numpy as np
 
 from anydnn.expr.evaluation import compile_sizes
 from anydnn.expr.size import RELATIONS, Guard
+from anydnn.graph.topology import Port
 from anydnn.network.collector import uncollected
 from anydnn.network.executable import Executable
 from anydnn.network.keys import Keyed, NoKeyError, digest_of, is_own, source_digest
@@ -70,14 +71,18 @@ class Shelf:
         self._store, self._disk, self._borrows = store, DiskCache("programs", key), borrows
 
     @staticmethod
-    def of(build: object, store: WeightStore, device: Device, options: Options) -> Shelf | None:
+    def of(
+        build: object, inputs: Sequence[Port], store: WeightStore, device: Device, options: Options
+    ) -> Shelf | None:
         """None if the graph has no key, or if the options ask for planning itself."""
         if not isinstance(build, Keyed) or device.kind == "reference":
             return None
         if options.tune or options.dump_dir is not None:
             return None
         try:
-            key = digest_of([build.key(), _circumstances(device, options)])
+            key = digest_of(
+                [build.key(), [x.shape for x in inputs], _circumstances(device, options)]
+            )
         except NoKeyError as error:
             _log.debug("the program is not cached: %s", error)
             return None

@@ -251,4 +251,4 @@ def interface(
         return trace.finish(outputs, updates)
 
     ports = [port for entry in entries for port in entry.carriers()]
-    return ports, Keyed(build, partial(key_of, body, weights, entries, exits))
+    return ports, Keyed(build, partial(key_of, body, weights, entries, exits), has_hints=True)
