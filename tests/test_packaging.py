@@ -62,6 +62,7 @@ def package_files(folder):
         path
         for path in package.rglob("*")
         if path.suffix in (".py", ".cl", ".json", ".typed", ".html", ".css", ".js")
+        or path.name == "METADATA"
     )
     return {path.relative_to(package) for path in files}
 

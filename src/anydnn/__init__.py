@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import (
@@ -22,16 +23,19 @@ if TYPE_CHECKING:
     from anydnn.graph.topology import Topology as Topology
     from anydnn.network.network import Network as Network, compile as compile
     from anydnn.onnx.serving.model import Model as Model, load as load
-    from anydnn.onnxruntime.session import (
+    from anydnn.onnxruntime.interface import (
         ExecutionMode as ExecutionMode,
         GraphOptimizationLevel as GraphOptimizationLevel,
         InferenceSession as InferenceSession,
+        IOBinding as IOBinding,
+        OrtValue as OrtValue,
         RunOptions as RunOptions,
         SessionOptions as SessionOptions,
         get_available_providers as get_available_providers,
         get_device as get_device,
         set_default_logger_severity as set_default_logger_severity,
     )
+    from anydnn.onnxruntime.replacing import replace_onnxruntime as replace_onnxruntime
     from anydnn.runtime import (
         Device as Device,
         DeviceArray as DeviceArray,
@@ -50,7 +54,10 @@ _MODULES = {
     "graph.topology": ("Topology",),
     "network.network": ("Network", "compile"),
     "onnx.serving.model": ("Model", "load"),
-    "onnxruntime.session": (
+    "onnxruntime.replacing": ("replace_onnxruntime",),
+    "onnxruntime.interface": (
+        "IOBinding",
+        "OrtValue",
         "ExecutionMode",
         "GraphOptimizationLevel",
         "InferenceSession",
@@ -80,6 +87,12 @@ def __getattr__(name: str) -> Any:
 
             globals()[name] = getattr(uncollected(import_module)(f"anydnn.{module}"), name)
             return globals()[name]
+    if name == "capi":
+        return import_module("anydnn.onnxruntime.capi")
+    # onnxruntime's other names, for `import anydnn as ort`. Importing a package asks here too.
+    is_foreign = name.isidentifier() and name[0] != "_" and not find_spec(f"anydnn.{name}")
+    if is_foreign and name in (names_there := vars(import_module("anydnn.onnxruntime.interface"))):
+        return names_there[name]
     raise AttributeError(f"module 'anydnn' has no attribute {name!r}")
 
 

@@ -1,12 +1,19 @@
 """Code written for onnxruntime, run with either import."""
 
+import logging
+import pickle
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import onnx.parser
 import onnxruntime
 import pytest
 
 import anydnn
+from anydnn.onnxruntime import environment
+from tests.support.onnx_helpers import parse
 
+NEGATED = "negated (float[n] x) => (float[n] y) { y = Neg(x) }"
 MODEL = """
 <ir_version: 9, opset_import: ["": 18], producer_name: "hand", domain: "tests", model_version: 3,
  doc_string: "Odds and ends", metadata_props: ["author": "nobody"]>
@@ -64,3 +71,102 @@ def test_an_unknown_output_is_named():
     session = anydnn.InferenceSession(onnx.parser.parse_model(MODEL), device="reference")
     with pytest.raises(anydnn.InputError, match=r"no output 'z'; the outputs are \['y', "):
         session.run(["z"], FEED)
+
+
+def test_errors_are_of_both_libraries_kinds_even_in_another_process(device):
+    state, session = anydnn.capi.onnxruntime_pybind11_state, anydnn.InferenceSession(parse(NEGATED))
+    with pytest.raises(state.InvalidArgument, match="'x' is missing") as caught:
+        session.run(None, {})
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(error, state.InvalidArgument) and isinstance(error, anydnn.InputError)
+    assert isinstance(error, ValueError) and str(error) == str(caught.value)
+    with pytest.raises(state.NotImplemented, match="Unheard") as caught:
+        anydnn.InferenceSession(parse(NEGATED.replace("Neg", "Unheard")))
+    assert isinstance(caught.value, anydnn.UnsupportedError)
+    with pytest.raises(state.InvalidGraph):
+        anydnn.InferenceSession(parse(NEGATED.replace("(x)", "(absent)")))
+
+
+def test_a_size_of_minus_one_is_none(device):
+    model = parse(NEGATED)
+    for port in (*model.graph.input, *model.graph.output):
+        port.type.tensor_type.shape.dim[0].dim_value = -1
+    mine, theirs = (x.InferenceSession(model.SerializeToString()) for x in (anydnn, onnxruntime))
+    for session in (mine, theirs):
+        assert [x.shape for x in session.get_inputs() + session.get_outputs()] == [[None], [None]]
+
+
+def test_terminate_ends_a_run_that_is_under_way(device):
+    model = parse("""spin (float[200, 200] x, int64 steps) => (float[200, 200] y) {
+        y = Loop(steps, "", x) <body = step (int64 i, bool on, float[200, 200] a)
+            => (bool more, float[200, 200] b) {
+            product = MatMul(a, a)
+            b = Tanh(product)
+            largest = ReduceMax <keepdims = 0> (b)
+            more = Equal(largest, largest)
+        }>
+    }""")
+    session, options = anydnn.InferenceSession(model, device=device), anydnn.RunOptions()
+    x = np.ones((200, 200), np.float32)
+    session.run(None, {"x": x, "steps": np.array(2)}, options)
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(session.run, None, {"x": x, "steps": np.array(60_000)}, options)
+        assert not wait([run], 0.3).done
+        options.terminate = True
+        assert "terminate flag" in str(run.exception())
+    options.terminate = False
+    np.testing.assert_allclose(
+        session.run(None, {"x": x, "steps": np.array(2)}, options)[0], x, 1e-6
+    )
+
+
+def test_thread_counts_cap_a_cpu(device, monkeypatch):
+    monkeypatch.setattr(environment.shared, "threads", 0)
+    own, pooled = anydnn.SessionOptions(), anydnn.SessionOptions()
+    own.intra_op_num_threads, pooled.use_per_session_threads = 1, False
+    anydnn.set_global_thread_pool_sizes(1, 1)
+    sessions = (anydnn.InferenceSession(parse(NEGATED), x) for x in (own, pooled, None))
+    assert [x.model.device for x in sessions] == [device.with_threads(1)] * 2 + [device]
+
+
+def test_providers_choose_the_device_and_the_precision(device):
+    name = anydnn.get_available_providers()[0]
+    with pytest.warns(UserWarning, match="CUDAExecutionProvider: not available"):
+        session = anydnn.InferenceSession(parse(NEGATED), providers=["CUDAExecutionProvider"])
+    first = session.model
+    session.set_providers(["CPUExecutionProvider"])
+    assert session.model is first and first.device is device
+    session.set_providers([(name, {"device": "reference", "precision": "float16"})])
+    assert (session.model.device.kind, session.model.options.precision) == ("reference", "float16")
+    options = session.get_provider_options()
+    session.set_providers(list(options), list(options.values()))
+    assert session.get_provider_options() == options and session.get_providers() == list(options)
+    with pytest.raises(anydnn.InputError, match="has no option 'fast'"):
+        session.set_providers([name], [{"fast": "1"}])
+
+
+def test_files_that_only_onnxruntime_can_write_are_refused(tmp_path):
+    options = anydnn.SessionOptions()
+    options.add_session_config_entry("ep.context_enable", "0")
+    with pytest.raises(anydnn.UnsupportedError, match="context_enable=1"):
+        options.add_session_config_entry("ep.context_enable", "1")
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    with pytest.raises(anydnn.UnsupportedError, match=r"writing .*model\.ort"):
+        anydnn.InferenceSession(parse(NEGATED), options)
+
+
+def test_a_callback_gets_the_log(device):
+    messages = []
+    anydnn.set_default_logger_callback(lambda *x: messages.append((x[0], x[4])), severity=0)
+    try:
+        anydnn.InferenceSession(parse(NEGATED)).run(None, {"x": [1.0]})
+    finally:
+        anydnn.set_default_logger_callback(None)
+        logging.getLogger("anydnn").setLevel(logging.NOTSET)
+    assert (0, "compiling for {'n': 1}: the first call") in messages
+
+
+def test_it_says_what_it_is(device, capsys):
+    anydnn.print_debug_info()
+    assert anydnn.get_build_info() in (printed := capsys.readouterr().out)
+    assert f"anydnn {anydnn.__version__}" in printed and device.name in printed

@@ -65,7 +65,13 @@ def run_page(page, command):
     """Its shell lines that call `anydnn`; then its Python blocks, in order in one process."""
     write_stand_ins()
     for words in shell_lines(page):
-        if "anydnn" in words[:1] + words[3:4] * (words[0] == "mpiexec"):
+        if words[:2] == ["anydnn", "exec"]:  # It would take this process's place.
+            Path("app.py").write_text(
+                "from onnxruntime import *; InferenceSession('model.onnx').model"
+            )
+            words = [sys.executable if word == "python" else word for word in words]
+            subprocess.run([sys.executable, "-m", *words], check=True)
+        elif "anydnn" in words[:1] + words[3:4] * (words[0] == "mpiexec"):
             line = shlex.join(words[words.index("anydnn") + 1 :])
             with pytest.MonkeyPatch.context() as patch:
                 if line.startswith("cache"):

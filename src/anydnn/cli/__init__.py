@@ -15,6 +15,7 @@ from anydnn.cli.bench import bench
 from anydnn.cli.cache import cache
 from anydnn.cli.chat import chat
 from anydnn.cli.devices import devices
+from anydnn.cli.exec import execute
 from anydnn.cli.inspect import inspect
 from anydnn.cli.prepare import prepare
 from anydnn.cli.printing import printable
@@ -35,6 +36,7 @@ app = typer.Typer(
 )
 for command in (devices, run, chat, prepare, train, inspect, verify, bench, tune, cache):
     app.command()(command)
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -23,7 +23,9 @@ class NodeArg:
             declared.optional_type.elem_type if declared.HasField("optional_type") else declared
         )
         shape = [
-            dim.dim_param or (dim.dim_value if dim.HasField("dim_value") else None)
+            dim.dim_value
+            if dim.HasField("dim_value") and dim.dim_value >= 0
+            else dim.dim_param or None
             for dim in tensor.tensor_type.shape.dim
         ]
         return NodeArg(declaration.name, _type_name(declared), shape)

@@ -1,0 +1,1 @@
+"""What applications need of these tools to run a model, if onnxruntime is not installed."""
