@@ -28,6 +28,7 @@ from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capa
 from anydnn.compiler.passes.heads import join_heads
 from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.replacements import lower_replacements
+from anydnn.compiler.passes.scatters import unsort_scatters
 from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
@@ -38,6 +39,7 @@ from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
 from anydnn.compiler.rewrite import SEALED
 from anydnn.compiler.settings import Settings
+from anydnn.compiler.small_loops import with_small_loops_joined
 from anydnn.compiler.state import update_in_place
 from anydnn.expr.size import Guard
 from anydnn.graph.movement import Arrange
@@ -50,6 +52,7 @@ Pass = Callable[[Graph, Settings], Graph]
 
 ALWAYS, WHEN_OPTIMIZING = True, False
 PASSES: tuple[tuple[Pass, bool], ...] = (
+    (unsort_scatters, WHEN_OPTIMIZING),
     (simplify, WHEN_OPTIMIZING),
     (fold_scales, WHEN_OPTIMIZING),
     (drop_centres, WHEN_OPTIMIZING),
@@ -118,6 +121,8 @@ def compile_graph(
     emitter = Emitter(fusion, (home.buffer for home in homes.values()))
     stages = _split_at_reads(emitter.steps(fusion))
     emitter.check_overrides()
+    if settings.chains and settings.target.kind == "cpu":
+        stages = [with_small_loops_joined(steps, settings.target) for steps in stages]
     outside = {*buffers.lasting, *(home.buffer for home in homes.values())}
     loops = (step for steps in stages for step in steps if isinstance(step, Repeat))
     outside.update(buffer for loop in loops if loop.sizes for buffer in loop.sizes.buffers)

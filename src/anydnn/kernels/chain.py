@@ -40,7 +40,7 @@ def is_small(link: Kernel, target: Target) -> bool:
     )
 
 
-def _as_link(source: Source, number: int) -> str:
+def as_link(source: Source, number: int) -> str:
     template = source.text.removesuffix(template_text("entry.cl"))
     return scoped(template + template_text("link.cl"), f"link{number}_")
 
@@ -92,7 +92,7 @@ def chain(
     )
     kernel = builder.kernel("chain", ["chain.cl"], reduce(maximum, groups), _THREADS)
     # With `restrict`, loads could take a cache that misses what other groups write.
-    functions = ["#define restrict", *map(_as_link, numbers, numbers.values())]
+    functions = ["#define restrict", *map(as_link, numbers, numbers.values())]
     text = "\n".join([*functions, scoped(kernel.source.text)])
     nodes = tuple(node for link in links for node in link.nodes)
     return replace(kernel, source=Source("chain", text), nodes=nodes, parts=tuple(links))

@@ -50,7 +50,7 @@ from anydnn.tensor.layout import Layout
 
 _PLACE = attrgetter("serial", "offset")
 _ROOM_MEMORY, _SERIAL = attrgetter("room.memory"), attrgetter("serial")
-_STEPS_PER_CHECK = 256
+_TURNS_PER_CHECK = 256
 
 Receipt = list[Mapping[str, Any]]
 """A run adds its outputs to it in the instant in which it updates its variables."""
@@ -440,17 +440,18 @@ class Executable:
         self, step: Repeat, body: Sequence[_Bound], resizer: Resizer | None, run: Run
     ) -> None:
         run.has_looped, known = True, len(run.numbers)
-        for counter in range(Scope(run.values).present(step.count)):
+        count, stride = map(Scope(run.values).present, (step.count, step.stride))
+        for counter in range(0, count, stride):
             if step.until and self._read(step.until, 1, run)[0]:
                 break
             if resizer and not resizer.admits_step(run.values, run.made):
                 break
-            if counter == MOST_STEPS:
+            if min(counter + stride, count) > MOST_STEPS:
                 raise InputError(f"a loop has not ended after {MOST_STEPS:,} steps")
             run.values[step.counter] = counter
             self._execute(body, run)
             del run.numbers[known:]  # They would pile up, and no loop is ever recorded.
-            if step.until and counter % _STEPS_PER_CHECK == _STEPS_PER_CHECK - 1:
+            if step.until and (counter + stride) % (_TURNS_PER_CHECK * stride) == 0:
                 self._settle(run)  # After a bad index, its condition might hold for ever.
             if resizer:
                 resizer.advance(run.values)

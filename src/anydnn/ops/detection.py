@@ -6,14 +6,15 @@ import math
 from typing import NamedTuple
 
 from anydnn.errors import ShapeError
-from anydnn.expr import size as sizes
+from anydnn.expr import index, size as sizes
 from anydnn.expr.size import Size, count
-from anydnn.graph.compute import Gather, widen
+from anydnn.graph.compute import Gather, Scan, Scatter, widen
 from anydnn.graph.control import loop
 from anydnn.graph.leaves import constant
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
+from anydnn.graph.trace import Trace
 from anydnn.ops import reductions
 from anydnn.ops.elementwise import maximum, minimum, where
 from anydnn.ops.filtering import nonzero
@@ -22,6 +23,8 @@ from anydnn.ops.shapes import arange, concatenate, flatten, full, moveaxis, posi
 from anydnn.ops.sorting import top_k
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Format
+
+_MANY_SCORES = 4096
 
 
 def _overlap(a: Value, b: Value) -> Value:
@@ -85,7 +88,7 @@ def suppress(
 
     state = [where(scores > -math.inf, full((), -math.inf, boxes.dtype), math.nan)]
     state += [full((), False)] if stops_early else []
-    rounds = n if most_kept is None else sizes.minimum(most_kept, n)
+    rounds = n if most_kept is None else most_kept if stops_early else sizes.minimum(most_kept, n)
     _, (kept,) = loop(rounds, keep_first, state, until=1 if stops_early else None)
     kept = moveaxis(kept, 0, -1)
     chosen = minimum(kept, n - 1)
@@ -94,6 +97,24 @@ def suppress(
         take_along_axis(boxes, chosen[..., None], -2),
         take_along_axis(scores, chosen),
     )
+
+
+def _is_never_empty(x: Value) -> bool:
+    return index.least(sizes.index_of(x.size)) > 0
+
+
+def _candidates(scores: Value) -> Value:
+    """Where each row's scores above minus infinity are, in order. The host waits to learn how many
+    the longest row has, and the others are filled up with -1."""
+    (*batch, n), rows = scores.shape, count(scores.shape[:-1])
+    is_candidate = (scores > -math.inf).reshape(rows, n)
+    totals = Scan("add")(is_candidate.astype(dtypes.int32))
+    (most,) = Trace.current().read_sizes(maximum(reductions.max(totals[:, -1]), 1) - 1)
+    # Of the elements with so many candidates before them, the last is the next candidate.
+    slots = arange(rows)[:, None] * (most + 2) + totals - is_candidate.astype(dtypes.int32)
+    places = where(is_candidate, arange(n), -1).reshape(rows * n, 1)
+    found = Scatter("replace")(full((rows * (most + 2), 1), -1, "int64"), flatten(slots), places)
+    return found.reshape(*batch, most + 2)[..., :-1]
 
 
 @primitive
@@ -120,6 +141,13 @@ def non_max_suppression(
     corners = widen(boxes)[:, None, :, :2], widen(boxes)[:, None, :, 2:]
     ordered = concatenate([minimum(*corners), maximum(*corners)], -1)
     candidates = where(scores > score_threshold, scores, -math.inf)
+    places, has_threshold = None, isinstance(score_threshold, Value) or score_threshold > -math.inf
+    # Few boxes pass a detector's threshold, and only those need sorting and comparing.
+    if has_threshold and sizes.present(scores.size) >= _MANY_SCORES and _is_never_empty(scores):
+        places = _candidates(candidates)
+        ordered = take_along_axis(ordered, places[..., None], 2)
+        candidates = where(places >= 0, take_along_axis(candidates, places), -math.inf)
     kept = suppress(ordered, candidates, iou_threshold, rounds, stops_early=True).positions
     image, kind, turn = nonzero(kept >= 0)
-    return stack([image, kind, kept[image, kind, turn]], 1)
+    box = kept[image, kind, turn]
+    return stack([image, kind, box if places is None else places[image, kind, box]], 1)

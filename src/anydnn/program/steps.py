@@ -104,6 +104,8 @@ class Repeat:
     """A bool that the host reads before each step."""
     sizes: CarriedSizes | None = None
     """Only a loop that lies in no other, nor in a branch, has any."""
+    stride: Index = 1
+    """The steps that the body takes at once, or all that are left."""
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,6 @@ UNCOUNTED = parse(
 )
 
 
-@pytest.mark.large
 def test_a_condition_may_hold_for_very_many_steps(device):
     assert anydnn.load(UNCOUNTED, device=device)(70_000) == 70_000 * 70_001 // 2
 

@@ -71,7 +71,18 @@ class Scatter(Template[ScatterProblem]):
         columns = vector_walk("column", (problem.column,), memory, site)
         rows, entries = Walk("row", (problem.row,)), Walk("entry", (problem.entry,))
         threads, run = elementwise_dispatch(rows.vectors * columns.vectors, columns.width, site)
-        builder = site.builder()
+        builder, before = site.builder(), []
+        if site.on_cpu:
+            linker = site.builder()
+            for name, walk in {"FIRSTS": rows, "NEXTS": entries}.items():
+                links = site.scratch(linker.signature.index_dtype, walk.vectors)
+                linker.define(**{name: linker.signature.pointer(links, writes=True)})
+                builder.define(**{name: builder.signature.pointer(links)})
+            linker.define(ROWS=rows.vectors, ENTRIES=entries.vectors)
+            linker.read("load_key", [entries], problem.key)
+            before.append(linker.kernel(self.name, ["cpu/scatter_lists.cl"], 1, 1))
+        else:
+            builder.read("load_key", [entries], problem.key)
         builder.define(
             term_t=c_type(problem.total.dtype, columns.width),
             ROWS=rows.vectors,
@@ -81,9 +92,8 @@ class Scatter(Template[ScatterProblem]):
             RUN=run,
         )
         builder.combiner("combine", [problem.combine], problem.total.dtype, columns.width)
-        builder.read("load_key", [entries], problem.key)
         builder.read("load_initial", [rows, columns], problem.initial)
         builder.read("load_update", [entries, columns], problem.update)
         builder.write("store", [rows, columns], problem.stores, [problem.total])
         groups = ceil_divide(rows.vectors * columns.vectors, threads * run)
-        return [builder.kernel(self.name, ["portable/scatter.cl"], groups, threads)]
+        return [*before, builder.kernel(self.name, ["portable/scatter.cl"], groups, threads)]

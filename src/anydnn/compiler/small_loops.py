@@ -1,0 +1,56 @@
+"""On a CPU, runs many steps of a small loop in each launch.
+
+It comes before the memory plan, so that no two buffers of such a launch share their bytes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from anydnn.expr.index import Symbol, maximum, minimum, total
+from anydnn.kernels.cpu.steps import many_steps
+from anydnn.program import Branch, Choose, Kernel, Repeat, Step
+from anydnn.target import Target
+
+# One core does about so much in the time that a launch takes.
+_OPERATIONS_PER_LAUNCH = 1 << 18
+_MOST_KERNELS = 16
+# Few enough that Ctrl-C is soon answered.
+_STEPS = 256
+
+
+def with_small_loops_joined(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
+    def changed(step: Step) -> Step:
+        if isinstance(step, Branch):
+            ways = (with_small_loops_joined(x, target) for x in (step.if_true, step.if_false))
+            return Branch(step.predicate, *ways)
+        if isinstance(step, Repeat):
+            step = replace(step, body=with_small_loops_joined(step.body, target))
+            return _joined(step, target) or step
+        return step
+
+    return tuple(map(changed, steps))
+
+
+def _joined(loop: Repeat, target: Target) -> Repeat | None:
+    links = [
+        x
+        for x in loop.body
+        if isinstance(x, Kernel) and x.work and x.group_size == 1 and x.size_bytes == 4
+    ]
+    if loop.sizes or len(links) < len(loop.body) or not 0 < len(links) <= _MOST_KERNELS:
+        return None
+    work = total(maximum(x.work.operations, x.work.points) for x in links if x.work)
+    excess = work - _OPERATIONS_PER_LAUNCH * len(links)
+    if isinstance(excess, int) and excess > 0:
+        return None
+    counter = Symbol(loop.counter, lowest=0)
+    steps = minimum(loop.count - counter.index, _STEPS)
+    kernel = many_steps(links, counter, steps, loop.until, target)
+    if kernel is None or len(kernel.buffers) > target.buffers_per_kernel:
+        return None
+    if isinstance(excess, int):
+        return replace(loop, body=(kernel,), stride=_STEPS)
+    stride = _STEPS - (_STEPS - 1) * minimum(maximum(excess, 0), 1)
+    return replace(loop, body=(Choose(excess, (0,), ((kernel,), loop.body)),), stride=stride)

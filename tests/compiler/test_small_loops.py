@@ -1,0 +1,48 @@
+"""On a CPU, a small loop takes many steps in each launch."""
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn import ops
+from tests.support.onnx_helpers import assert_same, by_onnxruntime, normal, parse
+
+
+@pytest.fixture
+def cpu(each_device):
+    if each_device.kind != "cpu":
+        pytest.skip("only a CPU joins steps")
+    return each_device
+
+
+def test_a_recurrence_of_any_length_and_batch(cpu):
+    graph = """g (float[time, batch, 16] x) => (float[] y, float[] h, float[] c) {
+        y, h, c = LSTM <hidden_size = 32, direction = "bidirectional"> (x, w, r)
+    }"""
+    proto = parse(graph, w=normal(2, 128, 16) / 4, r=normal(2, 128, 32) / 6)
+    model = anydnn.load(proto, device=cpu)
+    for time, batch, launches in [(1000, 1, 12), (257, 2, 12), (256, 3, 12), (20, 200, 100)]:
+        feed = {"x": normal(time, batch, 16)}
+        assert_same(list(model.run(feed).values()), by_onnxruntime(proto, feed))
+        assert model.stats.kernels <= launches
+    assert model.stats.kernels > 40  # A large batch has all the cores.
+
+
+def test_it_stops_at_the_right_step(cpu):
+    t = anydnn.Topology()
+    last = t.input("last", (), "int64")
+
+    def step(number, total, count, stopped):
+        return [total + number, count + 1.0, number >= last], [total]
+
+    start = [np.int64(0), np.float32(0), np.False_]
+    (total, count, _), (totals,) = ops.loop(700, step, start, until=2)
+    for name, value in {"total": total, "count": count, "totals": totals}.items():
+        t.output(name, value)
+    network = anydnn.Network(t, device=cpu)
+    for last, steps in [(0, 1), (255, 256), (256, 257), (1000, 700)]:
+        found = {n: np.asarray(x) for n, x in network.run({"last": np.array(last)}).items()}
+        sums = np.cumsum([0, *range(steps)])
+        assert (found["total"], found["count"]) == (sums[-1], steps)
+        np.testing.assert_array_equal(found["totals"], sums[:-1])
+        assert network.stats.kernels < 10
