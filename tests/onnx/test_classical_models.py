@@ -22,7 +22,7 @@ TRAINING = slice(250)
 
 @cache
 def pipelines():
-    """Each with its features, its targets and its converter's options."""
+    """Each with its features and its targets."""
     from sklearn import (
         decomposition,
         ensemble,
@@ -35,7 +35,9 @@ def pipelines():
         svm,
         tree,
     )
+    from sklearn.feature_extraction import text
 
+    posts = NAMES + ", and " + NAMES[::-1] + " Word" + TWO.astype(str).astype(object)
     words = np.column_stack([NAMES, (X[:, 0] > 0).astype(str)]).astype(object)
     words[-1] = "unseen"
     return {
@@ -53,6 +55,11 @@ def pipelines():
             words,
             TWO,
         ),
+        "text": (
+            [text.TfidfVectorizer(ngram_range=(1, 2)), naive_bayes.MultinomialNB()],
+            posts,
+            TWO,
+        ),
         "bayes": ([feature_selection.SelectKBest(k=3), naive_bayes.GaussianNB()], X, NAMES),
         "perceptron": ([p.Binarizer(), neural_network.MLPClassifier(8, max_iter=20)], X, THREE),
     }
@@ -62,7 +69,7 @@ def pipelines():
     "name",
     [
         *("logistic", "forest", "forest of two classes", "boosting", "boosting of two classes"),
-        *("extra trees", "svc", "svr", "ridge", "categories", "bayes", "perceptron"),
+        *("extra trees", "svc", "svr", "ridge", "categories", "text", "bayes", "perceptron"),
     ],
 )
 def test_a_scikit_learn_pipeline(name, device):
@@ -74,7 +81,8 @@ def test_a_scikit_learn_pipeline(name, device):
         step.random_state = 0
     with warnings.catch_warnings(action="ignore"):
         fitted = make_pipeline(*steps).fit(x[TRAINING], y[TRAINING])
-        model = to_onnx(fitted, x[:1].astype(str) if x.dtype == object else x[:1])
+        options = {type(steps[0]): {"locale": "C"}} if name == "text" else None
+        model = to_onnx(fitted, x[:1].astype(str) if x.dtype == object else x[:1], options=options)
     assert_like_onnxruntime(model, {"X": x}, device)
 
 

@@ -70,6 +70,7 @@ def assert_like_onnxruntime(model, feed, device, tolerance=1e-5):
 
 X = normal(20, 4)
 WORDS = np.array([["b", "", "zebra"], ["é", "a", "b"]], object)
+TEXTS = np.array(["a cat,  an élan;7 x", "", " 日本 語 "], object)
 
 
 def numbers(*shape):
@@ -175,6 +176,17 @@ CASES = {
         classlabels_int64s=[3, 5],
         **random_trees("class", 3, first),
     ),
+    **{
+        f"tokens by {rule}, mark={mark}": one_node(
+            "com.microsoft.Tokenizer", [TEXTS], mark=mark, pad_value="#", **rule
+        )
+        for mark in (0, 1)
+        for rule in (
+            {"tokenexp": r"a|[\pL0-9]+", "mincharnum": 2},
+            {"separators": [" +", "[,;]"], "mincharnum": 1},
+            {"separators": [""], "mincharnum": 1},
+        )
+    },
     "zip": ml_node("ZipMap", [X], classlabels_strings=["z", "é", "", "a"]),
     "zip of a vector": ml_node("ZipMap", [X[0]], classlabels_int64s=[3, 1, 2, -5]),
     **{
@@ -194,3 +206,4 @@ CASES = {
         for to in types
     },
 }
+CASES["labels of floats"][0].graph.name += "_nan_key"  # onnxruntime finds it only in version 4.

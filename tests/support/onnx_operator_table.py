@@ -26,15 +26,8 @@ GROUPS = {
 }
 PLAIN = {"bool", *GROUPS["floats"], *GROUPS["integers"]}
 # Their examples make sense in their own types alone.
-FIXED_TYPES = {
-    "BitCast",
-    "ImageDecoder",
-    "Loop",
-    "Scan",
-    "CategoryMapper",
-    "Imputer",
-    "LabelEncoder",
-}
+FIXED_TYPES = {"BitCast", "ImageDecoder", "Loop", "Scan"}
+FIXED_TYPES |= {"CategoryMapper", "Imputer", "LabelEncoder", "OneHotEncoder"}
 # Rounding makes these staircases, on which differences say nothing.
 STAIRCASES = {"DynamicQuantizeMatMul", "DynamicQuantizeLinear"}
 HEADING = """# ONNX operators
@@ -87,7 +80,7 @@ def _examples():
     for model, feed in [
         *((case.model, onnx_suite.feed_of(case)) for case in passing),
         *onnx_examples.CASES.values(),
-        *(case for case in onnx_ml.CASES.values() if key_of(case[0])[0]),
+        *(x for x in onnx_ml.CASES.values() if key_of(x[0])[0] and key_of(x[0])[1] != "ZipMap"),
     ]:
         if (
             len(model.graph.node) == 1
@@ -186,7 +179,7 @@ def retyped(key, type_name):
 def first_type(model):
     codes = [tensor.data_type for tensor in model.graph.initializer if tensor.name == "x0"]
     code = codes[0] if codes else model.graph.input[0].type.tensor_type.elem_type
-    return helper.tensor_dtype_to_np_dtype(code).name
+    return helper.tensor_dtype_to_np_dtype(code).name.replace("object", "string")
 
 
 def types_of(key):

@@ -55,7 +55,8 @@ def example_feed(
         batch = preprocessing_of(model).read(paths)
         return {model.inputs[0].name: batch}
     given = read_inputs(arguments, [port.name for port in model.inputs])
-    if not model.has_plain_inputs:
+    takes_numbers = model.edition.host and all(x.is_plain for x in model.edition.entries)
+    if not (model.has_plain_inputs or takes_numbers):
         return given
     missing = [port for port in model.inputs if port.name not in given]
     declared = declared_shapes(model, sizes)

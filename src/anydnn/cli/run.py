@@ -169,9 +169,14 @@ def _run_on_images(
 
 
 def _arrays_in(results: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
-    """A sequence gives an array for each element, and an empty optional gives none."""
+    """A sequence gives an array for each element, and an empty optional gives none.
+
+    Maps give a column for each key.
+    """
     for name, result in results.items():
-        if isinstance(result, list):
+        if isinstance(result, list) and result and isinstance(result[0], dict):
+            yield from ((f"{name}[{k}]", np.array([x[k] for x in result])) for k in result[0])
+        elif isinstance(result, list):
             yield from ((f"{name}[{n}]", np.asarray(x)) for n, x in enumerate(result))
         elif result is not None:
             yield name, result.astype(str) if result.dtype == object else result

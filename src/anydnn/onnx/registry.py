@@ -135,7 +135,7 @@ CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 ON_HOST = frozenset(
     ("ImageDecoder", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit")
-) | frozenset(("CastMap", "DictVectorizer", "ZipMap"))
+) | frozenset(("CastMap", "DictVectorizer", "Tokenizer", "ZipMap"))
 """The operators whose converters compute on the host's arrays and maps."""
 
 

@@ -131,6 +131,8 @@ def _node_of(name: str) -> str:
 
 
 def relative_error(got: Array | Sequence[Array] | None, wanted: Any) -> float:
+    if isinstance(wanted, dict) and isinstance(got, dict) and list(got) == list(wanted):
+        got, wanted = (np.array(list(x.values())) for x in (got, wanted))
     if isinstance(wanted, list) and isinstance(got, list) and len(got) == len(wanted):
         return max(map(relative_error, got, wanted), default=0.0)
     if not isinstance(got, np.ndarray) or got.shape != np.shape(wanted):

@@ -22,12 +22,15 @@ WRONG_IN_ONNXRUNTIME = (
     "mvn_zero_variance",
     "_mean",
     "_mean_integer",
+    "_nan_key",
 )
 # In these types ONNX's reference alone runs the operator, and goes wrong.
 WITHOUT_AN_ORACLE = {
     "GridSample": table.GROUPS["integers"],  # It rounds the weights to the input's type.
     "CenterCropPad": {"string"},  # It pads with the number 0.
     "Trilu": {"string"},
+    # It rounds the weights or their sums to the input's type.
+    **{name: {"int32", "int64"} for name in ("LinearRegressor", "TreeEnsembleRegressor")},
     "DequantizeLinear": {"float4e2m1"},  # It ignores the zero point.
 }
 

@@ -28,6 +28,7 @@ from anydnn.onnx.reading.tensors import NOT_A_TENSOR, dtype_of
 from anydnn.onnx.registry import ON_HOST, Converter
 from anydnn.onnx.serving.boundary import Crossing, interface
 from anydnn.onnx.serving.host_steps import casts_to_strings, host_steps, trailing
+from anydnn.runtime import DeviceArray
 
 _Crossings = tuple[Crossing, ...]
 
@@ -83,7 +84,8 @@ def _as_map(name: str, given: Any, declared: TypeProto.Map) -> MapOf:
 
 def _computed(step: Step, known: Mapping[str, Any]) -> dict[str, Any]:
     assert isinstance(step.definition, Converter)
-    inputs = [known[name] for name in step.inputs]
+    given = (known[name] for name in step.inputs)
+    inputs: list[Any] = [x.numpy() if isinstance(x, DeviceArray) else x for x in given]
     takes_a_map = step.operator in ("CastMap", "DictVectorizer")
     kind = object if step.operator == "Identity" else MapOf if takes_a_map else np.ndarray
     try:

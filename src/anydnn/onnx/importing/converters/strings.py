@@ -6,6 +6,7 @@ import math
 import re
 from decimal import Decimal
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from anydnn.graph.node import Value
 from anydnn.onnx.importing.items import STRING, Item, digest_of, values_of
 from anydnn.onnx.importing.lookups import places_in
 from anydnn.onnx.importing.parameters import Floats, Ints
-from anydnn.onnx.registry import choose, converts
+from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
@@ -62,14 +63,19 @@ def string_concat(a: Array, b: Array) -> Array:
         raise ShapeError(f"the shapes {a.shape} and {b.shape} do not broadcast") from None
 
 
+def _padded(rows: list[list[str]], filler: str, x: Array) -> Array:
+    """A row for each element of x."""
+    width = max(map(len, rows), default=0)
+    parts = np.array([row + [filler] * (width - len(row)) for row in rows], object)
+    return parts.reshape(*x.shape, width)
+
+
 @converts("StringSplit")
 def string_split(x: Array, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     texts: list[str] = x.ravel().tolist()
     rows = [text.split(delimiter or None, maxsplit) if text else [] for text in texts]
-    width = max(map(len, rows), default=0)
-    parts = np.array([row + [""] * (width - len(row)) for row in rows], object)
     counts = np.array([len(row) for row in rows], np.int64)
-    return parts.reshape(*x.shape, width), counts.reshape(x.shape)
+    return _padded(rows, "", x), counts.reshape(x.shape)
 
 
 @converts("StringNormalizer")
@@ -92,20 +98,55 @@ def string_normalizer(
     return np.array(kept or [""], object).reshape(*x.shape[:-1], -1)
 
 
-@converts("RegexFullMatch")
-def regex_full_match(x: Array, *, pattern: str = "") -> Array:
+def _compiled(pattern: str, longest_match: bool = False) -> Any:
     # Python's own patterns differ from the standard's, and one from a stranger can take forever.
     try:
         import re2  # type: ignore[import-untyped]
     except ImportError:
         raise UnsupportedError("it needs RE2: pip install 'anydnn[regex]'") from None
     options = re2.Options()
-    options.log_errors = False
+    options.log_errors, options.longest_match = False, longest_match
     try:
-        compiled = re2.compile(pattern, options)
+        return re2.compile(pattern, options)
     except re2.error as error:
         raise ModelError(f"the pattern {pattern!r} is invalid: {error}") from None
+
+
+@converts("RegexFullMatch")
+def regex_full_match(x: Array, *, pattern: str = "") -> Array:
+    compiled = _compiled(pattern)
     return np.array([bool(compiled.fullmatch(text)) for text in x.flat], bool).reshape(x.shape)
+
+
+def _between(separator: Any, text: str) -> list[str]:
+    ends = [0, *(end for match in separator.finditer(text) for end in match.span()), len(text)]
+    return [text[start:end] for start, end in zip(ends[::2], ends[1::2], strict=True)]
+
+
+@converts("Tokenizer", domain=MICROSOFT)
+def tokenizer(
+    x: Array,
+    *,
+    mark: int,
+    mincharnum: int,
+    pad_value: str,
+    separators: list[str] | None = None,
+    tokenexp: str = "",
+) -> Array:
+    """Each string's tokens along a new axis. scikit-learn's text vectorisers start with it."""
+    if x.dtype != object or bool(separators) == bool(tokenexp):
+        raise ModelError("it needs strings, and either separators or tokenexp")
+    rows: list[list[str]] = [[text] for text in x.flat]
+    if separators == [""]:
+        rows = [list(text) for text in x.flat]
+    elif separators:
+        for pattern in (_compiled(separator, longest_match=True) for separator in separators):
+            rows = [[part for text in row for part in _between(pattern, text)] for row in rows]
+    else:
+        pattern = _compiled(tokenexp, longest_match=True)
+        rows = [[match.group() for match in pattern.finditer(text)] for text in x.flat]
+    rows = [[token for token in row if len(token) >= max(mincharnum, 1)] for row in rows]
+    return _padded([["\x02", *row, "\x03"] for row in rows] if mark else rows, pad_value, x)
 
 
 def _find_grams(tokens: Value, grams: Array, spacing: int) -> tuple[Value, Value]:
