@@ -5,10 +5,12 @@ import shutil
 from itertools import combinations
 
 import numpy as np
+import onnx
 import pytest
 
 import anydnn
 from anydnn import ops
+from tests.support.onnx_helpers import normal, parse
 
 webdriver = pytest.importorskip("selenium.webdriver")
 pytestmark = pytest.mark.peers
@@ -92,6 +94,36 @@ def test_a_node_leads_to_its_kernel_its_time_and_its_memory(show, device):
     assert page.all("b, i") == []
 
 
+@pytest.mark.parametrize("operator", ["local.Levitate", "Tanh"])
+def test_a_file_is_shown_as_the_terminal_tells_it(operator, show, browser, command, tmp_path):
+    layers = "\n".join(
+        f"a{n} = MatMul(x{n}, w{n})  b{n} = {operator}(a{n})  x{n + 1} = Add(x{n}, b{n})"
+        for n in range(5)
+    )
+    text = f"g (float[2, 24] x0) => (float[2, 3] scores) {{ {layers} scores = MatMul(x5, head) }}"
+    weights = {f"w{n}": normal(24, 24) for n in range(5)}
+    proto = parse(text, **weights, head=normal(24, 3), unused=np.arange(9))
+    shapes = (onnx.helper.make_tensor_value_info(f"b{n}", 1, (2, 24)) for n in range(5))
+    proto.graph.value_info.extend(shapes)
+    proto.metadata_props.add(key="author", value=HOSTILE)
+    onnx.save(proto, tmp_path / "layers.onnx")
+    status, printed, _ = command(f"inspect {tmp_path / 'layers.onnx'} --html {tmp_path / 'a.html'}")
+    assert status == 0 and str(tmp_path) not in (tmp_path / "a.html").read_text()
+    browser.get((tmp_path / "a.html").as_uri())
+    page, is_refused = Page(browser), operator != "Tanh"
+    totals = page.one("#totals").text
+    assert "16 nodes" in printed and "nodes\n16" in totals
+    assert "11.6 KiB" in printed and "weights\n11.6 KiB" in totals
+    overview = page.one("#details").text
+    assert all(x in overview for x in ("ai.onnx 21", HOSTILE, "scores\n2 × 3", "24 × 24"))  # noqa: RUF001
+    assert len(page.all(".box.unsupported")) == 2 * is_refused  # The first layer's, and the fold.
+    assert len(page.boxes()) == 7
+    page.one(".fold").click()
+    assert len(page.boxes()) == 18 and len(page.all(".box.unsupported")) == 5 * is_refused
+    assert "WEIGHTS" in page.one("#details").text and "w1" in page.one("#details").text
+    assert page.all("b") == []
+
+
 def test_two_thousand_nodes_can_be_searched_zoomed_and_dragged(show):
     t = anydnn.Topology()
     x = mask = t.input("x", (2, 2))
@@ -99,11 +131,15 @@ def test_two_thousand_nodes_can_be_searched_zoomed_and_dragged(show):
         x = ops.add(x, ops.tanh(x) * ops.sigmoid(x + mask), name=f"layer {layer} end")
     t.output("y", x)
     page = show(t, device="reference")
+    assert [x.get_attribute("textContent")[:15] for x in page.all(".fold")] == ["399 more layers"]
+    assert len(page.boxes()) == 7
+    page.one("#folding input").click()
     boxes = page.boxes()
     assert len(boxes) == 2001
     for a, b in combinations(boxes, 2):
         assert a["top"] != b["top"] or a["right"] < b["left"] or b["right"] < a["left"]
 
+    page.one("#folding input").click()
     page.search("layer 377 ")
     assert page.one("#matches").text == "1 of 1"
     assert "layer 377 end" in page.one("#details").text

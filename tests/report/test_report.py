@@ -34,6 +34,10 @@ def save_layers(factor=2.0, text=LAYERS):
     onnx.save(model, "model.onnx")
 
 
+def data_of(page):
+    return json.loads(re.search('id="data">(.*?)</script>', Path(page).read_text())[1])
+
+
 def test_inspect_describes_a_model_and_touches_no_driver(command):
     save_layers()
     code = """if True:
@@ -62,6 +66,33 @@ def test_inspect_lists_all_that_is_unsupported(command):
     found = re.findall("Unsupported: (.*)", printed)
     assert (status, found[:2]) == (0, ["lab.Levitate", "lab.Transmute"])
     assert ["'z'" in found[2], "'phase'" in found[3]] == [True, True]
+    assert command(f"inspect {Path.cwd() / 'odd.onnx'} --html odd.html")[0] == 0
+    assert str(Path.cwd()) not in Path("odd.html").read_text()
+    marked = {x["id"]: x["unsupported"] for x in data_of("odd.html")["nodes"] if x["unsupported"]}
+    assert [*marked] == ["z", "phase", "Levitate:0", "If:1"]
+    assert marked["If:1"] == ["lab.Transmute"]
+    assert "would be lost" in command("inspect odd.onnx --html odd.onnx")[2]
+
+
+def test_the_page_marks_a_node_that_is_refused_only_for_its_types(command):
+    text = LAYERS.replace("[bend]", "text = Cast <to = 14> (product) [bend]")
+    save_layers(text=text.replace("Sin(product)", "Sin(text)"))
+    assert command("inspect model.onnx --html a.html")[0] == 0
+    marked = {x["type"]: x["unsupported"] for x in data_of("a.html")["nodes"] if x["unsupported"]}
+    assert marked == {"Cast": ["complex64 tensors are not supported"]}
+
+
+def test_the_commands_take_a_model_that_gives_maps(command):
+    text = LAYERS.replace("18]", '18, "ai.onnx.ml": 1]').replace("float[batch, 8] y", "z")
+    zipped = "[zip] z = ai.onnx.ml.ZipMap <classlabels_int64s = [1, 2, 3, 4, 5, 6, 7, 8]> (y) }"
+    save_layers(text=text.replace("}", zipped))
+    assert command("inspect model.onnx --html a.html")[::2] == (0, "")
+    data = data_of("a.html")
+    assert [x["type"] for x in data["nodes"][-2:]] == ["ZipMap", "output"] and data["kernels"]
+    np.save("x.npy", np.ones((3, 8), "f"))
+    for call in ("verify", "bench --runs 1", "run -o z.npz"):
+        assert command(f"{call} model.onnx x.npy")[::2] == (0, "")
+    assert np.load("z.npz")["z[8]"].shape == (3,)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +113,7 @@ def test_inspect_writes_a_page_and_a_trace(command):
     save_layers()
     status, _, errors = command("inspect model.onnx --dim batch=4 --html a.html --trace a.json")
     assert (status, errors) == (0, "")
-    data = json.loads(re.search('id="data">(.*?)</script>', Path("a.html").read_text())[1])
+    data = data_of("a.html")
     assert [kernel["flops"] for kernel in data["kernels"]] == [2 * 4 * 8 * 8] * 2
     assert min(*data["roofline"].values(), *(kernel["seconds"] for kernel in data["kernels"])) > 0
     first, second = (e for e in json.loads(Path("a.json").read_text())["traceEvents"] if "ts" in e)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import textwrap
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,8 +18,11 @@ from anydnn.cli.files import check_spares_inputs
 from anydnn.cli.printing import format_bytes, print_facts, print_json, print_table, printable
 from anydnn.errors import Error, InputError, UnsupportedError
 from anydnn.files import replacing
-from anydnn.onnx import load
+from anydnn.onnx import Model, load
+from anydnn.onnx.reading.outline import outline
 from anydnn.onnx.reading.survey import survey
+from anydnn.report.page import page_of_file
+from anydnn.report.timing import Records
 
 _PROFILED_RUNS = 7
 
@@ -27,7 +31,7 @@ def inspect(
     source: options.ModelArgument,
     inputs: options.InputsArgument = None,
     html: Annotated[
-        Path | None, typer.Option(help="Run the model, and write a page about its kernels.")
+        Path | None, typer.Option(help="Write a page about its graph and, if it runs, its kernels.")
     ] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Run the model, and write a Chrome trace for Perfetto.")
@@ -46,34 +50,44 @@ def inspect(
     if html and trace and html.resolve() == trace.resolve():
         raise InputError(f"--html and --trace both name {html}")
     sizes = options.dimensions(dimensions)
-    facts = survey(source) | {"unchecked": None}
+    facts: dict[str, Any] = survey(source) | {"unchecked": None}
     if not facts["unsupported"]:
         facts |= _trace_graph(source, inputs or [], sizes)
     if not as_json:
         _print(facts)
     if html or trace:
+        given, model, profiles = [*(inputs or ()), *image_paths(inputs or [])], None, []
         chosen = options.for_load(device, precision, portable, keep_float32)
-        model = load(source, **chosen, profile=True)
-        for output in (html, trace):
-            check_spares_inputs(output, model, [*(inputs or ()), *image_paths(inputs or [])])
-        feed, profiles = example_feed(model, inputs or [], sizes), []
-        model.run(feed)
-        for _ in range(_PROFILED_RUNS if model.device.kind != "reference" else 0):
-            model.run(feed)
-            profiles.append(model.profile())
+        if trace or not facts["unsupported"]:
+            model = load(source, **chosen, profile=True)
+            for output in (html, trace):
+                check_spares_inputs(output, model, given)
+            profiles = _profiles(model, example_feed(model, inputs or [], sizes))
         if html:
-            _write(html, report.html(model, title=source, profiles=profiles), as_json)
-        if trace:
+            graph = outline(source, facts["unsupported"])
+            check_spares_inputs(html, None, [*graph.files, *given])
+            title = source if source.startswith("hf://") else Path(source).name
+            _write(html, page_of_file(title, facts, graph, model, profiles), as_json)
+        if trace and model:
             _write(trace, json.dumps(report.chrome_trace(model)), as_json)
     if as_json:
         print_json(facts)
+
+
+def _profiles(model: Model, feed: Mapping[str, Any]) -> list[Records]:
+    model.run(feed)
+    profiles: list[Records] = []
+    for _ in range(_PROFILED_RUNS if model.device.kind != "reference" else 0):
+        model.run(feed)
+        profiles.append(model.profile())
+    return profiles
 
 
 def _trace_graph(source: str, inputs: Sequence[str], sizes: Mapping[str, int]) -> dict[str, Any]:
     """Some refusals depend on types and shapes, and so show only once those are worked out."""
     model = load(source, device="reference")
     if not model.has_plain_inputs:
-        return {"unchecked": "With sequences, strings or encoded images, only a run can tell."}
+        return {"unchecked": "With sequences, strings, maps or images, only a run can tell."}
     try:
         model.prepare({name: x.shape for name, x in example_feed(model, inputs, sizes).items()})
     except UnsupportedError as error:
@@ -101,11 +115,15 @@ def _print(facts: Mapping[str, Any]) -> None:
             ((x["name"], x["type"], _shape(x["shape"])) for x in facts[f"{title}s"]),
         )
     print()
+    weights = facts["weights"]
+    total: dict[str, Counter[str]] = (
+        {"all": sum(weights.values(), Counter())} if len(weights) > 1 else {}
+    )
     print_table(
         ("weights", "tensors", "elements", "size"),
         (
             (name, f"{x['tensors']:,}", f"{x['elements']:,}", format_bytes(x["bytes"]))
-            for name, x in facts["weights"].items()
+            for name, x in (weights | total).items()
         ),
     )
     counts = ", ".join(f"{count:,} {printable(name)}" for name, count in facts["operators"].items())

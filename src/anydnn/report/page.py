@@ -1,18 +1,20 @@
-"""One self-contained HTML page about a compiled model."""
+"""One self-contained HTML page about a model."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any
 
 from anydnn.network.runnable import Runnable
+from anydnn.onnx.reading.outline import Outline
 from anydnn.report.roofline import measure_roofline
 from anydnn.report.timing import Records, kernel_times
 
-_SCRIPTS = ("elements", "facts", "layout", "graph", "details", "time", "memory", "main")
+_SCRIPTS = ("elements", "facts", "folds", "layout", "graph", "details", "time", "memory", "main")
+_OF_A_FILE = ("producer", "opsets", "metadata", "weights", "operators", "unsupported")
 
 
 def html(model: Runnable, title: str = "anydnn", profiles: Sequence[Records] = ()) -> str:
@@ -20,8 +22,32 @@ def html(model: Runnable, title: str = "anydnn", profiles: Sequence[Records] = (
 
     Times need `profile=True`. They are the last run's, or the best of several `profile()`s.
     """
+    return _page(_facts(model, title, profiles))
+
+
+def page_of_file(
+    title: str,
+    survey: Mapping[str, Any],
+    outline: Outline,
+    model: Runnable | None = None,
+    profiles: Sequence[Records] = (),
+) -> str:
+    """As `html`, with all that an ONNX file says. With no model, there is only that."""
+    empty: dict[str, Any] = {name: [] for name in ("nodes", "kernels", "buffers", "arenas")}
+    facts = _facts(model, title, profiles) if model else {"title": title, **empty}
+    compiled = {node["id"]: node for node in facts["nodes"]}
+    nodes = []
+    for node in outline.nodes:
+        # A part that runs on the host reaches the program as an input, or not at all.
+        own = compiled.get(node["id"], {}) if node["type"] != "output" else {}
+        learnt = {k: v for k, v in own.items() if v and k not in ("dependencies", "users")}
+        nodes.append(node | learnt)
+    return _page(facts | {"nodes": nodes, "file": {name: survey[name] for name in _OF_A_FILE}})
+
+
+def _page(facts: Mapping[str, Any]) -> str:
     assets = files("anydnn.report") / "assets"
-    data = json.dumps(_facts(model, title, profiles), separators=(",", ":"), allow_nan=False)
+    data = json.dumps(facts, separators=(",", ":"), allow_nan=False)
     return Template((assets / "page.html").read_text("utf-8")).substitute(
         style=(assets / "page.css").read_text("utf-8"),
         script="\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS),

@@ -81,17 +81,23 @@ def import_graph(
         return {name: names[name] for name in body.outputs}, importer.stream.updates()
 
 
-def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
-    name, number = step.name, len(taken)
+def unused_name(wanted: str, taken: set[str]) -> str:
+    """Takes it."""
+    name, number = wanted, len(taken)
     while name in taken:
-        name, number = f"{step.name}:{number}", number + 1
+        name, number = f"{wanted}:{number}", number + 1
     taken.add(name)
-    info = {key: _shown(attribute) for key, attribute in step.attributes.items()}
+    return name
+
+
+def _label(step: Step, ids: Mapping[str, str], taken: set[str]) -> Label:
+    name = unused_name(step.name, taken)
+    info = {key: shown(attribute) for key, attribute in step.attributes.items()}
     dependencies = tuple(ids[needed] for needed in step.needs)
     return Label(name, step.operator, dependencies, {f"{step.operator} info": info})
 
 
-def _shown(attribute: Any) -> Any:
+def shown(attribute: Any) -> Any:
     if isinstance(attribute, np.ndarray):
         return f"{attribute.dtype} {attribute.shape}"
     if isinstance(attribute, list) and len(attribute) > _LONGEST_SHOWN:

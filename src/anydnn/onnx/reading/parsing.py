@@ -82,6 +82,10 @@ def _key_of(node: NodeProto) -> tuple[str, str, str]:
     return _domain(node.domain), node.op_type, node.overload
 
 
+def name_of(node: NodeProto, position: int) -> str:
+    return node.name or f"{node.op_type}:{position}"
+
+
 def _check_nesting(depth: int) -> None:
     if depth > limits.NESTING:
         raise ModelError(
@@ -154,6 +158,15 @@ class Parser:
     def missing(self) -> list[str]:
         return sorted(self._missing)
 
+    def lacks(self, node: NodeProto, opsets: Mapping[str, int]) -> list[str]:
+        """What is missing for this one node of the main graph, its subgraphs and functions."""
+        self._missing = {}
+        try:
+            self._meaning(node, node.name, Nesting(opsets))
+        except UnsupportedError as error:
+            return [str(error)]
+        return self.missing
+
     def function(
         self, function: FunctionProto, call: Iterable[AttributeProto], outer: Nesting
     ) -> Body:
@@ -194,7 +207,7 @@ class Parser:
         return Body(list(inputs), list(outputs), _in_running_order(steps), initializers, captures)
 
     def _step(self, node: NodeProto, position: int, nesting: Nesting) -> Step:
-        name = node.name or f"{node.op_type}:{position}"
+        name = name_of(node, position)
         inputs, outputs, kind = node.input[:], node.output[:], None
         # Exporters repeat a few kinds of node thousands of times. Each is checked and read once.
         if not nesting.depth and node.ByteSize() <= _LARGEST_REPEATED_BYTES:
@@ -250,7 +263,7 @@ class Parser:
             check_node(schema, node, given)
         if schema or (domain, node.op_type) in CONVERTERS:
             check_ranges(node.op_type, given)
-        if nesting.depth and title in ON_HOST:
+        if nesting.depth and node.op_type in ON_HOST:
             self._missing[f"{title} in a subgraph or function"] = None
         if converter := CONVERTERS.get((domain, node.op_type)):
             lacking = (a.name for a in given if not converter.takes(a.name))

@@ -3,6 +3,7 @@
 const MOST_LINKS = 200;
 
 const section = (title, ...content) => (content.flat().length ? [html("h3", {}, title), content] : []);
+const shortened = (text) => (text.length > 400 ? `${text.slice(0, 400)}…` : text);
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value).replaceAll(",", ", "));
 
 function factList(facts) {
@@ -11,14 +12,16 @@ function factList(facts) {
   return rows.length ? html("dl", {}, terms) : [];
 }
 
-function links(targets) {
-  const shown = targets.slice(0, MOST_LINKS).map((target) =>
+function links(targets, limit = MOST_LINKS) {
+  const shown = targets.slice(0, limit).map((target) =>
     html("button", { click: () => choose(target), title: target.name },
-      html("span", {}, swatch(target.family), target.title),
+      html("span", {}, swatch(target.lacks?.length ? "unsupported" : target.family), target.title),
       note(target.title === target.name ? "" : target.name),
-      target.kind === "buffer" ? target.subtitle : target.seconds ? asTime(target.seconds) : ""));
-  return targets.length > MOST_LINKS ? [...shown, note(`and ${targets.length - MOST_LINKS} more`)] : shown;
+      target.kind !== "kernel" ? target.subtitle : target.seconds ? asTime(target.seconds) : ""));
+  return targets.length > limit ? [...shown, note(`and ${targets.length - limit} more`)] : shown;
 }
+
+const refusals = (reasons) => reasons.map((reason) => html("p", { class: "unsupported" }, reason));
 
 const TOKENS = new RegExp([
   /(?<comment>\/\/.*|\/\*[^]*?\*\/)/,
@@ -56,16 +59,18 @@ function kernelSections(kernel) {
 
 const DETAILS = {
   node(node) {
-    const { id, type, dependencies, users, implementation, ...blocks } = node.record;
+    const { id, type, dependencies, users, implementation, unsupported, name, ...blocks } = node.record;
     const { "output layout": layout, "kernels considered": verdicts, ...own } = blocks;
     const padding = layout?.["padding info"];
     const isPadded = padding && Object.values(padding).flat().some(Boolean);
     return [
-      section("Result", layout ? factList({ ...layout, "padding info": isPadded ? padding : "" }) : []),
+      section("Unsupported", refusals(node.lacks)),
+      section("Result", layout ? factList({ ...layout, size: layout.size ?? "", "padding info": isPadded ? padding : "" }) : []),
       Object.entries(own).map(([title, block]) => section(title, factList(block))),
-      section("Inputs", links(node.inputs)),
+      section("Inputs", links(node.inputs.filter((x) => !node.weights.includes(x)))),
+      section("Weights", links(node.weights)),
       section("Users", links(named(users))),
-      section("Kernels", node.home ? links(node.kernels) : implementation),
+      section("Kernels", node.home ? links(node.kernels) : (implementation ?? [])),
       node.home ? Object.values(kernelSections(node.home)) : section("Why", factList(verdicts ?? {})),
     ];
   },
@@ -85,14 +90,33 @@ const DETAILS = {
   },
 };
 
+function portList(ports) {
+  const described = ({ subtitle, record }) => new Set([subtitle, record["output layout"]?.["data type"]].filter(Boolean));
+  return factList(Object.fromEntries(ports.map((port) => [port.title, [...described(port)].join(", ") || "undeclared"])));
+}
+
+function fileSections({ producer, opsets, metadata, weights }) {
+  const versions = Object.entries(opsets).map((pair) => pair.join(" ")).join(", ");
+  const totals = Object.entries(weights).map(([type, { tensors, elements, bytes }]) =>
+    [type, `${counted(tensors, "tensor")}, ${counted(elements, "element")}, ${asBytes(bytes)}`]);
+  return [
+    section("File", factList({ producer, opsets: versions })),
+    section("Metadata", factList(Object.fromEntries(Object.entries(metadata).map(([key, text]) => [key, shortened(text)])))),
+    section("Weights", factList(Object.fromEntries(totals))),
+  ];
+}
+
 function overview() {
+  const weights = largestFirst(new Set(nodes.flatMap((node) => node.weights)));
   const slowest = [...kernels].sort((a, b) => b.seconds - a.seconds).slice(0, 10);
   return [
     html("h2", {}, "Overview"),
     note("Click a node or a kernel for its description, its source and why it was chosen."),
-    section("Inputs", factList(Object.fromEntries(nodes
-      .filter((node) => node.record.type === "input_layout")
-      .map(({ name, subtitle, record }) => [name, `${subtitle}, ${record["output layout"]?.["data type"]}`])))),
+    section("Unsupported", refusals(data.file?.unsupported ?? []), links(nodes.filter((node) => node.lacks.length), 5)),
+    data.file ? fileSections(data.file) : [],
+    section("Inputs", portList(nodes.filter((node) => node.isInput))),
+    section("Outputs", portList(nodes.filter((node) => node.isOutput))),
+    section("Largest weights", links(weights, 5)),
     section("Slowest kernels", totalSeconds ? links(slowest) : []),
     section("Colours", kernels.length ? familyLegend().map((entry) => html("div", {}, entry)) : []),
     section("Moving around", factList({

@@ -24,12 +24,12 @@ const most = (items, of) => items.reduce((best, item) => Math.max(best, of(item)
 const least = (items, of) => -most(items, (item) => -of(item));
 const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
 
-function scaled(x, step, units) {
+function scaled(x, step, units, digits = 3) {
   const power = clamp(Math.floor(Math.log(x) / Math.log(step) + 1e-9), 0, units.length - 1);
-  return `${Number((x / step ** power).toPrecision(3))} ${units[power]}`.trim();
+  return `${Number((x / step ** power).toPrecision(digits))} ${units[power]}`.trim();
 }
 
-const asBytes = (x) => scaled(x, 1024, ["bytes", "KiB", "MiB", "GiB"]);
+const asBytes = (x) => scaled(x, 1024, ["bytes", "KiB", "MiB", "GiB"], 4);
 const asTime = (seconds) => scaled(seconds * 1e6, 1000, ["µs", "ms", "s"]);
 const asRate = (x, unit) => scaled(x, 1000, ["", "k", "M", "G", "T", "P"].map((p) => p + unit));
 const asShare = (x) => `${(100 * x).toFixed(x < 0.1 ? 1 : 0)}%`;

@@ -24,18 +24,31 @@ const item = (kind, record, rest) => ({ kind, record, inputs: [], elements: [], 
 const nodes = data.nodes.map((record) => {
   const layout = record["output layout"];
   const isInput = record.type === "input_layout";
+  const isOutput = record.type === "output" && "name" in record;
+  const lacks = record.unsupported ?? [];
   return item("node", record, {
-    title: isInput ? record.id : (PLAIN_NAMES.get(record.type) ?? record.type),
-    subtitle: layout?.size.join(" × ") || "scalar",
+    title: isInput ? record.id : isOutput ? record.name : (PLAIN_NAMES.get(record.type) ?? record.type),
+    subtitle: layout?.size ? layout.size.join(" × ") || "scalar" : (layout?.["data type"] ?? ""),
     name: record.id,
+    lacks,
+    isInput,
+    isOutput,
+    isPort: isInput || isOutput,
+    isWeight: PLAIN_NAMES.has(record.type),
     family: "other",
     kernels: [],
-    isMinor: !isInput && /^(none|folded)/.test(record.implementation),
+    isMinor: !isInput && !isOutput && !lacks.length && /^(none|folded)/.test(record.implementation ?? "none"),
   });
 });
 const nodeById = new Map(nodes.map((node) => [node.name, node]));
 const named = (ids) => [...new Set(ids)].map((id) => nodeById.get(id)).filter(Boolean);
-for (const node of nodes) node.inputs = named(node.record.dependencies);
+for (const node of nodes) {
+  node.inputs = named(node.record.dependencies);
+  node.weights = node.inputs.filter((x) => x.isWeight && x.record["output layout"]?.size?.length);
+}
+const operators = nodes.filter((node) => !node.isPort && !node.isWeight);
+const elementsOf = (node) => node.record["output layout"].size.reduce((a, b) => a * b, 1);
+const largestFirst = (weights) => [...weights].sort((a, b) => elementsOf(b) - elementsOf(a));
 
 const kernels = data.kernels.map((record, number) => {
   const own = named(record.nodes);
@@ -73,7 +86,7 @@ for (const node of nodes) {
   const { type } = node.record;
   const read = /^(Shape|Size)$/.test(type) ? [] : type === "CastLike" ? node.inputs.slice(0, 1) : node.inputs;
   const isFed = read.some((input) => carriesData.has(input));
-  if (type === "input_layout" || isFed) carriesData.add(node);
+  if (node.isInput || node.lacks.length || isFed) carriesData.add(node);
   node.isMinor &&= !carriesData.has(node);
 }
 

@@ -30,21 +30,40 @@ class Pane {
     this.listen();
   }
 
-  draw(withMinor) {
+  /** Finds what to show and what to fold. */
+  arrange(withMinor, isFolded) {
+    this.listed = this.items.filter((target) => withMinor || !target.isMinor);
+    this.folds = isFolded ? foldsOf(this.listed, this.noun) : new Map();
+    this.draw();
+  }
+
+  /** Opens the fold that hides an item, if one does. */
+  unfold(target) {
+    const fold = this.folds.get(target);
+    if (!fold) return;
+    this.folds = new Map([...this.folds].filter(([, other]) => other !== fold));
+    this.draw();
+  }
+
+  draw() {
     for (const [target, box] of this.boxes) target.elements.splice(target.elements.indexOf(box.element), 1);
-    const shown = this.items.filter((target) => withMinor || !target.isMinor);
+    const standIn = (target) => this.folds.get(target) ?? target;
+    const shown = this.listed.flatMap((x) => (!this.folds.has(x) ? x : standIn(x).members[0] === x ? standIn(x) : []));
     this.boxes = new Map(shown.map((target) => [target, measuredBox(target)]));
     const boxes = [...this.boxes.values()];
-    for (const [target, box] of this.boxes) box.inputs = target.inputs.flatMap((x) => this.boxes.get(x) ?? []);
+    for (const [target, box] of this.boxes) {
+      const sources = [...new Set(target.inputs.map(standIn))].filter((x) => x !== target);
+      box.inputs = sources.flatMap((x) => this.boxes.get(x) ?? []);
+    }
     this.extent = boxes.length ? layOut(boxes, BOX_HEIGHT) : { left: 0, right: 1, bottom: 1 };
     const slowest = most(kernels, (kernel) => kernel.seconds);
     for (const box of boxes) {
       box.edges = [["edge", box.near], ["edge far", box.far]]
         .flatMap(([kind, d]) => (d ? svg("path", { class: kind, d }) : []));
-      box.element = boxElement(box, box.target.seconds / slowest);
+      box.element = boxElement(box, box.target.seconds / slowest || 0);
     }
     this.drawing.replaceChildren(svg("g", {}, boxes.map((b) => b.edges)), svg("g", {}, boxes.map((b) => b.element)));
-    const [all, visible] = [this.items, shown].map((list) => list.filter((x) => x.kind === this.noun).length);
+    const [all, visible] = [this.items, shown].map((list) => list.filter((x) => x.kind === this.noun && !x.isPort && !x.isWeight).length);
     this.count.textContent = `${visible < all ? `${visible.toLocaleString("en")} of ` : ""}${counted(all, this.noun)}`;
     const { left, right } = this.extent;
     const scale = clamp((this.width - 2 * MARGIN) / (right - left), 0.7, 1);
@@ -102,15 +121,15 @@ class Pane {
     const [width, height] = [this.strip.clientWidth, this.strip.clientHeight];
     Object.assign(this.strip, { width: width * devicePixelRatio, height: height * devicePixelRatio });
     const [pen, style] = [this.strip.getContext("2d"), getComputedStyle(document.body)];
-    const colours = Object.fromEntries([...Object.keys(FAMILIES), "found", "ink"]
+    const colours = Object.fromEntries([...Object.keys(FAMILIES), "found", "ink", "lacking"]
       .map((name) => [name, style.getPropertyValue(`--${name}`)]));
     const step = height / this.extent.bottom;
     const slowest = most(kernels, (kernel) => kernel.seconds);
     pen.scale(devicePixelRatio, devicePixelRatio);
     for (const [target, box] of this.boxes) {
       const isFound = box.element.classList.contains("found");
-      const length = isFound ? width : 4 + (target.seconds / slowest || 0) * (width - 8);
-      pen.fillStyle = colours[isFound ? "found" : target.family];
+      const length = isFound || target.lacks?.length ? width : 4 + (target.seconds / slowest || 0) * (width - 8);
+      pen.fillStyle = colours[isFound ? "found" : target.lacks?.length ? "lacking" : target.family];
       pen.fillRect(width - length, box.y * step, length, clamp(BOX_HEIGHT * step, isFound ? 2 : 0.6, 8));
     }
     Object.assign(pen, { fillStyle: colours.ink, globalAlpha: 0.13 });
@@ -150,20 +169,23 @@ class Pane {
 }
 
 function measuredBox(target) {
-  const time = target.seconds ? asTime(target.seconds) : "";
+  const seconds = target.seconds || target.time;
+  const [largest] = largestFirst(target.weights ?? []);
+  const [aside, asideWidth] = fitted(seconds ? asTime(seconds) : largest ? `⟨${largest.subtitle}⟩` : "", "10px", 130);
   const [title, titleWidth] = fitted(target.title, "600 12px", 170);
   const [subtitle, subtitleWidth] = fitted(target.subtitle, "10px", 190);
-  const width = Math.ceil(Math.max(titleWidth + (time ? 54 : 0), subtitleWidth, 44)) + 20;
-  return { target, title, subtitle, time, width };
+  const width = Math.ceil(Math.max(titleWidth + (aside ? asideWidth + 12 : 0), subtitleWidth, 44)) + 20;
+  return { target, title, subtitle, aside, width };
 }
 
-function boxElement({ target, title, subtitle, time, width, x, y }, share) {
-  const kind = `box ${target.family}${target.isMinor ? " minor" : ""}`;
+function boxElement({ target, title, subtitle, aside, width, x, y }, share) {
+  const states = { minor: target.isMinor, fold: target.members, unsupported: target.lacks?.length };
+  const kind = ["box", target.family, ...Object.keys(states).filter((name) => states[name])].join(" ");
   return standsFor(target, svg("g", { class: kind, transform: `translate(${x - width / 2} ${y})` },
     tooltip(target),
-    svg("rect", { class: "face", width, height: BOX_HEIGHT, rx: target.inputs.length ? 6 : 14 }),
-    time && svg("rect", { class: "share", x: 5, y: BOX_HEIGHT - 3.5, width: (width - 10) * share, height: 2.5, rx: 1 }),
+    svg("rect", { class: "face", width, height: BOX_HEIGHT, rx: target.inputs.length && !target.isPort ? 6 : 14 }),
+    share > 0 && svg("rect", { class: "share", x: 5, y: BOX_HEIGHT - 3.5, width: (width - 10) * share, height: 2.5, rx: 1 }),
     svg("text", { class: "title", x: 10, y: 16 }, title),
     svg("text", { class: "note", x: 10, y: 29.5 }, subtitle),
-    time && svg("text", { class: "note", x: width - 10, y: 16, "text-anchor": "end" }, time)));
+    aside && svg("text", { class: "note", x: width - 10, y: 16, "text-anchor": "end" }, aside)));
 }

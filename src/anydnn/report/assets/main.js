@@ -5,6 +5,7 @@ const delivered = ofKind("output").filter((buffer) => buffer.writers.length);
 const panes = [new Pane("As written", "node", nodes)];
 if (kernels.length) panes.push(new Pane("After fusion", "kernel", [...unwritten, ...kernels, ...delivered]));
 const everything = byId("everything").firstElementChild;
+const folding = byId("folding").firstElementChild;
 const state = { chosen: null, matches: [], match: -1 };
 
 const marked = new Map();
@@ -26,7 +27,8 @@ function repaint() {
   const inCharts = (chosen?.home?.elements ?? []).filter((element) => !element.classList.contains("box"));
   mark("chosen", [...(chosen?.elements ?? []), ...edges, ...inCharts]);
   mark("kin", kinOf(chosen).flatMap((target) => target.elements));
-  mark("found", matches.flatMap((target) => target.elements));
+  const hiding = new Set(panes.flatMap((pane) => matches.flatMap((x) => pane.folds?.get(x) ?? [])));
+  mark("found", [...matches, ...hiding].flatMap((target) => target.elements));
   for (const pane of panes) pane.drawStrip();
 }
 
@@ -35,15 +37,16 @@ function revealChosen() {
   for (const pane of panes) pane.reveal(targets.find((target) => pane.boxes.has(target)));
 }
 
-function choose(target) {
-  state.chosen = target;
+function choose(clicked) {
+  const target = (state.chosen = clicked?.members?.[0] ?? clicked);
+  for (const pane of byId("graph").hidden ? [] : panes) for (const x of [target, ...kinOf(target)]) pane.unfold(x);
   showDetails(target);
   repaint();
   revealChosen();
 }
 
 function drawGraphs() {
-  for (const pane of panes) pane.draw(everything.checked);
+  for (const pane of panes) pane.arrange(everything.checked, folding.checked);
   repaint();
   revealChosen();
 }
@@ -56,7 +59,7 @@ function showMatches() {
 
 function search() {
   const words = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  const textOf = (x) => (x.kind === "node" ? `${x.record.type} ${x.name}` : `${x.title} ${x.subtitle} ${x.name}`);
+  const textOf = (x) => (x.kind === "node" ? `${x.record.type} ${x.name}${x.lacks.length ? " unsupported" : ""}` : `${x.title} ${x.subtitle} ${x.name}`);
   const isMatch = (target) => words.every((word) => textOf(target).toLowerCase().includes(word));
   const matches = words.length ? [...nodes, ...kernels].filter(isMatch) : [];
   Object.assign(state, { matches: matches.sort((a, b) => Boolean(a.isMinor) - Boolean(b.isMinor)), match: -1 });
@@ -83,11 +86,10 @@ function showTab(shown) {
     byId(tab.id).hidden = tab !== shown;
     tab.button.setAttribute("aria-selected", tab === shown);
   }
-  byId("everything").hidden = shown.id !== "graph";
+  byId("everything").hidden = byId("folding").hidden = shown.id !== "graph";
   if (!shown.isDrawn) shown.draw();
   shown.isDrawn = true;
-  repaint();
-  revealChosen();
+  choose(state.chosen);
 }
 
 function drawHeader() {
@@ -98,9 +100,11 @@ function drawHeader() {
   const totals = {
     "time in kernels": totalSeconds && asTime(totalSeconds),
     arithmetic: totalSeconds && asRate(sum(kernels, (kernel) => kernel.flops) / totalSeconds, "FLOP/s"),
-    operators: nodes.filter((node) => !/^(input_layout|(mutable_)?data)$/.test(node.record.type)).length.toLocaleString("en"),
+    nodes: (data.file ? sum(Object.values(data.file.operators), Number) : operators.length).toLocaleString("en"),
+    unsupported: data.file?.unsupported.length,
+    weights: data.file && asBytes(sum(Object.values(data.file.weights), (kind) => kind.bytes)),
     kernels: kernels.length && kernels.length.toLocaleString("en"),
-    weights: kernels.length && asBytes(bytesOf(ofKind("weights", "variable"))),
+    "weights on the device": kernels.length && asBytes(bytesOf(ofKind("weights", "variable"))),
     "working memory": kernels.length && asBytes(arenaBytes),
   };
   for (const [name, value] of Object.entries(totals)) {
@@ -115,7 +119,7 @@ for (const tab of TABS) {
   byId("tabs").append(tab.button);
 }
 byId("graph").append(...panes.map((pane) => pane.element));
-everything.addEventListener("change", drawGraphs);
+for (const option of [everything, folding]) option.addEventListener("change", drawGraphs);
 filled(byId("search"), { input: search, keydown: nextMatch }, []);
 document.addEventListener("keydown", (event) => {
   if (event.key === "Escape") choose(null);
