@@ -19,11 +19,16 @@ test: $(VENV)/.installed-dev
 test-peers: $(PEERS)/.installed-peers
 	$(PEERS)/bin/pytest -n 2 -m peers $(ARGS)
 
-test-large: $(PEERS)/.installed-peers
+test-large: $(PEERS)/.installed-peers $(PEERS)/applications/.installed
 	$(PEERS)/bin/pytest -m large $(ARGS)
 
 bench: $(PEERS)/.installed-peers
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+$(PEERS)/applications/.installed: tests/support/applications/requirements.txt | $(PEERS)/.installed-peers
+	rm -rf $(@D)
+	$(PEERS)/bin/pip install -q --no-deps --target $(@D) -r $<
+	touch $@
 
 $(VENV)/.installed-demo: EXTRAS = demo
 $(VENV)/.installed-dev: EXTRAS = dev

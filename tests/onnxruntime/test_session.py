@@ -170,3 +170,27 @@ def test_it_says_what_it_is(device, capsys):
     anydnn.print_debug_info()
     assert anydnn.get_build_info() in (printed := capsys.readouterr().out)
     assert f"anydnn {anydnn.__version__}" in printed and device.name in printed
+
+
+def test_maps_and_strings_cross_a_session_and_a_binding(device):
+    model = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 18, "ai.onnx.ml": 3]>
+    classes (float[n, 2] x) => (string[n] label, seq(map(string, float)) chances) {
+        label, scores = ai.onnx.ml.LinearClassifier <coefficients = [1.0, 0.0, 0.0, 1.0],
+            intercepts = [0.0, 0.0], classlabels_strings = ["cat", "dog"]> (x)
+        chances = ai.onnx.ml.ZipMap <classlabels_strings = ["cat", "dog"]> (scores)
+    }""").SerializeToString()
+    x = np.float32([[1, 2], [4, 3]])
+
+    def use(ort):
+        session = ort.InferenceSession(model)
+        label, chances = session.run(None, {"x": x})
+        values = session.run_with_ort_values(None, {"x": ort.OrtValue.ortvalue_from_numpy(x)})
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("chances")
+        session.run_with_iobinding(binding)
+        kinds = [(v.data_type(), v.is_tensor(), v.is_tensor_sequence()) for v in values]
+        outputs = [str(arg) for arg in session.get_outputs()]
+        return label.tolist(), chances, kinds, outputs, binding.copy_outputs_to_cpu()
+
+    assert use(anydnn) == use(onnxruntime)
