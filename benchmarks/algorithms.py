@@ -78,7 +78,7 @@ def _lstm(steps: int) -> Case:
 
 _DECODING = """y, keys = Loop(steps, yes, first, nothing) <body =
     b (int64 i, bool c, int64[1, t] before, float[p, 64] past)
-        => (bool d, int64[] after, float[] present) {
+        => (bool[] d, int64[] after, float[] present) {
         token = Gather <axis = 1> (before, last)
         embedded = Gather(table, token)
         place = Gather(places, i)

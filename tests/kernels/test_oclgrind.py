@@ -39,7 +39,7 @@ def complaints(folder, *arguments):
     return re.sub(r"\d+ warnings? generated.\n", "", done.stderr)
 
 
-@pytest.mark.parametrize("job", ["templates", "tiles", "training"])
+@pytest.mark.parametrize("job", ["templates", "tiles", "training", "loops"])
 def test_kernels_are_clean(job, tmp_path):
     assert not complaints(tmp_path, "tests.support.under_oclgrind", job)
 

@@ -3,18 +3,30 @@
 import sys
 from dataclasses import replace
 
+import numpy as np
+
 import anydnn
 from anydnn.kernels.portable.gemm import PARAMETERS, TILES
 from anydnn.kernels.selector import TEMPLATES
 from anydnn.runtime import select_device
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.support import Case, smallest_target, train_helpers
+from tests.support.onnx_helpers import assert_same, by_anydnn, normal, parse
 from tests.support.template_cases import add_products, every_template
 
 RACE = """__kernel void race(__global const float *x, __global float *y) {
   __local float shared[8];
   shared[get_local_id(0)] = x[get_local_id(0)];
   y[get_local_id(0)] = shared[7 - get_local_id(0)];
+}"""
+LOOPS = """g (float[1, 1, 1024] x) => (float[] y) {
+    grown = Loop(steps, "", x) <body =
+        b (int64 i, bool c, float[k, 1, 1024] a) => (bool d, float[] s) {
+        d = Identity(c)
+        turned = Cos(a)
+        s = Concat <axis = 0> (turned, x)
+    }>
+    y = LSTM <hidden_size = 2> (grown, w, r)
 }"""
 
 
@@ -43,6 +55,15 @@ def training(device):
         )
     ours, wanted = ({n: model.read(n) for n in model.store.names} for model in models)
     train_helpers.assert_weights(ours, wanted, 1e-4)
+
+
+def loops(device):
+    """A value that outgrows its memory, and then a recurrence, whose steps a CPU joins."""
+    proto = parse(LOOPS, steps=np.int64(5), w=normal(1, 8, 1024) / 32, r=normal(1, 8, 2))
+    feed, own = {"x": normal(1, 1, 1024)}, device.target.portable()
+    for target in (own, replace(own, kind="cpu", vector_width=8, compute_units=2)):
+        found = by_anydnn(proto, feed, OpenCLDevice(device._listing, target))
+        assert_same(found, by_anydnn(proto, feed, "reference"))
 
 
 def race(device):

@@ -72,6 +72,17 @@ LOOPS = {
         "at = Unsqueeze(i, zero) next = Add(at, one) seen = Slice(table, zero, next) "
         "top = ReduceMax(seen, zero) s = Max(a, top)"
     ),
+    "a loop and a branch inside follow its length": looping(
+        """shape = Shape(a) rows = Gather(shape, zero) seed = Slice(x, zero, one)
+        folded = Loop(rows, yes, seed) <body =
+            f (int64 j, bool e, float[1, 16] u) => (bool g, float[1, 16] v) {
+                g = Identity(e) each = Gather(a, j) sum = Add(u, each) v = Tanh(sum)
+            }>
+        is_early = Less(i, three)
+        s = If(is_early) <
+            then_branch = p () => (float[] z) { z = Concat <axis = 0> (a, folded) },
+            else_branch = q () => (float[] z) { z = Concat <axis = 0> (folded, a) }>"""
+    ),
     "only its outputs grow": looping("s = Sin(a)", STOPS, output="Identity(s)"),
 }
 
