@@ -149,7 +149,7 @@ def test_the_standards_attention_serves_every_batch_and_length(device):
         places = np.tile(np.arange(new) + past, (batch, 1))
         feed = {"x": normal(batch, new, 16), "places": places, "cache": normal(batch, 2, past, 4)}
         assert_same(model(**feed), oracle.run(None, feed))
-    assert model.stats.compilations == 2
+    assert model.stats.compilations == 3  # the first shape, any shape, and a single token
 
 
 def test_one_mask_is_searched_once(device):
