@@ -2,6 +2,8 @@
 
 import logging
 import pickle
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -118,6 +120,14 @@ def test_terminate_ends_a_run_that_is_under_way(device):
     np.testing.assert_allclose(
         session.run(None, {"x": x, "steps": np.array(2)}, options)[0], x, 1e-6
     )
+
+    def as_a_debugger():
+        sys.settrace(lambda *arguments: None)
+        (lambda: None)()
+
+    (traced := threading.Thread(target=as_a_debugger, daemon=True)).start()
+    traced.join(10)
+    assert not traced.is_alive()
 
 
 def test_thread_counts_cap_a_cpu(device, monkeypatch):

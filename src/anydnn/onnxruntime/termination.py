@@ -16,40 +16,40 @@ class _Terminated(BaseException):
     pass
 
 
-def _raise_in(thread: int, kind: type[BaseException] | None) -> None:
-    """None withdraws an exception that has not arrived yet."""
-    exception = kind and ctypes.py_object(kind)
+def _raise_in(thread: int) -> None:
+    """It replaces one that has not arrived yet. In the caller's own thread it arrives at once."""
+    exception = ctypes.py_object(_Terminated)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
 
 
 class Termination:
     def __init__(self) -> None:
         self.is_set = False
-        self._running: set[int] = set()
+        self._running: dict[int, bool] = {}
+        """For each thread, whether it has been told to end."""
         self._lock = threading.RLock()  # A signal's handler may set it.
 
     def set(self, is_set: bool) -> None:
         with self._lock:
             self.is_set = is_set
-            # Its own thread comes last, since the exception arrives there at once.
-            for thread in sorted(self._running, key=threading.get_ident().__eq__) if is_set else ():
-                self._running.remove(thread)
-                _raise_in(thread, _Terminated)
+            untold = [x for x, is_told in self._running.items() if is_set and not is_told]
+            for thread in sorted(untold, key=threading.get_ident().__eq__):  # Its own comes last.
+                self._running[thread] = True
+                _raise_in(thread)
 
     def watch(self, run: Callable[[], _Result]) -> _Result:
         thread = threading.get_ident()
         try:
             try:
                 with self._lock:
-                    self._running.add(thread)
+                    self._running[thread] = False
                 if not self.is_set:
                     return run()
             finally:
                 with self._lock:
-                    if thread in self._running:
-                        self._running.remove(thread)
-                    else:
-                        _raise_in(thread, None)
+                    # It must arrive here. Withdrawing it would hang Python 3.11's tracers for good.
+                    if self._running.pop(thread, False):
+                        _raise_in(thread)
         except _Terminated:
             pass
         # Programs look for these words.
