@@ -1,6 +1,7 @@
 import os
 import shlex
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -17,6 +18,8 @@ def pytest_configure(config):
     # Collection imports onnxruntime and lists devices, so a fixture would be too late for these.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["CI"] = "true"
+    # A shell has its background jobs ignore Ctrl-C, and some tests end only by it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not os.environ.get("ANYDNN_CACHE_DIR"):
         folder = os.environ["ANYDNN_CACHE_DIR"] = tempfile.mkdtemp(prefix="anydnn-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -103,11 +103,7 @@ def test_a_stopped_run_resumes_to_the_same_bytes(stop, capsys):
         "--checkpoint-seconds",
         "0" if stop == signal.SIGKILL else "999",
     ]
-    with subprocess.Popen(
-        [*COMMAND, *arguments],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE) as process:
         while not CHECKPOINT.exists() and process.poll() is None:
             time.sleep(0.002)
         process.send_signal(stop)

@@ -46,7 +46,10 @@ def test_only_its_folder_the_runtime_and_the_target_know_nvidia():
     assert {word for name, word in found if name == "kernels/selector.py"} == {
         f"anydnn.kernels.nvidia.{x}" for x in ("attention", "copy_engine", "tensor_cores")
     }
-    assert [x for x in found if x[0] != "kernels/selector.py"] == []
+    # onnxruntime's interface has a name for each vendor's number.
+    assert {x for x in found if x[0] != "kernels/selector.py"} == {
+        (f"onnxruntime/{name}.py", "NVIDIA") for name in ("enums", "places")
+    }
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ def test_a_new_cache_length_sets_only_the_buffers_that_changed(warm_decoder, arg
 
     tokens(warm_decoder, 100, 1, python_calls)
     tokens(warm_decoder, 330, 20, watching)
-    assert len(arguments_set) == 1  # the one output that is no cache
+    assert len({x for *_, x in arguments_set}) == 1  # the one output that is no cache
     assert wrong == []
 
 

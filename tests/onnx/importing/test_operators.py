@@ -33,7 +33,21 @@ def test_on_opencl(case, device):
 def test_each_of_onnxruntimes_operators_has_a_case():
     tested = {(n.domain, n.op_type) for model, _ in CASES.values() for n in model.graph.node}
     untested = {key[1] for key in CONVERTERS.keys() - tested if key[0] == MICROSOFT}
-    assert untested == {"DynamicQuantizeLSTM"}  # It has the next test.
+    assert untested == {"DynamicQuantizeLSTM", "Tokenizer"}  # They have the next tests.
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"separators": [" ", ", ?"], "mark": 0, "mincharnum": 2},
+        {"separators": [""], "mark": 1, "mincharnum": 1},
+        {"tokenexp": "[a-z]+|[0-9]", "mark": 1, "mincharnum": 1},
+    ],
+)
+def test_tokenizer_splits_as_onnxruntimes_does(rule, device):
+    texts = np.array([["a cat, 42 dogs", "één"], ["", "no  end "]], object)
+    case = microsoft("Tokenizer", texts, pad_value="#", **rule)
+    assert by_anydnn(*case, device)[0].tolist() == by_onnxruntime(*case)[0].tolist()
 
 
 def test_dynamic_quantize_lstm_is_an_lstm_on_decoded_weights(device):
