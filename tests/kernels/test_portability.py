@@ -25,6 +25,7 @@ def smallest(device):
         yield GuardedDevice(device, smallest_target(device.target))
 
 
+@pytest.mark.peers
 def test_resnet50_within_the_smallest_limits(smallest):
     proto, feed, expected = light_model("resnet50")
     assert error(by_anydnn(proto, feed, smallest)[0], expected) < 1e-4
@@ -77,6 +78,7 @@ def limited(device, threads):
     return Limited(device._listing, device.target.portable())
 
 
+@pytest.mark.peers
 def test_groups_shrink_to_what_the_built_kernels_allow(device):
     network = every_template().check(device=limited(device, SMALLEST_GROUP))
     groups = {kernel.group_size for kernel in network.runner.inspection.executable.program.kernels}
@@ -105,6 +107,7 @@ def test_a_tensor_core_kernel_that_fails_to_build_gives_way():
         product().check(device=claims_ptx, kernels={"gemm": "gemm_mma"})
 
 
+@pytest.mark.peers
 def test_a_tensor_core_kernel_that_fails_its_self_check_gives_way(emulated, monkeypatch):
     working = accessors.template_text
     with monkeypatch.context() as patch:

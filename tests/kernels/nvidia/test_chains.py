@@ -46,6 +46,7 @@ def test_a_chain_is_right_each_time_that_it_runs(nvidia):
     assert (network.stats.kernels, len(network.plan()["kernels"])) == (1, 6)
 
 
+@pytest.mark.peers
 def test_links_that_share_a_source_keep_their_own_numbers(nvidia):
     t, x = anydnn.Topology(), noise(24, 64)
     y, expected = t.input("x", x.shape), x.astype(float)
@@ -59,6 +60,7 @@ def test_links_that_share_a_source_keep_their_own_numbers(nvidia):
     assert network.stats.kernels == 1
 
 
+@pytest.mark.peers
 def test_sizes_that_change_take_the_chain_while_they_fit_it(nvidia):
     t, formula = layers("rows", 64, 2)
     small_tiles = {"gemm": ("gemm_mma", {"rows": 64, "columns": 32})}
@@ -72,6 +74,7 @@ def test_sizes_that_change_take_the_chain_while_they_fit_it(nvidia):
     assert network.stats.compilations == 1
 
 
+@pytest.mark.peers
 def test_a_profile_times_the_kernels_apart(nvidia):
     t, _ = layers(24, 64, 3)
     feed = {"x": noise(24, 64, dtype="float16")}

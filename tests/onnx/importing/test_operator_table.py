@@ -111,6 +111,7 @@ def test_every_type_agrees_with_an_oracle():
     assert compared >= 1400
 
 
+@pytest.mark.peers
 def test_gradients_against_differences():
     wrong = [
         (key[1], name, pair)
