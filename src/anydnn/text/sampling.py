@@ -72,7 +72,7 @@ class Sampling:
         """`scores` are logarithms of weights, of which the greatest is 1."""
         tokens = None
         if self.top_k:
-            scores, tokens = _greatest(scores, self.top_k)
+            scores, tokens = ops.top_k(scores, self.top_k, 1)
         if self.has_top_p:
             weights = ops.exp(scores)
             wanted = top_p * ops.sum(weights, 1, True)
@@ -86,21 +86,6 @@ class Sampling:
         # With Gumbel's noise added, each score is the greatest as often as its weight says.
         place = ops.argmax(scores - ops.log(-ops.log(ops.uniform(key, scores.shape))), 1, True)
         return place if tokens is None else ops.take_along_axis(tokens, place, 1)
-
-
-def _greatest(scores: Value, k: int) -> tuple[Value, Value]:
-    """The k greatest of each row in order, and their places.
-
-    They lie within the k blocks with the greatest maxima, so two short sorts replace a long one.
-    """
-    batch, count = scores.shape[0], int(scores.shape[1])
-    size = math.isqrt(count // k)
-    blocks = -(-count // size)
-    padded = ops.pad(scores, [0, (0, blocks * size - count)], value=-math.inf)
-    best = ops.top_k(ops.max(padded.reshape(batch, blocks, size), 2), k, 1).indices
-    places = ops.flatten(best[:, :, None] * size + ops.arange(size), 1)
-    values, order = ops.top_k(ops.take_along_axis(padded, places, 1), k, 1)
-    return values, ops.take_along_axis(places, order, 1)
 
 
 def _in_nucleus(weights: Value, wanted: Value) -> Value:
