@@ -106,3 +106,9 @@ def test_throughout_the_first_compilation(device, kind, within):
 @pytest.mark.large
 def test_real_signals(device):
     assert cases.campaign(20_000, device) == 0
+
+
+def test_an_interruption_in_a_variants_hash_stays_an_interruption(device):
+    case = cases.warmed(cases.Restoring, device)
+    programs = case.trainer._runner.programs
+    assert len(list(at_every_point(lambda: programs.origins(str)))) > 10

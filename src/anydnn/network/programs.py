@@ -4,7 +4,6 @@ the disk, or a new one."""
 from __future__ import annotations
 
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -116,6 +115,7 @@ class Family:
     """As declared, the inputs that now take one element of any rank."""
     has_varied: bool = False
     """Whether it follows one that has served other shapes."""
+    last_used: int = 0
 
     def loosened(self, shapes: Mapping[str, Sequence[int | str]]) -> Family | None:
         """A fresh one that takes these shapes, if only hints stand in their way."""
@@ -146,7 +146,9 @@ class Programs:
         self._define, self._device, self._store, self._options = define, device, store, options
         self._building = building
         self._is_exact = options.exact_shapes or device.kind == "reference"
-        self._families: OrderedDict[object, Family] = OrderedDict()
+        self._families: dict[object, Family] = {}
+        """No OrderedDict, which turns an interruption in a key's `__hash__` into a KeyError."""
+        self._uses = 0
         self._promised: Mapping[str, int] | None = None
         self._resumed: dict[str, list[Origin]] = {}
         self._name_of: Callable[[Any], str] = repr
@@ -187,12 +189,12 @@ class Programs:
     def family(self, variant: object = None) -> Family:
         if (family := self._families.get(variant)) is None:
             if len(self._families) >= _MOST_VARIANTS:
-                self._families.popitem(last=False)
+                del self._families[min(self._families.items(), key=lambda x: x[1].last_used)[0]]
             family = Family(*self._define(variant))
             if self._resumed:
                 self._resume(variant, family)
             self._families[variant] = family
-        self._families.move_to_end(variant)
+        family.last_used = self._uses = self._uses + 1
         return family
 
     @property
