@@ -11,7 +11,8 @@ import numpy as np
 from anydnn import runtime
 from anydnn.expr.size import Scope
 from anydnn.network.arenas import Arenas
-from anydnn.network.executable import Executable, Run, packed_for
+from anydnn.network.executable import Executable, packed_for
+from anydnn.network.run import Run
 from anydnn.network.store import WeightStore
 from anydnn.program import from_bytes, to_bytes
 from anydnn.program.description import describe

@@ -85,7 +85,7 @@ class GuardedExecutable(Executable):
         return super().run(run)
 
     def _span(self, buffer):
-        memory, offset = self._location(buffer.id, self._run)
+        memory, offset = self.location(buffer.id, self._run)
         nbytes = Scope(self._run.values).present(self.program.nbytes[buffer])
         return memory.whole or memory, memory.offset + offset, nbytes
 

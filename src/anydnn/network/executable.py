@@ -4,34 +4,29 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby, repeat
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from anydnn.errors import InputError
 from anydnn.expr.evaluation import compile_sizes
 from anydnn.expr.scalar import Buffer
-from anydnn.expr.size import Scope, compile_guards
+from anydnn.expr.size import compile_guards
 from anydnn.network.arenas import Arenas
+from anydnn.network.flow import Bound, follow, queue, record
 from anydnn.network.growing import Growing
 from anydnn.network.preparing import prepared, refresh
 from anydnn.network.resizing import Resizer
+from anydnn.network.run import Receipt as Receipt, Run, UnservedError
 from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
 from anydnn.network.store import WeightStore
 from anydnn.program import (
     COUNTERS,
-    MOST_STEPS,
     Arena,
-    Branch,
     Choose,
     Kernel,
     Program,
-    Read,
     Repeat,
     Stage,
     Step,
@@ -42,55 +37,13 @@ from anydnn.program.packing import Packings, packings
 from anydnn.program.steps import bodies_of
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
-from anydnn.runtime.launch import Effects, Use, bind
+from anydnn.runtime.launch import Use, bind
 from anydnn.runtime.rooms import Extent
 from anydnn.runtime.script import Script
-from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
 _PLACE = attrgetter("serial", "offset")
 _ROOM_MEMORY, _SERIAL = attrgetter("room.memory"), attrgetter("serial")
-_TURNS_PER_CHECK = 256
-
-Receipt = list[Mapping[str, Any]]
-"""A run adds its outputs to it in the instant in which it updates its variables."""
-Timings = list[tuple[Kernel, float]]
-
-
-class UnservedError(Exception):
-    """The sizes at hand break one of the program's assumptions, which the message states."""
-
-
-@dataclass
-class Run:
-    """One run's state, and then its record."""
-
-    values: dict[str, int]
-    inputs: Mapping[str, Memory | Extent]
-    doubts: tuple[Doubt, ...] = ()
-    """Those of its inputs, and then its own too."""
-    timings: Timings | None = None
-    is_awaited: bool = False
-    """Whether its caller reads the results before doing anything else."""
-    receipt: Receipt | None = None
-    given: dict[int, Memory] = field(default_factory=dict)
-    """The memory of the inputs that its kernels read, by their buffers' ids."""
-    made: dict[int, Memory] = field(default_factory=dict)
-    """That of its outputs, and of what grows in its loops."""
-    outputs: dict[str, DeviceArray] = field(default_factory=dict)
-    launches: int = 0
-    operations: int = 0
-    has_looped: bool = False
-    numbers: list[Array] = field(default_factory=list)
-    """What the host has read in mid-run."""
-
-
-class _Bound(NamedTuple):
-    """A step, and for a loop or a branch those inside it."""
-
-    step: Batch | Read | Repeat | Branch
-    bodies: Sequence[Sequence[_Bound]] = ()
-    resizer: Resizer | None = None
 
 
 class _BoundArena:
@@ -107,7 +60,7 @@ class _BoundStage:
     def __init__(
         self,
         stage: Stage,
-        steps: list[_Bound],
+        steps: list[Bound],
         outputs: Mapping[str, tuple[Buffer, Layout]],
         growths: list[Growing],
         table: SizeTable | None,
@@ -223,16 +176,16 @@ class Executable:
         table = SizeTable(readers, self.device) if readers else None
         return _BoundStage(stage, steps, outputs, growths, table)
 
-    def _bound(self, steps: Sequence[Step]) -> list[_Bound]:
-        bound: list[_Bound] = []
+    def _bound(self, steps: Sequence[Step]) -> list[Bound]:
+        bound: list[Bound] = []
         for _, run in groupby(steps, lambda step: isinstance(step, Kernel | Choose) or id(step)):
             first, *rest = run
             if isinstance(first, Kernel | Choose):
-                bound.append(_Bound(self._batch([first, *rest])))
+                bound.append(Bound(self._batch([first, *rest])))
             else:
                 sizes = first.sizes if isinstance(first, Repeat) else None
                 resizer = Resizer(sizes, self.program, self.device, self._uses) if sizes else None
-                bound.append(_Bound(first, list(map(self._bound, bodies_of(first))), resizer))
+                bound.append(Bound(first, list(map(self._bound, bodies_of(first))), resizer))
         return bound
 
     def _batch(self, steps: Sequence[Step]) -> Batch:
@@ -330,7 +283,7 @@ class Executable:
             for resizer in stage.resizers:
                 resizer.start(run.values, run.made)
             if stage.steps:
-                self._execute(stage.steps, run)
+                follow(self, stage.steps, run)
 
         if self.program.variables:
             self.store.changed(self.program.variables)
@@ -344,7 +297,7 @@ class Executable:
         effects = [partial(setattr, word, "queued", word.queued + 1)] if word else []
         if run.receipt is not None:
             effects.append(partial(run.receipt.append, run.outputs))
-        self._queue(self._closing, run, effects)
+        queue(self, self._closing, run, effects)
         self.device.flush()
 
     def _grow(self, growing: Growing, run: Run) -> Iterable[tuple[str, Layout, Extent]]:
@@ -376,35 +329,11 @@ class Executable:
         if word:
             self._bind([self.program.fault_word.id], [word])
         self._are_notes_sound = True
-        steps = [*(step for stage in self._stages for step in stage.steps), _Bound(self._closing)]
+        steps = [*(step for stage in self._stages for step in stage.steps), Bound(self._closing)]
         given = {buffer: inputs[name] for name, buffer in self._inputs.items()}
-        self._record(
-            script, steps, Run(last.values, {}, given=given, made=made), iter(last.numbers)
+        record(
+            self, script, steps, Run(last.values, {}, given=given, made=made), iter(last.numbers)
         )
-
-    def _record(
-        self, script: Script, steps: Sequence[_Bound], run: Run, numbers: Iterator[Array]
-    ) -> None:
-        for step, bodies, _ in steps:
-            if isinstance(step, Batch):
-                script.launch(step.active)
-            elif isinstance(step, Branch):
-                x = next(numbers)
-                script.expect(*self._location(step.predicate.id, run), x.tobytes())
-                self._record(script, bodies[0 if x[0] else 1], run, numbers)
-            elif isinstance(step, Read) and step.meanings:
-                script.expect(*self._location(step.buffer.id, run), next(numbers).tobytes())
-
-    def _queue(self, batch: Batch, run: Run, effects: Effects = ()) -> None:
-        batch.set_sizes(run.values)
-        run.launches += len(batch.active)
-        run.operations += batch.operations
-        if run.timings is None:
-            self.device.backlog.add(batch.operations)
-            self.device.replay(batch.active, effects)
-        else:
-            kernels = map(batch.kernels.__getitem__, batch.active)
-            run.timings += zip(kernels, self.device.time(batch.active, effects), strict=True)
 
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
         stage.placed_for = None  # Either check may refuse the sizes.
@@ -425,59 +354,10 @@ class Executable:
         stage.layouts, stage.output_bytes = stage.sized_layouts(values)
         stage.placed_for = dict(values), self.arenas.generation
 
-    def _execute(self, steps: Sequence[_Bound], run: Run) -> None:
-        for step, bodies, resizer in steps:
-            if isinstance(step, Batch):
-                self._queue(step, run)
-            elif isinstance(step, Repeat):
-                self._repeat(step, bodies[0], resizer, run)
-            elif isinstance(step, Branch):
-                self._execute(bodies[0 if self._read(step.predicate, 1, run)[0] else 1], run)
-            else:
-                self._learn_sizes(step, run)
-
-    def _repeat(
-        self, step: Repeat, body: Sequence[_Bound], resizer: Resizer | None, run: Run
-    ) -> None:
-        run.has_looped, known = True, len(run.numbers)
-        count, stride = map(Scope(run.values).present, (step.count, step.stride))
-        for counter in range(0, count, stride):
-            if step.until and self._read(step.until, 1, run)[0]:
-                break
-            if resizer and not resizer.admits_step(run.values, run.made):
-                break
-            if min(counter + stride, count) > MOST_STEPS:
-                raise InputError(f"a loop has not ended after {MOST_STEPS:,} steps")
-            run.values[step.counter] = counter
-            self._execute(body, run)
-            del run.numbers[known:]  # They would pile up, and no loop is ever recorded.
-            if step.until and (counter + stride) % (_TURNS_PER_CHECK * stride) == 0:
-                self._settle(run)  # After a bad index, its condition might hold for ever.
-            if resizer:
-                resizer.advance(run.values)
-        run.values.pop(step.counter, None)
-
-    def _settle(self, run: Run) -> None:
+    def settle(self, run: Run) -> None:
         settle([*run.doubts, self._word.doubt()] if self._word else run.doubts)
 
-    def _learn_sizes(self, step: Read, run: Run) -> None:
-        numbers = self._read(step.buffer, len(step.meanings), run).tolist()
-        self._settle(run)  # A size that came from a bad index means nothing.
-        for meaning, number in zip(step.meanings, numbers, strict=True):
-            if isinstance(meaning, str) and number >= 0:
-                run.values[meaning] = number
-            elif meaning != number:
-                raise UnservedError(f"a number read from the device was {number}, not {meaning}")
-
-    def _read(self, buffer: Buffer, count: int, run: Run) -> Array:
-        contents = np.empty(count, buffer.dtype)
-        if count:
-            memory, offset = self._location(buffer.id, run)
-            self.device.read(memory, contents, offset)
-            run.numbers.append(contents)
-        return contents
-
-    def _location(self, buffer: int, run: Run) -> tuple[Memory, int]:
+    def location(self, buffer: int, run: Run) -> tuple[Memory, int]:
         if buffer in self._homes:
             return self.arenas.get(*self._homes[buffer], 0), self._offsets[buffer]
         return run.made.get(buffer) or self.fixed.get(buffer) or run.given[buffer], 0

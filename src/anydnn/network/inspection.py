@@ -16,9 +16,10 @@ from anydnn.graph.control import Cond, Loop
 from anydnn.graph.leaves import Constant, Variable
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
-from anydnn.network.executable import Executable, Timings
+from anydnn.network.executable import Executable
 from anydnn.network.feed import Tensors
 from anydnn.network.options import Options
+from anydnn.network.run import Timings
 from anydnn.program import Program
 from anydnn.program.description import describe
 from anydnn.program.plan import plan

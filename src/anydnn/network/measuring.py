@@ -18,7 +18,7 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.evaluate import Contents, evaluate
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
-from anydnn.network.executable import Run
+from anydnn.network.run import Run
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 

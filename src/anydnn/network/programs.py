@@ -19,7 +19,7 @@ from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.building import Building
 from anydnn.network.collector import uncollected
-from anydnn.network.executable import Executable, Run
+from anydnn.network.executable import Executable
 from anydnn.network.feed import (
     Tensors,
     dimension_names,
@@ -33,6 +33,7 @@ from anydnn.network.inspection import check_node_names, with_chosen_outputs
 from anydnn.network.keys import Keyed
 from anydnn.network.measuring import Measure
 from anydnn.network.options import Options
+from anydnn.network.run import Run
 from anydnn.network.shelf import Entry, Shelf
 from anydnn.network.store import WeightStore
 from anydnn.network.varying import Origin, corrected, next_origin

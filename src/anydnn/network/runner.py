@@ -19,12 +19,12 @@ from anydnn.graph.trace import Graph
 from anydnn.network.arenas import Arenas
 from anydnn.network.building import Building
 from anydnn.network.declaring import Declaration, Shapes, check_shapes
-from anydnn.network.executable import Receipt, Run
 from anydnn.network.feed import Tensors, checked_feed, leaf_contents, stand_ins, uploaded
 from anydnn.network.inspection import KEPT, Inspection
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
 from anydnn.network.programs import Call, Define, Family, Programs, Refusals
+from anydnn.network.run import Receipt, Run
 from anydnn.network.shortcut import FIRST_PATIENCE, Shortcut, can_record
 from anydnn.network.store import WeightStore
 from anydnn.network.varying import with_single_steps

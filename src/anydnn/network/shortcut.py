@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.network.executable import Executable, Run
+from anydnn.network.executable import Executable
 from anydnn.network.feed import Tensors
+from anydnn.network.run import Run
 from anydnn.program import UserSource
 from anydnn.runtime import Memory
 from anydnn.tensor.dtype import Array

@@ -15,9 +15,9 @@ import numpy as np
 
 from anydnn.errors import InputError
 from anydnn.graph.topology import Port
-from anydnn.network.executable import Receipt
 from anydnn.network.feed import Tensor
 from anydnn.network.programs import Build
+from anydnn.network.run import Receipt
 from anydnn.network.runner import Runner
 from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor import dtype as dtypes

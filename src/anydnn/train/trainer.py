@@ -13,11 +13,11 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.files import check_writable
 from anydnn.network.declaring import Declaration, Shapes
-from anydnn.network.executable import Receipt
 from anydnn.network.feed import Tensor, checked_feed, dimensions, elsewhere
 from anydnn.network.inspection import Inspection
 from anydnn.network.network import Network
 from anydnn.network.options import Options
+from anydnn.network.run import Receipt
 from anydnn.network.runner import Runner, Stats
 from anydnn.onnx.serving.model import Model
 from anydnn.runtime import DeviceArray
