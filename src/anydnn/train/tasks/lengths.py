@@ -1,0 +1,28 @@
+"""Batches of texts of like lengths, which need little padding."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from anydnn.tensor.dtype import Array
+
+_BATCHES_SORTED_TOGETHER = 50
+
+
+def by_length(
+    order: Array, lengths: Array, size: int, random: np.random.Generator | None = None
+) -> list[Array]:
+    """Cuts these samples into batches, all full but one. `lengths` is of all samples.
+
+    For training, `order` is shuffled and `random` is given. Only a stretch of it is then sorted at
+    a time, so that a sample meets other ones in each epoch, and the batches are shuffled in turn.
+    The longest comes first, so that a run which needs too much memory fails at once.
+    """
+    stretch = size * _BATCHES_SORTED_TOGETHER if random else len(order) or 1
+    parts = (order[start : start + stretch] for start in range(0, len(order), stretch))
+    ranked = (part[np.argsort(-lengths[part], kind="stable")] for part in parts)
+    batches = [part[start : start + size] for part in ranked for start in range(0, len(part), size)]
+    if random and batches:
+        longest = batches.pop(int(np.argmax([lengths[batch[0]] for batch in batches])))
+        return [longest, *(batches[place] for place in random.permutation(len(batches)))]
+    return batches
