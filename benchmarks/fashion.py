@@ -21,8 +21,8 @@ import anydnn
 from anydnn import ops
 from anydnn.images import Preprocessing, preprocessing_of
 from anydnn.runtime import Device, select_device
-from anydnn.train import Ranks, schedules
-from anydnn.train.tasks.data import Loader, split
+from anydnn.train import schedules
+from anydnn.train.tasks.data import Loader, in_batches, split
 from anydnn.train.tasks.images import ImageSamples
 from benchmarks.report import Report
 
@@ -99,7 +99,7 @@ def tuned_by_pytorch(module: Any, samples: ImageSamples) -> Any:
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, schedules.cosine(1, steps, steps // 20))
     for epoch in range(TUNING_EPOCHS):
         order = np.random.default_rng([0, epoch + 1]).permutation(training)
-        for inputs, labels in Loader.of(samples, order, TUNING_BATCH, Ranks()):
+        for inputs, labels in Loader(samples, in_batches(order, TUNING_BATCH)):
             optimizer.zero_grad()
             x, y = (torch.from_numpy(array).to(device) for array in (inputs["images"], labels))
             torch.nn.functional.cross_entropy(module(x), y).backward()
@@ -149,7 +149,7 @@ def fine_tuned(
     }
     held_out = as_folder(test, folder / "test", preprocessing)
     scores = dict.fromkeys(classifiers, 0.0)
-    for feed, labels in Loader.of(held_out, np.arange(len(held_out)), 100, Ranks()):
+    for feed, labels in Loader(held_out, in_batches(np.arange(len(held_out)), 100)):
         for name, classify in classifiers.items():
             scores[name] += (classify(feed).argmax(1) == labels).sum() / len(held_out)
     for peer, margin in (("PyTorch", 0.01), ("onnxruntime", 0.0005)):

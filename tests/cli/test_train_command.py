@@ -77,7 +77,7 @@ def test_the_rate_is_lower_where_batch_norm_does_not_act(capsys):
         (["photos"], "broken.png cannot be read as an image"),
         (["photos/red"], "two or more classes"),
         (["photos", "--image-size", "32"], "takes images of 6 x 5"),
-        (["missing.npz"], "neither a folder nor an .npz"),
+        (["missing.npz"], "it does not exist"),
         (["unlabelled.npz"], "but it holds ['x']"),
         (["data.npz", "--validation", "1"], "below 1"),
         (["data.npz", "-o", "missing/tuned.onnx"], "cannot be written"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +14,7 @@ from anydnn.errors import InputError
 from anydnn.files import replacing
 from anydnn.onnx import Model
 from anydnn.tensor.dtype import Array, bfloat16
-
-_NUMPY_SIGNATURES = (b"\x93NUMPY", b"PK")
+from anydnn.tensor.npy import read_arrays
 
 
 def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
@@ -25,7 +23,7 @@ def read_inputs(arguments: Sequence[str], names: Sequence[str]) -> dict[str, Arr
     unnamed: list[Array] = []
     for argument in arguments:
         label, file = _named(argument)
-        contents = _read(Path(file))
+        contents = read_arrays(Path(file))
         if isinstance(contents, dict):
             if label:
                 raise InputError(f"{file} names its own arrays, so give it without '{label}='")
@@ -61,19 +59,6 @@ def check_spares_inputs(
         with suppress(OSError):
             if output.samefile(_named(str(given))[1]):
                 raise InputError(f"{output} is an input too, and would be lost; name another file")
-
-
-def _read(path: Path) -> Array | dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            if not file.peek(6).startswith(_NUMPY_SIGNATURES):
-                raise ValueError("it is not a .npy or .npz file, nor named as an image")
-            contents = np.load(file, allow_pickle=False)
-            return contents if isinstance(contents, np.ndarray) else dict(contents)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror or error}") from None
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {error}") from None
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Array]) -> None:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from anydnn.cli import options
 from anydnn.cli.files import check_spares_inputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
-from anydnn.cli.samples import read_samples
-from anydnn.onnx import load
+from anydnn.cli.tasks import DataArgument, given, with_task_options
+from anydnn.errors import InputError
 from anydnn.train import Ranks
 from anydnn.train.checkpoint import Progress
-from anydnn.train.tasks.images import ImageSamples
-from anydnn.train.tasks.job import Job, Recipe, earlier_notes, matches_by_name
+from anydnn.train.tasks.job import Job, earlier_notes
+from anydnn.train.tasks.kinds import task_for
+from anydnn.train.tasks.task import Request
 
 OptimizerName = StrEnum("OptimizerName", ["adamw", "adam", "sgd"])
 ScheduleName = StrEnum("ScheduleName", ["cosine", "constant"])
@@ -30,15 +29,13 @@ Option = typer.Option
 _INTERRUPTED = 130
 
 
+@with_task_options
 def train(
     source: options.ModelArgument,
-    data: Annotated[
-        Path,
-        typer.Argument(help="A folder of images for each class, or an .npz of inputs and labels."),
-    ],
-    output: Annotated[Path, Option("--output", "-o", help="The ONNX file to write.")],
-    epochs: Annotated[int, Option(min=1)] = 3,
-    batch_size: Annotated[int, Option(min=1, help="Over all MPI ranks.")] = 32,
+    data: DataArgument,
+    output: Annotated[Path, Option("--output", "-o", help="The file or folder to write.")],
+    epochs: Annotated[int | None, Option(min=1, help="Default: 3.")] = None,
+    batch_size: Annotated[int | None, Option(min=1, help="Over all MPI ranks.")] = None,
     lr: Annotated[
         float | None,
         Option(min=0, help="At its peak. Default: 0.001 with batch norm or LoRA, else 0.0001."),
@@ -54,7 +51,7 @@ def train(
             "Default: the data's own validation folder, else 0.1.",
         ),
     ] = None,
-    loss: LossName = LossName.cross_entropy,
+    loss: Annotated[LossName | None, Option(help="Default: as the targets suggest.")] = None,
     keep_head: Annotated[
         bool, Option("--keep-head", help="Even if the data has only some of its classes.")
     ] = False,
@@ -64,7 +61,7 @@ def train(
         list[str] | None, Option(help="A pattern for the weights to train. May be repeated.")
     ] = None,
     clip_norm: Annotated[float | None, Option(min=0)] = None,
-    accumulate: Annotated[int, Option(min=1, help="Batches for each update.")] = 1,
+    accumulate: Annotated[int | None, Option(min=1, help="Batches for each update.")] = None,
     image_size: options.SizeOption = None,
     resize: options.ResizeOption = None,
     stretch: options.StretchOption = None,
@@ -78,20 +75,20 @@ def train(
     precision: options.PrecisionOption = None,
     portable: options.PortableOption = False,
     as_json: options.JsonOption = False,
+    **own: Any,
 ) -> None:
     """Fine-tune a model, and save it as plain ONNX."""
-    settings = options.image_settings(image_size, resize, mean, std, bgr, stretch)
-    recipe = Recipe(
+    images = options.image_settings(image_size, resize, mean, std, bgr, stretch)
+    chosen = given(
         epochs=epochs,
         batch_size=batch_size,
-        lr=lr or 0.0,
-        optimizer=optimizer.value,
+        lr=lr,
+        optimizer=optimizer,
         weight_decay=weight_decay,
-        schedule=schedule.value,
-        validation=0.0,
-        loss=loss.value,
+        schedule=schedule,
+        loss=loss,
         keep_head=keep_head,
-        batch_norm="train" if batch_norm is BatchNorm.train else "frozen",
+        batch_norm=batch_norm,
         lora=lora,
         trainable=trainable or None,
         clip_norm=clip_norm,
@@ -100,16 +97,12 @@ def train(
     )
     ranks = Ranks.world()
     try:
-        model = load(source, **options.for_load(ranks.device(device), precision, portable, None))
-        earlier = earlier_notes(output) if resume else None
-        is_by_name = matches_by_name(earlier)
-        samples, held_out, part = read_samples(data, validation, model, settings, is_by_name)
-        images = samples.paths if isinstance(samples, ImageSamples) else []
-        # The model's own file may be tuned in place.
-        check_spares_inputs(output, None, [data, part, *images, *model.origin.data_files])
-        recipe = replace(recipe.with_usual_lr(model) if lr is None else recipe, validation=held_out)
-        job = Job(model, samples, recipe, output, earlier)
-        history = _run(job, part, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
+        loading = options.for_load(ranks.device(device), precision, portable, None)
+        earlier, held_out = earlier_notes(output) if resume else None, _share_or_part(validation)
+        task = task_for(Request(source, data, held_out, given(**own), loading, images, earlier))
+        check_spares_inputs(output, None, [data, task.part, *task.files()])
+        job = Job(task, chosen, output)
+        history = _run(job, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
     except Exception:
         ranks.fail()
         raise
@@ -117,23 +110,18 @@ def train(
         _report(job, history, as_json)
 
 
-def _class_counts(job: Job) -> list[dict[str, Any]]:
-    if not (names := job.samples.class_names):
-        return []
-    training, held_out = (
-        np.bincount(job.samples.targets[part], minlength=len(names)).tolist()
-        for part in (job.training, job.held_out)
-    )
-    return [
-        {"name": name, "training": count, "held_out": others}
-        for name, count, others in zip(names, training, held_out, strict=True)
-        if count or others
-    ]
+def _share_or_part(validation: str | None) -> Path | float | None:
+    try:
+        return None if validation is None else float(validation)
+    except ValueError:
+        if not (part := Path(str(validation))).exists():
+            raise InputError(
+                f"--validation {validation} is no share such as 0.1, no folder and no file"
+            ) from None
+        return part
 
 
-def _run(
-    job: Job, part: Path | None, checkpoint_seconds: float, *, is_quiet: bool
-) -> list[dict[str, float]]:
+def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
     def say(text: str) -> None:
         if not is_quiet:
             print(printable(text), file=sys.stderr)
@@ -146,18 +134,14 @@ def _run(
     say(
         f"Training {len(job.trainer.weights)} weight tensors on {len(job.training):,} samples "
         f"({len(job.held_out):,} held out) at a rate of {job.recipe.lr:g}, "
-        f"on {job.model.device.name}"
+        f"on {job.task.model.device.name}"
     )
     for line in job.trainer.summary.splitlines():
         say(line)
-    for row in _class_counts(job):
-        say(f"  {row['name']}: {row['training']:,} ({row['held_out']:,} held out)")
-    if part:
-        say(f"Validating on {part}")
-    if isinstance(job.samples, ImageSamples):
-        say(f"Preprocessing: {job.samples.preprocessing} ({job.samples.preprocessing.origin})")
-    if job.new_classes:
-        say(f"The model has a new head, for {job.new_classes} classes")
+    for line in job.task.description(job.training, job.held_out):
+        say(line)
+    if job.task.part:
+        say(f"Validating on {job.task.part}")
     if start.epoch or start.batch:
         say(f"Resuming after {start.epoch} epochs and {start.batch} batches")
     try:
@@ -177,9 +161,9 @@ def _title(key: str) -> str:
 def _report(job: Job, history: list[dict[str, float]], as_json: bool) -> None:
     if as_json:
         files = {"output": str(job.output), "curves": str(job.picture)}
-        labels = {"labels": job.samples.class_names, "classes": _class_counts(job)}
+        own = job.task.record(job.training, job.held_out)
         print_json(
-            {"device": device_record(job.model.device), **files, **labels, "history": history}
+            {"device": device_record(job.task.model.device), **files, **own, "history": history}
         )
         return
     print_table(

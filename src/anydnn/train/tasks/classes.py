@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from anydnn.errors import InputError
 from anydnn.images.labels import class_count, labels_of, places_among
 from anydnn.onnx.serving.model import Model
-from anydnn.train.tasks.data import Samples
+from anydnn.train.tasks.data import LabelledSamples
 
 
-def match_classes(model: Model, samples: Samples, *, keep_head: bool) -> bool:
+def match_classes(model: Model, samples: LabelledSamples, *, keep_head: bool) -> bool:
     """Numbers the samples' classes as the model does, and returns whether its head is to stay.
 
     It stays if it is asked to, or if it has exactly these classes.

@@ -1,13 +1,12 @@
-"""Labelled samples, and their batches in an order that a seed fixes."""
+"""Samples, and their batches."""
 
 from __future__ import annotations
 
 import hashlib
 import math
-import unicodedata
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,10 +21,24 @@ from anydnn.train.fitting import Batch
 from anydnn.train.ranks import Ranks
 
 _LOADING_THREADS = 4
-_TARGET_NAMES = ("labels", "targets", "y")
 
 
 class Samples(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, indices: Array) -> Batch:
+        """Several threads call it at once. Under MPI there may be no indices."""
+
+    @abstractmethod
+    def contents(self) -> Iterable[Array]:
+        """What tells any change to any sample."""
+
+
+class LabelledSamples(Samples):
+    """Their `contents` may leave the targets out."""
+
     targets: Array
     class_names: Sequence[str] | None = None
 
@@ -35,9 +48,8 @@ class Samples(ABC):
     @abstractmethod
     def inputs(self, indices: Array) -> dict[str, Array]: ...
 
-    @abstractmethod
-    def contents(self) -> Iterable[Array]:
-        """What tells any change to any sample's inputs."""
+    def batch(self, indices: Array) -> Batch:
+        return self.inputs(indices), self.targets[indices]
 
     def renumber(self, numbers: Sequence[int], class_names: Sequence[str]) -> None:
         """Class n becomes class `numbers[n]` of these."""
@@ -58,60 +70,6 @@ class Samples(ABC):
         return f"{len(self)} samples, {digest.hexdigest()[:12]}"
 
 
-class ArraySamples(Samples):
-    """An array for each input by its name (or `x` for the only one), and one for the targets."""
-
-    def __init__(self, arrays: Mapping[str, Array], names: Sequence[str]) -> None:
-        keys = {name: "x" if len(names) == 1 and name not in arrays else name for name in names}
-        target = next((key for key in _TARGET_NAMES if key in arrays and key not in names), None)
-        if target is None or any(key not in arrays for key in keys.values()):
-            raise InputError(
-                f"the data must hold the model's inputs {list(names)} and one of "
-                f"{list(_TARGET_NAMES)}, but it holds {list(arrays)}"
-            )
-        lengths = {key: arrays[key].shape[:1] for key in (*keys.values(), target)}
-        if len(set(lengths.values())) > 1 or lengths[target] in ((), (0,)):
-            shapes = {key: arrays[key].shape for key in lengths}
-            raise InputError(f"each array needs one row for each sample, but they are {shapes}")
-        self._arrays = {name: arrays[key] for name, key in keys.items()}
-        self.targets = arrays[target]
-        if self.targets.dtype.kind in "SU":
-            self.class_names, self.targets = _numbered(self.targets, target)
-
-    def append(self, other: ArraySamples, part: Path) -> int:
-        """Adds the samples that came from the file `part`, and returns how many."""
-        if (self.class_names is None) != (other.class_names is None):
-            raise InputError(f"{part} and the training data must both name classes, or neither")
-        if other.class_names is not None:
-            other.renumber(self._numbers_of(other.class_names, part), self.class_names or ())
-        pairs = {f"input {name!r}": (x, other._arrays[name]) for name, x in self._arrays.items()}
-        for what, (own, added) in (pairs | {"target": (self.targets, other.targets)}).items():
-            if own.shape[1:] != added.shape[1:]:
-                raise InputError(
-                    f"each {what} of {part} has the shape {added.shape[1:]}, not {own.shape[1:]}"
-                )
-        self._arrays = {n: np.concatenate([x, other._arrays[n]]) for n, x in self._arrays.items()}
-        self.targets = np.concatenate([self.targets, other.targets])
-        return len(other)
-
-    def contents(self) -> Iterable[Array]:
-        return self._arrays.values()
-
-    def inputs(self, indices: Array) -> dict[str, Array]:
-        return {name: array[indices] for name, array in self._arrays.items()}
-
-
-def _numbered(names: Array, key: str) -> tuple[list[str], Array]:
-    if names.size != len(names):
-        raise InputError(f"{key!r} must name one class for each sample, but is {names.shape}")
-    spellings, places = np.unique(names.reshape(-1), return_inverse=True)
-    texts = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in spellings.tolist())
-    classes, merged = np.unique(
-        [unicodedata.normalize("NFC", x) for x in texts], return_inverse=True
-    )
-    return classes.tolist(), merged[places]
-
-
 def split(count: int, validation: float, seed: int) -> tuple[Array, Array]:
     """The indices to train on, and those held out: a random share, or for an int the last ones."""
     if isinstance(validation, int):
@@ -123,6 +81,10 @@ def split(count: int, validation: float, seed: int) -> tuple[Array, Array]:
     return np.sort(order[held_out:]), np.sort(order[:held_out])
 
 
+def in_batches(order: Array, size: int) -> list[Array]:
+    return [order[start : start + size] for start in range(0, len(order), size)]
+
+
 @dataclass(frozen=True)
 class Loader(Sequence[Batch]):
     """This rank's share of each batch. While it is iterated, threads load the next few."""
@@ -131,9 +93,8 @@ class Loader(Sequence[Batch]):
     batches: Sequence[Array]
 
     @staticmethod
-    def of(samples: Samples, order: Array, size: int, ranks: Ranks) -> Loader:
-        starts = range(0, len(order), size)
-        return Loader(samples, [ranks.share(order[start : start + size]) for start in starts])
+    def of(samples: Samples, batches: Iterable[Array], ranks: Ranks) -> Loader:
+        return Loader(samples, [ranks.share(batch) for batch in batches])
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -141,7 +102,7 @@ class Loader(Sequence[Batch]):
     def __getitem__(self, place: Any) -> Any:
         if isinstance(place, slice):
             return replace(self, batches=self.batches[place])
-        return self.samples.inputs(self.batches[place]), self.samples.targets[self.batches[place]]
+        return self.samples.batch(self.batches[place])
 
     def __iter__(self) -> Iterator[Batch]:
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:

@@ -1,23 +1,27 @@
-"""Samples from a folder of images for each class."""
+"""Training on a folder of images for each class."""
 
 from __future__ import annotations
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from anydnn.errors import InputError
-from anydnn.images import Preprocessing
+from anydnn.images import Preprocessing, preprocessing_of
 from anydnn.images.files import SUFFIXES, images_in
+from anydnn.onnx import load
 from anydnn.tensor.dtype import Array
-from anydnn.train.tasks.data import Samples
-from anydnn.train.tasks.folders import class_folders, folders_in, name_of
+from anydnn.train.tasks.data import LabelledSamples
+from anydnn.train.tasks.folders import class_folders, folders_in, name_of, parts_of
+from anydnn.train.tasks.labelled import LabelledTask
+from anydnn.train.tasks.task import Request
+from anydnn.train.trainer import Trainer
 
 
-class ImageSamples(Samples):
+class ImageSamples(LabelledSamples):
     """Each folder in `root` is a class. `as_spelled` leaves the Unicode form of its name alone."""
 
     class_names: Sequence[str]
@@ -62,3 +66,38 @@ class ImageSamples(Samples):
                     yield np.frombuffer(hashlib.file_digest(file, "sha256").digest(), np.uint8)
             except OSError as error:
                 raise InputError(f"{path} cannot be read: {error.strerror}") from None
+
+
+class ImageTask(LabelledTask):
+    data_kind = "a folder of images"
+    samples: ImageSamples
+
+    @staticmethod
+    def takes(source: str, data: Path) -> bool:
+        return data.is_dir()
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.model = load(request.source, **request.loading)
+        root, own = parts_of(request.data) if self.matches_by_name else (request.data, None)
+        part = own if request.validation is None else request.validation
+        self.part = part = part if isinstance(part, Path) else None
+        if part and root.resolve() in (part.resolve(), *part.resolve().parents):
+            raise InputError(f"{part} cannot be held out, since all of {root} is trained on")
+        name, how = self.model.inputs[0].name, preprocessing_of(self.model, **request.images)
+        self.samples = ImageSamples(root, name, how, as_spelled=not self.matches_by_name)
+        self.part_size = self.samples.append(part) if part else 0
+
+    def notes(self) -> dict[str, str]:
+        return super().notes() | {"preprocessing": self.samples.preprocessing.to_json()}
+
+    def description(self, training: Array, held_out: Array) -> Iterator[str]:
+        yield from super().description(training, held_out)
+        yield f"Preprocessing: {self.samples.preprocessing} ({self.samples.preprocessing.origin})"
+
+    def files(self) -> Iterable[str | Path]:
+        return [*super().files(), *self.samples.paths]
+
+    def save(self, trainer: Trainer, output: Path) -> None:
+        self.model.metadata["preprocessing"] = self.samples.preprocessing.to_json()
+        super().save(trainer, output)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from pathlib import Path
@@ -13,23 +12,13 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array
-from anydnn.train.tasks.data import Samples
-from anydnn.train.tasks.images import ImageSamples
 
 
-def provenance(model: Model, samples: Samples) -> dict[str, str]:
-    """It reads the samples and the weights once. The model must be as it was loaded."""
+def model_digest(model: Model) -> str:
+    """It reads the weights once. The model must be as it was loaded."""
     weights = model.body.initializers
     graph = np.frombuffer(model.skeleton, np.uint8), np.array(list(weights))
-    names = np.frombuffer(json.dumps(samples.class_names).encode(), np.uint8)
-    notes = {
-        "source model": _digest(chain(graph, weights.values())),
-        "samples": _digest(samples.contents()),
-        "labels": _digest([samples.targets, names]),
-    }
-    if isinstance(samples, ImageSamples):
-        notes["preprocessing"] = samples.preprocessing.to_json()
-    return notes
+    return digest(chain(graph, weights.values()))
 
 
 def check_unchanged(path: Path, earlier: Mapping[str, str], present: Mapping[str, str]) -> None:
@@ -41,12 +30,12 @@ def check_unchanged(path: Path, earlier: Mapping[str, str], present: Mapping[str
         )
 
 
-def _digest(arrays: Iterable[Array]) -> str:
-    digest = hashlib.sha256()
+def digest(arrays: Iterable[Array]) -> str:
+    hashed = hashlib.sha256()
     for array in arrays:
-        digest.update(f"{array.dtype}{array.shape}".encode())
+        hashed.update(f"{array.dtype}{array.shape}".encode())
         if array.dtype == object:
-            digest.update(ascii(array.tolist()).encode())
+            hashed.update(ascii(array.tolist()).encode())
         else:
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+            hashed.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return hashed.hexdigest()

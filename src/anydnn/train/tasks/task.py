@@ -1,0 +1,120 @@
+"""What a kind of task gives `anydnn train` and `anydnn evaluate`. `kinds.py` lists the kinds."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from anydnn.errors import InputError
+from anydnn.files import check_writable
+from anydnn.onnx.serving.model import Model
+from anydnn.tensor.dtype import Array
+from anydnn.train.fitting import Batch
+from anydnn.train.tasks.data import Samples, in_batches
+from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Option:
+    """An option of the commands that only some kinds of task have."""
+
+    name: str
+    """`text_column` is `--text-column`."""
+    type: Any
+    help: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command was given."""
+
+    source: str
+    data: Path
+    validation: Path | float | None = None
+    """Other data to validate on, or a share to hold out. None leaves it to the task."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the task's own `options` that were given."""
+    loading: Mapping[str, Any] = field(default_factory=dict)
+    """The keywords for `load`."""
+    images: Mapping[str, Any] = field(default_factory=dict)
+    """The keywords for `preprocessing_of`."""
+    earlier: Mapping[str, str] | None = None
+    """The notes of the run that is being resumed."""
+    is_training: bool = True
+    """False if the model is only to be measured on the data, and so stays as it is."""
+
+
+class Task(ABC):
+    """A model and its data. Making one loads both, and names any bad sample."""
+
+    data_kind: ClassVar[str]
+    """Such as "an .npz file", for the help and for errors."""
+    options: ClassVar[Sequence[Option]] = ()
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    """For the fields of a Recipe that the user leaves open."""
+
+    model: Model
+    samples: Samples
+    part: Path | None = None
+    """The other data to validate on, if there is any."""
+    part_size: int = 0
+    """How many of the samples, at their end, came from `part`."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+
+    @staticmethod
+    @abstractmethod
+    def takes(source: str, data: Path) -> bool:
+        """Whether this kind is for such a model and data. It loads neither."""
+
+    @abstractmethod
+    def prepare(self, recipe: Recipe) -> Recipe:
+        """Gives the model the head that the samples need, and the recipe its loss."""
+
+    def trainer(self, recipe: Recipe, batches: int, **keywords: Any) -> Trainer:
+        """For epochs of so many batches. The keywords are further ones for the Trainer."""
+        return Trainer(self.model, **recipe.for_trainer(batches) | keywords)
+
+    def batches(self, indices: Array, size: int, random: np.random.Generator | None) -> list[Array]:
+        """The samples of each batch: to train on with `random`, else to validate on.
+
+        Every rank must find the same ones, and every epoch as many.
+        """
+        return in_batches(indices if random is None else random.permutation(indices), size)
+
+    @abstractmethod
+    def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
+        """What `anydnn evaluate` prints: numbers by name, and lists of dicts as tables."""
+
+    def notes(self) -> dict[str, str]:
+        """What a resumed run must share besides the model, the recipe, the options and the
+        samples' contents. Each name is to follow "the" in a sentence."""
+        return {}
+
+    def description(self, training: Array, held_out: Array) -> Iterator[str]:
+        """Lines to print before training starts."""
+        yield from ()
+
+    def record(self, training: Array, held_out: Array) -> dict[str, Any]:
+        """Further entries for `--json`."""
+        return {}
+
+    def files(self) -> Iterable[str | Path]:
+        """Those that the output must not replace, besides the data and the validation data."""
+        return self.model.origin.data_files  # The model's own file may be tuned in place.
+
+    def check_output(self, output: Path) -> None:
+        if output.is_dir():
+            raise InputError(f"{output} cannot be written: it must be a file, not a folder")
+        check_writable(output)
+
+    def save(self, trainer: Trainer, output: Path) -> None:
+        """Only rank 0 calls it."""
+        self.model.save(output)
