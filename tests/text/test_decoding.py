@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import anydnn
-from anydnn.text import caching
+from anydnn.text import caching, decoding
 from tests.support.toy_decoders import CONTEXT, FORMS, WEIGHTS, by_row, greedy, toy_decoder
 
 PROMPTS = [list(range(10, 29)), [7], [200, 3, 3, 90, 41, 8]]
@@ -17,6 +17,11 @@ PROMPTS = [list(range(10, 29)), [7], [200, 3, 3, 90, 41, 8]]
 def _short_chunks(monkeypatch):
     monkeypatch.setattr(caching, "CHUNKS", {"cpu": 8})
     monkeypatch.setattr(caching, "_NARROWEST_CHUNK", 5)
+
+
+@pytest.fixture
+def _ahead(monkeypatch):
+    monkeypatch.setattr(decoding, "RUNNING_AHEAD", {"cpu", "gpu", "reference"})
 
 
 @pytest.fixture
@@ -39,6 +44,7 @@ def check_alone_and_together(generator, count):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.usefixtures("_ahead")
 def test_every_form_gives_the_formulas_tokens(form):
     check_alone_and_together(anydnn.Generator(toy_decoder(form), device="reference"), 4)
 
@@ -114,6 +120,35 @@ def test_new_weights_void_the_cache():
     assert list(generator.tokens(PROMPTS[0], max_tokens=3)) == greedy(PROMPTS[0], 3)
 
 
+@pytest.mark.usefixtures("_ahead")
+def test_a_step_is_queued_before_the_last_token_is_read_and_none_blocks(device, steps, monkeypatch):
+    generator = anydnn.Generator(toy_decoder("grouped"), device=device)
+    monkeypatch.setattr(device, "read", None)
+    seen = [(x, steps.count((1, 1))) for x in generator.tokens(PROMPTS[2], max_tokens=4)]
+    assert seen == list(zip(greedy(PROMPTS[2], 4), [1, 2, 3, 3], strict=True))
+
+
+@pytest.mark.usefixtures("_ahead")
+def test_the_step_beyond_a_stop_leaves_no_trace(device):
+    generator, prompt = anydnn.Generator(toy_decoder("grouped"), device=device), PROMPTS[0]
+    answer = list(generator.tokens(prompt, stop=greedy(prompt, 3)[-1]))
+    room = generator._latest.kept.past.arrays["past_key"].place.room
+    longer = [*prompt, *answer[:-1], 5, 6]
+    assert list(generator.tokens(longer, max_tokens=4)) == greedy(longer, 4)
+    assert generator._latest.kept.past.arrays["past_key"].place.room is room
+
+
+def test_running_ahead_changes_no_seeded_token(monkeypatch):
+    def sampled(kinds):
+        monkeypatch.setattr(decoding, "RUNNING_AHEAD", kinds)
+        generator = anydnn.Generator(toy_decoder("unplaced"), device="reference")
+        keywords = {"temperature": 2, "repetition_penalty": 2, "seed": 3, "stop": [*range(50)]}
+        return list(generator.tokens(PROMPTS, max_tokens=6, **keywords))
+
+    assert sampled({"reference"}) == sampled(set())
+
+
+@pytest.mark.usefixtures("_ahead")
 def test_streams_that_share_a_start_do_not_disturb_each_other(device):
     generator = anydnn.Generator(toy_decoder("grouped"), device=device)
     prompts = [PROMPTS[0], [*PROMPTS[0], 1], [*PROMPTS[0][:17], 2]]
@@ -122,7 +157,8 @@ def test_streams_that_share_a_start_do_not_disturb_each_other(device):
     assert taken == [greedy(prompt, 12) for prompt in prompts]
 
 
-@pytest.mark.parametrize("method", ["replay", "read", "flush"])
+@pytest.mark.parametrize("method", ["replay", "peek", "flush"])
+@pytest.mark.usefixtures("_ahead")
 def test_after_an_interruption_the_next_call_is_right(method, device, monkeypatch):
     generator, prompt = anydnn.Generator(toy_decoder("grouped"), device=device), PROMPTS[0]
     longer = [*prompt, *greedy(prompt, 2), 8]
@@ -130,9 +166,10 @@ def test_after_an_interruption_the_next_call_is_right(method, device, monkeypatc
         calls, usual = itertools.count(), getattr(device, method)
 
         def interrupted(*arguments, calls=calls, usual=usual, moment=moment):
-            usual(*arguments)
+            result = usual(*arguments)
             if next(calls) == moment:
                 raise KeyboardInterrupt
+            return result
 
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(device, method, interrupted)
@@ -158,6 +195,7 @@ def test_the_penalty_is_for_each_rows_own_tokens(form):
     assert by_row(generator.tokens(prompts, max_tokens=10, repetition_penalty=3), 2) == expected
 
 
+@pytest.mark.usefixtures("_ahead")
 def test_logits_that_are_not_finite_are_an_error(device):
     generator, head = (
         anydnn.Generator(toy_decoder("grouped"), device=device),
@@ -167,6 +205,8 @@ def test_logits_that_are_not_finite_are_an_error(device):
     generator.model.write("head", head)
     with pytest.raises(anydnn.ModelError, match="logits after 2 tokens are not finite"):
         next(generator.tokens([1, 2]))
+    generator.model.write("head", WEIGHTS["head"])
+    assert list(generator.tokens([1, 2], max_tokens=2)) == greedy([1, 2], 2)
 
 
 @pytest.mark.parametrize(

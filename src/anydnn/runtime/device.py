@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
@@ -26,6 +26,9 @@ from anydnn.runtime.waiting import Backlog
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import LINE_MULTIPLE, Format, Layout, PaddingLike
+
+Peek = Callable[[], list[bytearray] | None]
+"""Waits for some memories' bytes, and for no later work. None if they must be read after all."""
 
 
 class _ByThread(threading.local):
@@ -97,6 +100,10 @@ class Device(ABC):
             self._read(memory.handle, memory.offset + offset, out.ctypes.data, out.nbytes)
         else:
             self._wait()
+
+    def peek(self, memories: Sequence[Memory]) -> Peek:
+        """Queues the reading of a few small memories, after all earlier work."""
+        return lambda: None
 
     def copy(
         self,

@@ -19,7 +19,7 @@ from anydnn.errors import DeviceError, InputError, OutOfMemoryError
 from anydnn.program import Source
 from anydnn.runtime import api
 from anydnn.runtime.build import Builder
-from anydnn.runtime.device import Device
+from anydnn.runtime.device import Device, Peek
 from anydnn.runtime.drivers import Listing, Tier, listing_of
 from anydnn.runtime.event import Event
 from anydnn.runtime.launch import Effects, Launch, enqueue
@@ -27,7 +27,7 @@ from anydnn.runtime.locks import holding
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.probe import probe
 from anydnn.runtime.script import Script
-from anydnn.runtime.staging import StagingRing
+from anydnn.runtime.staging import Inbox, StagingRing
 from anydnn.runtime.waiting import interruptibly
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array
@@ -59,6 +59,10 @@ class _Session:
     def small_staging(self) -> StagingRing:
         """For what is posted. Going round the large ring would make all of it resident."""
         return StagingRing(self.queue, 2**18)
+
+    @cached_property
+    def inbox(self) -> Inbox:
+        return Inbox(self.queue)
 
     def post(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         self.small_staging.upload(handle, offset, address, nbytes)
@@ -177,6 +181,14 @@ class OpenCLDevice(Device):
         memory.check_range(0, array.nbytes)
         transfer = memory.handle, memory.offset, array.ctypes.data, array.nbytes
         holding(self._turn, self._session.post, *transfer)
+
+    def peek(self, memories: Sequence[Memory]) -> Peek:
+        return holding(self._turn, self._peek, memories)
+
+    def _peek(self, memories: Sequence[Memory]) -> Peek:
+        arrived = self._session.inbox.ask(memories, self.backlog)
+        self.flush()
+        return arrived
 
     def flush(self) -> None:
         status = holding(self._turn, self._api.clFlush, self._session.queue_handle)

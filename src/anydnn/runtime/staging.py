@@ -1,14 +1,28 @@
-"""Uploads through pinned host memory, which a GPU reads several times faster, and on its own."""
+"""Transfers through pinned host memory, which a GPU reaches several times faster, and unaided."""
 
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from anydnn.runtime import api
+from anydnn.runtime.device import Peek
 from anydnn.runtime.event import Event
+from anydnn.runtime.memory import Memory
+from anydnn.runtime.waiting import Backlog
+from anydnn.tensor.dtype import Array
+
+
+def _pinned(queue: cl.CommandQueue, nbytes: int, use: Any) -> tuple[cl.Buffer, Array]:
+    with api.translated("pinning host memory"):
+        buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, nbytes)
+        return buffer, cl.enqueue_map_buffer(queue, buffer, use, 0, (nbytes,), np.dtype("u1"))[0]
 
 
 class StagingRing:
@@ -25,12 +39,7 @@ class StagingRing:
         self._drained: list[Event | None] = [None] * segments
         self._segment = 0
         self._used = 0
-        size = segment_bytes * segments
-        with api.translated("pinning host memory"):
-            self._buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            self._mapping, _ = cl.enqueue_map_buffer(
-                queue, self._buffer, cl.map_flags.WRITE, 0, (size,), np.dtype(np.uint8)
-            )
+        self._buffer, self._mapping = _pinned(queue, segment_bytes * segments, cl.map_flags.WRITE)
         self._address: int = self._mapping.ctypes.data
 
     def upload(self, handle: int, offset: int, address: int, nbytes: int) -> None:
@@ -54,3 +63,37 @@ class StagingRing:
         address = self._address + self._segment * self._segment_bytes + self._used
         self._used += -(-nbytes // 256) * 256  # Copy engines are fastest from aligned addresses.
         return address
+
+
+class Inbox:
+    """Where small reads arrive. A driver may wait for the queue to read into any other memory.
+
+    Its slots are filled in turn, whether or not anyone has come for the last contents. Only one
+    thread may ask at a time, and any may wait.
+    """
+
+    def __init__(self, queue: cl.CommandQueue, slot_bytes: int = 4096, slots: int = 64) -> None:
+        self._queue, self._slot_bytes, self._slots = queue.int_ptr, slot_bytes, slots
+        use = cl.map_flags.READ | cl.map_flags.WRITE
+        self._buffer, self._mapping = _pinned(queue, slot_bytes * slots, use)
+        self._address, self._bytes = self._mapping.ctypes.data, self._mapping.data
+        self._asked = 0
+
+    def ask(self, memories: Sequence[Memory], backlog: Backlog) -> Peek:
+        first, sizes = self._asked % self._slots * self._slot_bytes, [x.nbytes for x in memories]
+        if sum(sizes) > self._slot_bytes or not all(sizes):
+            return lambda: None
+        self._asked += 1
+        bounds, handle = list(accumulate(sizes, initial=first)), ctypes.c_void_p()
+        for memory, start in zip(memories, bounds, strict=False):
+            transfer = memory.handle, False, memory.offset, memory.nbytes, self._address + start
+            event = ctypes.byref(handle) if start == bounds[-2] else None
+            status = api.library().clEnqueueReadBuffer(self._queue, *transfer, 0, None, event)
+            api.check(status, "asking for a result")
+        last = cl.Event.from_int_ptr(handle.value or 0, retain=False)
+        return partial(self._take, Event(last, backlog, backlog.queued), bounds, self._asked)
+
+    def _take(self, event: Event, bounds: Sequence[int], turn: int) -> list[bytearray] | None:
+        event.wait()
+        contents = [bytearray(self._bytes[start:end]) for start, end in pairwise(bounds)]
+        return contents if self._asked - turn < self._slots else None

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from anydnn.errors import InputError, ModelError
+from anydnn.errors import Error, InputError, ModelError
 from anydnn.network.options import Options
 from anydnn.onnx import Model
 from anydnn.runtime import DeviceArray
+from anydnn.runtime.download import Download
 from anydnn.text.caching import Past, Stepper
 from anydnn.text.configs import Configs
 from anydnn.text.decoder import Decoder
@@ -22,6 +24,9 @@ from anydnn.text.settings import Settings
 
 UNBOUNDED_TOKENS = 2048
 """The most new tokens, if neither the call nor the model gives a limit."""
+RUNNING_AHEAD = {"gpu"}
+"""The kinds of device that get a step before the last one's token is read. On a CPU the host would
+only take a core from the kernels."""
 _MOST_REUSED_SINGLY = 16
 _MOST_TOKENS_SINGLY = 64
 
@@ -53,6 +58,7 @@ class Decoding:
         self.decoder, self._store = Decoder(model, configs), model.store
         self._sampling = sampling_runner(Options(model.device, portable=model.options.portable))
         self.stepper = Stepper(self.decoder, model.runner)
+        self._runs_ahead = model.device.kind in RUNNING_AHEAD
         self.kept: _Kept | None = None
         """The last lone sequence's cache, which the next prompt may start with."""
 
@@ -119,8 +125,13 @@ class Decoding:
             assert past.logits
             if len(rows) == 1:
                 self.kept = _Kept(rows[0].tokens, past, version)
-            picked = sampler.pick(past.logits)
-            tokens = picked.numpy().ravel().tolist()
+            picked, following = sampler.pick(past.logits), None
+            coming = Download(picked) if self._runs_ahead else picked
+            may_go_on = any(row.is_open and len(row.tokens) + 1 < row.most for row in rows)
+            if self._runs_ahead and may_go_on and prompted <= past.length < bound:
+                with suppress(Error):  # It comes again below, if the step is needed.
+                    following = stepper.step(past, picked, gaps)
+            tokens = coming.numpy().ravel().tolist()
             for place, row in enumerate(rows):
                 if past.length < min(prompted, len(row.tokens)):
                     tokens[place] = row.tokens[past.length]
@@ -132,7 +143,7 @@ class Decoding:
             if past.length < prompted:
                 picked = stepper.upload(np.array(tokens)[:, None])
                 sampler.recall(histories)
-            past = stepper.step(past, picked, gaps)
+            past = following or stepper.step(past, picked, gaps)
 
     def _extend(self, row: Row, token: int, settings: Settings) -> None:
         if token == NOT_FINITE:
