@@ -103,10 +103,7 @@ class AttentionForm(Template[AttentionProblem]):
         """For the forms in plain OpenCL C, which stop at a sample's length and skip steps."""
         self.define_vectors(builder, tile)
         define_by_product(builder, "load", "batch, line, depth", len(problem.products))
-        if problem.length:
-            builder.read("load_length", [Walk("batch", (problem.batch,))], problem.length)
-        length = "(index_t)load_length(batch)" if problem.length else "COLUMNS"
-        builder.macro("own_length(batch)", length)
+        define_length(builder, problem)
         _define_mask(builder, problem, tile)
 
     def accessors(
@@ -149,6 +146,13 @@ class AttentionForm(Template[AttentionProblem]):
 
 def _row_walks(problem: AttentionProblem, tile: Tile) -> list[Walk]:
     return [Walk("batch", (problem.batch,)), Walk("row", (problem.row,), tile=tile.rows)]
+
+
+def define_length(builder: KernelBuilder, problem: AttentionProblem) -> None:
+    if problem.length:
+        builder.read("load_length", [Walk("batch", (problem.batch,))], problem.length)
+    length = "(index_t)load_length(batch)" if problem.length else "COLUMNS"
+    builder.macro("own_length(batch)", length)
 
 
 def define_results(builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
