@@ -28,15 +28,17 @@ _NAMED = {
     "binary_cross_entropy": ops.binary_cross_entropy,
 }
 _ACTIVATIONS = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
-_TARGETS = "the targets"
+TARGETS = "the targets"
+NEXT_TOKEN, LOSS = "next_token", "the loss"
+"""This loss is part of the forward pass, and its one output."""
 
 
 def as_inputs(targets: Any, floats: DType) -> dict[str, Tensor]:
     """Targets as further inputs of a step. They are an array, a dict of arrays, or None."""
     if isinstance(targets, Mapping):
-        given = {f"{_TARGETS}/{key}": data for key, data in targets.items()}
+        given = {f"{TARGETS}/{key}": data for key, data in targets.items()}
     else:
-        given = {} if targets is None else {_TARGETS: targets}
+        given = {} if targets is None else {TARGETS: targets}
     return {name: _tensor(name, data, floats) for name, data in given.items()}
 
 
@@ -51,9 +53,9 @@ def _tensor(name: str, data: Any, floats: DType) -> Tensor:
 
 
 def _targets_among(inputs: Mapping[str, Value]) -> Value | dict[str, Value] | None:
-    prefix = f"{_TARGETS}/"
+    prefix = f"{TARGETS}/"
     several = {name[len(prefix) :]: x for name, x in inputs.items() if name.startswith(prefix)}
-    return several or inputs.get(_TARGETS)
+    return several or inputs.get(TARGETS)
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,9 @@ class Objective:
     loss: str | LossFunction
 
     def __post_init__(self) -> None:
-        if not callable(self.loss) and not (isinstance(self.loss, str) and self.loss in _NAMED):
-            raise InputError(f"loss must be a function or one of {list(_NAMED)}, not {self.loss!r}")
+        names = [*_NAMED, NEXT_TOKEN]
+        if not callable(self.loss) and not (isinstance(self.loss, str) and self.loss in names):
+            raise InputError(f"loss must be a function or one of {names}, not {self.loss!r}")
 
     @property
     def activation(self) -> str | None:
@@ -74,6 +77,9 @@ class Objective:
         try:
             if not isinstance(self.loss, str):
                 loss = self.loss(dict(outputs), targets)
+            elif self.loss == NEXT_TOKEN:
+                if (loss := outputs.get(LOSS)) is None:
+                    raise ShapeError(f"{NEXT_TOKEN} needs a decoder that was loaded from a file")
             elif isinstance(targets, Value):
                 loss = _NAMED[self.loss](next(iter(outputs.values())), targets)
             else:
@@ -86,12 +92,12 @@ class Objective:
 
     def terms(self, inputs: Mapping[str, Value], batch: Size) -> Value:
         """How much a batch's loss counts beside another's."""
-        is_labelled = self.loss == "cross_entropy"
-        count = ops.sum(inputs[_TARGETS] != IGNORED) if is_labelled else as_value(batch)
+        is_labelled = self.loss in ("cross_entropy", NEXT_TOKEN)
+        count = ops.sum(inputs[TARGETS] != IGNORED) if is_labelled else as_value(batch)
         return count.astype(np.float32)
 
     def correct(self, outputs: Mapping[str, Value], inputs: Mapping[str, Value]) -> Value | None:
         """How many of the labels are the highest-scoring class. None for other losses."""
         if self.loss != "cross_entropy":
             return None
-        return ops.sum(ops.argmax(next(iter(outputs.values())), -1) == inputs[_TARGETS])
+        return ops.sum(ops.argmax(next(iter(outputs.values())), -1) == inputs[TARGETS])
