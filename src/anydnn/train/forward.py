@@ -17,12 +17,22 @@ from anydnn.network.keys import NoKeyError
 
 
 @dataclass(frozen=True)
+class Lora:
+    rank: int
+    scale: float = 1.0
+    """Of an adapter's product: alpha over the rank."""
+    dropout: float = 0.0
+    adapts_head: bool = True
+    """Whether the last layer gets an adapter without being named. A vocabulary's does not."""
+
+
+@dataclass(frozen=True)
 class Choices:
     """The options of a Trainer that shape the forward pass."""
 
     trainable: Sequence[str] | None
     batch_norm: Literal["train", "frozen"]
-    lora: int | None
+    lora: Lora | None
     seed: int
     activation: str | None
     """What the loss applies, so that it must get the first output's logits."""
@@ -32,7 +42,7 @@ class Choices:
         if self.trainable is None:
             if not learnable:
                 raise ModelError(
-                    "the model has no learnable weights: quantised ones cannot be trained, and "
+                    "the model has no learnable weights: quantised ones need lora=, and "
                     "trainable= can name any float weight that was taken for a constant"
                 )
             return list(learnable)

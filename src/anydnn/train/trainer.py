@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -26,11 +28,12 @@ from anydnn.train import checkpoint as checkpoints, checks, fitting
 from anydnn.train.built import BuiltForward
 from anydnn.train.checkpoint import Progress
 from anydnn.train.fitting import Batch, Batches
-from anydnn.train.forward import Choices, Forward
+from anydnn.train.forward import Choices, Forward, Lora
 from anydnn.train.graphs import Graphs, keyed
 from anydnn.train.loss import Loss
 from anydnn.train.objective import LossFunction, Objective, as_inputs
 from anydnn.train.optimizers import Adam, Optimizer, check_range
+from anydnn.train.preparing import quantised
 from anydnn.train.preparing.loaded import LoadedForward, restore_parameters
 from anydnn.train.ranks import Ranks
 from anydnn.train.state import State
@@ -41,6 +44,22 @@ from anydnn.train.tally import TALLY
 def _check_count(name: str, number: object, least: int = 1) -> None:
     if not isinstance(number, int | np.integer) or not least <= number < 2**63:
         raise InputError(f"{name} must be a whole number from {least}, got {number!r}")
+
+
+def _lora_of(
+    rank: int | None, alpha: float | None, dropout: float, adapts_head: bool
+) -> Lora | None:
+    if rank is None:
+        if alpha is not None or dropout:
+            raise InputError("lora_alpha and lora_dropout need lora, the rank of the adapters")
+        return None
+    _check_count("lora", rank)
+    alpha = rank if alpha is None else alpha
+    if not isinstance(alpha, Real) or not 0 < alpha < math.inf:
+        raise InputError(f"lora_alpha must be a number above 0, got {alpha!r}")
+    if not isinstance(dropout, Real) or not 0 <= dropout < 1:
+        raise InputError(f"lora_dropout must be at least 0 and below 1, got {dropout!r}")
+    return Lora(int(rank), float(alpha / rank), float(dropout), adapts_head)
 
 
 class Trainer:
@@ -55,6 +74,8 @@ class Trainer:
         batch_norm: Literal["train", "frozen"] = "train",
         dropout: bool = True,
         lora: int | None = None,
+        lora_alpha: float | None = None,
+        lora_dropout: float = 0.0,
         trainable: str | Sequence[str] | None = None,
         precision: str | None = None,
         clip_norm: float | None = None,
@@ -70,17 +91,19 @@ class Trainer:
         if batch_norm not in ("train", "frozen"):
             raise InputError(f"batch_norm must be 'train' or 'frozen', not {batch_norm!r}")
         _check_count("accumulate", accumulate)
-        _check_count("lora", 1 if lora is None else lora)
         _check_count("seed", seed, least=0)
         check_range("clip_norm", 0 if clip_norm is None else clip_norm)
         chosen = {"device": model.device, "precision": precision or model.options.precision}
         options, objective = Options.parse(**vars(model.options) | chosen), Objective(loss)
         patterns = [trainable] if isinstance(trainable, str) else trainable
-        choices = Choices(patterns, batch_norm, lora, seed, objective.activation)
+        adapts_head = loss != "next_token" or trainable is not None
+        adapters = _lora_of(lora, lora_alpha, lora_dropout, adapts_head)
+        choices = Choices(patterns, batch_norm, adapters, seed, objective.activation)
         declaration = None if shapes is None else Declaration(model.inputs, shapes)
 
         if isinstance(model, Model):
             restore_parameters(model)
+            quantised.adapt(model, choices)
         self.model, self.optimizer, self.accumulate = model, optimizer or Adam(), accumulate
         self._chooses_by_rules = isinstance(model, Model) and trainable is None
         self.ranks = ranks or Ranks.world()

@@ -118,7 +118,10 @@ class Parser:
         self._extents: dict[tuple[str, str, str], tuple[int, int]] = {}
         self._alike: dict[object, Step] = {}
 
-    def model(self, graph: GraphProto, opsets: Mapping[str, int]) -> Body:
+    def model(
+        self, graph: GraphProto, opsets: Mapping[str, int], apart: Mapping[str, Array] = {}
+    ) -> Body:
+        """`apart` are further initializers, which the message does not hold."""
         newest = defs.onnx_opset_version()
         if opsets.get("", newest) > newest:
             raise UnsupportedError(
@@ -130,7 +133,7 @@ class Parser:
         limits.check(nodes, limits.NODES, "the number of nodes, counting each call's,")
         limits.check(nbytes, limits.GRAPH_BYTES, "the size in bytes of all function calls")
         try:
-            return self.finished(self._graph(graph, Nesting(opsets)))
+            return self.finished(self._graph(graph, Nesting(opsets), apart))
         except UnicodeDecodeError:
             raise ModelError("the model is corrupt: one of its names is not UTF-8") from None
 
@@ -175,12 +178,13 @@ class Parser:
         nesting = Nesting(opsets, arguments, outer.depth + 1)
         return self._body(function.input, function.output, function.node, {}, nesting)
 
-    def _graph(self, graph: GraphProto, nesting: Nesting) -> Body:
+    def _graph(self, graph: GraphProto, nesting: Nesting, apart: Mapping[str, Array] = {}) -> Body:
         names = [
             t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
         ]
-        _check_distinct(names)
-        initializers = {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
+        _check_distinct([*names, *apart])
+        initializers = dict(apart)
+        initializers |= {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
         initializers |= {t.values.name: self._tensors.sparse(t) for t in graph.sparse_initializer}
         inputs = [port.name for port in graph.input if port.name not in initializers]
         return self._body(

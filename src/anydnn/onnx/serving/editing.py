@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, inliner, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, inliner
 
+from anydnn.onnx.reading.tensors import code_of
 from anydnn.tensor.dtype import Array
 
 
@@ -75,14 +76,15 @@ class Draft:
         self.proto = inliner.inline_local_functions(self.proto)
 
     def finished(self) -> ModelProto:
+        """Still without the weights, which are never copied."""
         listed = {port.name for port in self.graph.input}
         inputs = [port for port in self.graph.input if port.name not in self.weights]
         # Before version 4 of the format, each initializer must also be listed as an input.
         for name, array in self.weights.items():
-            tensor = numpy_helper.from_array(array, name)
-            self.graph.initializer.append(tensor)
             if name in listed or self.proto.ir_version < 4:
-                inputs.append(helper.make_tensor_value_info(name, tensor.data_type, array.shape))
+                inputs.append(
+                    helper.make_tensor_value_info(name, code_of(array.dtype), array.shape)
+                )
         copies = [ValueInfoProto.FromString(port.SerializeToString()) for port in inputs]
         self.graph.ClearField("input")
         self.graph.input.extend(copies)

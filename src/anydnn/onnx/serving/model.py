@@ -44,11 +44,11 @@ class Wrapping(ABC):
 class Edition:
     """All that an edit of the graph replaces, so that it happens in one assignment."""
 
-    def __init__(self, source: Source, options: Options) -> None:
+    def __init__(self, source: Source, options: Options, weights: Mapping[str, Array] = {}) -> None:
         proto, self.origin, inside = read_apart(source)
         tensors, store = TensorReader(self.origin, inside), WeightStore()
         body = self.body = uncollected(Parser(tensors, proto.functions).model)(
-            proto.graph, opsets_of(proto.opset_import)
+            proto.graph, opsets_of(proto.opset_import), weights
         )
         for name, array in body.initializers.items():
             if dtypes.is_float(array.dtype) and array.ndim > 0:
@@ -234,7 +234,7 @@ class Model(Runnable):
         proto = ModelProto.FromString(self.skeleton)
         draft = editing.Draft(proto, initializers, {*self.edition.fresh_weights}, {**self.metadata})
         change(draft)
-        edited = Edition(draft.finished(), self.options)
+        edited = Edition(draft.finished(), self.options, draft.weights)
         edited.fresh_weights, edited.metadata = draft.fresh, draft.metadata
         self.edition = edited
 

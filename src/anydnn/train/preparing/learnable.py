@@ -12,7 +12,7 @@ from enum import Enum, auto
 import numpy as np
 from onnx import ModelProto
 
-from anydnn.onnx.reading.parsing import Step
+from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array, is_float
 from anydnn.train.preparing import formulas
@@ -39,7 +39,8 @@ _LEARNED_INPUTS = {
 _QUANTISED_INPUTS = {
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear", "GatherBlockQuantized"), (0,)),
     **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat"), (0, 1)),
-    **dict.fromkeys(("ConvInteger", "MatMulNBits", "DynamicQuantizeMatMul", "QAttention"), (1,)),
+    **dict.fromkeys(("ConvInteger", "DynamicQuantizeMatMul", "QAttention"), (1,)),
+    **dict.fromkeys(("MatMulNBits", "MatMulBnb4"), (1,)),
     **dict.fromkeys(("QLinearMatMul", "QLinearAdd", "QLinearMul"), (0, 3)),
     "QLinearConv": (3, 8),
     "QGemm": (3, 6),
@@ -81,16 +82,30 @@ class Findings:
     """Float tensors that stand where a weight might, or that are parameters, and why each stays."""
 
 
-def find_weights(model: Model) -> Findings:
-    """Which of the model's tensors a framework would have had as parameters."""
-    graph = Flattened(model.body)
+def with_gradients(graph: Flattened) -> set[str]:
+    """The names that a gradient of the outputs reaches."""
+    return graph.leading_to(graph.outputs, avoiding=(*_ON_SHAPES, *_QUANTISERS))
+
+
+def after_the_last_layer(graph: Flattened) -> set[str]:
+    """The names that lead to the logits through no further product."""
+    logits = ["logits"] if "logits" in graph.outputs else graph.outputs[:1]
+    return graph.leading_to(logits, avoiding=(*_ON_SHAPES, *_PRODUCTS, "MatMulNBits", "MatMulBnb4"))
+
+
+def find_weights(model: Model, body: Body | None = None) -> Findings:
+    """Which of the model's tensors a framework would have had as parameters.
+
+    `body` is its graph, if training runs another form of that.
+    """
+    graph = Flattened(body or model.body)
     graph.tensors |= model.weights
     records = records_of(ModelProto.FromString(model.skeleton), map(own_name, graph.tensors))
     records |= dict.fromkeys(model.edition.fresh_weights, Record.PARAMETER)
     with np.errstate(all="ignore"):  # Masks hold infinities.
         uses = _Uses(graph, records)
     reached = graph.leading_to(graph.outputs, avoiding=_ON_SHAPES)
-    cut_off = reached - graph.leading_to(graph.outputs, avoiding=(*_ON_SHAPES, *_QUANTISERS))
+    cut_off = reached - with_gradients(graph)
     learnable, left_out = [], {}
     for name, array in graph.tensors.items():
         is_parameter = records.get(name) is Record.PARAMETER and name in reached

@@ -26,10 +26,11 @@ from anydnn.onnx.serving.editing import Draft
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.layout import Format
 from anydnn.train.forward import Choices, Forward
-from anydnn.train.preparing import lora, sharing, steps, summary, widening
+from anydnn.train.preparing import lora, quantised, sharing, steps, summary, widening
 from anydnn.train.preparing.learnable import find_weights
 from anydnn.train.preparing.logits import frozen_number, with_logits
 from anydnn.train.preparing.ownership import Claim
+from anydnn.train.preparing.rounding import with_gradients_through_rounding
 from anydnn.train.state import State
 
 
@@ -76,33 +77,39 @@ class LoadedForward(Forward):
                 self._store.arrange(step.inputs[1], Format.channels_last(rank))
 
     def _choose_weights(self, model: Model, choices: Choices, state: State) -> Body:
-        body, arrays = model.body, model.weights
-        findings = find_weights(model)
+        attached = quantised.attached_to(body := model.body)
+        if choices.lora or attached:
+            body = with_gradients_through_rounding(body)
+        findings, fresh = find_weights(model, body), model.edition.fresh_weights
+        factors = {name: x.weight for x in attached for name in (x.down, x.up)}
+        arrays = {n: findings.tensors[n] for n in model.edition.weight_names if n not in factors}
         learnable = [name for name in findings.learnable if name in arrays]
-        if findings.quantised and not learnable and choices.trainable is None:
-            raise ModelError(
-                "the model has no learnable weights, because it is quantised. "
-                "Start from its float export, or give it a head to train with add_head"
-            )
-        chosen = choices.selected(learnable, list(arrays))
+        frozen = list(dict.fromkeys(factors.values()))
+        if findings.quantised and not (learnable or frozen) and choices.trainable is None:
+            raise ModelError(summary.why_nothing_learns(model.body))
+        chosen = choices.selected([*learnable, *frozen], list(dict.fromkeys([*arrays, *frozen])))
+        beside = [name for name, weight in factors.items() if weight in chosen]
+        chosen = [name for name in chosen if name not in frozen]
         copies = sharing.transposed_copies({name: arrays[name] for name in chosen})
         ties = [steps.computing(copy, ops.transpose, name) for copy, name in copies.items()]
         body = steps.with_computed_weights(body, ties)
         self.weights = chosen = [name for name in chosen if name not in copies]
         adapters: dict[str, lora.Adapter] = {}
+        pretrained = [name for name in chosen if name not in fresh]
         if choices.lora:
-            pretrained = [name for name in chosen if name not in model.edition.fresh_weights]
             body, adapters = lora.with_adapters(body, pretrained, choices.lora, choices.seed, state)
-            if not adapters:
+            body = quantised.with_dropout_before(body, attached, choices.lora.dropout)
+            if not (adapters or beside):
                 raise ModelError(
                     "lora=: none of the weights is a linear layer's or a convolution's"
                 )
+        if adapters or beside:
             whole = chosen if choices.trainable else [n for n in chosen if n not in pretrained]
-            self.weights = [name for name in whole if name not in adapters]
+            self.weights = [name for name in whole if name not in adapters] + beside
             self.weights += [name for a in adapters.values() for name in (a.left, a.right)]
         self._claim = Claim(model, self.weights, copies, adapters)
         own = [name for name in learnable if name not in copies and name not in adapters]
-        left_out = summary.what_is_left_out(findings, chosen, model.edition.fresh_weights)
+        left_out = summary.what_is_left_out(findings, [*chosen, *frozen], fresh, model.body)
         self.summary = f"{summary.what_learns(self._store, self.weights, own)}\n{left_out}".strip()
         return body
 

@@ -13,6 +13,7 @@ import numpy as np
 from anydnn import ops
 from anydnn.errors import InputError
 from anydnn.graph.compute import Map, Matmul, cast
+from anydnn.graph.leaves import constant
 from anydnn.graph.movement import Packed, Reshape
 from anydnn.graph.node import Value
 from anydnn.graph.recipes import recipe_of
@@ -21,21 +22,26 @@ from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import Converter
 from anydnn.program import Recipe
 from anydnn.tensor.dtype import Array, computed_as, float32, float64
+from anydnn.train.forward import Lora
+from anydnn.train.preparing.flattening import Flattened
+from anydnn.train.preparing.learnable import after_the_last_layer
 from anydnn.train.preparing.steps import computing, converted_by, with_computed_weights
 from anydnn.train.state import State
 
 
 class Adapter:
-    """The model's weight is `base` plus the product of `left` (rows, rank) and `right` (rank, ...).
+    """The model's weight is `base` + `scale` * `left` (rows, rank) @ `right` (rank, ...).
 
     Neither side is worked out from the other until it is wanted, so a step copies nothing.
     """
 
-    def __init__(self, state: State, weight: str, base: str, left: str, right: str) -> None:
-        self.base, self.left, self.right = base, left, right
+    def __init__(
+        self, state: State, weight: str, scale: float, base: str, left: str, right: str
+    ) -> None:
+        self.scale, self.base, self.left, self.right = scale, base, left, right
         self._state, self._weight = state, weight
         self._rebased: _Rebased | None = None
-        self._formula = _formula(*map(state.store.variable, (base, left, right)))
+        self._formula = _formula(scale, *map(state.store.variable, (base, left, right)))
 
     def publish(self) -> None:
         """The factors have changed, so the model's weight follows them."""
@@ -50,7 +56,7 @@ class Adapter:
         store = self._state.store
         if self._rebased is None or self._rebased.wanted is not None:
             store.contents(self._weight)  # It may still have to be worked out from the base.
-            self._rebased = _Rebased(store, self._weight, *self._parts())
+            self._rebased = _Rebased(store, self._weight, self.scale, *self._parts())
         store.derive(self.base, self._rebased)
 
     def _parts(self) -> list[Array]:
@@ -66,7 +72,7 @@ class Adapter:
         ):
             return rebased.wanted
         with np.errstate(over="ignore", invalid="ignore"):
-            merged = _sum(*parts)
+            merged = _sum(self.scale, *parts)
         if (np.isfinite(parts[0]) & ~np.isfinite(merged)).any():
             raise InputError(
                 f"the weight {self._weight!r} is not finite in {merged.dtype} once its adapter is "
@@ -75,20 +81,23 @@ class Adapter:
         return merged
 
 
-def _sum(base: Array, left: Array, right: Array) -> Array:
+def _sum(scale: float, base: Array, left: Array, right: Array) -> Array:
     """In float64, so that the host and the device round it alike."""
     total = np.tensordot(left.astype(float64), right.astype(float64), 1)
+    total *= scale
     total += base
     return total.astype(base.dtype)
 
 
-def _formula(base: Value, left: Value, right: Value) -> Recipe | None:
+def _formula(scale: float, base: Value, left: Value, right: Value) -> Recipe | None:
     """As `_sum`. A 16-bit weight may overflow, which the host has to see."""
     if base.dtype != float32:
         return None
     rows, rank = left.shape
     a, b = Reshape((1, rows, rank))(left), Reshape((1, rank, right.size // rank))(right)
     product = Reshape(base.shape)(Matmul(float64)(cast(a, float64), cast(b, float64)))
+    if scale != 1:
+        product = Map("multiply", float64)(product, constant(scale, float64))
     total = Map("add", float64)(product, cast(Packed()(base), float64))
     return recipe_of(cast(total, float32))[0]
 
@@ -96,15 +105,15 @@ def _formula(base: Value, left: Value, right: Value) -> Recipe | None:
 class _Rebased:
     """Gives the base with which these factors make the weight. It does not keep a Trainer alive."""
 
-    def __init__(self, store: WeightStore, weight: str, *parts: Array) -> None:
-        self._store, self._weight, self.parts = store, weight, parts
+    def __init__(self, store: WeightStore, weight: str, scale: float, *parts: Array) -> None:
+        self._store, self._weight, self._scale, self.parts = store, weight, scale, parts
         self.wanted: Array | None = None
         """The weight as it was found. None until then."""
 
     def __call__(self) -> Array:
         wanted, (base, left, right) = self._store.contents(self._weight), self.parts
-        if not np.array_equal(wanted, _sum(base, left, right)):
-            self.parts = _sum(wanted, -left, right), left, right
+        if not np.array_equal(wanted, _sum(self._scale, base, left, right)):
+            self.parts = _sum(-self._scale, wanted, left, right), left, right
         self.wanted = wanted
         return self.parts[0]
 
@@ -138,8 +147,9 @@ def _layers_of(
     return layers
 
 
-def _adapted(layer: _Layer, adapter: Adapter) -> Step:
+def _adapted(layer: _Layer, adapter: Adapter, lora: Lora) -> Step:
     step, plain = layer.step, layer.step.definition
+    scale, rate = lora.scale * step.attributes.get("alpha", 1.0), lora.dropout
     assert isinstance(plain, Converter)
 
     def apply(*inputs: Value) -> Any:
@@ -147,19 +157,25 @@ def _adapted(layer: _Layer, adapter: Adapter) -> Step:
 
     def convert(left: Value, right: Value, x: Value, *rest: Value) -> Value:
         left, right = cast(left, x.dtype), cast(right, x.dtype)
+        dropped = ops.dropout(x, rate) if rate else x
         if step.operator == "Conv":
             pointwise = left.reshape(*left.shape, *[1] * (x.ndim - 2))
-            change = ops.convolution(apply(x, right), pointwise)
+            change = ops.convolution(apply(dropped, right) * scale, pointwise)
         else:
-            change = x @ right.T @ left.T if layer.outputs_first else x @ left @ right
-            change = change * step.attributes.get("alpha", 1.0)
+            down, up = (right.T, left.T) if layer.outputs_first else (left, right)
+            change = (dropped @ down * scale) @ up
         return ops.add(apply(x, *rest), change)
 
     return converted_by(step, convert, inputs=[adapter.left, adapter.right, *step.inputs])
 
 
+def first_factor(shape: tuple[int, ...], rank: int, random: np.random.Generator) -> Array:
+    """The factor that meets the input starts as noise, the other as zeros: no change at first."""
+    return random.uniform(-1, 1, shape) / math.sqrt(math.prod(shape) // rank)
+
+
 def with_adapters(
-    body: Body, names: Collection[str], rank: int, seed: int, state: State
+    body: Body, names: Collection[str], lora: Lora, seed: int, state: State
 ) -> tuple[Body, dict[str, Adapter]]:
     """Adapts each of these weights that only linear layers or convolutions use."""
     uses = defaultdict(list)
@@ -167,22 +183,24 @@ def with_adapters(
         for name in set(step.needs):
             uses[name].append(step)
     random = np.random.default_rng(seed)
+    head = () if lora.adapts_head else after_the_last_layer(Flattened(body))
     adapters: dict[str, Adapter] = {}
     adapted: dict[int, Step] = {}
     for name in names:
         weight, layers = state.store.contents(name), _layers_of(name, uses)
         if not layers or (weight.ndim != 2 and layers[0].step.operator != "Conv"):
             continue
-        dtype, rows, columns = computed_as(weight.dtype), len(weight), weight[0].size
+        if any(layer.step.outputs[0] in head for layer in layers):
+            continue
+        dtype, rows, rank = computed_as(weight.dtype), len(weight), lora.rank
         left, right = np.zeros((rows, rank), dtype), np.zeros((rank, *weight.shape[1:]), dtype)
-        # The factor that meets the input starts as noise, the other as zeros: no change at first.
-        down, inputs = (right, columns) if layers[0].outputs_first else (left, rows)
-        down[...] = random.uniform(-1, 1, down.shape) / math.sqrt(inputs)
+        down = right if layers[0].outputs_first else left
+        down[...] = first_factor(down.shape, rank, random)
         parts = {"lora base": weight, "lora left": left, "lora right": right}
         adapters[name] = Adapter(
-            state, name, *(state.add(state.key(name, r), x) for r, x in parts.items())
+            state, name, lora.scale, *(state.add(state.key(name, r), x) for r, x in parts.items())
         )
-        adapted |= {id(layer.step): _adapted(layer, adapters[name]) for layer in layers}
+        adapted |= {id(layer.step): _adapted(layer, adapters[name], lora) for layer in layers}
 
     added = [name for a in adapters.values() for name in (a.base, a.left, a.right)]
     body = replace(

@@ -11,11 +11,18 @@ from anydnn.graph.node import Value
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import Converter
 from anydnn.ops.normalization import running_averages
+from anydnn.tensor.dtype import Array
 
 
 def computing(output: str, function: Callable[..., Value], *inputs: str) -> Step:
     """A step of the Trainer's own."""
     return Step(output, "Trainer", 1, inputs, [output], {}, Converter(function, False, None))
+
+
+def stored_tensors(body: Body) -> dict[str, Array]:
+    """The main graph's initializers, and the values of its Constant nodes."""
+    nodes = (x for x in body.steps if x.operator == "Constant" and "value" in x.attributes)
+    return {**body.initializers, **{x.outputs[0]: x.attributes["value"] for x in nodes}}
 
 
 def converted_by(step: Step, function: Callable[..., Any], **changes: Any) -> Step:

@@ -7,8 +7,10 @@ from collections.abc import Collection, Sequence
 
 from anydnn.expr.size import count
 from anydnn.network.store import WeightStore
+from anydnn.onnx.reading.parsing import Body
 from anydnn.train.preparing.flattening import own_name
 from anydnn.train.preparing.learnable import Findings
+from anydnn.train.preparing.quantised import attached_to, layers_of
 
 _NAMES_SHOWN = 3
 
@@ -30,16 +32,31 @@ def what_learns(store: WeightStore, names: Sequence[str], learnable: Collection[
     return "\n".join(lines)
 
 
-def what_is_left_out(findings: Findings, trained: Collection[str], head: Collection[str]) -> str:
+def _advice(body: Body) -> str:
+    if layers_of(body):
+        return "Give lora=8 (--lora 8) to train adapters beside its quantised layers"
+    return (
+        "Adapters fit the forms MatMulNBits, MatMulBnb4, dynamic int8 and QDQ, outside subgraphs. "
+        "Start from one of those, or from its float export"
+    )
+
+
+def why_nothing_learns(body: Body) -> str:
+    return f"the model has no learnable weights, because it is quantised. {_advice(body)}"
+
+
+def what_is_left_out(
+    findings: Findings, trained: Collection[str], head: Collection[str], body: Body
+) -> str:
     """A line for each reason, or nothing."""
-    by_reason = defaultdict(list, {"they are quantised": findings.quantised})
+    frozen = [name for name in findings.quantised if name not in trained]
+    by_reason = defaultdict(list, {"they are quantised": frozen})
     for name, reason in findings.left_out.items():
         if name not in trained:
             by_reason[reason].append(name)
     lines = [f"Left out because {why}: {_listed(n)}" for why, n in by_reason.items() if n]
-    if findings.quantised and head and set(findings.learnable) <= set(head):
-        lines.append(
-            "Only the new head can learn, because the rest of the model is quantised. "
-            "To fine-tune it all, start from its float export"
-        )
+    if frozen and not attached_to(body):
+        if head and set(findings.learnable) <= set(head):
+            lines.append("Only the new head can learn, because the rest of the model is quantised")
+        lines.append(_advice(body))
     return "\n".join(lines)
