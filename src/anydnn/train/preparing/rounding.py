@@ -159,7 +159,8 @@ class _Rewriting:
         return False
 
     def _projected(self, step: Step, operands: Sequence[str], bias: str, output: str) -> bool:
-        left, right = operands[::2], operands[1::2]
+        a, b, a_scale, b_scale, a_zero, b_zero = operands
+        left, right = (a, a_scale, a_zero), (b, b_scale, b_zero)
         if not (self._is_known(*left, 0) and self._is_known(*right, -1)):
             return False
         self._linear(step, self._real(step, *left), self._real(step, *right), bias, output)
