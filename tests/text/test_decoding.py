@@ -66,6 +66,16 @@ def test_two_programs_serve_any_prompt_and_a_token_uploads_nothing(device, monke
     assert generator.model.stats.compilations == 2
 
 
+@pytest.mark.usefixtures("_ahead")
+def test_a_fixed_batch_takes_no_more_launches_than_one_sequence(device, monkeypatch):
+    monkeypatch.setattr(caching, "FIXED_BATCHES", {device.kind: 3})
+    generator = anydnn.Generator(toy_decoder("grouped"), device=device)
+    list(generator.tokens(PROMPTS[0], max_tokens=2))
+    alone = generator.model.stats.kernels
+    assert by_row(generator.tokens(PROMPTS, max_tokens=9), 3) == [greedy(x, 9) for x in PROMPTS]
+    assert generator.model.stats.kernels <= alone + 1  # for the bias that hides the padding
+
+
 def test_a_ragged_batchs_cache_grows_in_place(device, monkeypatch):
     places, step = set(), caching.Stepper.step
 

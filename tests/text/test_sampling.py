@@ -1,11 +1,13 @@
 """Sampled frequencies against the distribution."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import anydnn
 from anydnn.network.options import Options
-from anydnn.text.sampling import Sampler, sampling_runner
+from anydnn.text.sampling import NOT_FINITE, Sampler, sampling_runner
 from anydnn.text.settings import Settings
 from tests.support.distributions import check_frequencies, distribution
 from tests.support.toy_decoders import toy_decoder
@@ -43,6 +45,16 @@ def test_frequencies_match_the_distribution(case):
 )
 def test_and_so_they_do_on_a_device(case, device):
     check(device, case)
+
+
+def test_greedy_is_the_first_greatest_unless_that_is_not_finite(device):
+    special = [0.0, -0.0, 1e-3, -1e-3, 3e38, -3e38, np.inf, -np.inf, np.nan, -np.nan]
+    logits = np.array([*itertools.product(special, repeat=3)], np.float32)
+    runner, greedy = sampling_runner(Options(device)), Settings(temperature=0)
+    sampler = Sampler(runner, greedy, np.random.default_rng(0), 3, [[]] * len(logits))
+    expected = np.where(np.isfinite(logits.max(1)), logits.argmax(1), NOT_FINITE)
+    picked = sampler.pick(anydnn.to_device(logits, device))
+    np.testing.assert_array_equal(picked.numpy().ravel(), expected)
 
 
 def test_the_check_can_fail():

@@ -15,6 +15,9 @@ from anydnn.text.stepping import GAPS, LOGITS, NEW, Stepping
 
 CHUNKS = {"cpu": 128, "gpu": 1024}
 """The tokens in one step of a prompt: enough to be bound by arithmetic, in little memory."""
+FIXED_BATCHES = {"gpu": 16}
+"""Up to so many sequences, each count has its own program for single tokens. Launches bound such a
+step, and a fixed count halves them."""
 _NARROWEST_CHUNK = 16
 _SPARE_SHARE, _LEAST_SPARE, _ALIGNMENT = 10, 64, 16
 _USUAL_PAST, _USUAL_BATCH = 512, 4
@@ -37,7 +40,8 @@ class Stepper:
         self._decoder, self._runner = decoder, runner
         self._axes = {x.port.name: x.axis for x in decoder.caches if x.axis is not None}
         self._chunk = CHUNKS.get(runner.device.kind, CHUNKS["cpu"])
-        self._variants: dict[tuple[bool, ...], Stepping] = {}
+        self._most_fixed = FIXED_BATCHES.get(runner.device.kind, 1)
+        self._variants: dict[tuple[int | None, bool, bool, bool], Stepping] = {}
         self.takes_chunks = decoder.takes_prompts and BRANCH not in decoder.inputs
         """Whether several tokens may follow others. A merged export's branch for a cache was traced
         for one token, and may lack the causal mask."""
@@ -95,7 +99,8 @@ class Stepper:
         decoder = self._decoder
         is_first = not past.length and BRANCH in decoder.inputs
         is_single = not decoder.takes_prompts or (width == 1 and decoder.has_cache and not is_first)
-        form = batch > 1, is_single, gaps is not None, is_first
+        is_fixed = batch <= (self._most_fixed if is_single else 1)
+        form = batch if is_fixed else None, is_single, gaps is not None, is_first
         if not (variant := self._variants.get(form)):
             variant = Stepping(decoder, *form)
             # Some graphs' masks fit several tokens, or a cache, but not both.
@@ -110,7 +115,7 @@ class Stepper:
 
         False if the graph refuses them. If it refuses all others too, the real step will say why.
         """
-        decoder, batch = self._decoder, _USUAL_BATCH if variant.is_batch else 1
+        decoder, batch = self._decoder, variant.batch or _USUAL_BATCH
         most = (decoder.turn or decoder.context or 2 * _USUAL_PAST) // 2
         width = 1 if variant.is_single else min(most, self._chunk // batch)
         shapes = {NEW: [batch, width], **({GAPS: [batch, 1]} if variant.is_padded else {})}

@@ -27,6 +27,7 @@ NOT_FINITE = -1
 _COLDEST = 1e-30
 _BITS_IN_A_ROUND = 3
 _BITS_OF_A_WEIGHT = 30  # A float32 from 0 to 1.
+_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000  # Of a float32's bits.
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,15 @@ class Sampling:
             if self.has_penalty:
                 lowered = ops.where(logits < 0, logits * penalty, logits / penalty)
                 logits = ops.where(inputs["seen"], lowered, logits)
-            greatest = ops.max(logits, 1, True)
             if self.is_greedy:
-                token = ops.argmax(logits, 1, True)
+                token, is_finite = _best(logits)
             else:
+                is_finite = ops.isfinite(greatest := ops.max(logits, 1, True))
                 token = self._drawn((logits - greatest) / temperature, top_p, inputs["key"])
                 outputs["key"] = inputs["key"] + 1
             if self.has_penalty:
                 outputs["seen"] = inputs["seen"] | (ops.arange(self.vocabulary) == token)
-            outputs["token"] = ops.where(ops.isfinite(greatest), token, NOT_FINITE)
+            outputs["token"] = ops.where(is_finite, token, NOT_FINITE)
         return trace.finish(outputs)
 
     def _drawn(self, scores: Value, top_p: Value, key: Value) -> Value:
@@ -84,8 +85,20 @@ class Sampling:
                 )
             scores = ops.where(is_kept, scores, -math.inf)
         # With Gumbel's noise added, each score is the greatest as often as its weight says.
-        place = ops.argmax(scores - ops.log(-ops.log(ops.uniform(key, scores.shape))), 1, True)
+        place, _ = _best(scores - ops.log(-ops.log(ops.uniform(key, scores.shape))))
         return place if tokens is None else ops.take_along_axis(tokens, place, 1)
+
+
+def _best(scores: Value) -> tuple[Value, Value]:
+    """Where each row's greatest is, the first of equals, and whether it is finite.
+
+    One reduction finds both, of whole numbers that hold a score's rank above its place.
+    """
+    bits, last = ops.bitcast(scores, np.int32), scores.shape[1] - 1
+    sizes = bits & _MAGNITUDE
+    ranks = ops.where((bits < 0) & (sizes <= _INFINITY), -sizes, sizes).astype(np.int64)
+    best = ops.max(ranks * (1 << 32) + (last - ops.arange(last + 1)), 1, True)
+    return last - (best & _MAGNITUDE), abs(best >> 32) < _INFINITY
 
 
 def _in_nucleus(weights: Value, wanted: Value) -> Value:

@@ -49,7 +49,8 @@ class Stepping(Wrapping):
     """Each has one program, for any length of the cache."""
 
     decoder: Decoder
-    is_batch: bool
+    batch: int | None
+    """None if it takes any number of sequences."""
     is_single: bool
     """Whether each sequence gets one token."""
     is_padded: bool
@@ -63,9 +64,9 @@ class Stepping(Wrapping):
             *[Port(GAPS, _INT64, (BATCH, 1))] * self.is_padded,
             *(cache.port for cache in decoder.caches),
         ]
-        if not self.is_batch:
+        if self.batch:
             ports = [
-                replace(x, shape=tuple(1 if n == BATCH else n for n in x.shape or ()))
+                replace(x, shape=tuple(self.batch if n == BATCH else n for n in x.shape or ()))
                 for x in ports
             ]
         # The last of a fixed number of tokens is padding, unless a cache holds the others.

@@ -92,6 +92,16 @@ class _Window:
         return ops.where(among_new < 0, old, ops.where(among_new < new.shape[2], taken, 0))
 
 
+def _as_size(counts: Value) -> Value:
+    """Where sizes alone give every sample's count, no kernel has to work it out."""
+    known = folding.uniform(counts)
+    return counts if known is None else ops.broadcast(as_value(known), counts.shape)
+
+
+def _are_all(counts: Value, size: Size) -> bool:
+    return (known := folding.uniform(counts)) is not None and same(known, size)
+
+
 def _columns(bias: Value, first: Value | None, count: Size) -> Value:
     """The columns of a bias that go with `count` keys from each sample's `first` on."""
     if first is None:
@@ -160,13 +170,15 @@ def group_query_attention(
     length, adds = query.shape[2], key.shape[2] != 0
     if adds and key.shape[2] != length:
         raise ShapeError(f"there must be {present(length)} new keys, or none")
-    ends = ops.flatten(last_places).astype("int64") + 1
-    starts = ops.maximum(ends - (length if query_lengths is None else query_lengths), 0)
+    ends = _as_size(ops.flatten(last_places).astype("int64") + 1)
+    starts = _as_size(ops.maximum(ends - (length if query_lengths is None else query_lengths), 0))
+    is_padded = query_lengths is not None and not _are_all(query_lengths, length)
     if rotates and cos is not None and sin is not None:
         places = starts[:, None] + ops.arange(length) if positions is None else positions
-        if query_lengths is not None:  # padding may lie beyond the tables
+        if query_lengths is not None and is_padded:  # padding may lie beyond the tables
             places = ops.where(ops.arange(length) < query_lengths[:, None], places, 0)
-        elif positions is not None:  # of a first prompt's positions only the first counts
+        elif query_lengths is None and positions is not None:
+            # Of a first prompt's positions only the first counts.
             is_first = as_value(total_length) == length
             places = ops.where(is_first, positions[:1, :1] + ops.arange(length), positions)
         query = rotated(query, places, cos, sin, rotary_interleaved)
@@ -207,10 +219,12 @@ def group_query_attention(
     mask = None if bias is None else _columns(bias, first, keys.shape[2])
     start, counted = (starts, ends) if first is None else (starts - first, ends - first)
     # With nothing beyond the lengths, matrix units need no copy of the values in which it is zero.
-    known = folding.uniform(counted) if query_lengths is None else None
-    lengths = None if known is not None and same(known, keys.shape[2]) else counted
+    lengths = None if not is_padded and _are_all(counted, keys.shape[2]) else counted
     before = local_window_size - 1 if has_window else None
-    scoring = Scoring(scale or None, max(softcap, 0.0), before, 0 if causal else None)
+    is_last = same(length, 1) and _are_all(start + 1, keys.shape[2])  # so nothing lies after it
+    scoring = Scoring(
+        scale or None, max(softcap, 0.0), before, 0 if causal and not is_last else None
+    )
     sinks = as_value(0.0) if sinks is None and smooth_softmax == 1 else sinks
 
     def part(name: str) -> Value:
