@@ -13,12 +13,14 @@ from anydnn.cli.classes import Classes, class_rows
 from anydnn.cli.files import write_outputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
 from anydnn.errors import InputError, ModelError
+from anydnn.images import labels_of
 from anydnn.onnx import Model
 from anydnn.text.configs import GENERAL, Configs
 from anydnn.text.decoder import is_decoder
 from anydnn.text.encoding import Encoder
 from anydnn.text.generator import Generator
 from anydnn.text.settings import Keywords
+from anydnn.text.tokenizer import FILE, Tokenizer
 
 USUAL_TOKENS = 128
 _NUMBERS_SHOWN = 4
@@ -36,12 +38,12 @@ def run_on_texts(
     as_json: bool,
 ) -> None:
     records: list[dict[str, Any]] = [{"text": text} for text in texts]
-    if is_decoder(model, Configs(model, [GENERAL])):
+    if FILE not in model.metadata and is_decoder(model, Configs(model, [GENERAL])):
         if output:
             raise InputError("a decoder gives text, which the shell's > saves; leave out --output")
         _continue(Generator(model), records, keywords, is_shown=not as_json)
     else:
-        encoder = Encoder(model)
+        encoder = Encoder(model, Tokenizer.of(model))
         runs = [encoder.run(text) for text in texts]
         if not all(np.isfinite(x).all() for _, outputs in runs for x in outputs.values()):
             raise ModelError("the model's outputs are not finite; `anydnn verify` finds where")
@@ -54,7 +56,9 @@ def run_on_texts(
         else:
             name = name or model.outputs[0].name
             arrays, classes = [outputs[name] for _, outputs in runs], Classes(model, labels)
-            if arrays[0].ndim == 1:
+            if arrays[0].ndim == 1 and model.metadata.get("problem_type") == "regression":
+                table = _numbers(records, labels_of(model)[0], arrays)
+            elif arrays[0].ndim == 1:
                 table = _classes(records, classes.rank(np.stack(arrays), top))
             else:
                 table = _token_classes(records, encoder, classes, [x for x, _ in runs], arrays)
@@ -106,6 +110,15 @@ def _embeddings(records: list[dict[str, Any]], vectors: Sequence[Any]) -> _Table
         start = " ".join(f"{x:+.4f}" for x in vector[:_NUMBERS_SHOWN])
         rows.append((record["text"], f"{vector @ vectors[0]:.3f}", f"{start} ..."))
     return ("text", "cosine with the first", f"embedding of {len(vectors[0])}"), rows
+
+
+def _numbers(records: list[dict[str, Any]], names: Sequence[str], rows: Sequence[Any]) -> _Table:
+    names = names if len(names) == len(rows[0]) else [f"number {n}" for n in range(len(rows[0]))]
+    for record, row in zip(records, rows, strict=True):
+        record["numbers"] = dict(zip(names, row.tolist(), strict=True))
+    return ("text", *names), [
+        (record["text"], *(f"{x:.6g}" for x in record["numbers"].values())) for record in records
+    ]
 
 
 def _classes(records: list[dict[str, Any]], ranked: Iterable[list[dict[str, Any]]]) -> _Table:

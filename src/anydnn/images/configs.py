@@ -10,16 +10,21 @@ from typing import Any
 
 from anydnn.errors import InputError
 from anydnn.onnx import Model
+from anydnn.onnx.reading.source import Origin
 
 
 def config_beside(model: Model, name: str) -> tuple[dict[str, Any], str]:
     """Its contents and its path, or nothing twice."""
-    if (path := model.origin.beside(name)) is None:
+    return config_at(model.origin, name)
+
+
+def config_at(origin: Origin, name: str) -> tuple[dict[str, Any], str]:
+    if (path := origin.beside(name)) is None:
         return {}, ""
     config = read_json(path)
     if not isinstance(config, dict):
         raise InputError(f"{path} must hold a JSON object")
-    return config, name if model.origin.address else str(path)
+    return config, name if origin.address else str(path)
 
 
 def read_json(path: Path) -> Any:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,50 +13,51 @@ from anydnn.onnx import Model
 from anydnn.tensor.dtype import Array
 from anydnn.text.configs import GENERAL, Configs
 from anydnn.text.decoder import MASK, POSITIONS, TOKENS
-from anydnn.text.tokenizer import Tokenizer
+from anydnn.text.tokenizer import FILE, Tokenizer
 
 _POOLED = "sentence_embedding", "text_embeds"
 
 
 class Encoder:
-    def __init__(self, model: Model) -> None:
-        self.model, self.tokenizer = model, Tokenizer.of(model)
+    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+        self.model, self.tokenizer = model, tokenizer
         ports = {port.name: port for port in model.inputs}
         if TOKENS not in ports or ports.keys() - {TOKENS, MASK, POSITIONS, "token_type_ids"}:
             raise UnsupportedError(f"the model takes {[*ports][:4]}, and a text gives only tokens")
         shape = ports[TOKENS].shape or (None, None)
-        self._batch, self._width = (n if isinstance(n, int) else 0 for n in (shape[0], shape[-1]))
+        self._batch, self.width = (n if isinstance(n, int) else 0 for n in (shape[0], shape[-1]))
+        self.has_mask = MASK in ports
+        self._padding = tokenizer.token_of(tokenizer.special.get("pad_token", "")) or 0
         limits = (
-            self._width,
-            Configs(model, [GENERAL]).context,
+            self.width,
+            None if FILE in model.metadata else Configs(model, [GENERAL]).context,
             self.tokenizer.config.get("model_max_length"),
         )
-        self._most = min((n for n in limits if n and isinstance(n, int)), default=None)
+        self.most = min((n for n in limits if n and isinstance(n, int)), default=None)
 
     def run(self, text: str) -> tuple[list[int], dict[str, Array]]:
         """Its tokens, and the outputs for it alone, each without the batch's axis."""
         if not (tokens := self.tokenizer.encode(text)):
             raise InputError("the text is empty")
-        if self._most and len(tokens) > self._most:
+        if self.most and len(tokens) > self.most:
             raise InputError(
-                f"the text has {len(tokens):,} tokens, but the model takes at most {self._most:,}"
+                f"the text has {len(tokens):,} tokens, but the model takes at most {self.most:,}"
             )
-        places = np.arange(self._width or len(tokens))
-        if len(places) > len(tokens) and all(port.name != MASK for port in self.model.inputs):
-            raise InputError(f"the model takes exactly {len(places)} tokens, not {len(tokens)}")
-        padding = self.tokenizer.token_of(self.tokenizer.special.get("pad_token", "")) or 0
-        filled = tokens + [padding] * (len(places) - len(tokens))
-        rows: dict[str, Any] = {TOKENS: filled, MASK: places < len(tokens), POSITIONS: places}
-        feed = {
-            port.name: np.tile(rows.get(port.name, 0 * places), (self._batch or 1, 1)).astype(
-                port.dtype
-            )
-            for port in self.model.inputs
-        }
-        outputs = self.model.run(feed).items()
+        if self.width > len(tokens) and not self.has_mask:
+            raise InputError(f"the model takes exactly {self.width} tokens, not {len(tokens)}")
+        outputs = self.model.run(self.feed([tokens] * (self._batch or 1))).items()
         return tokens, {
             name: x[0, : len(tokens)] if x.ndim == 3 else x[0] for name, x in outputs if x.ndim
         }
+
+    def feed(self, texts: Sequence[Sequence[int] | Array]) -> dict[str, Array]:
+        """From the tokens of each, which are padded on the right."""
+        lengths = np.array([len(tokens) for tokens in texts], np.int64)
+        places = np.tile(np.arange(self.width or lengths.max(initial=1)), (len(texts), 1))
+        mask, filled = places < lengths[:, None], np.full_like(places, self._padding)
+        filled[mask] = np.concatenate(texts) if texts else ()
+        known = {TOKENS: filled, MASK: mask, POSITIONS: places}
+        return {x.name: known.get(x.name, 0 * places).astype(x.dtype) for x in self.model.inputs}
 
     def embedding(self, outputs: dict[str, Array]) -> Array:
         """A unit vector, pooled as sentence-transformers' config says, or else by the mean."""

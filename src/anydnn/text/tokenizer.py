@@ -9,30 +9,43 @@ from pathlib import Path
 from typing import Any
 
 from anydnn.errors import InputError
-from anydnn.images.configs import config_beside
+from anydnn.images.configs import config_at, interpreting
 from anydnn.onnx import Model
+from anydnn.onnx.reading import hub
+from anydnn.onnx.reading.source import Origin
+
+FILE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+"""They are also the keys under which a model's metadata may carry those files."""
+
+
+class AbsentTokenizerError(InputError):
+    """None lies beside the model."""
 
 
 class Tokenizer:
-    """It never pads and never truncates, whatever its file says."""
+    """It never pads, whatever its file says, and cuts texts only if it is given `most` tokens."""
 
-    def __init__(self, path: Path, config: dict[str, Any]) -> None:
+    def __init__(
+        self, text: str, config: dict[str, Any], where: str, most: int | None = None
+    ) -> None:
         self.config = config
         """From tokenizer_config.json."""
         named = {k: x.get("content") if isinstance(x, dict) else x for k, x in config.items()}
         self.special = {k: x for k, x in named.items() if k.endswith("_token") and type(x) is str}
         """The texts of `bos_token`, `eos_token` and the like."""
-        library, text = import_module("tokenizers"), read_text(path)
+        self.most, self._text, self._where = most, text, where
+        library = import_module("tokenizers")
         try:
             loaded = library.Tokenizer.from_str(text)
             if hasattr(loaded, "compile"):
-                loaded.padding = loaded.truncation = None
+                if not most:
+                    loaded.padding = loaded.truncation = None
                 loaded = loaded.compile()
-            else:  # Before 1.0, which transformers still requires.
+            elif not most:  # Before 1.0, which transformers still requires.
                 loaded.no_padding()
                 loaded.no_truncation()
         except Exception as error:  # It raises that very class.
-            raise InputError(f"{path} is not a tokenizer: {error}") from None
+            raise InputError(f"{where} is not a tokenizer: {error}") from None
         self._loaded = loaded
 
     def __repr__(self) -> str:
@@ -40,13 +53,44 @@ class Tokenizer:
 
     @staticmethod
     def of(model: Model) -> Tokenizer:
-        if (path := model.origin.beside("tokenizer.json")) is None:
-            where = model.origin.address or model.origin.path or "a model that came from no file"
-            raise InputError(f"text needs a tokenizer.json, and there is none beside {where}")
-        config = config_beside(model, "tokenizer_config.json")[0]
+        """The one that the file carries, which cuts texts as in training, or the one beside it."""
+        if FILE not in model.metadata:
+            return Tokenizer._beside(model.origin)
+        with interpreting(where := "the tokenizer in the model's metadata"):
+            text, config = model.metadata[FILE], json.loads(model.metadata[_CONFIG])
+            return Tokenizer(text, config, where, int(json.loads(text)["truncation"]["max_length"]))
+
+    @staticmethod
+    def named(source: str) -> Tokenizer:
+        """By its file or its folder, here or on the hub."""
+        file = source if source.lower().endswith(".json") else f"{source.rstrip('/')}/{FILE}"
+        if source.startswith(hub.SCHEME):
+            address = hub.Address.parse(file)
+            return Tokenizer._beside(Origin(address=address), address.download())
+        return Tokenizer._beside(Origin(Path(file)), Path(file))
+
+    @staticmethod
+    def _beside(origin: Origin, path: Path | None = None) -> Tokenizer:
+        if (path := path or origin.beside(FILE)) is None:
+            where = origin.address or origin.path or "a model that came from no file"
+            raise AbsentTokenizerError(f"text needs a {FILE}, and there is none beside {where}")
+        config = config_at(origin, _CONFIG)[0]
         if not any(key.endswith("_token") for key in config):
-            config = config_beside(model, "special_tokens_map.json")[0] | config
-        return Tokenizer(path, config)
+            config = config_at(origin, "special_tokens_map.json")[0] | config
+        return Tokenizer(read_text(path), config, str(path))
+
+    def cutting(self, most: int) -> Tokenizer:
+        """One that drops the end of a longer text, but keeps the special tokens around it."""
+        if most <= (special := len(self.encode(""))):
+            raise InputError(f"{most} tokens leave no room beside the {special} special ones")
+        cut = {"direction": "Right", "max_length": most, "strategy": "LongestFirst", "stride": 0}
+        contents = json.loads(self._text) | {"truncation": cut, "padding": None}
+        text = json.dumps(contents, ensure_ascii=False, separators=(",", ":"))
+        return Tokenizer(text, self.config, self._where, most)
+
+    def as_metadata(self, limit: int | None) -> dict[str, str]:
+        """For a model that takes at most `limit` tokens."""
+        return {FILE: self._text, _CONFIG: json.dumps(self.special | {"model_max_length": limit})}
 
     @property
     def size(self) -> int:

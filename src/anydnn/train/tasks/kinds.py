@@ -6,10 +6,12 @@ from anydnn.errors import InputError
 from anydnn.train.tasks.arrays import ArrayTask
 from anydnn.train.tasks.images import ImageTask
 from anydnn.train.tasks.task import Request, Task
+from anydnn.train.tasks.texts import TextTask
 
 KINDS: list[type[Task]] = [
     ArrayTask,
     ImageTask,
+    TextTask,
 ]
 """The first that takes the model and the data is chosen."""
 
