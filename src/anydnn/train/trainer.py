@@ -31,9 +31,10 @@ from anydnn.train.fitting import Batch, Batches
 from anydnn.train.forward import Choices, Forward, Lora
 from anydnn.train.graphs import Graphs, keyed
 from anydnn.train.loss import Loss
-from anydnn.train.objective import LossFunction, Objective, as_inputs
+from anydnn.train.objective import NEXT_TOKEN, LossFunction, Objective, as_inputs
 from anydnn.train.optimizers import Adam, Optimizer, check_range
 from anydnn.train.preparing import quantised
+from anydnn.train.preparing.language import LanguageForward
 from anydnn.train.preparing.loaded import LoadedForward, restore_parameters
 from anydnn.train.ranks import Ranks
 from anydnn.train.state import State
@@ -96,7 +97,7 @@ class Trainer:
         chosen = {"device": model.device, "precision": precision or model.options.precision}
         options, objective = Options.parse(**vars(model.options) | chosen), Objective(loss)
         patterns = [trainable] if isinstance(trainable, str) else trainable
-        adapts_head = loss != "next_token" or trainable is not None
+        adapts_head = loss != NEXT_TOKEN or trainable is not None
         adapters = _lora_of(lora, lora_alpha, lora_dropout, adapts_head)
         choices = Choices(patterns, batch_norm, adapters, seed, objective.activation)
         declaration = None if shapes is None else Declaration(model.inputs, shapes)
@@ -108,12 +109,15 @@ class Trainer:
         self._chooses_by_rules = isinstance(model, Model) and trainable is None
         self.ranks = ranks or Ranks.world()
         self._store, self._state = model.store, State(model.store)
+        loaded = LanguageForward if loss == NEXT_TOKEN else LoadedForward
         self._forward: Forward = (
-            LoadedForward(model, choices, self._state)
+            loaded(model, choices, self._state)
             if isinstance(model, Model)
             else BuiltForward(model, choices)
         )
-        types = {self._store.layout(name).dtype for name in self._forward.weights}
+        # Float32 adapters get their gradients through a decoder's own type.
+        met = self._store.names if loss == NEXT_TOKEN else self._forward.weights
+        types = {self._store.layout(name).dtype for name in met}
         self._floats = dtypes.float64 if dtypes.float64 in types else dtypes.float32
         self._graphs = Graphs(
             self._forward,
@@ -211,7 +215,7 @@ class Trainer:
         self._store.in_turn(self._stepper.flush)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, float]:
-        """The mean `loss`, and for cross-entropy the `accuracy`, with the model as it infers."""
+        """The mean `loss`, and the `accuracy` or the `perplexity`, with the model as it infers."""
         loss = terms = correct = 0.0
         for inputs, targets in fitting.pairs(batches):
             for part in self._parts(inputs, targets):
@@ -222,6 +226,9 @@ class Trainer:
         loss, terms, correct = self.ranks.sum([loss, terms, correct])
         if not terms:
             raise InputError("there is nothing to evaluate: no batch has a sample that counts")
+        if self._graphs.objective.loss == NEXT_TOKEN:
+            with np.errstate(over="ignore"):
+                return {"loss": loss / terms, "perplexity": float(np.exp(loss / terms))}
         is_labelled = self._graphs.objective.loss == "cross_entropy"
         return {"loss": loss / terms} | ({"accuracy": correct / terms} if is_labelled else {})
 
@@ -314,6 +321,9 @@ class Trainer:
     def _parts(self, inputs: Any, targets: Any) -> Iterator[dict[str, Tensor]]:
         """The batch as checked feeds: itself, each sample alone, or none if it is empty."""
         self._check_model()
+        if isinstance(self._forward, LanguageForward):
+            yield from self._forward.feeds(inputs, targets)
+            return
         ports = self._forward.inputs
         if not isinstance(inputs, Mapping) and len(ports) == 1:
             inputs = {ports[0].name: inputs}

@@ -27,6 +27,8 @@ def written_into(past: Value | None, new: Value, starts: Value, capacity: Size) 
     held, added = past.shape[2], new.shape[2]
     if capacity == held + added:
         capacity = held + added
+        if same(held, 0) and (start := folding.uniform(starts)) is not None and same(start, 0):
+            return new
         if not isinstance(held, int) and _all_start_at(starts, held):
             return ops.concatenate([past, new], 2)
     room = ops.pad(past, [0, 0, (0, capacity - held), 0])

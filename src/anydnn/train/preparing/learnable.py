@@ -32,6 +32,10 @@ _LEARNED_INPUTS = {
     "LSTM": (1, 2, 3, 7),
     "DeformConv": (1, 3),
     "MultiHeadAttention": (3,),
+    "GroupQueryAttention": (11, 14, 15),
+    "MoE": range(2, 8),
+    **dict.fromkeys(("CausalConvWithState", "LinearAttentionGate"), (1, 2)),
+    "GatedRMSNorm": (1,),
     "SkipLayerNormalization": (2, 3, 4),
     "SkipSimplifiedLayerNormalization": (2, 3),
     "EmbedLayerNormalization": (2, 3, 4, 5, 6),
@@ -44,6 +48,7 @@ _QUANTISED_INPUTS = {
     **dict.fromkeys(("QLinearMatMul", "QLinearAdd", "QLinearMul"), (0, 3)),
     "QLinearConv": (3, 8),
     "QGemm": (3, 6),
+    "QMoE": (2, 5, 8),
     "DynamicQuantizeLSTM": (1, 2),
 }
 _QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")

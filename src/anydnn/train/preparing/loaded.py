@@ -76,8 +76,11 @@ class LoadedForward(Forward):
                 rank = len(self._store.layout(step.inputs[1]).shape)
                 self._store.arrange(step.inputs[1], Format.channels_last(rank))
 
+    def _source(self, model: Model) -> Body:
+        return model.body
+
     def _choose_weights(self, model: Model, choices: Choices, state: State) -> Body:
-        attached = quantised.attached_to(body := model.body)
+        attached = quantised.attached_to(body := self._source(model))
         if choices.lora or attached:
             body = with_gradients_through_rounding(body)
         findings, fresh = find_weights(model, body), model.edition.fresh_weights
