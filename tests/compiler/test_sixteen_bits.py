@@ -269,3 +269,31 @@ def test_verify_sees_a_statistic_that_overflows(device, monkeypatch):
     assert anydnn.report.verify(model, feed, device=device).agrees
     monkeypatch.setattr(delicacy.Delicacy, "values", set())
     assert not anydnn.report.verify(model, feed, device=device).agrees
+
+
+# Each gives a function of `large`, which is 1,024 x, and its slope in x.
+THROUGH_SQUARES = {
+    "a norm over one term": (
+        lambda large: large / ops.sqrt(ops.mean(large * large, 1, True) + 2**18),
+        lambda x: 0.25 / (x * x + 0.25) ** 1.5,
+    ),
+    "a reciprocal root": (
+        lambda large: large * ops.rsqrt(ops.sum(large**2, 1, True) + 2**18),
+        lambda x: 0.25 / (x * x + 0.25) ** 1.5,
+    ),
+    "a logarithm": (lambda large: ops.log(large * large), lambda x: 2 / x),
+    "softplus": (
+        lambda large: ops.log(1 + ops.exp(large / 128)),
+        lambda x: 8 / (1 + np.exp(-8 * x)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", THROUGH_SQUARES)
+def test_the_gradient_of_what_is_too_large_does_not_underflow(options, name):
+    function, slope = THROUGH_SQUARES[name]
+    x, t = np.float16([[0.25], [-0.5], [0.75], [1.5], [-0.125], [2.5], [3]]), anydnn.Topology()
+    given = t.input("x", x.shape, "float16")
+    t.output("slope", *anydnn.grad(ops.sum(function(given * 1024)), [given]))
+    got = anydnn.Network(t, **options).run({"x": x})["slope"]
+    np.testing.assert_allclose(got, slope(x.astype(np.float64)), 2e-3, 1e-6)

@@ -133,7 +133,8 @@ class Delicacy:
     @cached_property
     def values(self) -> set[Value]:
         """Those that keep float32's range and precision, even through a cast to 16 bits."""
-        found = self._positions | self._steering | self._statistics | self._outsized
+        found = self._positions | self._steering | self._statistics
+        found |= self._outsized | self._undersized
         return {x for x in found if x in self.computed_on or not isinstance(x.op, Cast)}
 
     @cached_property
@@ -339,16 +340,41 @@ class Delicacy:
         return self._leading_to(lambda node: isinstance(node.op, Reduce | Scan))
 
     @cached_property
-    def _outsized(self) -> set[Value]:
-        """But what a product reads has to fit 16 bits in any case, and so does what leads to it."""
-        tamed = self._leading_to(lambda node: _is_function(node, *_TAMING))
-        read = self._behind(
+    def _read_by_products(self) -> set[Value]:
+        """It has to fit 16 bits in any case."""
+        return self._behind(
             (x for node in self.nodes for x in factors(node)),
             lambda x: isinstance(x.op, View | Concat | Replace | Cast | Select),
         )
-        return ((self._summed | tamed) - read) | self._leading_to(
-            self.outsized_products.__contains__
-        )
+
+    @cached_property
+    def _outsized(self) -> set[Value]:
+        tamed = self._leading_to(lambda node: _is_function(node, *_TAMING))
+        found = (self._summed | tamed) - self._read_by_products
+        return found | self._leading_to(self.outsized_products.__contains__)
+
+    @cached_property
+    def _undersized(self) -> set[Value]:
+        """What an outsized value or its root has divided, until that value's slope multiplies it.
+
+        Such is its gradient. Where a sum lies between the two, that is a statistic already.
+        """
+        outsized, roots, shrunk = self._outsized, set[Value](), set[Value]()
+        for x in filter(lambda x: _is_pointwise(x.node), self._values):
+            if _is_function(x.node, *_ROOTS) and x.operands[0] in outsized:
+                (shrunk if _is_function(x.node, "rsqrt") else roots).add(x)
+            elif isinstance(x.op, View | Cast) and x.operands[0] in roots:
+                roots.add(x)
+            elif shrunk.intersection(self._sources(x)) or (
+                _is_function(x.node, *_DIVIDING)
+                and (x.operands[1] in roots or x.operands[1] in outsized)
+            ):
+                shrunk.add(x)
+        slopes = outsized | {_base(x).operands[0] for x in outsized if _is_square(x)}
+        pairs = (node.operands for node in self.nodes if _is_function(node, "multiply"))
+        ends = (x for pair in pairs if slopes.intersection(pair) for x in pair)
+        found = self._behind(ends, shrunk.__contains__) & shrunk
+        return found - self._read_by_products
 
     @cached_property
     def _statistics(self) -> set[Value]:
