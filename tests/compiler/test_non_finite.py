@@ -6,6 +6,7 @@ import pytest
 import anydnn
 from anydnn import ops
 from tests.support import assert_alike, convolve, noise
+from tests.support.onnx_helpers import by_onnxruntime, parse
 
 SPECIALS = [np.nan, np.inf, -np.inf]
 
@@ -72,4 +73,50 @@ def test_a_factor_that_is_given_an_infinity_is_not_folded_into_weights(device, w
         if when != "at the start" or contents is not spoilt:
             network.write("factor", contents)
         assert_alike(network.run({"x": x})["y"], x @ weights * contents, 1e-5)
-    assert network.stats.compilations <= (1 if when == "at the start" else 2)
+    assert network.stats.compilations == 2
+
+
+OUTSIZED = {
+    "a scale": ("y = Mul(p, k)", 3e38),
+    "an exponential": ("e = Exp(k)  y = Mul(p, e)", 100),
+    "several scales": (
+        "q = Mul(p, k)  r = Mul(q, k)  s = Mul(r, k)  t = Mul(s, k)  y = Mul(t, k)",
+        5e7,
+    ),
+    "a scale before a size": (
+        "q = Mul(p, k)  b = IsNaN(q)  n = NonZero(b)  s = Size(n)  f = Cast<to = 1>(s)"
+        " y = Add(q, f)",
+        3e38,
+    ),
+}
+
+
+@pytest.mark.parametrize("how", ["loaded", "written", "trained"])
+@pytest.mark.parametrize("name", OUTSIZED)
+def test_a_finite_weight_whose_factor_overflows_the_terms(device, name, how):
+    """The sums of the first row are 1/4, and those of the second 8. Their terms are larger."""
+    scaling, large = OUTSIZED[name]
+    x, weights = np.float32([[4.25, -4], [12, -4]]), np.ones((2, 3), np.float32)
+    spoilt = np.float32([1, large, 1])
+
+    def proto(k):
+        text = f"g (float[2, 2] x) => (float[2, 3] y) {{ p = MatMul(x, w)  {scaling} }}"
+        return parse(text, w=weights, k=k)
+
+    model = anydnn.load(proto(spoilt if how == "loaded" else np.ones(3, np.float32)), device=device)
+    model(x)
+    if how == "written":
+        model.write("k", spoilt)
+    elif how == "trained":
+        trainer = anydnn.Trainer(model, "mse", _Jump(large), trainable=["k"])
+        trainer.step(x, model(x) + np.float32([0, 1, 0]))
+    (wanted,) = by_onnxruntime(proto(spoilt), {"x": x})
+    assert wanted[1, 1] == np.inf
+    assert_alike(model(x), wanted, 1e-5)
+
+
+class _Jump(anydnn.SGD):
+    """Sets each weight that is clearly too small to the rate."""
+
+    def rule(self, lr, step):
+        return lambda weight, grad, moments: [ops.where(grad < -0.1, lr, weight)]

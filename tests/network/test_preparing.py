@@ -69,8 +69,9 @@ def test_no_weight_passes_through_the_host(case, device, tmp_path):
         float(trainer.step(x, labels))
         with transfers(device) as sizes:
             y = model(on_device)
-        # A source that no step changes goes up once.
-        assert sizes == [] or (step == 0 and choices)
+        # A source that no step changes goes up once. Batch norm's factors come down to be checked.
+        factors = [model.read("scale").nbytes] if source is convnet else []
+        assert sizes == factors or (step == 0 and choices)
         results.append(y.numpy())
         assert error(results[-1], results[-2]) > 1e-3
 
@@ -110,7 +111,7 @@ def test_the_device_gives_the_hosts_bits(options, each_device, monkeypatch):
     store.changed(weights)
     with transfers(each_device) as sizes:
         model(anydnn.to_device(x, each_device))
-    assert sizes == [x.nbytes]
+    assert sizes == [x.nbytes, weights["scale"].nbytes]
     found = prepared_bytes(model)
     assert [key[1].shape for key in wanted if found[key] != wanted[key]] == []
 

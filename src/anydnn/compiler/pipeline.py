@@ -33,7 +33,7 @@ from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.tied_tables import share_tied_tables
-from anydnn.compiler.passes.weights import extract_weights
+from anydnn.compiler.passes.weights import extract_weights, weight_of
 from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
@@ -137,6 +137,10 @@ def compile_graph(
     weights = {buffer: weight for buffer, weight in buffers.weights.items() if buffer in used}
     folded = (label for weight, _ in weights.values() for label in weight.labels)
     implementations = dict.fromkeys(folded, Implementation("folded into weights"))
+    factors = None
+    if graph.factors is not None:
+        weight = weight_of(graph.factors)
+        weights[factors := buffers.allocate(weight.layout).buffer] = weight, weight.layout
     program = Program(
         stages=tuple(Stage(*stage) for stage in zip(guards, arenas, stages, strict=True)),
         inputs=buffers.inputs,
@@ -150,7 +154,7 @@ def compile_graph(
         planned_for=dict(graph.scope.values),
         nbytes=buffers.nbytes,
         contents=emitter.contents,
-        infinite=tuple(sorted(settings.infinite)),
+        factors=factors,
         growths=growths,
     )
     constants = {name: x for weight, _ in weights.values() for name, x in weight.constants.items()}

@@ -38,8 +38,8 @@ class Settings:
     """Whether small kernels may share a launch, in which they cannot be timed apart."""
     wide_products: frozenset[str] = frozenset()
     """The ids of the products that the compiler has found to need float32."""
-    infinite: frozenset[str] = frozenset()
-    """The variables that may hold an infinity."""
+    has_outsized_factor: bool = False
+    """Whether a factor that is not known while planning has ever been too large to fold."""
 
     @property
     def forced_templates(self) -> set[str]:

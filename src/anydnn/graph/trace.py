@@ -38,6 +38,8 @@ class Graph:
     scope: Scope = field(default_factory=Scope)
     variables: Mapping[str, Layout] = field(default_factory=dict)
     """How each updated variable is stored."""
+    factors: Value | None = None
+    """Those that the compiler has folded into weights without knowing them, in one vector."""
 
     @property
     def roots(self) -> list[Value]:

@@ -113,7 +113,7 @@ class Building:
         target = replace(settings.target, max_group_size=most_threads)
         written = DiskCache("sources", f"{target}|{generator_version()}")
         settings = replace(settings, target=target, tuned=tuner.lookup, cache=written)
-        settings = replace(settings, infinite=self._store.infinite)
+        settings = replace(settings, has_outsized_factor=self._store.has_outsized_factor)
         compiled = compile_graph(graph, settings, results, dump.graph if dump else None)
         tuner.tune(compiled.tasks, options.tuning_seconds)
         if tuner.measured:

@@ -16,7 +16,7 @@ from anydnn.expr.size import compile_guards
 from anydnn.network.arenas import Arenas
 from anydnn.network.flow import Bound, follow, queue, record
 from anydnn.network.growing import Growing
-from anydnn.network.preparing import prepared, refresh
+from anydnn.network.preparing import check_factors, prepared, refresh
 from anydnn.network.resizing import Resizer
 from anydnn.network.run import Receipt as Receipt, Run, UnservedError
 from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
@@ -233,11 +233,11 @@ class Executable:
 
     def failed_guard(self, values: Mapping[str, int]) -> str | None:
         """One by which the inputs' sizes alone rule this program out."""
-        return self._other_infinities() or self._stages[0].failed_guard(values)
+        return self.outsized_factor() or self._stages[0].failed_guard(values)
 
-    def _other_infinities(self) -> str | None:
-        names = self.store.infinite.symmetric_difference(self.program.infinite)
-        return f"whether the weight {min(names)!r} holds an infinity has changed" if names else None
+    def outsized_factor(self) -> str | None:
+        is_outdated = self.program.factors and self.store.has_outsized_factor
+        return "a factor has been too large to fold into weights" if is_outdated else None
 
     def run(self, run: Run) -> str | None:
         """Queues the program. Or else it says why it cannot serve, and no variable has changed."""
@@ -253,9 +253,11 @@ class Executable:
 
     def _bind_and_queue(self, run: Run) -> None:
         if self._weights_version != self.store.version:
-            if reason := self._other_infinities():
-                raise UnservedError(reason)
             refresh(self._weights.values(), self.store, self.device)
+            if self.program.factors:
+                check_factors(self._weights[self.program.factors], self.store, self.device)
+            if reason := self.outsized_factor():
+                raise UnservedError(reason)
             self._weights_version = self.store.version
         for buffer, copy in self._copies.items():
             self.device.copy(self.fixed[buffer], copy, copy.nbytes)

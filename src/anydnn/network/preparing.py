@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from anydnn.errors import DeviceError, OutOfMemoryError, UnsupportedError
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
@@ -16,6 +18,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.recipes import value_of
 from anydnn.network.store import WeightStore
 from anydnn.program import Program, Recipe, arena_offsets
+from anydnn.program.recipe import is_outsized
 from anydnn.runtime import Background, Device, Memory
 from anydnn.runtime.launch import bind
 from anydnn.tensor.dtype import Array, saturate
@@ -38,6 +41,8 @@ class Prepared:
     memory: Memory
     constants: Mapping[str, Array]
     versions: tuple[int, ...] | None = None
+    checked: tuple[int, ...] | None = None
+    """The versions for which `check_factors` last read it."""
     refill: Refill | None = None
     needs_the_host: bool = False
     """Whether the device has been found unable to prepare it."""
@@ -102,6 +107,14 @@ def refresh(copies: Iterable[Prepared], store: WeightStore, device: Device) -> N
         _on_the_host(rest, store, device)
     for copy in stale:
         copy.versions = store.versions(copy.recipe.variables)
+
+
+def check_factors(copy: Prepared, store: WeightStore, device: Device) -> None:
+    """Tells the store of one that is outsized. After they have changed, this costs one wait."""
+    if copy.checked != copy.versions:
+        device.read(copy.memory, factors := np.empty(int(copy.layout.nbytes) // 4, np.float32))
+        store.has_outsized_factor |= is_outsized(factors)
+        copy.checked = copy.versions
 
 
 def _on_the_host(copies: Sequence[Prepared], store: WeightStore, device: Device) -> None:

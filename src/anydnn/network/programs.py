@@ -386,7 +386,10 @@ class Programs:
 
     def _run_once(self, family: Family, tensors: Tensors, graph: Graph) -> Run | str:
         run = Run(dict(graph.scope.values), uploaded(family.inputs, tensors, self._device))
-        return self._building.executable(graph, {}).run(run) or run
+        executable = self._building.executable(graph, {})
+        if (reason := executable.run(run)) and reason == executable.outsized_factor():
+            return self._run_once(family, tensors, graph)
+        return reason or run
 
 
 def _shapes(tensors: Tensors) -> dict[str, list[int]]:

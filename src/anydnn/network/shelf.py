@@ -80,9 +80,8 @@ class Shelf:
         if options.tune or options.dump_dir is not None:
             return None
         try:
-            key = digest_of(
-                [build.key(), [x.shape for x in inputs], _circumstances(device, options)]
-            )
+            graph = build.key(), [x.shape for x in inputs], store.has_outsized_factor
+            key = digest_of([*graph, _circumstances(device, options)])
         except NoKeyError as error:
             _log.debug("the program is not cached: %s", error)
             return None

@@ -23,7 +23,7 @@ from anydnn.program import Recipe
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.locks import holding
-from anydnn.tensor.dtype import Array, is_float
+from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Layout
 
 T = TypeVar("T")
@@ -61,8 +61,8 @@ class WeightStore:
         """Grows with every change to any weight."""
         self.constants: dict[str, Array] = {}
         """Large tensors that recipes name, and that never change."""
-        self.infinite: frozenset[str] = frozenset()
-        """The vectors that have ever been given an infinity: no factors to fold into weights."""
+        self.has_outsized_factor = False
+        """Whether a program has ever found a factor too large to be folded into weights."""
         self.serials = itertools.count(1)
         """For owners' names. None is used twice: copies of a removed variable may live on."""
         self.lock = threading.RLock()
@@ -128,14 +128,8 @@ class WeightStore:
 
     def add(self, name: str, array: Array, layout: Layout | None = None, owner: str = "") -> None:
         """The store keeps the array itself, and never writes to it. Owners share no arena."""
-        self._note_infinity(name, array)
         self._on_host[name] = array
         self._entries[name] = _Entry(layout or Layout.plain(array.dtype, array.shape), owner)
-
-    def _note_infinity(self, name: str, array: Array) -> None:
-        is_vector = is_float(array.dtype) and array.size == max(array.shape, default=1)
-        if is_vector and np.isinf(array).any():
-            self.infinite |= {name}
 
     def arrange(self, name: str, format: Format) -> None:
         """Stores a variable in another format, unless a program already holds it on the device."""
@@ -202,7 +196,6 @@ class WeightStore:
 
     def _put(self, name: str, contents: Array) -> None:
         entry = self._entries[name]
-        self._note_infinity(name, contents)
         if entry.resident is not None:
             entry.resident.device.write(entry.resident.memory, entry.layout.pack(contents))
         self.changed([name])

@@ -42,8 +42,8 @@ class Program:
     nbytes: Mapping[Buffer, Index]
     contents: Mapping[Buffer, str]
     """The id of the node whose result each buffer holds."""
-    infinite: tuple[str, ...] = ()
-    """The variables in which it expects infinities. Others may have been folded as if finite."""
+    factors: Buffer | None = None
+    """A weight that no kernel reads: the factors folded into others. None may be outsized."""
     growths: tuple[Growth, ...] = ()
 
     @property

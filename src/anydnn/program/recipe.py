@@ -7,8 +7,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from anydnn.tensor.dtype import Array
+
 VARIABLE, CONSTANT, LITERAL = "variable", "constant", "literal"
 """The kinds of source. The first two have a name; a literal has a type, a shape and its bytes."""
+
+_LARGEST_FACTOR = 2.0**32
+"""Folded into weights, it overflows no term that was below 2^96."""
+
+
+def is_outsized(factors: Array) -> bool:
+    """A NaN is not: it has the same effect before a sum as after it."""
+    return bool((abs(factors) > _LARGEST_FACTOR).any())
 
 
 @dataclass(frozen=True)

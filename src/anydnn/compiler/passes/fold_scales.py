@@ -1,24 +1,26 @@
-"""Folds batch normalisation, and any per-feature scale and shift, into the weights before it."""
+"""Folds batch normalisation, and any per-feature scale and shift, into the weights before it.
+
+Terms times an outsized factor would overflow one by one and sum to NaN, where the sum times that
+factor is a number or an infinity. So the graph lists the factors, and its program checks them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
-from anydnn.graph.compute import Map, Matmul
-from anydnn.graph.evaluate import evaluate
-from anydnn.graph.leaves import Stored
-from anydnn.graph.movement import Reshape
+from anydnn.graph.compute import Map, Matmul, cast, elementwise
+from anydnn.graph.leaves import Constant
+from anydnn.graph.movement import Concat, Reshape, reshape
 from anydnn.graph.node import Node, Value, in_order, labelled
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.convolution import correlate
-from anydnn.tensor.dtype import Array, computed_as, float32, float64, is_float
+from anydnn.program.recipe import is_outsized
+from anydnn.tensor.dtype import Array, float32, float64
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class _Affine:
     axis: int
     """The features' axis in the result."""
     bias: Value | None = None
+    factor: Value | None = None
+    """The product of all that have been folded in."""
 
     def scaled(self, factor: Value) -> _Affine:
         x, weights = self.product.operands
@@ -38,7 +42,11 @@ class _Affine:
             weights = weights * factor.reshape(-1, *[1] * (weights.ndim - 1))
         with labelled(self.product.label):
             product = rebuilt(self.product, [x, weights])[0].node
-        return _Affine(product, self.axis, None if self.bias is None else self.bias * factor)
+        bias = None if self.bias is None else self.bias * factor
+        total = factor
+        if self.factor is not None:
+            total = elementwise("multiply", _flat(self.factor), _flat(factor))
+        return _Affine(product, self.axis, bias, total)
 
     def shifted(self, shift: Value) -> _Affine:
         return replace(self, bias=shift if self.bias is None else self.bias + shift)
@@ -48,30 +56,29 @@ class _Affine:
         return product if self.bias is None else product + self.bias
 
 
+def _flat(x: Value) -> Value:
+    return reshape(x, [x.size])
+
+
 def _is_per_feature(operand: Value, y: Value, axis: int) -> bool:
     others = (size for a, size in enumerate(operand.shape, y.ndim - operand.ndim) if a != axis)
     return operand.ndim <= y.ndim and all(same(size, 1) for size in others)
 
 
-def _may_be_infinite(factor: Value, settings: Settings) -> bool:
-    """Weights times an infinity would sum to NaN. Variables may change, and are tried at zero,
-    which is where a variance with no epsilon fails. Only vectors are watched for infinities."""
-    if any(isinstance(node.op, Call) for node in in_order([factor])):
-        return False
-
-    def trial(leaf: Stored) -> Array:
-        shape = [int(n) for n in leaf.layout.shape]
-        is_matrix = is_float(leaf.layout.dtype) and sum(n > 1 for n in shape) > 1
-        is_infinite = is_matrix or leaf.name in settings.infinite
-        number = np.array(np.inf if is_infinite else 0, computed_as(leaf.layout.dtype))
-        return np.broadcast_to(number, shape)
-
-    return not np.isfinite(evaluate([factor], trial)[0]).all()
+def _numbers_of(factor: Value) -> Array | None:
+    """Unless they can change, or are no part of the program's key."""
+    return factor.op.array if isinstance(factor.op, Constant) and not factor.op.name else None
 
 
 def fold_scales(graph: Graph, settings: Settings) -> Graph:
     known, users = known_before_the_run(graph), users_of(graph)
     affine: dict[Value, _Affine] = {}
+
+    def is_foldable(factor: Value) -> bool:
+        if (numbers := _numbers_of(factor)) is not None:
+            return not is_outsized(numbers)
+        is_whole = any(isinstance(node.op, Call) for node in in_order([factor]))
+        return not (is_whole or settings.has_outsized_factor)
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         op, value = node.op, node.results[0]
@@ -98,11 +105,14 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
             elif isinstance(op, Map) and len(operands) == 2 and same_shape(y.shape, value.shape):
                 other = operands[1 - position]
                 if node.operands[1 - position] in known and _is_per_feature(other, y, form.axis):
-                    if op.function == "multiply" and not _may_be_infinite(other, settings):
+                    if op.function == "multiply" and is_foldable(other):
                         affine[value] = form.scaled(other)
                     elif op.function == "add" or (op.function == "subtract" and position == 0):
                         affine[value] = form.shifted(other if op.function == "add" else -other)
                     return affine[value].value(value) if value in affine else None
         return None
 
-    return rewrite(graph, rule)
+    graph = rewrite(graph, rule)
+    factors = dict.fromkeys(form.factor for form in affine.values() if form.factor is not None)
+    watched = [cast(_flat(x), float32) for x in factors if _numbers_of(x) is None]
+    return replace(graph, factors=Concat(0)(*watched)) if watched else graph

@@ -23,7 +23,7 @@ def key_of(body: Body, store: WeightStore, *others: object) -> str:
 
     def tensor(name: str, array: Array) -> object:
         if name in variables:
-            return "variable", store.layout(name), name in store.infinite
+            return "variable", store.layout(name)
         return ("named", array.dtype, array.shape) if name in store.constants else array
 
     def step(x: Step) -> Step:
