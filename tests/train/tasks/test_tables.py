@@ -46,6 +46,7 @@ SAVED = {
     "mark": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
     "all quoted": sheet([HEAD, *ROWS], ";", quoting=csv.QUOTE_ALL),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
     "decomposed": unicodedata.normalize("NFD", CLEAN),
     "empty rows": sheet([(), ("", ""), HEAD, *ROWS[:2], (" ",), ("", ""), *ROWS[2:], ("", "")]),
     "empty columns": sheet([("", text, "", label, "") for text, label in [HEAD, *ROWS]], ";"),
@@ -90,6 +91,8 @@ NUMBERS = Kind.NUMBER, ["label"], [[1.5], [-0.25], [3], [1000]]
         (column("a, b", "B,c", "", "c; a"), SEVERAL),
         (column("a|b", "b|c", "", "a|c"), SEVERAL),
         (column(["a", "b"], ["b", "c"], [], ["a", "c"]), SEVERAL),
+        (column("1.5", "-0.25", "3", "1,000.00"), NUMBERS),
+        (column("1,5", "-0,25", "3", "1.000,0", delimiter=";"), NUMBERS),
         (column("1.5", "-.25", "3", "1E+3"), NUMBERS),
         (column("1,500", "\N{MINUS SIGN}0,25", "3,0", "1000", delimiter=";"), NUMBERS),
     ],
@@ -124,9 +127,9 @@ def test_the_kind_may_be_given(read):
         ("text,label,Label\na,b,c", "a name of its own"),
         ('\ntext,label\n"a\nb",x\nc,\n', "a.csv, line 5: it needs one label"),
         ("text,label\na,x\n,y\n", "line 3: it has no text"),
-        ("text,label\na,x\nb, c,y\n", "line 3: it has 3 cells.* must be in double quotes"),
-        ("text,label,note\na,x,\nb, c,y,\n", "line 3: it has 4 cells"),
-        ("text,label\na,x\nb\nc,y\n", "line 3: it has 1 cell"),
+        ("text,label\na,x\nb, c,y\n", "line 3: .* but it has 3;.* must be in double quotes"),
+        ("text,label,note\na,x,\nb, c,y,\n", "line 3: .* but it has 4"),
+        ("text,label\na,x\nb\nc,y\n", "line 3: .* but it has 1"),
         ('text,label\na,x\n"b,y\nc,x\n', "line 3: a cell that starts with a double quote"),
         (b"text,label\na,x\ncaf\xe9,y\n", "line 3: it is not text in UTF-8"),
         (column("a", "#N/A", "b"), "line 3: its label is #N/A"),
@@ -165,3 +168,8 @@ def test_a_bad_row_of_json_is_named(read, row, cause):
 def test_an_absent_column_lists_the_others(read):
     with pytest.raises(InputError, match=r"no column 'body'\. The columns are 'text', 'label'"):
         read(CLEAN, text="body")
+
+
+def test_a_first_row_of_json_that_lacks_a_key_chooses_no_other(read):
+    with pytest.raises(InputError, match="line 1: it has no 'text'"):
+        read('{"note": "a", "label": "x"}\n{"note": "b", "label": "y", "text": "c"}', "a.jsonl")

@@ -21,6 +21,7 @@ from anydnn.train.tasks.task import Option
 
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
+_GROUPED = re.compile(r"-?[0-9]{1,3}([ '.,])[0-9]{3}(\1[0-9]{3})*(?!\1)[.,][0-9]+")
 _WITH_NEEDLESS_END = re.compile(r"(-?[0-9]+)[.,]0{1,2}|(.*\w)\.")
 _FAILED_FORMULA = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?")
@@ -89,8 +90,14 @@ class Labelling:
 @lru_cache(4096)
 def _key(name: str) -> str:
     """What spellings of one label share. Other signs count, as in C, C++ and C#."""
-    key = plain(name).replace("\N{MINUS SIGN}", "-")
+    key = _ungrouped(name)
     return (found[1] or found[2]) if (found := _WITH_NEEDLESS_END.fullmatch(key)) else key
+
+
+def _ungrouped(cell: str) -> str:
+    """Without the signs between a number's thousands, where they can be nothing else."""
+    text = plain(cell).replace("\N{MINUS SIGN}", "-")
+    return text.replace(found[1], "") if (found := _GROUPED.fullmatch(text)) else text
 
 
 def _number(cell: Cell) -> float | None:
@@ -138,7 +145,7 @@ def _flag(table: Table, row: Example, column: str, cell: Cell) -> int:
 
 
 def _numbers(table: Table, place: int) -> Array:
-    """A column has decimal points or decimal commas, and no sign between thousands."""
+    """A column has decimal points or decimal commas, and never both."""
     numbers, column = array("d"), table.label_columns[place]
     first: dict[str, Example] = {}
     is_decimal = False
@@ -147,8 +154,9 @@ def _numbers(table: Table, place: int) -> Array:
         if (number := _number(cell)) is None or abs(number) > _LARGEST:
             raise table.error(row.line, f"the column {column!r} needs a plain number, not {cell!r}")
         numbers.append(number)
-        if sign := next((sign for sign in ".," if sign in cell), None):
-            is_decimal |= not _MAYBE_THOUSANDS.fullmatch(plain(str(cell)))
+        text = _ungrouped(str(cell))
+        if sign := next((sign for sign in ".," if sign in text), None):
+            is_decimal |= not _MAYBE_THOUSANDS.fullmatch(text)
             first.setdefault(sign, row)
             if len(first) > 1:
                 other = next(iter(first.values()))

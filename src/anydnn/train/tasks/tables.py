@@ -30,7 +30,7 @@ _LABELS = re.compile(
 _SERIAL = re.compile(r"(.* )?id|index|idx|row|no|nr|#|unnamed: \d+")
 _SEPARATORS = "\t;,"
 """A name is likeliest to hold the last one."""
-_MOST_LINES_ABOVE = 20
+_FIRST_LINES = 20
 _LONGEST_HEADER = 4096
 _MOST_SHOWN = 30
 
@@ -98,18 +98,20 @@ class Table:
             if not text or not isinstance(text, str):
                 raise self.error(line, f"it has no text in the column {self.text_column!r}")
             is_empty = False
-            yield Example(line, unicodedata.normalize("NFC", text), labels)
+            yield Example(line, unicodedata.normalize("NFC", text).replace("\xa0", " "), labels)
         if is_empty:
             raise InputError(f"{self.path} has no rows below its header")
 
     def _json_header(self) -> _Header:
-        if (row := next(json_rows(self.path), None)) is None:
+        """From several rows, so that one which lacks a key does not decide."""
+        if not (rows := list(islice(json_rows(self.path), _FIRST_LINES))):
             raise InputError(f"{self.path} is empty")
-        return _Header(row.line, [name.strip() for name in row.fields])
+        names = {_key(name): name.strip() for row in rows for name in row.fields}
+        return _Header(rows[0].line, list(names.values()))
 
     def _csv_header(self) -> _Header:
         """Titles and notes may lie above it, but nothing that could be a row of the table."""
-        found = list(_possible_headers(list(islice(lines_of(self.path), _MOST_LINES_ABOVE))))
+        found = list(_possible_headers(list(islice(lines_of(self.path), _FIRST_LINES))))
         if not found:
             raise InputError(
                 f"{self.path} needs a header that names a column of texts and one of labels, "
@@ -199,7 +201,7 @@ class Table:
                 if len(own) < len(keys) or len(cells) > width or any(cells[named:]):
                     raise self.error(
                         start,
-                        f"it has {len(cells)} cells, but the header has {named}; a text with a "
+                        f"the header has {named} cells, but it has {len(cells)}; a text with a "
                         f"{header.separator!r} or a line break in it must be in double quotes",
                     )
                 yield start, own
