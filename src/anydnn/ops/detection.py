@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from anydnn.errors import ShapeError
 from anydnn.expr import index, size as sizes
 from anydnn.expr.size import Size, count
 from anydnn.graph.compute import Gather, Scan, Scatter, widen
-from anydnn.graph.control import loop
+from anydnn.graph.control import cond, loop
 from anydnn.graph.leaves import constant
-from anydnn.graph.movement import Arrange
+from anydnn.graph.movement import Arrange, narrow
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.graph.trace import Trace
@@ -24,7 +25,7 @@ from anydnn.ops.sorting import top_k
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Format
 
-_MANY_SCORES = 4096
+_MANY_SCORES, _MANY_BOXES = 4096, 512
 
 
 def _overlap(a: Value, b: Value) -> Value:
@@ -54,6 +55,45 @@ def _falling(threshold: float, eta: float, most: Size | None) -> list[float]:
     return limits
 
 
+def _in_rounds(
+    boxes: Value,
+    is_candidate: Value,
+    limit_at: Callable[[Value], Value],
+    rounds: Size,
+    stops_early: bool,
+) -> Value:
+    """The places of those kept among sorted boxes, and then -1. A round keeps one of every row."""
+    (*batch, n), last = is_candidate.shape, is_candidate.ndim - 1
+    # With each coordinate in a plane of its own, a round reads plain rows.
+    planes = Arrange(Format.row_major(boxes.ndim), required=True)(moveaxis(boxes, -1, 0))
+    starts = arange(count(batch), dtype="int32").reshape(*batch, 1) * n
+    place = positions(is_candidate, last, dtypes.int32)
+
+    def keep_first(step: Value, worst: Value) -> tuple[list[Value], list[Value]]:
+        """`worst` is each box's greatest overlap with a kept one, or a NaN once it is out."""
+        first = reductions.min(where(worst <= limit_at(step), place, n), last, keepdims=True)
+        overlap = _overlap(planes, Gather(1)(flatten(planes, 1), starts + first))
+        return [where(place <= first, math.nan, maximum(worst, overlap))], [first[..., 0]]
+
+    def until_done(
+        step: Value, worst: Value, kept: Value, _: Value
+    ) -> tuple[list[Value], tuple[()]]:
+        """It carries what it keeps, since stacking that would take a size from the device."""
+        (worst,), (first,) = keep_first(step, worst)
+        is_turn = positions(kept, last, dtypes.int32) == step.astype(dtypes.int32)
+        kept = where(is_turn, first[..., None], kept)
+        return [worst, kept, reductions.all(first == n)], ()
+
+    worst = where(is_candidate, full((), -math.inf, boxes.dtype), math.nan)
+    if stops_early:
+        state = [worst, zeros((*batch, rounds), dtypes.int32) + n, full((), False)]
+        (_, kept, _), _ = loop(rounds, until_done, state, until=2)
+    else:
+        _, (stacked,) = loop(rounds, keep_first, [worst])
+        kept = moveaxis(stacked, 0, -1)
+    return where(kept < n, kept, -1)
+
+
 def suppress(
     boxes: Value,
     scores: Value,
@@ -62,39 +102,41 @@ def suppress(
     most_tried: Size | None = None,
     eta: float = 1.0,
     stops_early: bool = False,
+    tries_few_first: bool = False,
 ) -> Kept:
     """Of boxes (..., n, 4), keeps each that overlaps no better one kept by more than the threshold.
 
-    A score of minus infinity is no candidate. Each round keeps one box of every row; stopping once
-    none is left costs a wait in each round.
+    A score of minus infinity is no candidate. Stopping once none is left costs a wait a round.
     """
     n = scores.shape[-1] if most_tried is None else sizes.minimum(most_tried, scores.shape[-1])
     scores, order = top_k(scores, n)
-    boxes, last = take_along_axis(boxes, order[..., None], -2), scores.ndim - 1
-    # With each coordinate in a plane of its own, a round reads plain rows.
-    planes = Arrange(Format.row_major(boxes.ndim), required=True)(moveaxis(boxes, -1, 0))
-    starts = arange(count(scores.shape[:-1]), dtype="int32").reshape(*scores.shape[:-1], 1) * n
-    place, limits = positions(scores, last, dtypes.int32), None
-    if not isinstance(threshold, Value):
-        limits = constant(_falling(threshold, eta, most_kept), boxes.dtype)
+    rounds = n if most_kept is None else sizes.unguarded(index.minimum, most_kept, n)
+    is_candidate = scores > -math.inf
 
-    def keep_first(step: Value, worst: Value, *done: Value) -> tuple[list[Value], list[Value]]:
-        """`worst` is each box's greatest overlap with a kept one, or a NaN once it is out."""
-        limit = threshold if limits is None else Gather(0)(limits, step)
-        first = reductions.min(where(worst <= limit, place, n), last, keepdims=True)
-        overlap = _overlap(planes, Gather(1)(flatten(planes, 1), starts + first))
-        worst = where(place <= first, math.nan, maximum(worst, overlap))
-        return [worst, *(reductions.all(first == n) for _ in done)], [first[..., 0]]
+    def limit_at(step: Value) -> Value:
+        if isinstance(threshold, Value):
+            return threshold
+        return Gather(0)(constant(_falling(threshold, eta, most_kept), boxes.dtype), step)
 
-    state = [where(scores > -math.inf, full((), -math.inf, boxes.dtype), math.nan)]
-    state += [full((), False)] if stops_early else []
-    rounds = n if most_kept is None else most_kept if stops_early else sizes.minimum(most_kept, n)
-    _, (kept,) = loop(rounds, keep_first, state, until=1 if stops_early else None)
-    kept = moveaxis(kept, 0, -1)
-    chosen = minimum(kept, n - 1)
+    def among_best(tried: Size) -> Value:
+        places, are_candidates = (narrow(x, x.ndim - 1, 0, tried) for x in (order, is_candidate))
+        best = take_along_axis(boxes, places[..., None], -2)
+        return _in_rounds(best, are_candidates, limit_at, rounds, stops_early)
+
+    # No box bears on a better one, so if the best few fill every row, the rest need no look.
+    if tries_few_first:
+        likely = among_best(few := sizes.unguarded(index.minimum, 2 * rounds, n))
+        is_untried = is_candidate & (positions(scores, scores.ndim - 1, dtypes.int32) >= few)
+        has_room = reductions.any(likely < 0, -1)
+        is_short = reductions.any(has_room & reductions.any(is_untried, -1))
+        (kept,) = cond(is_short, lambda: among_best(n), lambda: likely)
+    else:
+        kept = among_best(n)
+    chosen = maximum(kept, 0)
+    original = take_along_axis(order, chosen)
     return Kept(
-        where(kept < n, take_along_axis(order, chosen), -1),
-        take_along_axis(boxes, chosen[..., None], -2),
+        where(kept >= 0, original, -1),
+        take_along_axis(boxes, original[..., None], -2),
         take_along_axis(scores, chosen),
     )
 
@@ -147,7 +189,10 @@ def non_max_suppression(
         places = _candidates(candidates)
         ordered = take_along_axis(ordered, places[..., None], 2)
         candidates = where(places >= 0, take_along_axis(candidates, places), -math.inf)
-    kept = suppress(ordered, candidates, iou_threshold, rounds, stops_early=True).positions
+    is_crowded = sizes.present(scores.shape[2]) >= max(_MANY_BOXES, 4 * sizes.present(rounds))
+    kept = suppress(
+        ordered, candidates, iou_threshold, rounds, stops_early=True, tries_few_first=is_crowded
+    ).positions
     image, kind, turn = nonzero(kept >= 0)
     box = kept[image, kind, turn]
     return stack([image, kind, box if places is None else places[image, kind, box]], 1)

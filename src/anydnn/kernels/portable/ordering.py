@@ -58,6 +58,15 @@ class Sort(Template[SortProblem]):
         )
         builder.read("load", walks, problem.key)
         builder.write("store", walks, problem.stores, [problem.position])
+        if site.on_cpu:
+            bits = c_type(dtypes.as_dtype(f"uint{8 * key_dtype.itemsize}"))
+            builder.define(
+                bits_t=bits,
+                AS_BITS=f"as_{bits}",
+                IS_REAL=key_dtype.kind == "f",
+                IS_SIGNED=key_dtype.kind == "i",
+            )
+            return [builder.kernel(self.name, ["cpu/sort.cl"], problem.row.extent, 1)]
         threads = _threads_for_a_row(walks[1], 1, site)
         return [builder.kernel(self.name, ["portable/sort.cl"], problem.row.extent, threads)]
 

@@ -14,16 +14,6 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 
   for (index_t i = thread; i < COLUMNS; i += THREADS) keys[i] = load(row, i), positions[i] = i;
   for (index_t run = 1; run < COLUMNS; run *= 2) {
-#if THREADS == 1  // A lone thread merges faster by walking both halves.
-    for (index_t start = 0; start < COLUMNS; start += 2 * run) {
-      const index_t middle = min(start + run, (index_t)COLUMNS), end = min(middle + run, (index_t)COLUMNS);
-      for (index_t i = start, left = start, right = middle; i < end; i++) {
-        const bool takes_right = left == middle || (right < end && precedes(keys[from + right], keys[from + left]));
-        const index_t taken = from + (takes_right ? right++ : left++);
-        keys[to + i] = keys[taken], positions[to + i] = positions[taken];
-      }
-    }
-#else
     barrier(CLK_GLOBAL_MEM_FENCE);
     for (index_t i = thread; i < COLUMNS; i += THREADS) {
       const key_t key = keys[from + i];
@@ -40,7 +30,6 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
       keys[to + i + low - middle] = key;
       positions[to + i + low - middle] = positions[from + i];
     }
-#endif
     to = from, from = COLUMNS - from;
   }
   barrier(CLK_GLOBAL_MEM_FENCE);
