@@ -28,6 +28,41 @@ def test_a_recurrence_of_any_length_and_batch(cpu):
     assert model.stats.kernels > 40  # A large batch has all the cores.
 
 
+def test_state_that_grows_along_an_inner_axis(cpu):
+    """Its rows move at each step, and kernels divide by their length."""
+    graph = """g (float[3, 1] x, int64 stop) => (float[] y, float[] sums) {
+        y, sums = Loop(most, yes, x) <body =
+            b (int64 i, bool c, float[3, n] a) => (bool d, float[] s, float[] r) {
+                flat = Reshape(a, all)  halves = Slice(flat, zero, end, zero, two)
+                r = ReduceMean <keepdims = 0> (halves)
+                mean = ReduceMean(a, one)  real = Cast <to = 1> (i)  t = Add(mean, real)
+                u = Add(t, r)  new = Sin(u)  s = Concat <axis = 1> (new, a)  d = Less(i, stop)
+            }>
+    }"""
+    numbers = {"all": -1, "zero": 0, "one": 1, "two": 2, "end": 2**62}
+    constants = {name: np.array([number]) for name, number in numbers.items()}
+    proto = parse(graph, most=np.int64(1500), yes=np.True_, **constants)
+    model = anydnn.load(proto, device=cpu)
+    for stop in (5, 0, 254, 255, 256, 1400, 9999):
+        feed = {"x": normal(3, 1), "stop": np.array(stop)}
+        assert_same(list(model.run(feed).values()), by_onnxruntime(proto, feed), 1e-3)
+        assert model.stats.kernels < 25
+
+
+def test_large_steps_get_all_the_cores_and_no_memory_ahead(cpu):
+    graph = """g (float[1] x, int64 stop) => (float[] y) {
+        y = Loop(most, yes, x) <body = b (int64 i, bool c, float[n] a) => (bool d, float[] s) {
+            more = Sin(a)  s = Concat <axis = 0> (a, more)  d = Less(i, stop)
+        }>
+    }"""
+    proto = parse(graph, most=np.int64(1000), yes=np.True_)
+    model = anydnn.load(proto, device=cpu)
+    for stop in (3, 13, 20):
+        feed = {"x": normal(1), "stop": np.array(stop)}
+        assert_same([model(**feed)], by_onnxruntime(proto, feed))
+        assert model.stats.peak_bytes < 2**20 + 8 * 4 * 2 ** (stop + 1)
+
+
 def test_it_stops_at_the_right_step(cpu):
     t = anydnn.Topology()
     last = t.input("last", (), "int64")

@@ -122,7 +122,7 @@ def compile_graph(
     stages = _split_at_reads(emitter.steps(fusion))
     emitter.check_overrides()
     if settings.chains and settings.target.kind == "cpu":
-        stages = [with_small_loops_joined(steps, settings.target) for steps in stages]
+        stages = [with_small_loops_joined(steps, buffers, settings.target) for steps in stages]
     outside = {*buffers.lasting, *(home.buffer for home in homes.values())}
     loops = (step for steps in stages for step in steps if isinstance(step, Repeat))
     outside.update(buffer for loop in loops if loop.sizes for buffer in loop.sizes.buffers)

@@ -57,23 +57,32 @@ def follow(holder: Holder, steps: Sequence[Bound], run: Run) -> None:
 def _repeat(
     holder: Holder, step: Repeat, body: Sequence[Bound], resizer: Resizer | None, run: Run
 ) -> None:
-    run.has_looped, known = True, len(run.numbers)
-    count, stride = map(Scope(run.values).present, (step.count, step.stride))
-    for counter in range(0, count, stride):
+    run.has_looped, known, values = True, len(run.numbers), run.values
+    present = Scope(values).present
+    count, counter, turns = present(step.count), 0, 0
+    while counter < count:
         if step.until and _read(holder, step.until, 1, run)[0]:
             break
-        if resizer and not resizer.admits_step(run.values, run.made):
+        if resizer and not resizer.admits_step(values, run.made):
             break
-        if min(counter + stride, count) > MOST_STEPS:
+        steps = min(present(step.stride), count - counter)
+        if resizer:
+            sizes = resizer.sizes_ahead(values, steps, step.stride)
+            steps = len(sizes)
+        if counter + steps > MOST_STEPS:
             raise InputError(f"a loop has not ended after {MOST_STEPS:,} steps")
-        run.values[step.counter] = counter
+        values[step.counter], values[step.allowed] = counter, steps
         follow(holder, body, run)
+        if step.taken and steps > 1:
+            steps = int(_read(holder, step.taken, 1, run)[0])
         del run.numbers[known:]  # They would pile up, and no loop is ever recorded.
-        if step.until and (counter + stride) % (_TURNS_PER_CHECK * stride) == 0:
+        counter, turns = counter + steps, turns + 1
+        if step.until and turns % _TURNS_PER_CHECK == 0:
             holder.settle(run)  # After a bad index, its condition might hold for ever.
         if resizer:
-            resizer.advance(run.values)
-    run.values.pop(step.counter, None)
+            values.update(sizes[steps - 1])
+    values.pop(step.counter, None)
+    values.pop(step.allowed, None)
 
 
 def _learn_sizes(holder: Holder, step: Read, run: Run) -> None:

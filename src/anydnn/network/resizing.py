@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from operator import gt
 
 from anydnn.expr.evaluation import compile_sizes
-from anydnn.expr.size import compile_guards
+from anydnn.expr.index import Index
+from anydnn.expr.size import Scope, compile_guards
 from anydnn.program import CarriedSizes, Program
 from anydnn.runtime import Device, Memory
 from anydnn.runtime.launch import Use, bind
@@ -53,5 +54,15 @@ class Resizer:
                     bind([(self._uses[buffer], larger, 0)])
         return True
 
-    def advance(self, values: dict[str, int]) -> None:
-        values.update(zip(self._symbols, self._following(values), strict=True))
+    def sizes_ahead(self, values: dict[str, int], most: int, stride: Index) -> list[dict[str, int]]:
+        """The sizes after the step just admitted, and after each further one that can share its
+        launch: whose guards hold, whose buffers have room already, and whose stride is not 1."""
+        scope, ahead = Scope(dict(values)), list[dict[str, int]]()
+        later = scope.values
+        while True:
+            ahead.append(dict(zip(self._symbols, self._following(later), strict=True)))
+            later.update(ahead[-1])
+            if len(ahead) == most or self._failed_guard(later) or scope.present(stride) == 1:
+                return ahead
+            if any(map(gt, self._nbytes(later), self._capacities)):
+                return ahead

@@ -55,7 +55,7 @@ def packings(program: Program, arena_of: Mapping[Buffer, int]) -> Packings:
 def _counters(steps: Sequence[Step]) -> Iterator[str]:
     for step in steps:
         if isinstance(step, Repeat):
-            yield from (step.counter, *(step.sizes.symbols if step.sizes else ()))
+            yield from (step.counter, step.allowed, *(step.sizes.symbols if step.sizes else ()))
         for body in bodies_of(step):
             yield from _counters(body)
 

@@ -105,7 +105,14 @@ class Repeat:
     sizes: CarriedSizes | None = None
     """Only a loop that lies in no other, nor in a branch, has any."""
     stride: Index = 1
-    """The steps that the body takes at once, or all that are left."""
+    """The most steps that the body takes at once. It may follow the carried sizes."""
+    taken: Buffer | None = None
+    """An int32 in which such a body says how many it took, if its sizes depend on that."""
+
+    @property
+    def allowed(self) -> str:
+        """The symbol that holds how many steps the body may take this time."""
+        return f"{self.counter} allowed"
 
 
 @dataclass(frozen=True)
