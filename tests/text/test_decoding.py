@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import anydnn
+from anydnn.network.growing import Growing
 from anydnn.text import caching, decoding
 from tests.support.toy_decoders import CONTEXT, FORMS, WEIGHTS, by_row, greedy, toy_decoder
 
@@ -60,7 +61,9 @@ def test_two_programs_serve_any_prompt_and_a_token_uploads_nothing(device, monke
     generator = anydnn.Generator(toy_decoder("grouped"), device=device)
     for prompt in PROMPTS:
         tokens = generator.tokens(prompt, max_tokens=30)
-        assert [next(tokens), next(tokens)] == greedy(prompt, 2)
+        first = next(tokens)
+        assert generator.model.stats.compilations == 2
+        assert [first, next(tokens)] == greedy(prompt, 2)
     monkeypatch.setattr(device, "write", None)
     assert list(tokens) == greedy(PROMPTS[-1], 30)[2:]
     assert generator.model.stats.compilations == 2
@@ -74,6 +77,34 @@ def test_a_fixed_batch_takes_no_more_launches_than_one_sequence(device, monkeypa
     alone = generator.model.stats.kernels
     assert by_row(generator.tokens(PROMPTS, max_tokens=9), 3) == [greedy(x, 9) for x in PROMPTS]
     assert generator.model.stats.kernels <= alone + 1  # for the bias that hides the padding
+
+
+@pytest.mark.parametrize("kinds", [set(), {"cpu", "gpu"}], ids=["in turn", "ahead"])
+def test_tokens_make_no_arrays_of_the_cache_until_it_needs_more_room(kinds, device, monkeypatch):
+    monkeypatch.setattr(decoding, "RUNNING_AHEAD", kinds)
+    monkeypatch.setattr(caching, "_LEAST_SPARE", 8)
+    monkeypatch.setattr(caching, "_SHARE_OF_THE_WEIGHTS", 10**6)
+    generator, lengths = anydnn.Generator(toy_decoder("grouped"), device=device), []
+    extend = Growing.extend
+
+    def noted(self, inputs, values, is_awaited):
+        lengths.append(values["past"])
+        return extend(self, inputs, values, is_awaited)
+
+    monkeypatch.setattr(Growing, "extend", noted)
+    assert list(generator.tokens(PROMPTS[2], max_tokens=40)) == greedy(PROMPTS[2], 40)
+    assert lengths == [0, 6, 16, 32]
+
+
+@pytest.mark.usefixtures("_ahead")
+def test_a_paused_stream_and_a_prompt_that_continues_it_each_keep_their_own(device):
+    generator, prompt = anydnn.Generator(toy_decoder("grouped"), device=device), PROMPTS[0]
+    expected, paused = greedy(prompt, 16), generator.tokens(prompt, max_tokens=16)
+    for taken in (4, 8, 12):
+        assert list(itertools.islice(paused, 4)) == expected[taken - 4 : taken]
+        branch = [*prompt, *expected[: taken - taken // 4], 9]
+        assert list(generator.tokens(branch, max_tokens=5)) == greedy(branch, 5)
+    assert list(paused) == expected[12:]
 
 
 def test_a_ragged_batchs_cache_grows_in_place(device, monkeypatch):

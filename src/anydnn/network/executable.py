@@ -303,13 +303,15 @@ class Executable:
         self.device.flush()
 
     def _grow(self, growing: Growing, run: Run) -> Iterable[tuple[str, Layout, Extent]]:
-        layouts, extents = growing.extend(run.inputs, run.values, run.is_awaited)
+        layouts: Sequence[Layout] = ()
+        if not (extents := run.claims):
+            layouts, extents = growing.extend(run.inputs, run.values, run.is_awaited)
         memories = list(map(_ROOM_MEMORY, extents))
         if (serials := list(map(_SERIAL, memories))) != growing.serials:
             self._bind(growing.buffers, memories)
             growing.serials = serials
         run.made.update(zip(growing.buffers, memories, strict=True))
-        return zip(growing.names, layouts, extents, strict=True)
+        return zip(growing.names, layouts, extents, strict=not run.claims)
 
     @property
     def checks_indices(self) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,8 @@ class Run:
     is_awaited: bool = False
     """Whether its caller reads the results before doing anything else."""
     receipt: Receipt | None = None
+    claims: Sequence[Extent] = ()
+    """The places of its growing outputs, if a lease holds them. Those then get no arrays."""
     given: dict[int, Memory] = field(default_factory=dict)
     """The memory of the inputs that its kernels read, by their buffers' ids."""
     made: dict[int, Memory] = field(default_factory=dict)

@@ -21,6 +21,7 @@ from anydnn.network.building import Building
 from anydnn.network.declaring import Declaration, Shapes, check_shapes
 from anydnn.network.feed import Tensors, checked_feed, leaf_contents, stand_ins, uploaded
 from anydnn.network.inspection import KEPT, Inspection
+from anydnn.network.lease import Arrays, Lease
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
 from anydnn.network.programs import Call, Define, Family, Programs, Refusals
@@ -122,6 +123,28 @@ class Runner:
         family = self.store.in_turn(self.programs.family, variant)
         return self._on_device(self.store.in_turn(self._run, family, tensors, False, receipt)[0])
 
+    def queue_and_lease(self, inputs: Arrays, variant: object) -> tuple[Arrays, Lease | None]:
+        """As `queue`, with a lease for further such runs if there can be one."""
+        return self.store.in_turn(self._queue_and_lease, inputs, variant)
+
+    def _queue_and_lease(self, inputs: Arrays, variant: object) -> tuple[Arrays, Lease | None]:
+        outputs = self.queue(inputs, variant)
+        if self.options.debug or self.options.profile:
+            return outputs, None
+        return outputs, Lease.after(self.programs.family(variant), inputs, outputs)
+
+    def queue_on(self, lease: Lease, inputs: Arrays, length: int, added: int) -> Arrays | None:
+        """The outputs but for the caches, or None if the run has to go the ordinary way."""
+        return self.store.in_turn(self._queue_on, lease, inputs, length, added)
+
+    def _queue_on(self, lease: Lease, inputs: Arrays, length: int, added: int) -> Arrays | None:
+        self._drop_shortcut()
+        with suppress(MemoryError, OutOfMemoryError):
+            if run := lease.run(inputs, length, added):
+                self.stats.kernels = run.launches
+                return run.outputs
+        return None
+
     def submit(self, feed: Mapping[str, Any], after: Iterable[Any]) -> Pending:
         family = self.store.in_turn(self.programs.family)
         tensors = checked_feed(family.inputs, feed, self.device)
@@ -181,12 +204,15 @@ class Runner:
             for name, x in tensors.items()
         }
 
-    def _serving(
-        self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
-    ) -> Call:
+    def _drop_shortcut(self) -> None:
         if shortcut := self._shortcut:
             self._shortcut, self._repeats = None, 0
             self._patience *= 2 if shortcut.plays < self._patience else 1
+
+    def _serving(
+        self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
+    ) -> Call:
+        self._drop_shortcut()
         call = self.programs.serving(family, tensors, refusals, borrows)
         if self._bound != self.programs.bound:
             self.stats.compilations = self.programs.compilations

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from anydnn.errors import InputError, ModelError
+from anydnn.network.lease import Arrays, Lease
 from anydnn.network.runner import Runner
 from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor.dtype import Array
@@ -20,19 +22,34 @@ FIXED_BATCHES = {"gpu": 16}
 step, and a fixed count halves them."""
 _NARROWEST_CHUNK = 16
 _SPARE_SHARE, _LEAST_SPARE, _ALIGNMENT = 10, 64, 16
+_SHARE_OF_THE_WEIGHTS = 32
+"""A short cache has this much to spare, since moving it takes as long as several steps."""
 _USUAL_PAST, _USUAL_BATCH = 512, 4
 
 
-@dataclass(frozen=True)
+@dataclass
 class Past:
     """Its contents never change, so one that an interrupted step started from is still right."""
 
-    arrays: dict[str, DeviceArray]
+    held: tuple[dict[str, DeviceArray], Lease | None]
+    """Its arrays, but for those that a lease can make."""
     length: int
     room: int = 0
     """The length up to which it can grow in place."""
     logits: DeviceArray | None = None
     """For the token after the last."""
+
+    @property
+    def arrays(self) -> dict[str, DeviceArray]:
+        """It lets the lease go, so that they can grow in place once no other Past has that."""
+        arrays, lease = self.held
+        if lease:
+            self.held = (arrays := arrays | lease.caches(self.length)), None
+        return arrays
+
+
+def _step_bytes(cache: DeviceArray, axis: int) -> int:
+    return math.prod(n for at, n in enumerate(cache.shape) if at != axis) * cache.dtype.itemsize
 
 
 class Stepper:
@@ -51,25 +68,41 @@ class Stepper:
 
     def empty(self, batch: int) -> Past:
         ports = ((x.port, x.shape(batch, 0)) for x in self._decoder.caches)
-        return Past({x.name: self.upload(np.zeros(shape, x.dtype)) for x, shape in ports}, 0)
+        arrays = {x.name: self.upload(np.zeros(shape, x.dtype)) for x, shape in ports}
+        return Past((arrays, None), 0)
 
     def step(self, past: Past, tokens: DeviceArray, gaps: DeviceArray | None) -> Past:
         """It does not wait."""
         batch, width = tokens.shape
+        given = {NEW: tokens} if gaps is None else {NEW: tokens, GAPS: gaps}
+        if following := self._step_on_lease(past, given, width):
+            return following
         variant = self._variant(past, batch, width, gaps)
         if past.length + width > past.room:
             past = self._with_room(past, past.length + width)
-        given = {NEW: tokens} if gaps is None else {NEW: tokens, GAPS: gaps}
-        outputs = self._runner.queue({**given, **past.arrays}, variant)
-        arrays = {name: outputs[name] for name in past.arrays}  # A run needs them in this order.
-        return Past(arrays, past.length + width, past.room, outputs[LOGITS])
+        arrays, names = past.arrays, [cache.port.name for cache in self._decoder.caches]
+        given |= {name: arrays[name] for name in names}  # A run needs them in this order.
+        if variant.is_single:
+            outputs, lease = self._runner.queue_and_lease(given, variant)
+        else:
+            outputs, lease = self._runner.queue(given, variant), None
+        arrays = {name: outputs[name] for name in names if not (lease and name in lease.layouts)}
+        return Past((arrays, lease), past.length + width, past.room, outputs[LOGITS])
+
+    def _step_on_lease(self, past: Past, given: Arrays, width: int) -> Past | None:
+        arrays, lease = past.held
+        outputs = lease and self._runner.queue_on(lease, {**given, **arrays}, past.length, width)
+        if not outputs:
+            return None
+        arrays = {name: outputs[name] for name in arrays}
+        return Past((arrays, lease), past.length + width, past.room, outputs[LOGITS])
 
     def read(self, past: Past, tokens: Array, gaps: DeviceArray | None) -> Past:
         """Steps through a prompt."""
         decoder, (batch, count) = self._decoder, tokens.shape
+        self._variant(past, batch, count, gaps)  # It learns whether chunks are possible.
         if (end := past.length + count) > past.room:
             past = self._with_room(past, end)
-        self._variant(past, batch, count, gaps)  # It learns whether chunks are possible.
         while left := end - past.length:
             if not decoder.has_cache:
                 width = left
@@ -82,14 +115,20 @@ class Stepper:
             past = self.step(past, self.upload(tokens[:, count - left :][:, :width]), gaps)
         return past
 
+    def expect_tokens(self, past: Past, batch: int, gaps: DeviceArray | None) -> None:
+        """Has the program for single tokens ready, so that the text does not stall once begun."""
+        self._variant(past, batch, 1, gaps)
+
     def cut(self, past: Past, length: int) -> Past:
         """For its first tokens. They are extended in place once `past` has been dropped."""
         cut = {name: past.arrays[name].prefix(length, axis) for name, axis in self._axes.items()}
-        return Past(cut, length, past.room)
+        return Past((cut, None), length, past.room)
 
     def _with_room(self, past: Past, length: int) -> Past:
         """A run would make room by itself, but would hold the old cache and the new at once."""
-        room = length + max(length // _SPARE_SHARE, _LEAST_SPARE)
+        per_token = sum(_step_bytes(past.arrays[name], axis) for name, axis in self._axes.items())
+        cheap = self._runner.stats.current_bytes // _SHARE_OF_THE_WEIGHTS // max(per_token, 1)
+        room = length + max(length // _SPARE_SHARE, _LEAST_SPARE, cheap)
         room = -(-min(room, self._decoder.context or room) // _ALIGNMENT) * _ALIGNMENT
         for name, axis in self._axes.items():
             past.arrays[name] = past.arrays[name].with_room(room, axis)

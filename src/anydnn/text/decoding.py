@@ -51,6 +51,11 @@ class _Kept(NamedTuple):
     weights_version: int
 
 
+def _may_go_on(rows: Sequence[Row]) -> bool:
+    """After their next token."""
+    return any(row.is_open and len(row.tokens) + 1 < row.most for row in rows)
+
+
 class Decoding:
     """Calls share nothing that changes, so threads and unfinished streams may overlap."""
 
@@ -119,6 +124,8 @@ class Decoding:
             past, gaps = self._read_evenly([row.tokens for row in rows]), None
             prompted = max(len(row.tokens) for row in rows)
         assert past.logits
+        if _may_go_on(rows):
+            stepper.expect_tokens(past, len(rows), gaps)
         histories = [row.tokens for row in rows]
         sampler = Sampler(self._sampling, settings, noise, past.logits.shape[1], histories)
         while True:
@@ -127,8 +134,7 @@ class Decoding:
                 self.kept = _Kept(rows[0].tokens, past, version)
             picked, following = sampler.pick(past.logits), None
             coming = Download(picked) if self._runs_ahead else picked
-            may_go_on = any(row.is_open and len(row.tokens) + 1 < row.most for row in rows)
-            if self._runs_ahead and may_go_on and prompted <= past.length < bound:
+            if self._runs_ahead and prompted <= past.length < bound and _may_go_on(rows):
                 with suppress(Error):  # It comes again below, if the step is needed.
                     following = stepper.step(past, picked, gaps)
             tokens = coming.numpy().ravel().tolist()
