@@ -10,11 +10,11 @@ from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakSet, WeakValueDictionary
 
 import numpy as np
 
 from anydnn.errors import Error, InputError
+from anydnn.freeing import Finaliser, WeakValues
 from anydnn.graph.leaves import Variable
 from anydnn.graph.node import Value
 from anydnn.network.arenas import side_by_side
@@ -42,12 +42,12 @@ class _Entry:
     """What the source that it was last derived from works out."""
 
 
-_stores: WeakSet[WeightStore] = WeakSet()
+_stores: WeakValues[WeightStore] = WeakValues()
 
 
 def _renew_locks() -> None:
     """A thread that held one at the fork is not there to release it."""
-    for store in _stores:
+    for store in _stores.values():
         store.lock, store._changing = threading.RLock(), threading.RLock()
 
 
@@ -77,7 +77,7 @@ class WeightStore:
         """The contents, or what gives them. A variable is absent while the device's are newer."""
         self._copied: set[str] = set()
         """The variables whose present contents were prepared from on the device."""
-        self.copies: WeakValueDictionary[tuple[str, Layout], Any] = WeakValueDictionary()
+        self.copies: WeakValues[Any] = WeakValues()
         """What has been prepared from it, by the recipe's key and the layout."""
 
     @property
@@ -137,10 +137,11 @@ class WeightStore:
         if entry.resident is None:
             entry.layout = replace(entry.layout, format=format)
 
-    def remove(self, name: str) -> None:
-        del self._entries[name]
-        self._on_host.pop(name, None)
-        self._copied.discard(name)
+    def removing(self, names: list[str]) -> Finaliser:
+        """When it is freed, the variables that are in the list by then leave the store."""
+        tables = self._entries, self._on_host
+        removals = (map(table.pop, names, itertools.repeat(None)) for table in tables)
+        return Finaliser(itertools.chain(*removals, map(self._copied.discard, names)))
 
     def derive(self, name: str, source: Callable[[], Array], formula: Recipe | None = None) -> None:
         """The variable now holds what `source` gives, which is called only if that is wanted.

@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from anydnn.freeing import WeakValues
 from anydnn.onnx.reading.declarations import element_name
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnxruntime.exceptions import misuse, refusal
@@ -22,7 +22,7 @@ from anydnn.tensor.dtype import Array, DType
 
 # OpenCL's buffers have no addresses. These stand for them, and lie where no process has memory.
 _handles = count(1 << 62, 1 << 40)
-_by_handle: WeakValueDictionary[int, OrtValue] = WeakValueDictionary()
+_by_handle: WeakValues[OrtValue] = WeakValues()
 
 
 def as_dtype(element_type: Any) -> DType:
@@ -53,8 +53,8 @@ def placed(contents: Any, place: OrtDevice) -> Any:
 def at_address(place: OrtDevice, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
     """On the host, the caller's own memory. On a device, the value whose `data_ptr` that is."""
     dtype, shape = as_dtype(element_type), tuple(map(int, shape))
-    if place.name != "cpu" or address in _by_handle:
-        if (value := _by_handle.get(address)) is None:
+    if (value := _by_handle.get(address)) is not None or place.name != "cpu":
+        if value is None:
             reason = "OpenCL cannot reach it; bind an OrtValue, or memory on the host"
             raise refusal(f"another library's memory on {place.name!r}", reason)
         if (value._tensor.dtype, value._tensor.shape) != (dtype, shape):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
+from collections.abc import Callable
 from ctypes import byref, c_char_p, c_size_t, c_uint32, c_void_p
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import DeviceError
+from anydnn.freeing import Finaliser
 from anydnn.kernels.nvidia import HOPPER_MARK, RESIDENT_MARK
 from anydnn.runtime import api
 from anydnn.runtime.waiting import InLine
@@ -27,12 +31,18 @@ class BuildError(DeviceError):
     """The driver rejected a program. The message is its log."""
 
 
+def releasing(release: Callable[[int], int], handle: int) -> Finaliser:
+    """Only in this process: a driver does not survive a fork."""
+    is_here = map(os.getpid().__eq__, iter(os.getpid, None))
+    return Finaliser(map(release, compress([handle], is_here)))
+
+
 class Module:
     """Kernels made from a module keep it alive in the driver."""
 
     def __init__(self, device: cl.Device, handle: int, options: str) -> None:
         self._api = api.library()
-        self.handle = handle
+        self.handle, self._release = handle, releasing(self._api.clReleaseProgram, handle)
         self.device_handle = device.int_ptr
         devices = 1, byref(c_void_p(self.device_handle))
         if status := self._api.clBuildProgram(handle, *devices, options.encode(), None, None):
@@ -79,10 +89,6 @@ class Module:
         log = ctypes.create_string_buffer(size.value + 1)
         self._api.clGetProgramBuildInfo(*query, size.value, log, None)
         return log.value.decode(errors="replace").strip()
-
-    def __del__(self) -> None:
-        if hasattr(self, "handle") and not api.forked:
-            self._api.clReleaseProgram(self.handle)
 
 
 def retarget_to_sm90a(ptx: bytes) -> bytes:

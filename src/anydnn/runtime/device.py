@@ -9,12 +9,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from anydnn.errors import InputError
+from anydnn.freeing import WeakValues
 from anydnn.program import Source
 from anydnn.runtime.event import Event
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
@@ -33,7 +33,7 @@ Peek = Callable[[], list[bytearray] | None]
 
 class _ByThread(threading.local):
     def __init__(self) -> None:
-        self.words: WeakSet[FaultWord] = WeakSet()
+        self.words: WeakValues[FaultWord] = WeakValues()
 
 
 class Device(ABC):
@@ -157,7 +157,7 @@ class Device(ABC):
     def synchronize(self) -> None:
         """Waits for all the work asked for so far. It raises a fault that this thread caused."""
         self._wait()
-        settle(unreported(self._by_thread.words))
+        settle(unreported(self._by_thread.words.values()))
 
     def fault_word(self, messages: Sequence[str]) -> FaultWord:
         """A new one, for the calling thread."""

@@ -14,7 +14,7 @@ from operator import call, length_hint
 from anydnn.errors import DeviceError
 from anydnn.expr.signature import OFFSET_UNIT
 from anydnn.runtime import api
-from anydnn.runtime.binary import Module
+from anydnn.runtime.binary import Module, releasing
 from anydnn.runtime.memory import Memory
 
 _KERNEL_WORK_GROUP_SIZE = 0x11B0
@@ -33,7 +33,16 @@ class Launch:
     It sets only what differs from its notes. After an exception those may be wrong: call `forget`.
     """
 
-    __slots__ = ("_api", "_arguments", "_bound", "_kernel", "max_group_size", "name", "threads")
+    __slots__ = (
+        "_api",
+        "_arguments",
+        "_bound",
+        "_kernel",
+        "_release",
+        "max_group_size",
+        "name",
+        "threads",
+    )
 
     def __init__(self, module: Module, name: str) -> None:
         self.name = name
@@ -41,7 +50,7 @@ class Launch:
         handle = api.create(
             self._api.clCreateKernel, module.handle, name.encode(), action=f"creating {name}"
         )
-        self._kernel = c_void_p(handle)
+        self._kernel, self._release = c_void_p(handle), releasing(self._api.clReleaseKernel, handle)
         self._bound: dict[int, int] = {}
         self._arguments: tuple[object, ...] = ()
         self.threads = c_size_t()
@@ -103,10 +112,6 @@ class Launch:
 
     def __repr__(self) -> str:
         return f"{self.name} on {self.threads.value:,} threads"
-
-    def __del__(self) -> None:
-        if hasattr(self, "_kernel") and not api.forked:
-            self._api.clReleaseKernel(self._kernel)
 
 
 Use = tuple[Launch, int, int | None]

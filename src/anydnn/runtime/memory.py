@@ -10,21 +10,22 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from types import SimpleNamespace
-from weakref import WeakSet, ref
+from weakref import ref
 
 from anydnn.errors import OutOfMemoryError
+from anydnn.freeing import WeakValues
 from anydnn.runtime.locks import holding
 
 _SMALLEST_BLOCK = 256
 
 _serials = itertools.count()
-_pools: WeakSet[Pool] = WeakSet()
+_pools: WeakValues[Pool] = WeakValues()
 _inherited: list[object] = []
 """Memory from before a fork. Releasing it could wait for a thread that is gone."""
 
 
 def _keep_inherited() -> None:
-    for pool in _pools:
+    for pool in _pools.values():
         _inherited.extend([pool, *(memory() for memory in pool._in_use)])
 
 

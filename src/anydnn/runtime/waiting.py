@@ -10,6 +10,8 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+from anydnn.freeing import Finaliser, finaliser
+
 T = TypeVar("T")
 
 _SHORT_SECONDS = 0.25
@@ -63,6 +65,11 @@ def _line() -> SimpleQueue[Callable[[], None]]:
 
     _thread.start_new_thread(serve, ())
     return line
+
+
+def finalising_in_line(work: Callable[[], None]) -> Finaliser:
+    """For a finaliser that needs Python. No signal is handled on that thread."""
+    return finaliser(_line().put, work)
 
 
 def interruptibly(function: Callable[..., T], *arguments: Any) -> T:

@@ -7,14 +7,15 @@ import json
 import os
 import subprocess
 import sys
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from anydnn.errors import InputError, ModelError
 from anydnn.images.configs import config_beside
 from anydnn.onnx import Model
+from anydnn.runtime.waiting import finalising_in_line
 from anydnn.text.tokenizer import Tokenizer, read_text
 
 Messages = Sequence[Mapping[str, Any]]
@@ -103,7 +104,7 @@ class _Worker:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))},
             start_new_session=True,  # A terminal's Ctrl-C is not meant for it.
         )
-        weakref.finalize(self, _end, self._process, self._parent)
+        self._ending = finalising_in_line(partial(_end, self._process, self._parent))
 
     @property
     def is_ready(self) -> bool:

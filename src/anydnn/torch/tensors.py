@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import ref
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
-from torch.utils.weak import WeakIdKeyDictionary
 
 from anydnn.runtime import Device, DeviceArray, to_device
 from anydnn.tensor import dtype as dtypes
@@ -67,10 +68,12 @@ class _Resident:
     stamp: tuple[object, ...]
     contents: torch.Tensor | None
     """What was uploaded. It is None where the stamp is trusted."""
+    parameter: ref[torch.Tensor]
+    """Its callback drops this entry, in C, where no Ctrl-C can be lost."""
 
 
-_residents: WeakIdKeyDictionary = WeakIdKeyDictionary()
-"""By parameter, for all graphs: a backward pass finds what its forward pass uploaded."""
+_residents: dict[int, _Resident] = {}
+"""By the parameter's id, for all graphs: a backward pass finds what its forward pass uploaded."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Transfers:
     def on_device(self, tensor: torch.Tensor, *, is_lasting: bool) -> DeviceArray:
         if isinstance(tensor, Saved):
             return tensor.array
-        resident = _residents.get(tensor)
+        resident = _residents.get(id(tensor))
         if resident is None and not is_lasting:
             return upload(tensor, self.device)
         version = None if tensor.is_inference() else tensor._version
@@ -90,9 +93,10 @@ class Transfers:
         is_trusted = self.trust_versions and version is not None
         if not (resident and resident.stamp == stamp and (is_trusted or _holds(resident, tensor))):
             contents = None if is_trusted else _words_of(tensor).clone()
-            resident = _Resident(upload(tensor, self.device), stamp, contents)
-            _residents[tensor] = resident
-        return resident.array  # type: ignore[no-any-return]
+            parameter = ref(tensor, partial(_residents.pop, id(tensor)))
+            resident = _Resident(upload(tensor, self.device), stamp, contents, parameter)
+            _residents[id(tensor)] = resident
+        return resident.array
 
 
 def _holds(resident: _Resident, tensor: torch.Tensor) -> bool:

@@ -22,16 +22,15 @@ class State:
         self.names: dict[str, str] = {}
         """By key."""
         self._prefix = f"trainer {next(store.serials)}/"
-
-    def __del__(self) -> None:
-        for name in self.names.values():
-            self.store.remove(name)
+        self._added: list[str] = []
+        self._leaving = store.removing(self._added)
 
     def __getitem__(self, key: str) -> Value:
         return self.store.variable(self.names[key])
 
     def add(self, key: str, array: Array, layout: Layout | None = None) -> str:
         """Returns the variable's name in the store."""
+        self._added.append(self._prefix + key)
         self.store.add(self._prefix + key, array, layout, owner=self._prefix)
         self.names[key] = self._prefix + key
         return self.names[key]

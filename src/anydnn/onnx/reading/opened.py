@@ -11,7 +11,6 @@ import shutil
 import sys
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anydnn.errors import ModelError
+from anydnn.freeing import finaliser
 from anydnn.tensor.dtype import Array
 
 _SAMPLE_BYTES = 1024
@@ -44,7 +44,7 @@ class OpenedFile:
         self._seeking = threading.Lock()
         try:
             self._file = file or path.open("rb", buffering=0)
-            weakref.finalize(self, self._file.close)
+            self._closing = finaliser(self._file.close)
             self._known = self._status()
         except OSError as error:
             raise ModelError(f"{path} cannot be read: {error.strerror}") from None

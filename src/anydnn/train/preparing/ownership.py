@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from functools import partial
-from weakref import WeakSet
 
 import numpy as np
 
+from anydnn.freeing import WeakValues
 from anydnn.graph.movement import Permute
 from anydnn.graph.recipes import recipe_of
 from anydnn.network.store import WeightStore
@@ -50,7 +50,7 @@ class Claim:
 class _Ledger:
     def __init__(self, store: WeightStore) -> None:
         self.store = store
-        self.claims: WeakSet[Claim] = WeakSet()
+        self.claims: WeakValues[Claim] = WeakValues()
         self.ties: dict[str, str] = {}
         """Each transposed copy, and its original."""
 
@@ -58,7 +58,7 @@ class _Ledger:
         if original := self.ties.get(written):
             self.store.write(original, _transposed(self.store, written))
         self._retie([original or written])
-        for claim in self.claims:
+        for claim in self.claims.values():
             for name, adapter in claim.adapters.items():
                 if written in (adapter.base, adapter.left, adapter.right):
                     adapter.publish()
@@ -72,7 +72,7 @@ class _Ledger:
         for adapter in claim.adapters.values():
             adapter.publish()
         self._retie(self.ties.values())
-        for other in self.claims:
+        for other in self.claims.values():
             for adapter in other.adapters.values() if other is not claim else ():
                 adapter.follow()
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hashlib
 import tempfile
 import threading
-import weakref
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
+from anydnn.freeing import finaliser
 from anydnn.tensor.dtype import Array
 
 _TOKEN = np.dtype(np.int32)
@@ -21,7 +21,7 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+        self._closing = finaliser(self._file.close)
         self._ends, self._digest, self._lock = array("q", [0]), hashlib.sha256(), threading.Lock()
 
     def __len__(self) -> int:
