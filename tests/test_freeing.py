@@ -61,12 +61,12 @@ def test_a_model_releases_its_kernels(device, tmp_path, monkeypatch):
 
 def test_a_trainer_takes_its_variables_along(device):
     model = anydnn.load(perceptron(), device=device)
-    names = model.store.names
     with holding() as held:
         held.append(anydnn.Trainer(model, "cross_entropy", anydnn.Adam()))
         float(held[0].step(*batch_of(4)))
-        assert model.store.names != names
-    assert model.store.names == names
+        own = set(held[0]._state.names.values())
+        assert own and own < set(model.store.names)
+    assert own.isdisjoint(model.store.names)
 
 
 def test_a_generator_ends_its_templates_process(tmp_path):
