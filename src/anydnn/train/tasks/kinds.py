@@ -5,11 +5,13 @@ from __future__ import annotations
 from anydnn.errors import InputError
 from anydnn.train.tasks.arrays import ArrayTask
 from anydnn.train.tasks.images import ImageTask
+from anydnn.train.tasks.language import LanguageTask
 from anydnn.train.tasks.task import Request, Task
 from anydnn.train.tasks.texts import TextTask
 
 KINDS: list[type[Task]] = [
     ArrayTask,
+    LanguageTask,
     ImageTask,
     TextTask,
 ]
