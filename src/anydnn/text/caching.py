@@ -141,7 +141,9 @@ class Stepper:
         is_fixed = batch <= (self._most_fixed if is_single else 1)
         form = batch if is_fixed else None, is_single, gaps is not None, is_first
         if not (variant := self._variants.get(form)):
-            variant = Stepping(decoder, *form)
+            options = self._runner.options
+            singles_out_nodes = options.kernels or options.keep_float32 or not options.optimize
+            variant = Stepping(decoder, *form, may_join_nodes=not singles_out_nodes)
             # Some graphs' masks fit several tokens, or a cache, but not both.
             if not self._plan(variant, not is_first) and not is_single:
                 self.takes_chunks = False

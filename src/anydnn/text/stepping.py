@@ -35,7 +35,14 @@ from anydnn.text.decoder import (
     POSITIONS,
     Decoder,
 )
-from anydnn.text.editing import HIDING, PLACES, WIDTHS, for_last_token, for_left_padding
+from anydnn.text.editing import (
+    HIDING,
+    PLACES,
+    WIDTHS,
+    for_last_token,
+    for_left_padding,
+    with_projections_joined,
+)
 
 NEW, GAPS, LOGITS = "(new tokens)", "(padding)", "(next logits)"
 """The padding is the number of tokens on the left of each sequence."""
@@ -56,6 +63,7 @@ class Stepping(Wrapping):
     is_padded: bool
     is_first: bool
     """For a graph with a branch of its own for an empty cache."""
+    may_join_nodes: bool
 
     def define(self, body: Body, store: WeightStore) -> tuple[Sequence[Port], Build]:
         decoder = self.decoder
@@ -73,6 +81,8 @@ class Stepping(Wrapping):
         if len(decoder.logits.shape or ()) == 3 and not decoder.fixed_width:
             varying = decoder.flow.reached([*decoder.inputs, *(x.name for x in ports)], ())
             body = for_last_token(body, body.outputs.index(decoder.logits.name), varying)
+        if self.may_join_nodes:
+            body = with_projections_joined(body)
         if self.is_padded and decoder.padding == "bias":
             body = for_left_padding(body)
         facts = "step", ports, [*decoder.inputs.values()], decoder.caches, decoder.logits
