@@ -26,6 +26,7 @@ from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primit
 from anydnn.compiler.passes.fold_scales import fold_scales
 from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capacities
 from anydnn.compiler.passes.heads import join_heads
+from anydnn.compiler.passes.narrowing import narrow_to_one_token
 from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.replacements import lower_replacements
 from anydnn.compiler.passes.scatters import unsort_scatters
@@ -63,6 +64,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (remove_empty_tensors, ALWAYS),
     (simplify, WHEN_OPTIMIZING),
     (fuse_attention, WHEN_OPTIMIZING),
+    (narrow_to_one_token, WHEN_OPTIMIZING),
     (join_heads, WHEN_OPTIMIZING),
     (merge_sibling_products, WHEN_OPTIMIZING),
     (split_column_sums, WHEN_OPTIMIZING),
