@@ -17,7 +17,7 @@ each_form = pytest.mark.parametrize(
     [
         (device, form, dtype)
         for device, form in members("attention")
-        for dtype in (["float16", "bfloat16"] if form == "attention_mma" else ["float32"])
+        for dtype in (["float16", "bfloat16"] if form.endswith("mma") else ["float32"])
     ],
     ids=short_id,
 )

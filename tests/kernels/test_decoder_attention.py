@@ -29,7 +29,7 @@ WINDOW = replace(CAUSAL, before=20)
 FORMS = [
     pytest.param(device, form, marks=[pytest.mark.large] * (device is not anydnn.devices()[0]))
     for device, form in members("attention")
-    if form != "attention_mma"
+    if not form.endswith("mma")
 ]
 each_form = pytest.mark.parametrize(("device", "form"), FORMS, ids=short_id)
 

@@ -82,7 +82,7 @@ def members(family):
     for device in anydnn.devices()[:-1]:
         sm = device.target.nvidia_sm
         names = ["portable", *["cpu"] * (device.kind == "cpu"), *["mma"] * (sm >= 80)]
-        names += ["wgmma"] * (sm == 90 and family == "gemm")
+        names += ["wgmma"] * (sm == 90)
         yield from ((device, f"{family}_{name}") for name in names)
 
 

@@ -8,6 +8,9 @@ import pytest
 
 from anydnn import runtime
 from anydnn.kernels import accessors
+from anydnn.network import self_check
+from anydnn.runtime.opencl import OpenCLDevice
+from anydnn.target import Target
 
 
 class Unbuilt:
@@ -35,3 +38,14 @@ def emulated(monkeypatch, tmp_path):
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
     yield device
     device.synchronize()
+
+
+@pytest.fixture
+def pretended(device, monkeypatch):
+    """Plans for an H100, and builds nothing."""
+    target = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**32, 4096)
+    monkeypatch.setattr(device, "target", target.as_nvidia(90, copy_engine=True))
+    monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
+    monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
+    monkeypatch.setattr(self_check, "check_first_uses", lambda *arguments: None)
+    return device

@@ -22,13 +22,14 @@ from anydnn.compiler.rewrite import (
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import present, same
-from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Replace, Scatter
+from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Replace, Scatter, Select
 from anydnn.graph.control import Carried
-from anydnn.graph.leaves import Stored
+from anydnn.graph.leaves import Iota, Stored
 from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
-from anydnn.graph.node import Node, Value
+from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
-from anydnn.tensor.dtype import DType
+from anydnn.kernels.bands import LONG_BAND
+from anydnn.tensor.dtype import DType, float16
 from anydnn.tensor.layout import Format
 
 _MOST_COST, _MOST_SOURCES, _MOST_DEPTH = 200, 12, 40
@@ -171,7 +172,7 @@ class _Materializer:
         elif same(operand.size, 1) and not node.loops:
             if summary.cost > _CHEAP_FOR_ONE_NUMBER:
                 self._store_base(operand)
-        elif not is_trivial:
+        elif not (is_trivial or self._may_be_a_band(node, position, operand)):
             is_broadcast = isinstance(op, Elementwise) and not keeps_elements(node, operand)
             is_looked_up = (
                 isinstance(op, Gather | Scatter)
@@ -186,6 +187,18 @@ class _Materializer:
                 or isinstance(op, Broadcast | Window | Unwindow)
             ):
                 self._store_base(operand)
+
+    def _may_be_a_band(self, node: Node, position: int, mask: Value) -> bool:
+        """Whether it compares positions in attention. Stored, it would hide what to skip."""
+        if not (isinstance(node.op, Select) and position == 0 and node.results[0] in self.scores):
+            return False
+        summary, dtype = self._summary(mask), self.settings.precision or float16
+        if summary.cost > _CHEAP_ENOUGH_TO_REPEAT or summary.streams(mask):
+            return False
+        inlined = in_order([mask], lambda n: () if n.results[0] in self.stored else n.operands)
+        is_large = all(not isinstance(n, int) or n >= LONG_BAND for n in mask.shape[-2:])
+        has_positions = any(isinstance(n.op, Iota) for n in inlined)
+        return is_large and has_positions and self.settings.product_needs(dtype).stored_operands
 
     def _consider_factor(self, node: Node, operand: Value, is_trivial: bool) -> None:
         """A product reads each element many times, and matrix units want plain bytes."""

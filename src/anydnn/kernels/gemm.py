@@ -188,7 +188,8 @@ class GemmMember(Template[GemmProblem]):
         )
         lasts = problem.m.extent - rows, problem.n.extent - columns
         for axis, last, moves in zip("MN", lasts, tile.stays_inside, strict=True):
-            builder.macro(f"{axis}_START(x)", f"min(x, (index_t){last})" if moves else "(x)")
+            start = f"min(x, (index_t){builder.signature.size(last)})" if moves else "(x)"
+            builder.macro(f"{axis}_START(x)", start)
         split = Coordinate("split", 1 if tile.merges_splits else splits)
         stores, later = list(problem.stores), []
         if split.extent != 1:

@@ -59,7 +59,7 @@ def for_every_scale(
         limits.append(MOST_VECTORS)
     for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
         # The first range starts from nothing, since in a chain it serves vectors too.
-        chosen = winners[winner]
+        chosen = {**winners[winner], "least_m": start + 1}
         own = replace(site, in_use=one_if_positive(m - start) if start else 1)
         if (last := max(run)) < _SCALES - 1:
             limits.append(most := int(scales[last] * math.sqrt(_SCALE_STEP)))

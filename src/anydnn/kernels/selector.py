@@ -15,9 +15,8 @@ from anydnn.kernels.cpu.gemm import CpuGemm
 from anydnn.kernels.cpu.gemv import CpuGemv
 from anydnn.kernels.few_rows import FewRows
 from anydnn.kernels.gemm import GemmMember, Needs
-from anydnn.kernels.nvidia.attention import MmaAttention
-from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
-from anydnn.kernels.nvidia.tensor_cores import MmaGemm
+from anydnn.kernels.nvidia.attention import MmaAttention, WgmmaAttention
+from anydnn.kernels.nvidia.unpacking import MmaMember, WgmmaMember
 from anydnn.kernels.portable.attention import PortableAttention, PortableSplitAttention
 from anydnn.kernels.portable.few_rows import PortableGemv
 from anydnn.kernels.portable.forest import Forest
@@ -56,7 +55,7 @@ TEMPLATES: list[Template[Any]] = [
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter(), Forest()),
     *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention(), PortableSplitAttention()),
     *(CpuGemm(), CpuGemv(), CpuAttention(), CpuSplitAttention()),
-    *(MmaGemm(), WgmmaWithCopyEngine(), MmaAttention()),
+    *(MmaMember(), WgmmaMember(), MmaAttention(), WgmmaAttention()),
 ]
 """The more special comes later. A template that is listed here needs no edit elsewhere."""
 

@@ -10,12 +10,8 @@ import anydnn
 from anydnn import ops
 from anydnn.kernels.nvidia import copy_engine
 from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
-from anydnn.network import self_check
 from anydnn.network.tuning import Tuner
-from anydnn.runtime.opencl import OpenCLDevice
-from anydnn.target import Target
 from tests.support import Case, error, noise
-from tests.support.emulation import Unbuilt
 from tests.support.products import TOLERANCES, by_formula, check_ragged_tiles, force, integers, wide
 
 FORCED = {"gemm": ("gemm_wgmma", {"threads": copy_engine.THREADS})}
@@ -29,16 +25,6 @@ each_tile = pytest.mark.parametrize(
 def hopper(device):
     if not device.target.copy_engine:
         pytest.skip("it needs an NVIDIA GPU of sm_90")
-    return device
-
-
-@pytest.fixture
-def pretended(device, monkeypatch):
-    target = Target("H100", "gpu", 132, 1024, 226 * 1024, 2**32, 4096)
-    monkeypatch.setattr(device, "target", target.as_nvidia(90, copy_engine=True))
-    monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
-    monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
-    monkeypatch.setattr(self_check, "check_first_uses", lambda *arguments: None)
     return device
 
 
@@ -89,7 +75,7 @@ def test_only_aligned_lines_at_a_fixed_pitch_are_copied(pretended, view, is_plai
 
 
 @pytest.mark.parametrize("has_residual", [False, True])
-def test_rows_that_change_are_copied_unless_the_epilogue_reads_as_many(pretended, has_residual):
+def test_many_rows_that_change_are_copied(pretended, has_residual):
     t = anydnn.Topology()
     x = t.input("x", ("rows", 256), "float16")
     y = x @ noise(256, 256, dtype="float16")
@@ -97,7 +83,7 @@ def test_rows_that_change_are_copied_unless_the_epilogue_reads_as_many(pretended
     network = anydnn.Network(t, device=pretended)
     for rows in (50_000, 60_000):
         network.prepare({"x": (rows, 256)})
-    assert any(copying(network)) != has_residual
+    assert any(copying(network))
 
 
 def attention_and_projection(batch):

@@ -1,11 +1,17 @@
-// Attention on NVIDIA's tensor cores, from sm_80. Each warp owns 16 rows.
+// Attention on NVIDIA's tensor cores. Each warp owns 16 rows.
 //
 // The scores stay in registers: the fragments that one product gives are those that the next takes.
-// A thread has two rows, 8 apart, and of each two runs of 8 columns. While a step's columns are
+// A thread has two rows, 8 apart, and of each RUNS runs of 8 columns. While a step's columns are
 // multiplied, the next step's are on their way into the other half of local memory.
+//
+// attention_mma.cl or attention_wgmma.cl multiplies, and says where a line's chunks lie.
 
-// The spare chunk keeps ldmatrix free of bank conflicts.
-#define PITCH(length) (2 * (length) + 16)
+#define RUNS (STEP / 32)
+#if BANDED  // A row beyond the edge, which is never stored, then has the last one's mask.
+#define CLEAR_ROW(row) min(row, (index_t)(ALL_ROWS - 1))
+#else
+#define CLEAR_ROW(row) (row)
+#endif
 #define LEFT(p) ((p) * ROWS * PITCH(DEPTH))
 #define STAGE(n) (LEFT(PRODUCTS) + (n) * (VALUES + STEP * PITCH(FEATURES)))
 #define RIGHT(p) ((p) * STEP * PITCH(DEPTH))
@@ -14,7 +20,7 @@
 #define FOR_EACH_CHUNK(start, lines, length, action)                                               \
   UNROLL for (uint chunk = get_local_id(0), n = 0; n < (lines) * (length) / 8; n += THREADS, chunk += THREADS) { \
     const uint line = chunk / ((length) / 8), at = chunk % ((length) / 8) * 8;                     \
-    const uint to = (start) + line * PITCH(length) + 2 * at;                                       \
+    const uint to = (start) + PLACE(lines, length, line, at);                                      \
     if ((lines) * (length) / 8 % THREADS == 0 || line < (lines)) action;                           \
   }
 
@@ -34,8 +40,9 @@ INLINE float across_row(bool is_sum, float x) {
   return x;
 }
 
-INLINE float across_vectors(bool is_sum, float8 a, float8 b) {
-  const float8 eight = is_sum ? a + b : fmax(a, b);
+INLINE float across_runs(bool is_sum, float8 (*scores)[2]) {
+  float8 eight = scores[0][0];
+  UNROLL for (int run = 1; run < RUNS; run++) eight = is_sum ? eight + scores[run][0] : fmax(eight, scores[run][0]);
   const float4 four = is_sum ? eight.lo + eight.hi : fmax(eight.lo, eight.hi);
   const float2 two = is_sum ? four.lo + four.hi : fmax(four.lo, four.hi);
   return is_sum ? two.lo + two.hi : fmax(two.lo, two.hi);
@@ -47,79 +54,115 @@ INLINE float8 exp_of_run(float8 x) {
   return (float8)(EXP(x.s0), EXP(x.s1), EXP(x.s2), EXP(x.s3), EXP(x.s4), EXP(x.s5), EXP(x.s6), EXP(x.s7));
 }
 
-// The columns from `first`, as so many runs of 32. A whole step has no edge to test for.
-INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t first, bool is_whole, int runs,
+// The columns from `first`, as so many runs of 32. A clear step has no edge or band to test for.
+INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t first, index_t end, bool is_clear, int runs,
                       float *totals, float *highest, float *sums) {
-  const uint lane = get_local_id(0) % 32, warp = get_local_id(0) / 32;
-  const uint turn = (uint)first / STEP % 2, stage = base + STAGE(turn);
+  const uint lane = get_local_id(0) % 32, turn = (uint)first / STEP % 2, stage = base + STAGE(turn);
   AWAIT_COPIES(0);
+  publish_stage();
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (first + STEP < COLUMNS) fetch_step(ARGUMENTS, base + STAGE(1 - turn), batch, first + STEP);
-
   float products[PRODUCTS][STEP / 2];
-  UNROLL for (int p = 0; p < PRODUCTS; p++) {
-    UNROLL for (int i = 0; i < STEP / 2; i++) products[p][i] = 0;
-    UNROLL for (uint k = 0; k < DEPTH; k += 16) {
-      const uint4 a = load_blocks(base + LEFT(p) + (warp * 16 + lane % 16) * PITCH(DEPTH) + 2 * k + lane / 16 * 16, false);
-      UNROLL for (uint n = 0; n < STEP; n += 16)
-        if (n < runs * 32) {
-          const uint line = n + lane / 16 * 8 + lane % 8;
-          const uint4 b = load_blocks(stage + RIGHT(p) + line * PITCH(DEPTH) + 2 * k + lane / 8 % 2 * 16, false);
-          multiply_fragment(products[p] + n / 2, a, b.lo);
-          multiply_fragment(products[p] + n / 2 + 4, a, b.hi);
-        }
-    }
-  }
+  UNROLL for (int p = 0; p < PRODUCTS; p++) start_products(products[p], base + LEFT(p), stage + RIGHT(p));
+  if (first + STEP < end) fetch_step(ARGUMENTS, base + STAGE(1 - turn), batch, first + STEP);
+  UNROLL for (int p = 0; p < PRODUCTS; p++) finish_products(products[p], base + LEFT(p), stage + RIGHT(p), runs);
 
-  uint4 weights[2][2];
+  uint4 narrow[2][RUNS], weights[2 * RUNS];
   UNROLL for (int lower = 0; lower < 2; lower++) {
-    float8 scores[2][2], given[PRODUCTS];
-    UNROLL for (int run = 0; run < 2; run++) {
+    float8 scores[RUNS][2], given[PRODUCTS];
+    UNROLL for (int run = 0; run < RUNS; run++) {
       UNROLL for (int p = 0; p < PRODUCTS; p++) given[p] = NEIGHBOURS(float8, products[p] + run * 16 + lower * 2);
       const index_t column = first + run * 32 + lane % 4 * 8;
       if (run >= runs) scores[run][0] = -INFINITY, scores[run][1] = 0;
-      else if (is_whole) score_inside(batch, row + lower * 8, column, given, scores[run]);
+      else if (is_clear) clear_score(batch, CLEAR_ROW(row + lower * 8), column, given, scores[run]);
       else score(batch, row + lower * 8, column, given, scores[run]);
     }
 #if SOFTMAX
-    const float next = fmax(highest[lower], across_row(false, across_vectors(false, scores[0][0], scores[1][0])));
+    const float next = fmax(highest[lower], across_row(false, across_runs(false, scores)));
     const float decay = WEIGHT(EXP(highest[lower] - ORIGIN(next)));
-    UNROLL for (int run = 0; run < 2; run++) scores[run][0] = run < runs ? exp_of_run(scores[run][0] - ORIGIN(next)) : 0;
-    highest[lower] = next, sums[lower] = sums[lower] * decay + across_vectors(true, scores[0][0], scores[1][0]);
+    UNROLL for (int run = 0; run < RUNS; run++) scores[run][0] = run < runs ? exp_of_run(scores[run][0] - ORIGIN(next)) : 0;
+    highest[lower] = next, sums[lower] = sums[lower] * decay + across_runs(true, scores);
     UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
 #endif
-    UNROLL for (int run = 0; run < 2; run++)
-      weights[lower][run] = as_uint4(NARROW(HAS_FACTOR ? WEIGHT(scores[run][0]) * scores[run][1] : WEIGHT(scores[run][0])));
+    UNROLL for (int run = 0; run < RUNS; run++)
+      narrow[lower][run] = as_uint4(NARROW(HAS_FACTOR ? WEIGHT(scores[run][0]) * scores[run][1] : WEIGHT(scores[run][0])));
   }
-
-  UNROLL for (uint k = 0; k < STEP / 16; k++)
-    if (k < runs * 2) {
-      const uint2 upper = k % 2 ? weights[0][k / 2].hi : weights[0][k / 2].lo;
-      const uint2 lower = k % 2 ? weights[1][k / 2].hi : weights[1][k / 2].lo;
-      const uint4 a = (uint4)(upper.s0, lower.s0, upper.s1, lower.s1);
-      UNROLL for (uint n = 0; n < FEATURES; n += 16) {
-        const uint4 b = load_blocks(stage + VALUES + (k * 16 + lane % 16) * PITCH(FEATURES) + 2 * n + lane / 16 * 16, true);
-        multiply_fragment(totals + n / 2, a, b.lo);
-        multiply_fragment(totals + n / 2 + 4, a, b.hi);
-      }
-    }
+  UNROLL for (int run = 0; run < RUNS; run++) {
+    const uint4 upper = narrow[0][run], lower = narrow[1][run];
+    weights[2 * run] = (uint4)(upper.s0, lower.s0, upper.s1, lower.s1);
+    weights[2 * run + 1] = (uint4)(upper.s2, lower.s2, upper.s3, lower.s3);
+  }
+  add_weighted(totals, weights, stage + VALUES, runs);
 }
 
-#define LOCAL_MEMORY(ARRAY) ARRAY(int, operands, [STAGE(2) / 4] ALIGNED(128))
+#if BANDED
+// Rows see runs of columns (kernels/bands.py). A group takes the steps that any of its rows sees, and
+// tests no mask in those that all of them see whole. A hidden value is still weighed by zero, so a
+// step is taken too if an earlier launch has found a value in it that is not finite.
+#define START 0
+#define END 1
+#define CLEAR_START 2
+#define CLEAR_END 3
+
+INLINE void find_steps(PARAMETERS, index_t batch, index_t row0, __local int *shared, index_t *firsts) {
+  const int thread = get_local_id(0);
+  if (thread < 4) shared[thread] = thread == START || thread == CLEAR_END ? STEPS : 0;
+  barrier(CLK_LOCAL_MEM_FENCE);
+  if (thread < ROWS) {
+    long band[4];
+    load_band(batch, CLEAR_ROW(row0 + thread), band);
+    atomic_min(shared + START, (int)(band[START] / STEP));
+    atomic_max(shared + END, (int)((band[END] + STEP - 1) / STEP));
+    atomic_max(shared + CLEAR_START, (int)((band[CLEAR_START] + STEP - 1) / STEP));
+    atomic_min(shared + CLEAR_END, (int)(band[CLEAR_END] / STEP));
+  }
+  for (int step = thread; step < STEPS; step += THREADS)
+    if (load_zero(batch, step) != 0) atomic_min(shared + START, step), atomic_max(shared + END, step + 1);
+  barrier(CLK_LOCAL_MEM_FENCE);
+  UNROLL for (int i = 0; i < 4; i++) firsts[i] = (index_t)shared[i] * STEP;
+}
+
+// The last rows see the most, so they start first. Those of the HEADS that share the keys take turns.
+INLINE index_t tile_in_turn(uint turn, uint tiles) {
+  const uint head = turn % HEADS;
+  return tiles - 1 - (head * (tiles / HEADS) + min(head, tiles % HEADS) + turn / HEADS);
+}
+#endif
+
+#define LOCAL_MEMORY(ARRAY) ARRAY(int, operands, [STAGE(2) / 4 + 4 * BANDED] ALIGNED(ALIGNMENT))
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *operands) {
+#ifdef RESIDENT
+  KEEP_RESIDENT(RESIDENT);
+#endif
   const uint base = LOCAL_ADDRESS(operands), lane = get_local_id(0) % 32;
+#if BANDED
+  const index_t batch = (uint)group_id % (uint)BATCH, row0 = tile_in_turn((uint)group_id / (uint)BATCH, ROW_TILES) * ROWS;
+#else
   FIND_ROWS;
+#endif
   const index_t row = row0 + get_local_id(0) / 32 * 16 + lane / 4;
   UNROLL for (int p = 0; p < PRODUCTS; p++)
     FOR_EACH_CHUNK(base + LEFT(p), ROWS, DEPTH, fetch_left(p, to, batch, row0 + line, at))
-  fetch_step(ARGUMENTS, base + STAGE(0), batch, 0);
 
   float totals[FEATURES / 2], highest[2] = {-INFINITY, -INFINITY}, sums[2] = {0, 0};
   UNROLL for (int i = 0; i < FEATURES / 2; i++) totals[i] = 0;
+#if BANDED
+  index_t firsts[4];
+  find_steps(ARGUMENTS, batch, row0, operands + STAGE(2) / 4, firsts);
+  if (firsts[START] < firsts[END]) fetch_step(ARGUMENTS, base + STAGE((uint)firsts[START] / STEP % 2), batch, firsts[START]);
+  _Pragma("unroll 1") for (index_t first = firsts[START]; first < firsts[END]; first += STEP)
+    if (firsts[CLEAR_START] <= first && first < firsts[CLEAR_END])
+      take_step(ARGUMENTS, base, batch, row, first, firsts[END], true, RUNS, totals, highest, sums);
+    else
+      take_step(ARGUMENTS, base, batch, row, first, firsts[END], false, RUNS, totals, highest, sums);
+  COMMIT_COPIES;  // With no step, the rows are still on their way.
+  AWAIT_COPIES(0);
+#else
+  fetch_step(ARGUMENTS, base + STAGE(0), batch, 0);
   _Pragma("unroll 1") for (index_t first = 0; first < WHOLE_COLUMNS; first += STEP)
-    take_step(ARGUMENTS, base, batch, row, first, true, 2, totals, highest, sums);
+    take_step(ARGUMENTS, base, batch, row, first, COLUMNS, true, RUNS, totals, highest, sums);
   _Pragma("unroll 1") for (index_t first = WHOLE_COLUMNS; first < COLUMNS; first += STEP)
-    take_step(ARGUMENTS, base, batch, row, first, false, LAST_RUNS, totals, highest, sums);
+    take_step(ARGUMENTS, base, batch, row, first, COLUMNS, false, LAST_RUNS, totals, highest, sums);
+#endif
 
   UNROLL for (int lower = 0; lower < 2; lower++) {
     const float sum = SOFTMAX ? across_row(true, sums[lower]) : 1;

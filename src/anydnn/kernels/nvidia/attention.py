@@ -1,51 +1,149 @@
-"""Descriptor of attention.cl."""
+"""Descriptors of attention.cl, with either instruction."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import ClassVar
 
-from anydnn.expr.index import Coordinate
+from anydnn.expr import index, scalar
+from anydnn.expr.index import Coordinate, ceil_divide
 from anydnn.expr.printer import encode
+from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import (
     AttentionForm,
     Tile,
     define_by_product,
     define_score,
+    has_few_rows,
     padded,
     padded_depth,
 )
+from anydnn.kernels.bands import LONG_BAND, Band, band_of
 from anydnn.kernels.examples import SelfCheck, attention
-from anydnn.kernels.nvidia.instructions import define_fetch, define_types
-from anydnn.kernels.problems import AttentionProblem
+from anydnn.kernels.nvidia import HOPPER_MARK
+from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
+from anydnn.kernels.portable.reduce import finishing_kernel
+from anydnn.kernels.problems import AttentionProblem, ReduceProblem, Reduction, Store
 from anydnn.kernels.template import Parameters, Site
-from anydnn.tensor.dtype import HALVES
+from anydnn.kernels.walk import Walk
+from anydnn.program import Kernel
+from anydnn.target import Target
+from anydnn.tensor.dtype import HALVES, float32
+
+_BAND_BYTES = 16
+_REGISTERS_BESIDE_FRAGMENTS = 40
 
 
-class MmaAttention(AttentionForm):
-    name, files = "attention_mma", ("nvidia/fragments.cl", "nvidia/attention.cl")
+def _banded(problem: AttentionProblem) -> tuple[Band, Scalar] | None:
+    """If skipping steps may save more than the launch that it takes."""
+    is_plain = problem.statistics and len(problem.products) == 1 and problem.factor is None
+    is_short = isinstance(columns := problem.column.extent, int) and columns < LONG_BAND
+    if not is_plain or is_short or has_few_rows(problem):
+        return None
+    return band_of(problem.score, problem.row, problem.column)
+
+
+def _heads(problem: AttentionProblem, band: Band) -> int:
+    """How many times the rows start again from the first query."""
+    positions = (position for x in scalar.operands_first([band.end]) for position in x.indices)
+    atoms = (a for position in positions for term in index.by_coordinate(position) for a in term)
+    periods = (a.right for a in atoms if isinstance(a, index.Remainder))
+    counts = (index.divide_exactly(problem.row.extent, period) for period in periods)
+    return next((count for count in counts if isinstance(count, int)), 1)
+
+
+def _zeros(problem: AttentionProblem, tile: Tile, site: Site) -> ReduceProblem:
+    """Sums each step's values times zero, which is NaN if one of them is not finite."""
+    batch, columns = problem.batch, problem.column.extent
+    step, line = Coordinate("step", ceil_divide(columns, tile.step)), Coordinate("line", tile.step)
+    column = index.minimum(step.index * tile.step + line.index, columns - 1)
+    (values,) = scalar.substitute([problem.values], {problem.column: column})
+    term = scalar.call(
+        "multiply", scalar.convert(values, problem.dtype), scalar.literal(0, float32)
+    )
+    zero = scalar.parameter("zero", float32, [batch.index, step.index])
+    buffer = site.scratch(float32, batch.extent * step.extent)
+    store = Store(buffer, batch.index * step.extent + step.index, zero)
+    stage = (Reduction(zero, "add", 0, term),)
+    return ReduceProblem((store,), (batch, step), (line, problem.feature), (stage,))
+
+
+class TensorCoreAttention(AttentionForm):
     self_checks: ClassVar = {"": SelfCheck(attention, {})}
+    instruction: ClassVar[str]
+    cards: ClassVar[str]
+    """Those that have it."""
+    spare_bytes: ClassVar[int]
+    """After each line in local memory."""
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
-        if not site.target.matrix_instruction("mma"):
-            return "it needs an NVIDIA GPU from sm_80, and `portable` off"
+        if not site.target.matrix_instruction(self.instruction):
+            return f"it needs an NVIDIA GPU {self.cards}, and `portable` off"
         if problem.dtype not in HALVES:
             return f"it multiplies float16 or bfloat16, not {problem.dtype}"
         return None if list(self.candidates(problem, site)) else "it lacks the local memory"
+
+    def local_bytes(self, problem: AttentionProblem, tile: Tile) -> int:
+        lines = len(problem.products) * (tile.rows + 2 * tile.step)
+        values = 2 * tile.step * (2 * tile.features + self.spare_bytes)
+        return lines * (2 * tile.depth + self.spare_bytes) + values + _BAND_BYTES
+
+    define_operand = staticmethod(define_fetch)
+
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        define_types(builder, problem.dtype, problem.dtype)
+        builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
+        define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
+        columns, banded = problem.column.extent, _banded(problem)
+        builder.define(BANDED=banded is not None)
+        if banded is None:
+            whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
+            builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
+            inside = Coordinate("inside", whole * tile.step) if whole else problem.column
+            define_score(builder, "clear_score", problem, tile, inside)
+            return
+        (band, score), edgeless = banded, replace(tile, rows=1, step=1)
+        inside = Coordinate("inside", ceil_divide(columns, tile.step) * tile.step)
+        define_score(builder, "clear_score", replace(problem, score=score), edgeless, inside)
+        rows = [Walk("batch", (problem.batch,)), Walk("row", (problem.row,))]
+        builder.read_many("load_band", rows, band, [0] * len(band))
+        builder.define(
+            BATCH=problem.batch.extent,
+            ALL_ROWS=problem.row.extent,
+            HEADS=_heads(problem, band),
+            STEPS=ceil_divide(columns, tile.step),
+        )
+
+    def kernels(
+        self, problem: AttentionProblem, parameters: Parameters, site: Site
+    ) -> list[Kernel]:
+        tile, earlier = self.tile(problem, parameters, site), []
+        builder, tiles = self.accessors(problem, tile, site)
+        if _banded(problem):
+            zeros = _zeros(problem, tile, site)
+            (store,), (batch, step) = zeros.stores, zeros.rows
+            walks = [Walk("batch", (batch,)), Walk("step", (step,))]
+            builder.read("load_zero", walks, scalar.load(store.buffer, store.offset))
+            earlier.append(finishing_kernel(zeros, site))
+        files = ["attention.cl", "nvidia/fragments.cl", *self.files, "nvidia/attention.cl"]
+        return [*earlier, builder.kernel(self.name, files, tiles, tile.threads)]
+
+
+class MmaAttention(TensorCoreAttention):
+    name, instruction, cards, spare_bytes = "attention_mma", "mma", "from sm_80", 16
+    files = ("nvidia/attention_mma.cl",)
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
         choices = [4, 2]  # Rows that change may be few, and four warps fit a chain.
         if isinstance(problem.row.extent, int):
             needed = math.ceil(problem.row.extent / 16)
             choices = [4, 8, 2, max(math.ceil(needed / max(math.ceil(needed / 8), 1)), 4)]
-        for warps in dict.fromkeys(choices):
-            tile = self.tile(problem, {"warps": warps}, site)
-            lines = len(problem.products) * (tile.rows + 2 * tile.step)
-            nbytes = lines * (2 * tile.depth + 16) + 2 * tile.step * (2 * tile.features + 16)
-            if nbytes <= site.target.local_bytes:
-                yield {"warps": warps}
+        for p in ({"warps": warps} for warps in dict.fromkeys(choices)):
+            if self.local_bytes(problem, self.tile(problem, p, site)) <= site.target.local_bytes:
+                yield p
 
     def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
         warps, features = parameters["warps"], padded([problem.feature], 32)
@@ -56,14 +154,67 @@ class MmaAttention(AttentionForm):
         tile, warps = self.tile(problem, parameters, site), int(parameters["warps"])
         return self.work(problem, tile, site) * (2.1 if warps < 4 else 0.9 + 0.4 / warps) / 512
 
-    define_operand = staticmethod(define_fetch)
+
+class WgmmaAttention(TensorCoreAttention):
+    name, instruction, cards, spare_bytes = "attention_wgmma", "wgmma", "of sm_90", 0
+    files = ("nvidia/wgmma_operands.cl", "nvidia/attention_wgmma.cl")
+    costs: ClassVar = {(8, 64): 0.6, (4, 64): 0.65, (4, 128): 0.7, (12, 128): 0.7, (16, 64): 0.7}
+    """By warps and step: a long problem's time, as a share of attention_mma's."""
+
+    def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
+        for p in ({"warps": warps, "step": step} for warps, step in self.costs):
+            tile = self.tile(problem, p, site)
+            if self._resident(problem, tile, site.target):
+                yield p
+
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+        warps, features = parameters["warps"], padded([problem.feature], 64)
+        depth = padded_depth(problem, 64)
+        return Tile(16 * warps, parameters["step"], depth, features, 32 * warps, 8, 8)
+
+    def _resident(self, problem: AttentionProblem, tile: Tile, target: Target) -> int:
+        """How many groups a multiprocessor has room for."""
+        fragments = (tile.features + len(problem.products) * tile.step) // 2 + tile.step // 4
+        registers = fragments + _REGISTERS_BESIDE_FRAGMENTS
+        if registers > target.registers_per_item:
+            return 0
+        by_memory = target.local_bytes // self.local_bytes(problem, tile)
+        return min(by_memory, target.registers_per_unit // (registers * tile.threads))
+
+    def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
+        """Over a few steps, its longer waits outweigh what it saves."""
+        tile, columns = self.tile(problem, parameters, site), problem.column.extent
+        is_long = columns >= LONG_BAND if isinstance(columns, int) else _banded(problem)
+        if not isinstance(problem.row.extent, int):
+            tile = replace(tile, rows=64)  # A prompt has enough rows for any tile.
+        cost = self.costs[parameters["warps"], parameters["step"]]
+        is_suited = is_long and not has_few_rows(problem)
+        return self.work(problem, tile, site) * cost * (1 if is_suited else 4) / 512
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
-        define_types(builder, problem.dtype, problem.dtype)
-        columns = problem.column.extent
-        whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
-        builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
-        inside = Coordinate("inside", whole * tile.step) if whole else problem.column
-        define_score(builder, "score_inside", problem, tile, inside)
-        builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
-        define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
+        """The instructions list every register, which the preprocessor cannot count out."""
+        super().define_own(builder, problem, tile)
+        builder.define(RESIDENT=self._resident(problem, tile, builder.target))
+        kind = f"k16.f32.{ptx_types(problem.dtype, problem.dtype)}"
+
+        def define(name: str, columns: int, adds: bool, a_is_local: bool) -> None:
+            def places(start: int, count: int) -> str:
+                return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
+
+            count, use = columns // 2, "+f" if adds else "=f"
+            totals = ", ".join(f'"{use}"(totals[{n}])' for n in range(count))
+            a, given, transposes = (
+                (f"%{count + 1}", '"l"(a)', "0, 0")
+                if a_is_local
+                else (places(count + 1, 4), ", ".join(f'"r"((a).s{n})' for n in range(4)), "1")
+            )
+            instruction = (
+                f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}{kind} "
+                f"{places(0, count)}, {a}, %{count}, {adds:d}, 1, 1, {transposes};"
+            )
+            text = f'asm volatile("{instruction}" : {totals} : "l"(b), {given})'
+            builder.macro(f"{name}(totals, a, b)", text)
+
+        define("SET_PRODUCTS", tile.step, adds=False, a_is_local=True)
+        define("ADD_PRODUCTS", tile.step, adds=True, a_is_local=True)
+        define("ADD_WEIGHTED", 64, adds=True, a_is_local=False)

@@ -123,8 +123,9 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
         loads = scalar.loads(store.value for store in problem.stores + problem.block_sums)
         streams = sum({problem.m, problem.n} <= x.leaves for x in loads)
-        # If m may change there is an edge, behind whose test the loads also wait for each other.
-        waits = streams * (1 if isinstance(problem.m.extent, int) else 4)
+        # If m may be less than a tile there is an edge, behind whose test the loads wait in turn.
+        has_edge = not isinstance(problem.m.extent, int) and m < 2 * rows
+        waits = streams * (4 if has_edge else 1)
         storing = rows * columns / _STORED_IN_A_CYCLE * max(waits, 1)
         both = multiplying + teams * storing
         later_tiles = (each_unit - 1) * max(multiplying, both / teams)
@@ -153,7 +154,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         one_team = {**parameters, "threads": _MULTIPLYING // teams}
         self.define_multiplication(builder, problem, one_team, a, b)
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
-        inside = stays_inside(problem, rows, columns, a, site)
+        inside = stays_inside(problem, parameters, a, site)
         tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
         files = [*self.files, "nvidia/copy_engine.cl"]
         (kernel,) = self.finish(builder, files, problem, tile, site)

@@ -76,9 +76,7 @@ def _define_block_sums(
         builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
 
 
-def stays_inside(
-    problem: GemmProblem, rows: int, columns: int, a: Side, site: Site
-) -> tuple[bool, bool]:
+def stays_inside(problem: GemmProblem, p: Parameters, a: Side, site: Site) -> tuple[bool, bool]:
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
     the same numbers, unless those are summed, or replace what either tile reads."""
     values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
@@ -91,7 +89,9 @@ def stays_inside(
 
     if problem.block_sums or not read.isdisjoint(written):
         return False, False
-    return moves(problem.m.extent, rows, 1 if a.k_major else 8), moves(problem.n.extent, columns, 8)
+    has_a_whole_tile = a.k_major and p.get("least_m", 0) >= p["rows"]
+    down = has_a_whole_tile or moves(problem.m.extent, p["rows"], 1 if a.k_major else 8)
+    return down, moves(problem.n.extent, p["columns"], 8)
 
 
 class TensorCoreGemm(GemmMember):
@@ -99,6 +99,8 @@ class TensorCoreGemm(GemmMember):
     instruction: ClassVar[str]
     cards: ClassVar[str]
     """Those that have it."""
+    multiplying: ClassVar[tuple[str, ...]]
+    """The files that use it."""
     tiles: ClassVar[tuple[tuple[int, int, int, int, int], ...]]
     """(rows, columns, threads, stages, multiplications left in flight)"""
     rate: ClassVar[float]
@@ -141,7 +143,7 @@ class TensorCoreGemm(GemmMember):
     @property
     def files(self) -> list[str]:
         """All but the pipeline."""
-        names = ("fragments", "tensor_tiles", self.instruction, "tensor_epilogue")
+        names = ("fragments", "tensor_tiles", *self.multiplying, "tensor_epilogue")
         return [f"nvidia/{name}.cl" for name in names]
 
     def define_multiplication(
@@ -233,7 +235,7 @@ class TensorCoreGemm(GemmMember):
                 COUNTERS=builder.signature.pointer(site.workspace.counters(), writes=True),
             )
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
-        inside = stays_inside(problem, rows, columns, a, site)
+        inside = stays_inside(problem, parameters, a, site)
         tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
         for side, overrun, x in zip(sides, tile.overruns, (problem.a, problem.b), strict=True):
             walks = side.walks(depth // 8, overrun, depth)
@@ -254,6 +256,7 @@ class TensorCoreGemm(GemmMember):
 
 class MmaGemm(TensorCoreGemm):
     name, instruction, cards, rate = "gemm_mma", "mma", "from sm_80", 1000.0
+    multiplying = ("mma",)
     tiles = (
         (128, 256, 256, 3, 0),
         (256, 128, 256, 3, 0),
@@ -276,6 +279,7 @@ class MmaGemm(TensorCoreGemm):
 
 class WgmmaGemm(TensorCoreGemm):
     name, instruction, cards, rate = "gemm_wgmma", "wgmma", "of sm_90", 1900.0
+    multiplying = ("wgmma_operands", "wgmma")
     tiles = (
         (128, 256, 256, 4, 1),
         (256, 128, 512, 4, 1),

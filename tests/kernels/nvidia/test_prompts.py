@@ -1,0 +1,155 @@
+"""What a long prompt takes on tensor cores: attention in a band, and weights that are unpacked."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn import ops
+from anydnn.expr.size import Scope
+from anydnn.kernels import accessors
+from anydnn.kernels.nvidia.attention import WgmmaAttention
+from anydnn.program.plan import plan as plan_of
+from anydnn.runtime.binary import OPTIONS, Module
+from tests.support import Case, assert_alike, error, noise
+from tests.support.attention_cases import CAUSAL, Decoder, decoder_feed
+from tests.support.packed_products import Quantised
+from tests.support.products import TOLERANCES, by_formula, wide
+
+EMULATED = pytest.param("emulated", marks=pytest.mark.peers)
+LENGTHS = "queries", "keys"
+
+
+@pytest.fixture(params=[EMULATED, "mma", "wgmma"])
+def cores(request, device, monkeypatch):
+    """A device, and its instruction."""
+    if request.param == "emulated":
+        plainly = partial(Module.from_source, options=f"{OPTIONS} -cl-opt-disable")
+        monkeypatch.setattr(Module, "from_source", plainly)  # It builds in a tenth of the time.
+        return request.getfixturevalue("emulated"), "mma"
+    if not device.target.matrix_instruction(request.param):
+        pytest.skip(f"it needs a GPU with {request.param}")
+    return device, request.param
+
+
+def decoder(cores, scoring, feed, varying=LENGTHS, **parameters):
+    device, instruction = cores
+    kernels = {"attention": (f"attention_{instruction}", parameters)}
+    found = Decoder(scoring, feed, {"device": device, "kernels": kernels}, varying)
+    if varying:
+        shapes = {name: [*x.shape] for name, x in feed.items()}
+        shapes["query"][2], shapes["key"][2], shapes["value"][2] = "queries", "keys", "keys"
+        found.network.prepare(shapes)
+    return found
+
+
+def test_a_band_changes_no_result(cores):
+    def feed_of(queries, lengths):
+        return decoder_feed(queries, lengths[0], lengths, (2, 1), 16, "float16")
+
+    windowed = decoder(cores, replace(CAUSAL, before=150), feed_of(70, [330, 100]))
+    for queries, lengths in [(130, [130, 130]), (20, [21, 3]), (70, [330, 100])]:
+        windowed.check(feed := feed_of(queries, lengths), 2e-3)
+    assert windowed.kernels[-2:] == ["reduce", f"attention_{cores[1]}"]
+    feed["key"][0, 0, 5] = feed["key"][1, 0, 100:] = feed["value"][1, 0, 100:] = np.nan
+    assert np.isfinite(windowed.check(feed, 2e-3)).all()
+    feed["value"][0, 0, 5, 2], feed["value"][1, 0, 99, 3] = np.inf, np.nan
+    wanted = windowed.check(feed, 2e-3)
+    assert np.isnan(wanted[0, :, :, 2]).all() and np.isnan(wanted[1, :, :, 3]).all()
+
+
+def test_steps_outside_the_band_are_skipped(cores, monkeypatch, tmp_path):
+    """With no word of it from the earlier launch, a NaN shows which rows take its step."""
+    working = accessors.template_text
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        accessors, "template_text", lambda f: working(f).replace("load_zero(batch, step)", "0")
+    )
+    feed = decoder_feed(256, 512, [512], (1, 1), 16, "float16")
+    feed["value"][0, 0, 200, 0] = feed["value"][0, 0, 511, 1] = np.nan
+    y = decoder(cores, replace(CAUSAL, before=100), feed, ()).network.run(feed)["y"][0, 0]
+    assert np.isnan(y[0, 0]) and np.isnan(y[255, 1])
+    assert np.isfinite(y[128:, 0]).all() and np.isfinite(y[:128, 1]).all()
+
+
+@pytest.mark.parametrize("cores", ["wgmma"], indirect=True)
+@pytest.mark.parametrize(("warps", "step"), WgmmaAttention.costs)
+@pytest.mark.parametrize(("depth", "dtype"), [(64, "float16"), (80, "bfloat16")])
+def test_each_tile_of_wgmma(cores, warps, step, depth, dtype):
+    feed = decoder_feed(333, 900, [900, 333], (6, 2), depth, dtype)
+    try:
+        found = decoder(cores, CAUSAL, feed, warps=warps, step=step)
+    except anydnn.UnsupportedError:
+        assert depth > 64 and warps > 8, "only such tiles lack the registers"
+    else:
+        found.check(feed, 2e-3 if dtype == "float16" else 1.5e-2)
+
+
+@pytest.mark.parametrize("cores", ["mma", "wgmma"], indirect=True)
+def test_a_band_with_a_stored_mask_and_a_bias(cores):
+    case, arrays = Case(), noise(3, 2, 3, 700, 64, dtype="float16")
+    for mask in noise(2, 1, 1, 700), (noise(700, 700) > 0) | np.eye(700, dtype=bool):
+        y = ops.scaled_dot_product_attention(*map(case.input, [*arrays, mask]), is_causal=True)
+        bias = np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
+        case.expect(y, by_formula(*arrays, bias + np.triu(np.full((700, 700), -np.inf), 1)), 2e-3)
+    case.check(device=cores[0], kernels={"attention": f"attention_{cores[1]}"})
+
+
+@pytest.mark.parametrize(
+    ("k", "n", "dtype"),
+    [(128, 64, "float16"), pytest.param(75, 37, "bfloat16", marks=pytest.mark.large)],
+)
+def test_unpacked_weights_and_their_transpose(cores, k, n, dtype):
+    case, weights = Case(), Quantised(k, n, zeros="packed", dtype=dtype)
+    x, grad = noise(70, k, dtype=dtype), noise(70, n, dtype=dtype)
+    y = weights.times(value := case.input(x))
+    case.expect(y, wide(x) @ weights.numbers, 2 * TOLERANCES[dtype])
+    (found,) = anydnn.grad(ops.sum(y * case.input(grad)), [value])
+    case.expect(found, wide(grad) @ weights.numbers.T, 2 * TOLERANCES[dtype])
+    forced = {"gemm": (f"gemm_{cores[1]}", {"unpacks": True})}
+    plan = case.check(device=cores[0], kernels=forced).plan()
+    unpacking = [x["kernel"] for x in plan["kernels"] if "field_uint8(" in x["source"]]
+    assert unpacking == ["map", "map"]
+
+
+def gated_layer(width, inner):
+    t, gate, down = anydnn.Topology(), Quantised(width, inner), Quantised(inner, width)
+    x = t.input("x", ("rows", width), "float16")
+    t.output("y", x + down.times(ops.tanh(gate.times(x))))
+    return t, lambda x: x + np.tanh(wide(x) @ gate.numbers) @ down.numbers
+
+
+@pytest.mark.parametrize("cores", ["wgmma"], indirect=True)
+def test_packed_weights_with_any_number_of_rows(cores):
+    topology, formula = gated_layer(1024, 2048)
+    network = anydnn.Network(topology, device=cores[0])
+    for rows in (1000, 1100, 17, 56, 129, 167, 499, 2049):
+        x = noise(rows, 1024, dtype="float16")
+        x[-1, 3] = np.nan
+        assert_alike(network.run({"x": x})["y"], formula(x), 2e-3)
+
+
+def test_many_rows_unpack_one_matrix_at_a_time(pretended):
+    network = anydnn.Network(gated_layer(1024, 2048)[0], device=pretended)
+    network.prepare({"x": ("rows", 1024)})
+    program = network.runner.inspection.executable.program
+    plan, few = (plan_of(program, Scope({"rows": rows})) for rows in (4100, 20))
+    assert [x["kernel"] for x in plan["kernels"]] == ["map", "gemm_wgmma"] * 2
+    assert all("make_map" in x["source"] for x in plan["kernels"][1::2])
+    assert sum(plan["arenas"]) < 1.1 * 2 * (4100 + 1024) * 2048
+    assert "map" not in [x["kernel"] for x in few["kernels"]]
+
+
+def test_a_last_tile_of_rows_that_change_moves_back(cores):
+    t, weights = anydnn.Topology(), noise(16, 32, dtype="float16")
+    rows = t.input("x", ("rows", 32), "float16")
+    t.output("y", rows + rows[:, :16] @ weights)
+    network = anydnn.Network(t, device=cores[0], kernels={"gemm": f"gemm_{cores[1]}"})
+    network.prepare({"x": ("rows", 32)})
+    for count in (57, 167, 501):
+        x = noise(count, 32, dtype="float16")
+        assert error(network.run({"x": x})["y"], x + wide(x[:, :16]) @ wide(weights)) < 1e-3
+    kernels = network.runner.inspection.executable.program.kernels
+    assert any("M_START(x) min(x, (index_t)size" in x.source.text for x in kernels)
