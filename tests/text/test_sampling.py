@@ -57,6 +57,16 @@ def test_greedy_is_the_first_greatest_unless_that_is_not_finite(device):
     np.testing.assert_array_equal(picked.numpy().ravel(), expected)
 
 
+@pytest.mark.parametrize("case", CASES[:3], ids=str)
+def test_no_token_is_drawn_unless_the_greatest_logit_is_finite(case):
+    logits = np.tile(LOGITS, (4, 1))
+    logits[0, 50], logits[1, 50], logits[2] = np.nan, np.inf, -np.inf
+    runner, noise = sampling_runner(Options("reference")), np.random.default_rng(0)
+    sampler = Sampler(runner, Settings(**case), noise, LOGITS.size, [[]] * 4)
+    picked = sampler.pick(anydnn.to_device(logits, "reference")).numpy().ravel()
+    assert (picked == NOT_FINITE).tolist() == [True, True, True, False]
+
+
 def test_the_check_can_fail():
     drawn = np.random.default_rng(0).choice(203, 4000, p=distribution(LOGITS, temperature=1.15))
     with pytest.raises(AssertionError):

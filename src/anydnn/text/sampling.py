@@ -61,19 +61,20 @@ class Sampling:
             if self.is_greedy:
                 token, is_finite = _best(logits)
             else:
-                is_finite = ops.isfinite(greatest := ops.max(logits, 1, True))
-                token = self._drawn((logits - greatest) / temperature, top_p, inputs["key"])
+                token, is_finite = self._drawn(logits, temperature, top_p, inputs["key"])
                 outputs["key"] = inputs["key"] + 1
             if self.has_penalty:
                 outputs["seen"] = inputs["seen"] | (ops.arange(self.vocabulary) == token)
             outputs["token"] = ops.where(is_finite, token, NOT_FINITE)
         return trace.finish(outputs)
 
-    def _drawn(self, scores: Value, top_p: Value, key: Value) -> Value:
-        """`scores` are logarithms of weights, of which the greatest is 1."""
-        tokens = None
-        if self.top_k:
-            scores, tokens = ops.top_k(scores, self.top_k, 1)
+    def _drawn(
+        self, logits: Value, temperature: Value, top_p: Value, key: Value
+    ) -> tuple[Value, Value]:
+        """A token, and whether the greatest logit is finite."""
+        logits, tokens = ops.top_k(logits, self.top_k, 1) if self.top_k else (logits, None)
+        greatest = logits[:, :1] if self.top_k else ops.max(logits, 1, True)
+        scores = (logits - greatest) / temperature
         if self.has_top_p:
             weights = ops.exp(scores)
             wanted = top_p * ops.sum(weights, 1, True)
@@ -86,7 +87,8 @@ class Sampling:
             scores = ops.where(is_kept, scores, -math.inf)
         # With Gumbel's noise added, each score is the greatest as often as its weight says.
         place, _ = _best(scores - ops.log(-ops.log(ops.uniform(key, scores.shape))))
-        return place if tokens is None else ops.take_along_axis(tokens, place, 1)
+        token = place if tokens is None else ops.take_along_axis(tokens, place, 1)
+        return token, ops.isfinite(greatest)
 
 
 def _best(scores: Value) -> tuple[Value, Value]:
