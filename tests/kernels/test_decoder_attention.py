@@ -188,9 +188,9 @@ def test_tensor_cores_read_no_value_beyond_a_length(emulated, monkeypatch, depth
     ("queries", "depth", "dtype", "form"),
     [
         (200, 64, "float16", "attention_mma"),
-        (1, 64, "float16", "attention_mma"),
+        (1, 64, "float16", "attention_split_mma"),
         (200, 256, "float16", "attention_portable"),
-        (1, 256, "float16", "attention_split_portable"),
+        (1, 256, "float16", "attention_split_mma"),
         (1, 64, "float32", "attention_split_portable"),
     ],
 )
@@ -204,7 +204,7 @@ def test_what_tensor_cores_keep(device, monkeypatch, queries, depth, dtype, form
     kernels = Decoder(WINDOW, feed, {"device": device}).network.plan()["kernels"]
     (found,) = (x for x in kernels if x["kernel"] != "map")
     assert found["kernel"] == form
-    assert ("address_values" in found["source"]) == (form == "attention_mma")  # a plain copy
+    assert ("address_values" in found["source"]) == form.endswith("mma")  # a plain copy
 
 
 @pytest.mark.parametrize("optimize", [True, pytest.param(False, marks=pytest.mark.peers)])

@@ -7,9 +7,10 @@ import pytest
 
 import anydnn
 from anydnn import ops
+from anydnn.runtime import select_device
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.support import Case, assert_alike, noise, smallest_target
-from tests.support.packed_products import Quantised, add_gated_layer
+from tests.support.packed_products import Quantised, add_gated_layer, templates_of
 
 TOLERANCES = {"float32": 1e-6, "float16": 5e-4}
 # Rows, and then the weights' k, n, bits, block, zero points and type.
@@ -21,10 +22,6 @@ PRODUCTS = [
 ]
 
 
-def templates_of(network):
-    return [kernel["kernel"] for kernel in network.plan()["kernels"]]
-
-
 def variant(device, kind):
     """The device, planned for as a GPU or as a CPU with so many floats in a register."""
     own = device.target
@@ -32,7 +29,8 @@ def variant(device, kind):
         return OpenCLDevice(device._listing, own.portable()), "gemv_portable"
     if kind == "smallest":
         return OpenCLDevice(device._listing, smallest_target(own)), "gemv_portable"
-    target = replace(own.portable(), kind="cpu", vector_width=kind, compute_units=2)
+    device = device if device.kind == "cpu" else select_device("cpu")
+    target = replace(device.target.portable(), kind="cpu", vector_width=kind, compute_units=2)
     return OpenCLDevice(device._listing, target), "gemv_cpu"
 
 
@@ -113,7 +111,7 @@ def test_tensor_cores_read_the_same_copy(emulated):
     topology, weights = anydnn.Topology(), Quantised(192, 72, zeros="packed", dtype="float16")
     topology.output("y", weights.times(topology.input("x", ("m", 192), "float16")))
     network = anydnn.Network(topology, device=emulated, profile=True)
-    for m, member in ((40, "gemm_mma"), (1, "gemv_portable"), (8, "gemv_portable")):
+    for m, member in ((40, "gemm_mma"), (1, "gemv_mma"), (8, "gemv_mma")):
         x = noise(m, 192, dtype="float16")
         assert_alike(network.run({"x": x})["y"], x @ weights.numbers, 1e-3)
         assert network.profile()[0]["kernel"] == member

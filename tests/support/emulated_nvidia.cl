@@ -22,6 +22,17 @@ INLINE int from_lane(int x, int distance) {
   return as_int(SLOT(LANE ^ distance)[0]);
 }
 
+INLINE uint multiply_add_pair(bool is_bfloat, uint a, uint b, uint c) {
+#define IN(type) as_uint(to_##type##2(fma(from_##type##2(as_ushort2(a)), from_##type##2(as_ushort2(b)), from_##type##2(as_ushort2(c)))))
+  return is_bfloat ? IN(bfloat) : IN(half);
+}
+INLINE uint masked(uint x, uint kept, uint added) { return (x & kept) | added; }
+INLINE uint picked_bytes(uint first, uint second, uint places) {
+  uint result = 0;
+  for (int i = 0; i < 4; i++) result |= (uint)(upsample(second, first) >> 8 * (places >> 4 * i & 7) & 255) << 8 * i;
+  return result;
+}
+
 #define rough_exp2 exp2
 // A CPU driver's own may round differently in a chain than outside it, and tests compare the bits.
 #define rsqrt(x) (1 / sqrt(x))

@@ -9,6 +9,10 @@ from anydnn.ops.packed import dequantized
 from tests.support import noise
 
 
+def templates_of(network):
+    return [kernel["kernel"] for kernel in network.plan()["kernels"]]
+
+
 def bytes_of(fields, bits):
     """Each row's fields, the lowest bits first."""
     digits = np.unpackbits(fields.astype(np.uint8)[..., None], -1, bits, "little")

@@ -41,6 +41,13 @@ def product(a_type: DType, b_type: DType, by_weights: bool = False) -> Example:
     return topology, feed, left.astype(np.float64) @ right.astype(np.float64)
 
 
+def few_rows(a_type: DType, b_type: DType) -> Example:
+    left, right = _numbers(a_type, 5, 544), _numbers(b_type, 544, 250)
+    topology = Topology()
+    topology.output("y", topology.input("a", left.shape, a_type) @ right)
+    return topology, {"a": left}, left.astype(np.float64) @ right.astype(np.float64)
+
+
 def products_in_turn(dtype: DType) -> Example:
     """Each needs every row of the one before."""
     feed, topology = {"x": _numbers(dtype, _COLUMNS, _COLUMNS) / 8}, Topology()
@@ -51,11 +58,16 @@ def products_in_turn(dtype: DType) -> Example:
     return topology, feed, np.linalg.matrix_power(feed["x"].astype(np.float64), 5)
 
 
-def attention(dtype: DType) -> Example:
-    feed = dict(zip("qkv", _numbers(dtype, 3, 2, _ROWS, _HEAD), strict=True))
-    topology = Topology()
+def attention_of_few_rows(dtype: DType) -> Example:
+    """With keys enough for several groups."""
+    return attention(dtype, queries=3, length=1100)
+
+
+def attention(dtype: DType, queries: int = _ROWS, length: int = _ROWS) -> Example:
+    feed = dict(zip("qkv", _numbers(dtype, 3, 2, length, _HEAD), strict=True))
+    feed["q"], topology = feed["q"][:, :queries].copy(), Topology()
     q, k, v = (topology.input(name, x.shape, dtype) for name, x in feed.items())
     topology.output("y", ops.softmax(q @ k.transpose(0, 2, 1) * 0.125, -1) @ v)
-    queries, keys, values = (x.astype(np.float64) for x in feed.values())
-    weights = np.exp(queries @ keys.mT * 0.125)
+    rows, keys, values = (x.astype(np.float64) for x in feed.values())
+    weights = np.exp(rows @ keys.mT * 0.125)
     return topology, feed, weights / weights.sum(-1, keepdims=True) @ values

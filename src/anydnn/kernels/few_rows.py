@@ -108,6 +108,9 @@ class FewRows(GemmMember):
         sides = self.sides(problem, replace(site, workspace=Workspace()))
         if len({side.outer for side in sides}) > 1:
             return "its right operands must be padded alike"
+        return self.refusal_of_layout(problem, sides)
+
+    def refusal_of_layout(self, problem: GemmProblem, sides: Sequence[Side]) -> str | None:
         stream = Stream.of(sides, PANEL_ROWS, RUN)
         walk, memory = Walk("n", (stream.n,), 4), accesses([*stream.factors, *stream.scales])
         if access_cost(walk, memory, on_cpu=False) > len(memory) / 4:
@@ -130,15 +133,18 @@ class FewRows(GemmMember):
             for b in problem.right_operands
         ]
 
-    def add_stream(
-        self, builder: KernelBuilder, problem: GemmProblem, stream: Stream, width: int
-    ) -> None:
-        walks, zeros = stream.walks(width), [0] * len(stream.factors)
+    def define_sizes(self, builder: KernelBuilder, problem: GemmProblem) -> None:
         builder.define(
             M=problem.m.extent,
             N=problem.n.extent,
             K=problem.k.extent,
-            PRODUCTS=len(zeros),
+            PRODUCTS=len(problem.totals),
+            ROW_SUMS=len(problem.row_sums),
+        )
+
+    def add_stream(self, builder: KernelBuilder, stream: Stream, width: int) -> None:
+        walks, zeros = stream.walks(width), [0] * len(stream.factors)
+        builder.define(
             RUN=RUN,
             RUNS=stream.run.extent,
             WHOLE_STEPS=stream.step.extent,
@@ -153,12 +159,14 @@ class FewRows(GemmMember):
         values = [side.value for side in sides]
         builder.read_many("load_edge", sides[0].walks(width, tile), values, [0] * len(sides))
 
+    def left(self, problem: GemmProblem) -> Side:
+        assert problem.a.value is not None
+        return Side("a", problem.a.value, problem.batch, problem.m, problem.k, k_major=True)
+
     def add_rows(self, builder: KernelBuilder, problem: GemmProblem, width: int, tile: int) -> None:
         """Each accessor is given its row's sums."""
-        assert problem.a.value is not None
-        a = Side("a", problem.a.value, problem.batch, problem.m, problem.k, k_major=True)
+        a = self.left(problem)
         given = [x.result for x in problem.row_sums] or [scalar.parameter("none", float32, [])]
-        builder.define(ROW_SUMS=len(problem.row_sums))
         builder.read_many("load_a", a.walks(width, tile), [a.value], [0], given)
         builder.read_many("load_one", a.walks(1, tile), [a.value], [0], given)
         if terms := [x.term for x in problem.row_sums]:

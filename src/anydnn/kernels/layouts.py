@@ -11,7 +11,7 @@ from anydnn.kernels.gemm import GemmMember
 from anydnn.kernels.problems import GemmOperand, GemmProblem
 from anydnn.kernels.selector import rank
 from anydnn.kernels.template import Site, Workspace
-from anydnn.tensor.dtype import DType
+from anydnn.tensor.dtype import DType, computed_as
 from anydnn.tensor.layout import Layout
 
 _MANY_ROWS = 128
@@ -30,7 +30,7 @@ def packed_layout(dtype: DType, depth: int, columns: int, site: Site) -> Layout:
     axes = batch, m, n, k = [*map(Coordinate, "bmnk", (1, _MANY_ROWS, columns, depth))]
     a = GemmOperand(dtype, scalar.load(Buffer(0, dtype), m.index * depth + k.index))
     b = GemmOperand(dtype, weights=Buffer(1, dtype))
-    total = scalar.parameter("result", dtype, [axis.index for axis in axes[:3]])
+    total = scalar.parameter("result", computed_as(dtype), [axis.index for axis in axes[:3]])
     problem, noting = GemmProblem((), batch, m, n, k, a, b, total), _Noting()
     member = rank(problem, site)[0][0].template
     assert isinstance(member, GemmMember)

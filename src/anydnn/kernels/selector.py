@@ -16,6 +16,8 @@ from anydnn.kernels.cpu.gemv import CpuGemv
 from anydnn.kernels.few_rows import FewRows
 from anydnn.kernels.gemm import GemmMember, Needs
 from anydnn.kernels.nvidia.attention import MmaAttention, WgmmaAttention
+from anydnn.kernels.nvidia.few_rows import MmaGemv
+from anydnn.kernels.nvidia.split_attention import MmaSplitAttention
 from anydnn.kernels.nvidia.unpacking import MmaMember, WgmmaMember
 from anydnn.kernels.portable.attention import PortableAttention, PortableSplitAttention
 from anydnn.kernels.portable.few_rows import PortableGemv
@@ -55,7 +57,8 @@ TEMPLATES: list[Template[Any]] = [
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter(), Forest()),
     *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention(), PortableSplitAttention()),
     *(CpuGemm(), CpuGemv(), CpuAttention(), CpuSplitAttention()),
-    *(MmaMember(), WgmmaMember(), MmaAttention(), WgmmaAttention()),
+    *(MmaMember(), WgmmaMember(), MmaGemv()),
+    *(MmaAttention(), WgmmaAttention(), MmaSplitAttention()),
 ]
 """The more special comes later. A template that is listed here needs no edit elsewhere."""
 

@@ -34,7 +34,7 @@ def _substituted(item: Any, values: Substitution) -> Any:
     return tuple(_substituted(x, values) for x in item) if isinstance(item, tuple) else item
 
 
-def _with_heads_as_rows(problem: AttentionProblem) -> AttentionProblem:
+def with_heads_as_rows(problem: AttentionProblem) -> AttentionProblem:
     """Where a graph repeats keys and values for a run of heads, those become rows of one matrix."""
     rows, shared = problem.row.extent, [problem.values, problem.products[0].right]
     assert isinstance(rows, int)
@@ -108,7 +108,7 @@ class SplitAttention(AttentionForm):
     def kernels(
         self, problem: AttentionProblem, parameters: Parameters, site: Site
     ) -> list[Kernel]:
-        problem = _with_heads_as_rows(problem)
+        problem = with_heads_as_rows(problem)
         tile = self.tile(problem, parameters, site)
         builder, tiles = self.accessors(problem, tile, site)
         splits = self._splits(problem, tiles, site)

@@ -38,8 +38,6 @@ def _entry(rows: Value, row_axis: int) -> tuple[Index, Index]:
 
 def share_tied_tables(graph: Graph, settings: Settings) -> Graph:
     """Should the product come to want another layout, there are two copies, as without this."""
-    if settings.target.matrix_instructions:
-        return graph
     known, products = known_before_the_run(graph), dict[Hashable, Node]()
 
     def is_large(x: Value) -> bool:

@@ -85,7 +85,8 @@ class CpuGemv(FewRows):
             CHAINS=max(4 // (strip * across), 1),
             UNROLL_RUNS="UNROLL" if strip * across <= 2 else _UNROLL_NOT,
         )
-        self.add_stream(builder, problem, stream, width)
+        self.define_sizes(builder, problem)
+        self.add_stream(builder, stream, width)
         self.add_edges(builder, sides, width, panel)
         _add_prefetches(builder, stream)
         self.add_rows(builder, problem, width, rows)

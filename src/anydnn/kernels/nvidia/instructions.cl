@@ -46,6 +46,27 @@ INLINE float8 widen_vector(bool is_bfloat, uint4 bits) {
 #define from_half8(bits) widen_vector(false, as_uint4(bits))
 #define from_bfloat8(bits) widen_vector(true, as_uint4(bits))
 
+INLINE uint multiply_add_pair(bool is_bfloat, uint a, uint b, uint c) {
+  uint result;
+  if (is_bfloat) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// x & kept | added. With two constants, the compiler would make it two instructions.
+INLINE uint masked(uint x, uint kept, uint added) {
+  uint result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(x), "r"(kept), "r"(added));
+  return result;
+}
+
+// Each hexadecimal digit of `places` picks one of the two words' eight bytes.
+INLINE uint picked_bytes(uint first, uint second, uint places) {
+  uint result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(first), "r"(second), "r"(places));
+  return result;
+}
+
 // The hardware's own, which is off by two steps of a float and gives no subnormal numbers.
 INLINE float rough_exp2(float x) {
   float power;

@@ -8,7 +8,6 @@ from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
 from anydnn.kernels.template import Parameters, Site, power_of_two_below
-from anydnn.tensor.dtype import HALVES
 
 _SKIPPING = "portable/across_group.cl", "skipping.cl"
 # Beyond it, the totals of a group of 64 threads no longer fit their registers.
@@ -54,8 +53,5 @@ class PortableSplitAttention(SplitAttention):
         return Tile(rows_of_a_tile(problem), threads, depth, features, threads, 8, 8, "singly")
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
-        """Never timed against matrix units, it leaves them the heads that they suit."""
         tile = self.tile(problem, parameters, site)
-        has_units = problem.dtype in HALVES and site.target.matrix_instructions
-        gives_way = site.on_cpu or (has_units and max(tile.depth, tile.features) <= _NARROW_HEAD)
-        return self.work(problem, tile, site) / (1e-3 if gives_way else 128)
+        return self.work(problem, tile, site) / (1e-3 if site.on_cpu else 128)

@@ -54,7 +54,8 @@ class PortableGemv(FewRows):
             AT_ONCE=min(max(fitting, 1), rows, threads * 4 // _COLUMNS),
             UNROLL_STEPS=f'_Pragma("unroll {max(4 // rows, 1)}")',
         )
-        self.add_stream(builder, problem, Stream.of(sides, 4, RUN), 4)
+        self.define_sizes(builder, problem)
+        self.add_stream(builder, Stream.of(sides, 4, RUN), 4)
         self.add_edges(builder, sides, 4, _COLUMNS)
         self.add_rows(builder, problem, 4, rows)
         depth = site.present(problem.k.extent)
