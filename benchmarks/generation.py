@@ -6,8 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from benchmarks.models import FOLDER
 from benchmarks.report import Report
 from benchmarks.setting import Setting
 from benchmarks.startup import Processes
+from benchmarks.timing import time_tokens
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKEN_GOAL, MEMORY_GOAL = 1.1, 1.15
@@ -71,7 +71,7 @@ def _benchmark(setting: Setting, report: Report, precision: str) -> None:
         report.measure(
             f"{what}: memory / weights and cache", held / needed, "", at_most=MEMORY_GOAL
         )
-        (first, each), (peer_first, peer_each) = _in_turn(
+        (first, each), (peer_first, peer_each) = time_tokens(
             partial(ours, prompt), partial(_genai_tokens, peer, prompt)
         )
         report.compare(f"{what}: a token", each, "genai", peer_each, at_most=TOKEN_GOAL)
@@ -86,7 +86,7 @@ def _benchmark(setting: Setting, report: Report, precision: str) -> None:
         f"{BATCH} sequences": partial(ours, [text[n:][: len(prompt)] for n in range(BATCH)]),
         f"{BATCH} ragged sequences": partial(ours, [prompt[n:] for n in range(BATCH)]),
     }
-    (_, greedy), *others = _in_turn(partial(ours, prompt), *ways.values(), rounds=3)
+    (_, greedy), *others = time_tokens(partial(ours, prompt), *ways.values(), rounds=3)
     for way, (_, each) in zip(ways, others, strict=True):
         report.compare(f"{precision}, {way}: a step", each, "one, greedy", greedy)
     _starting(setting, report, precision, prompt, next(ours(prompt)))
@@ -97,30 +97,13 @@ def _starting(
 ) -> None:
     with tempfile.TemporaryDirectory() as folder:
         feeds = [{"tokens": np.array(prompt)}]
-        processes = Processes(setting, folder, smollm2_folder(precision), feeds)
+        processes = Processes(setting.device, folder, smollm2_folder(precision), feeds)
         for when in ("empty caches", "a later process"):
             (token, _), figures = processes.run("first_tokens")
             what = f"{precision}, {when}"
             report.check(f"{what}: first token", token, passed=token == expected)
             report.measure(f"{what}: it comes after", figures["first"], "s")
             report.measure(f"{what}: the second after", figures["second"], "s")
-
-
-def _in_turn(
-    *contenders: Callable[[], Iterator[Any]], rounds: int = ROUNDS
-) -> list[tuple[float, float]]:
-    """For each, the median seconds until the first token, and for each step after that."""
-    samples: list[list[tuple[float, float]]] = [[] for _ in contenders]
-    for _ in range(1 + rounds):  # The first compiles.
-        for contender, seconds in zip(contenders, samples, strict=True):
-            time.sleep(0.1)  # The last one's threads stop spinning.
-            start = time.perf_counter()
-            moments = [time.perf_counter() for _ in contender()]
-            seconds.append((moments[0] - start, (moments[-1] - moments[0]) / (TOKENS - 1)))
-    return [
-        (statistics.median(x for x, _ in own[1:]), statistics.median(x for _, x in own[1:]))
-        for own in samples
-    ]
 
 
 def _replayed(folder: Path, prompt: list[int], tokens: list[int]) -> tuple[float, int]:

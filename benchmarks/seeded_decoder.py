@@ -56,13 +56,14 @@ class Matrix(NamedTuple):
 
 
 def matrices(shape: Shape) -> dict[str, Matrix]:
-    """Each keeps its input's magnitude, about."""
+    """Each keeps its input's magnitude, about. The embedding is as large as what layers add."""
 
     def made(seed: int, sizes: tuple[int, int]) -> Matrix:
+        shift = 7 + sizes[1].bit_length() // 2 if seed else 7
         random, blocks = np.random.default_rng(seed), (sizes[0], sizes[1] // BLOCK)
         codes = random.integers(0, 256, (*blocks, BLOCK // 2), np.uint8)
         steps = random.integers(16, 32, blocks, np.int8) * random.choice(np.int8([-1, 1]), blocks)
-        return Matrix(codes, steps.astype(np.float16) * 2.0 ** -(7 + sizes[1].bit_length() // 2))
+        return Matrix(codes, steps.astype(np.float16) * 2.0**-shift)
 
     with ThreadPoolExecutor() as pool:
         found = pool.map(made, range(len(shape.matrices)), shape.matrices.values())
@@ -70,9 +71,11 @@ def matrices(shape: Shape) -> dict[str, Matrix]:
 
 
 def norms(shape: Shape) -> np.ndarray:
-    """Two for each layer, and the last."""
-    steps = np.random.default_rng(0).integers(48, 80, (2 * shape.layers + 1, shape.width))
-    return (steps / 64).astype(np.float16)
+    """Two for each layer, and the last, whose signs keep a token from predicting itself."""
+    random = np.random.default_rng(0)
+    weights = random.integers(48, 80, (2 * shape.layers + 1, shape.width)) / 64
+    weights[-1] *= random.choice([-1, 1], shape.width) / 2 ** (shape.width.bit_length() // 2)
+    return weights.astype(np.float16)
 
 
 def angles(shape: Shape) -> np.ndarray:

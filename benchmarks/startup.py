@@ -16,6 +16,7 @@ from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw
 
 import anydnn
+from anydnn.runtime import Device
 from benchmarks.against_cpu_runtimes import onnxruntime_on
 from benchmarks.models import Inputs
 from benchmarks.report import Report
@@ -44,7 +45,7 @@ RAPIDOCR = {
 class Processes:
     """They share caches, the drivers' included, which start empty."""
 
-    def __init__(self, setting: Setting, folder: str, path: Path, feeds: list[Inputs]) -> None:
+    def __init__(self, device: Device, folder: str, path: Path, feeds: list[Inputs]) -> None:
         compileall.compile_dir(Path(anydnn.__file__).parent, quiet=1)  # as pip does
         self._outputs = Path(folder, "outputs.npz")
         self._arguments = [path, self._outputs]
@@ -54,7 +55,7 @@ class Processes:
         self._environment = {
             **os.environ,
             **{variable: str(Path(folder, variable)) for variable in CACHE_VARIABLES},
-            "ANYDNN_DEVICE": str(anydnn.devices().index(setting.device)),
+            "ANYDNN_DEVICE": str(anydnn.devices().index(device)),
         }
 
     def run(self, job: str) -> tuple[list[np.ndarray], dict[str, float]]:
@@ -78,7 +79,7 @@ def resnet50(setting: Setting, report: Report) -> None:
     wanted = onnxruntime_on(path, inputs).run()
     goal_from_device = 1 if setting.device.kind == "gpu" else None
     with tempfile.TemporaryDirectory() as folder:
-        processes = Processes(setting, folder, path, [inputs])
+        processes = Processes(setting.device, folder, path, [inputs])
         for what, goal in (("empty anydnn and driver caches", 8), ("warm caches", 1.5)):
             start = time.time()
             (output,), figures = processes.run("first_result")
@@ -134,7 +135,7 @@ def changing_shapes(setting: Setting, report: Report) -> None:
     """From `load` to the last of six calls of changing shapes, in a new process."""
     for name, path, feeds, allowance in _cases(setting):
         with tempfile.TemporaryDirectory() as folder:
-            processes = Processes(setting, folder, path, feeds)
+            processes = Processes(setting.device, folder, path, feeds)
             for is_later in (False, True):
                 wanted, theirs = processes.run("with_onnxruntime")
                 outputs, ours = processes.run("with_anydnn")

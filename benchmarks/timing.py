@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 
@@ -36,3 +36,20 @@ def time_in_turn(
             contender.seconds_per_run(1)  # Wakes its threads, and refills the caches.
             seconds.append(contender.seconds_per_run(runs))
     return [statistics.median(seconds) for seconds in samples]
+
+
+def time_tokens(
+    *contenders: Callable[[], Iterator[object]], rounds: int = 5, pause: float = 0.1
+) -> list[tuple[float, float]]:
+    """For each, the median seconds until the first token, and for each step after that."""
+    samples: list[list[tuple[float, float]]] = [[] for _ in contenders]
+    for _ in range(1 + rounds):  # The first compiles.
+        for contender, seconds in zip(contenders, samples, strict=True):
+            time.sleep(pause)
+            start = time.perf_counter()
+            moments = [time.perf_counter() for _ in contender()]
+            seconds.append((moments[0] - start, (moments[-1] - moments[0]) / (len(moments) - 1)))
+    return [
+        (statistics.median(x for x, _ in own[1:]), statistics.median(x for _, x in own[1:]))
+        for own in samples
+    ]
