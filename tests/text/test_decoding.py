@@ -1,6 +1,7 @@
 """Tokens from every form of decoder, against the formula."""
 
 import itertools
+import threading
 
 import numpy as np
 import onnx
@@ -105,6 +106,24 @@ def test_a_paused_stream_and_a_prompt_that_continues_it_each_keep_their_own(devi
         branch = [*prompt, *expected[: taken - taken // 4], 9]
         assert list(generator.tokens(branch, max_tokens=5)) == greedy(branch, 5)
     assert list(paused) == expected[12:]
+
+
+def test_the_program_for_tokens_is_planned_while_the_prompts_is_built(device, monkeypatch):
+    generator, build = anydnn.Generator(toy_decoder("grouped"), device=device), device.build
+    builds, has_second_begun, waits = itertools.count(), threading.Event(), []
+
+    def slow(sources):
+        if next(builds):
+            has_second_begun.set()
+        waits.append(has_second_begun.wait(60))
+        return build(sources)
+
+    assert list(
+        anydnn.Generator(toy_decoder("grouped"), device=device).tokens([1, 2], max_tokens=2)
+    )
+    monkeypatch.setattr(device, "build", slow)  # Any self-checks have now been passed.
+    assert list(generator.tokens(PROMPTS[2], max_tokens=3)) == greedy(PROMPTS[2], 3)
+    assert all(waits)
 
 
 def test_a_ragged_batchs_cache_grows_in_place(device, monkeypatch):

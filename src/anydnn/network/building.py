@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -57,6 +57,8 @@ class Building:
         self.builds = 0
         self.has_fallen_back = False
         self.tuned: list[dict[str, Any]] = []
+        self.meanwhile: list[Callable[[], object]] = []
+        """Other work for this thread, while the next program's kernels are being built."""
 
     def executable(self, graph: Graph, results: Results) -> Executable:
         with self._device.expecting_builds() if len(graph.nodes()) > _MANY_NODES else nullcontext():
@@ -130,5 +132,7 @@ class Building:
         building = Background(device.build, [packing.source for packing in packed.values()])
         weights = prepared(program, store, device, constants)
         refresh(weights.values(), store, device)
+        while self.meanwhile:
+            self.meanwhile.pop()()
         self.builds += building.result()
         return Executable(program, packed, device, store, self._arenas)

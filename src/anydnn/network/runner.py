@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -162,10 +162,26 @@ class Runner:
         The first call is then compiled as declared."""
         return self.store.in_turn(self._prepare, shapes)
 
-    def plan(self, shapes: Mapping[str, Sequence[int]], variant: object) -> None:
-        """Has a program ready for these shapes, so that they steer its choice of kernels."""
-        family = self.store.in_turn(self.programs.family, variant)
-        self.store.in_turn(self._serving, family, stand_ins(family.inputs, shapes))
+    def plan(
+        self, shapes: Mapping[str, Sequence[int]], variant: object, *meanwhile: Callable[[], object]
+    ) -> None:
+        """Has a program ready for these shapes, so that they steer its choice of kernels.
+
+        If it has to wait for the driver, it calls `meanwhile`, which may plan other variants.
+        """
+        self.store.in_turn(self._plan, shapes, variant, meanwhile)
+
+    def _plan(
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        variant: object,
+        meanwhile: Iterable[Callable[[], object]],
+    ) -> None:
+        family, self.building.meanwhile = self.programs.family(variant), list(meanwhile)
+        try:
+            self._serving(family, stand_ins(family.inputs, shapes))
+        finally:
+            self.building.meanwhile = []
 
     def _prepare(self, shapes: Shapes) -> Error | None:
         family, errors = self.programs.family(), []

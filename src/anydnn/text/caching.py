@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anydnn.errors import InputError, ModelError
+from anydnn.errors import Error, InputError, ModelError
 from anydnn.network.lease import Arrays, Lease
 from anydnn.network.runner import Runner
 from anydnn.runtime import DeviceArray, to_device
@@ -25,6 +27,8 @@ _SPARE_SHARE, _LEAST_SPARE, _ALIGNMENT = 10, 64, 16
 _SHARE_OF_THE_WEIGHTS = 32
 """A short cache has this much to spare, since moving it takes as long as several steps."""
 _USUAL_PAST, _USUAL_BATCH = 512, 4
+
+_Work = Callable[[], object]
 
 
 @dataclass
@@ -77,7 +81,7 @@ class Stepper:
         given = {NEW: tokens} if gaps is None else {NEW: tokens, GAPS: gaps}
         if following := self._step_on_lease(past, given, width):
             return following
-        variant = self._variant(past, batch, width, gaps)
+        variant = self._variant(past.length, batch, width, gaps)
         if past.length + width > past.room:
             past = self._with_room(past, past.length + width)
         arrays, names = past.arrays, [cache.port.name for cache in self._decoder.caches]
@@ -97,10 +101,12 @@ class Stepper:
         arrays = {name: outputs[name] for name in arrays}
         return Past((arrays, lease), past.length + width, past.room, outputs[LOGITS])
 
-    def read(self, past: Past, tokens: Array, gaps: DeviceArray | None) -> Past:
-        """Steps through a prompt."""
+    def read(self, past: Past, tokens: Array, gaps: DeviceArray | None, goes_on: bool) -> Past:
+        """Steps through a prompt. `goes_on` says whether steps of single tokens may follow."""
         decoder, (batch, count) = self._decoder, tokens.shape
-        self._variant(past, batch, count, gaps)  # It learns whether chunks are possible.
+        if goes_on:
+            self._expect(past.length, batch, count, gaps)
+        self._variant(past.length, batch, count, gaps)  # It learns whether chunks are possible.
         if (end := past.length + count) > past.room:
             past = self._with_room(past, end)
         while left := end - past.length:
@@ -115,9 +121,16 @@ class Stepper:
             past = self.step(past, self.upload(tokens[:, count - left :][:, :width]), gaps)
         return past
 
-    def expect_tokens(self, past: Past, batch: int, gaps: DeviceArray | None) -> None:
-        """Has the program for single tokens ready, so that the text does not stall once begun."""
-        self._variant(past, batch, 1, gaps)
+    def _expect(self, length: int, batch: int, width: int, gaps: DeviceArray | None) -> None:
+        """Has programs ready for such a prompt and then single tokens, so that a text which has
+        begun does not stall. The second is planned while the first one's kernels are built."""
+
+        def plan_tokens() -> None:
+            with suppress(Error):  # It comes again with the step.
+                self._variant(length + width, batch, 1, gaps)
+
+        self._variant(length, batch, width, gaps, plan_tokens)
+        plan_tokens()
 
     def cut(self, past: Past, length: int) -> Past:
         """For its first tokens. They are extended in place once `past` has been dropped."""
@@ -134,9 +147,11 @@ class Stepper:
             past.arrays[name] = past.arrays[name].with_room(room, axis)
         return replace(past, room=room)
 
-    def _variant(self, past: Past, batch: int, width: int, gaps: DeviceArray | None) -> Stepping:
+    def _variant(
+        self, length: int, batch: int, width: int, gaps: DeviceArray | None, *meanwhile: _Work
+    ) -> Stepping:
         decoder = self._decoder
-        is_first = not past.length and BRANCH in decoder.inputs
+        is_first = not length and BRANCH in decoder.inputs
         is_single = not decoder.takes_prompts or (width == 1 and decoder.has_cache and not is_first)
         is_fixed = batch <= (self._most_fixed if is_single else 1)
         form = batch if is_fixed else None, is_single, gaps is not None, is_first
@@ -145,13 +160,16 @@ class Stepper:
             singles_out_nodes = options.kernels or options.keep_float32 or not options.optimize
             variant = Stepping(decoder, *form, may_join_nodes=not singles_out_nodes)
             # Some graphs' masks fit several tokens, or a cache, but not both.
-            if not self._plan(variant, not is_first) and not is_single:
+            if (
+                not self._plan(variant, not is_first, *meanwhile * (not is_single))
+                and not is_single
+            ):
                 self.takes_chunks = False
                 self._plan(variant, has_past=False)
             self._variants[form] = variant
         return variant
 
-    def _plan(self, variant: Stepping, has_past: bool) -> bool:
+    def _plan(self, variant: Stepping, has_past: bool, *meanwhile: _Work) -> bool:
         """At usual sizes, so that the first prompt to come has no say in the kernels.
 
         False if the graph refuses them. If it refuses all others too, the real step will say why.
@@ -163,7 +181,7 @@ class Stepper:
         past = min(most, _USUAL_PAST) * has_past
         shapes |= {cache.port.name: cache.shape(batch, past) for cache in decoder.caches}
         try:
-            self._runner.plan(shapes, variant)
+            self._runner.plan(shapes, variant, *meanwhile)
         except (InputError, ModelError):
             return False
         return True

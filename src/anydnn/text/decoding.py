@@ -116,17 +116,15 @@ class Decoding:
         its own next token until it too has been read.
         """
         stepper, bound, version = self.stepper, self._bound(rows[0]), self._store.version
-        is_ragged = len({len(row.tokens) for row in rows}) > 1
+        histories, goes_on = [row.tokens for row in rows], _may_go_on(rows)
+        is_ragged = len(set(map(len, histories))) > 1
         if is_ragged and self.decoder.padding:
-            past, gaps = self._read_padded([row.tokens for row in rows])
+            past, gaps = self._read_padded(histories, goes_on)
             prompted = 0
         else:
-            past, gaps = self._read_evenly([row.tokens for row in rows]), None
+            past, gaps = self._read_evenly(histories, goes_on), None
             prompted = max(len(row.tokens) for row in rows)
         assert past.logits
-        if _may_go_on(rows):
-            stepper.expect_tokens(past, len(rows), gaps)
-        histories = [row.tokens for row in rows]
         sampler = Sampler(self._sampling, settings, noise, past.logits.shape[1], histories)
         while True:
             assert past.logits
@@ -165,18 +163,18 @@ class Decoding:
             message = f"the text was cut short at the model's context of {len(row.tokens):,} tokens"
             warnings.warn(message, stacklevel=1)
 
-    def _read_evenly(self, prompts: Sequence[list[int]]) -> Past:
+    def _read_evenly(self, prompts: Sequence[list[int]], goes_on: bool) -> Past:
         """As much of each prompt as the shortest has."""
         past = self._reused(prompts[0]) if len(prompts) == 1 else None
         self.kept, length = None, min(map(len, prompts))
         tokens = np.array([prompt[past.length if past else 0 : length] for prompt in prompts])
-        return self.stepper.read(past or self.stepper.empty(len(prompts)), tokens, None)
+        return self.stepper.read(past or self.stepper.empty(len(prompts)), tokens, None, goes_on)
 
-    def _read_padded(self, prompts: Sequence[list[int]]) -> tuple[Past, DeviceArray]:
+    def _read_padded(self, prompts: Sequence[list[int]], goes_on: bool) -> tuple[Past, DeviceArray]:
         stepper, longest, self.kept = self.stepper, max(map(len, prompts)), None
         gaps = stepper.upload(np.array([[longest - len(prompt)] for prompt in prompts]))
         padded = np.array([x[:1] * (longest - len(x)) + x for x in prompts])
-        return stepper.read(stepper.empty(len(prompts)), padded, gaps), gaps
+        return stepper.read(stepper.empty(len(prompts)), padded, gaps, goes_on), gaps
 
     def _reused(self, prompt: list[int]) -> Past | None:
         """The cache for as much of the prompt as is at hand. Its last token must give logits."""
