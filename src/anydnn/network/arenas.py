@@ -10,6 +10,8 @@ from anydnn.errors import OutOfMemoryError
 from anydnn.program.memory import round_up
 from anydnn.runtime import Device, Memory
 
+_CHEAP_BYTES = 1 << 22
+
 
 class Arenas:
     """Working memory, which a model's programs share because they never run at the same time."""
@@ -27,7 +29,8 @@ class Arenas:
             self.generation += 1
             # What has grown once will grow again, as a decoder's memory does with every token.
             if self._memories.pop(key, None):
-                roomy = min(nbytes + nbytes // 4, self._device.target.max_buffer_bytes)
+                spare = max(nbytes // 16, min(nbytes // 4, _CHEAP_BYTES))
+                roomy = min(nbytes + spare, self._device.target.max_buffer_bytes)
                 with suppress(OutOfMemoryError):
                     self._memories[key] = self._device.allocate(roomy)
             if key not in self._memories:

@@ -24,7 +24,7 @@ FIXED_BATCHES = {"gpu": 16}
 step, and a fixed count halves them."""
 _NARROWEST_CHUNK = 16
 _SPARE_SHARE, _LEAST_SPARE, _ALIGNMENT = 10, 64, 16
-_SHARE_OF_THE_WEIGHTS = 32
+_SHARE_OF_THE_WEIGHTS = 64
 """A short cache has this much to spare, since moving it takes as long as several steps."""
 _USUAL_PAST, _USUAL_BATCH = 512, 4
 
