@@ -192,6 +192,17 @@ def fused_in_eight_bits(source, path):
     quantize_dynamic(source, path, per_channel=True, reduce_range=True, extra_options=options)
 
 
+def minilm_feed():
+    words = tokenizer(MINILM)
+    words.enable_padding()  # to the longest sentence
+    encoded = words.encode_batch(list(PHONEMES))
+    return {
+        "input_ids": np.array([row.ids for row in encoded]),
+        "attention_mask": np.array([row.attention_mask for row in encoded]),
+        "token_type_ids": np.array([row.type_ids for row in encoded]),
+    }
+
+
 @pytest.mark.parametrize("make", [None, in_four_bits, in_quantiles, fused, fused_in_eight_bits])
 def test_a_variant_of_minilm_is_as_near_the_original_as_in_onnxruntime(make, device):
     """The published quantised file, and those that onnxruntime's tools make."""
@@ -201,14 +212,7 @@ def test_a_variant_of_minilm_is_as_near_the_original_as_in_onnxruntime(make, dev
         if make
         else hf_hub_download(MINILM, "onnx/model_quantized.onnx")
     )
-    words = tokenizer(MINILM)
-    words.enable_padding()  # to the longest sentence
-    encoded = words.encode_batch(list(PHONEMES))
-    feed = {
-        "input_ids": np.array([row.ids for row in encoded]),
-        "attention_mask": np.array([row.attention_mask for row in encoded]),
-        "token_type_ids": np.array([row.type_ids for row in encoded]),
-    }
+    feed = minilm_feed()
     (exact,) = by_onnxruntime(original, feed)
     model = anydnn.load(path, device=device)
     results = model(**feed), *by_onnxruntime(path, feed)
@@ -250,3 +254,20 @@ def test_kokoro_up_to_its_sine_source(device):
     assert actual[1].tolist() == expected[1].tolist()
     assert all(error < 1e-3 for error in errors)
     assert model.stats.host_nodes == 0
+
+
+def test_dynamic_quantisation_parts_from_onnxruntimes_only_at_a_tie(device):
+    """A last bit decides a quotient that lies half way, and later layers then differ by steps."""
+    proto = onnx.load(hf_hub_download(MINILM, "onnx/model_quantized.onnx"))
+    nodes = [node for node in proto.graph.node if node.op_type == "DynamicQuantizeLinear"]
+    shown = (name for node in nodes for name in (node.input[0], *node.output[:2]))
+    proto.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, shown))
+    feed = minilm_feed()
+    mine, theirs = anydnn.load(proto, device=device)(**feed), by_onnxruntime(proto, feed)
+    for n in range(1, len(theirs), 3):
+        x, codes, scale = theirs[n : n + 3]
+        assert relative_error(mine[n], x) < 2e-6
+        if (differs := mine[n + 1] != codes).any():
+            assert (abs(x[differs] / scale % 1 - 0.5) < 1e-3).all()
+            return
+    assert relative_error(mine[0], theirs[0]) < 2e-6
