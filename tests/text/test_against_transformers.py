@@ -41,15 +41,21 @@ def check_alone_and_together(generator, prompts, expected, **options):
 
 
 @pytest.mark.parametrize(
-    "architecture",
+    "kind",
     [
         pytest.param("phi3_long", marks=pytest.mark.peers),
-        *(pytest.param(x, marks=pytest.mark.large) for x in ["gemma3", "phi3"]),
+        *(
+            pytest.param(x, marks=pytest.mark.large)
+            for x in ["gemma3", "phi3", "phi3_long for a provider"]
+        ),
     ],
 )
-def test_tiny_decoders_past_their_windows(architecture, device, tmp_path, monkeypatch):
+def test_tiny_decoders_past_their_windows(kind, device, tmp_path, monkeypatch):
     monkeypatch.setitem(caching.CHUNKS, device.kind, 16)
-    folder, model = built_decoder(tmp_path, architecture), loaded(tmp_path / f"tiny-{architecture}")
+    architecture, _, is_for_provider = kind.partition(" ")
+    options = {"provider": "webgpu", "enable_webgpu_graph": True} if is_for_provider else {}
+    folder = built_decoder(tmp_path, architecture, **options)
+    model = loaded(tmp_path / f"tiny-{architecture}")
     for config in folder.glob("*config.json"):  # Tokens need none.
         config.unlink()
     prompts = [list(range(5, 42)), [7, 9, 4], list(range(100, 112))]

@@ -92,12 +92,7 @@ def test_the_configs_end_token_ends_the_text(tmp_path):
 
 
 def test_the_context_is_the_least_that_any_file_allows(tmp_path):
-    session = {"provider_options": [{"webgpu": {"multiRotaryCacheConcatOffset": "16"}}]}
-    for section, context in (
-        ({"context_length": 4096}, 96),
-        ({"context_length": 50}, 50),
-        ({"context_length": 50, "decoder": {"session_options": session}}, 16),
-    ):
+    for section, context in (({"context_length": 4096}, 96), ({"context_length": 50}, 50)):
         (toy_folder(tmp_path) / "genai_config.json").write_text(json.dumps({"model": section}))
         assert anydnn.Generator(tmp_path, device="reference").context == context
 

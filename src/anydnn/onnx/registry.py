@@ -99,7 +99,8 @@ class Converter:
         return [p.name for p in named if p.default is p.empty]
 
     def takes(self, attribute: str) -> bool:
-        return attribute in self.parameters and attribute not in ("outputs", "stream")
+        is_internal = attribute in ("outputs", "stream", "long_angles_from")
+        return attribute in self.parameters and not is_internal
 
     def __call__(
         self, inputs: Sequence[Item], attributes: Mapping[str, Any], opset: int, outputs: int

@@ -11,7 +11,6 @@ from anydnn.onnx import Model
 
 FOR_GENERATING, GENERAL = ("genai_config.json", "generation_config.json"), "config.json"
 _CONTEXTS = "context_length", "max_position_embeddings", "n_positions", "max_seq_len"
-_SWITCHES = "multiRotaryCacheConcatOffset", "multi_rotary_cache_concat_offset"
 
 
 class Configs:
@@ -35,10 +34,8 @@ class Configs:
 
     @property
     def context(self) -> int | None:
-        """Past a provider's switch of rotary tables, the graph by itself would be wrong."""
-        switch = str(self.find((str, int), *_SWITCHES))
-        limits = self.find(int, *_CONTEXTS) or 0, int(switch) if switch.isdecimal() else 0
-        return min((limit for limit in limits if limit > 0), default=None)
+        context = self.find(int, *_CONTEXTS) or 0
+        return context if context > 0 else None
 
     @property
     def architectures(self) -> str:
@@ -53,11 +50,6 @@ class Configs:
 
 def _sections_of(config: dict[str, Any]) -> Iterator[dict[str, Any]]:
     yield config
-    for key in ("search", "model", "decoder", "session_options", "text_config"):
+    for key in ("search", "model", "decoder", "text_config"):
         if isinstance(config.get(key), dict):
             yield from _sections_of(config[key])
-    providers = config.get("provider_options")
-    for entry in providers if isinstance(providers, list) else ():
-        yield from (
-            x for x in (entry.values() if isinstance(entry, dict) else ()) if type(x) is dict
-        )

@@ -15,6 +15,7 @@ from onnx import ModelProto
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.graph.topology import Port
 from anydnn.onnx import Model
+from anydnn.onnx.reading.angles import LONG_ANGLES_FROM
 from anydnn.onnx.reading.parsing import Step
 from anydnn.text.configs import Configs
 from anydnn.text.flow import SHAPES, Flow, operand
@@ -203,10 +204,12 @@ class Decoder:
             if step.operator in _ANGLES or (is_placing and not step.attributes.get("axis")):
                 table = self.flow.constant(operand(step, _ANGLES.get(step.operator, 0)))
                 if np.ndim(table) == 2:
-                    yield table.shape[0]
+                    yield table.shape[0] - step.attributes.get(LONG_ANGLES_FROM, 0)
 
     def _turns(self) -> Iterator[int]:
         """Each number that the graph compares the length, or the last position, with."""
+        starts = (step.attributes.get(LONG_ANGLES_FROM) for step in self.flow.of_kind(GROUPED))
+        yield from filter(None, starts)
         for step in self.flow.of_kind("Greater", "GreaterOrEqual"):
             source, bound = (
                 self.flow.producers.get(step.inputs[0]),

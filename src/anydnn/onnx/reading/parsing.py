@@ -14,6 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs, hel
 from anydnn.errors import ModelError, UnsupportedError
 from anydnn.onnx.importing import converters  # noqa: F401  (It fills the table.)
 from anydnn.onnx.reading import limits
+from anydnn.onnx.reading.angles import with_long_angles
 from anydnn.onnx.reading.schemas import check_node, check_ranges, schema_of
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.registry import CONVERTERS, ON_HOST, TRAINING, Converter
@@ -202,6 +203,7 @@ class Parser:
         _check_nesting(nesting.depth)
         steps = [self._step(node, position, nesting) for position, node in enumerate(nodes)]
         steps = [_with_target(step, steps) if _is_gradient(step) else step for step in steps]
+        steps = list(with_long_angles(steps, initializers))
         computed = (name for step in steps for name in step.outputs if name)
         defined = _check_distinct([*inputs, *initializers, *computed])
         captures: dict[str, str] = {}

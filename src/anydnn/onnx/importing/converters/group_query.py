@@ -138,6 +138,7 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
     local_window_size: int = -1,
+    long_angles_from: int = 0,
     q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
@@ -181,6 +182,9 @@ def group_query_attention(
             # Of a first prompt's positions only the first counts.
             is_first = as_value(total_length) == length
             places = ops.where(is_first, positions[:1, :1] + ops.arange(length), positions)
+        if long_angles_from:  # once any position is beyond the short angles, all take the long
+            is_long = ops.any(places >= long_angles_from)
+            places = ops.where(is_long, places + long_angles_from, places)
         query = rotated(query, places, cos, sin, rotary_interleaved)
         key = rotated(key, places, cos, sin, rotary_interleaved) if adds else key
 
