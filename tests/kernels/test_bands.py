@@ -44,8 +44,8 @@ def everywhere(x):
 
 def runs(score):
     """Where it may be seen, and where it is surely seen, by its band."""
-    band, clear = band_of(score, ROW, COLUMN)
-    assert clear == PRODUCT
+    band, _, clear, extremes, _ = band_of(score, [PRODUCT], ROW, COLUMN)
+    assert (clear, extremes) == (PRODUCT, [HIDDEN])
     (start, end, clear_start, clear_end), key = map(everywhere, band), everywhere(KEY)
     return (start <= key) & (key < end), (clear_start <= key) & (key < clear_end)
 
@@ -69,7 +69,7 @@ def test_a_band_never_contradicts_its_mask():
     for _ in range(400):
         choices = [PRODUCT, HIDDEN][:: random.choice([1, -1])]
         score = select(random_condition(random, random.integers(3)), *choices)
-        if band_of(score, ROW, COLUMN):
+        if band_of(score, [PRODUCT], ROW, COLUMN):
             (outer, inner), is_seen = runs(score), everywhere(score) == 1
             assert (inner <= is_seen).all() and (is_seen <= outer).all(), score
             narrowed += not outer.all() and inner.any()
@@ -91,4 +91,12 @@ def test_a_decoders_band_is_exact(length):
 
 
 def test_padding_alone_is_no_band():
-    assert band_of(select(call("less", KEY, number(7)), PRODUCT, HIDDEN), ROW, COLUMN) is None
+    score = select(call("less", KEY, number(7)), PRODUCT, HIDDEN)
+    assert band_of(score, [PRODUCT], ROW, COLUMN) is None
+
+
+@pytest.mark.parametrize("function", ["tanh", "sin"])
+def test_a_hidden_score_is_bounded_only_if_it_is_monotonic(function):
+    weight = call("exp", select(call("less", KEY, QUERY), PRODUCT, HIDDEN))
+    found = band_of(call("multiply", weight, call(function, PRODUCT)), [PRODUCT], ROW, COLUMN)
+    assert (found and found.products) == ([PRODUCT] if function == "tanh" else None)

@@ -140,6 +140,8 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "rsqrt": _builtin("rsqrt", lambda x: 1 / np.sqrt(x), DIVISION),
     "exp": _builtin("exp", np.exp),
+    # For a result that is rounded to 16 bits. The template that writes it also defines it.
+    "rough_exp": Function(np.exp, {"f": "rough_exp_{T}({0})"}),
     "expm1": _builtin("expm1", np.expm1),
     "log": _builtin("log", np.log),
     "log2": _builtin("log2", np.log2),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -212,6 +212,15 @@ def substitute(roots: Iterable[Scalar], values: Substitution) -> list[Scalar]:
             indices = [index.substitute(position, values) for position in x.indices]
             done[x] = _rebuild(x, [done[operand] for operand in x.operands], indices)
     return [done[root] for root in roots]
+
+
+def replaced(root: Scalar, parts: Mapping[Scalar, Scalar]) -> Scalar:
+    """With other expressions in the place of these. It does not look into indices."""
+    done = dict(parts)
+    for x in operands_first([root]):
+        if x not in done:
+            done[x] = Scalar(x.kind, x.dtype, [done[y] for y in x.operands], x.indices, x.detail)
+    return done[root]
 
 
 def operands_first(roots: Iterable[Scalar], *, into_sums: bool = True) -> Iterator[Scalar]:

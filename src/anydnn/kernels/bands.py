@@ -1,20 +1,28 @@
 """Solves attention's mask for the column. Where a score is selected by comparing positions, as a
-causal mask, a window and a length do it, each row sees one run of columns."""
+causal mask, a window and a length do it, each row sees one run of columns. A gradient's score has
+the same mask within it."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from anydnn.expr import index, scalar
-from anydnn.expr.index import Coordinate
+from anydnn.expr.index import Coordinate, Index
 from anydnn.expr.scalar import Scalar, call, select
-from anydnn.tensor.dtype import int64
+from anydnn.tensor.dtype import float32, int64
 
 LONG_BAND = 512
 """The fewest columns for which a band is worth finding."""
+LARGEST_PRODUCT = 2.0**121
 _NEVER_WRAPS = 2**61
+# The operands in which each function is.
+_MONOTONIC: dict[str, tuple[int, ...]] = {"select": (1, 2)}
+_MONOTONIC |= dict.fromkeys(("add", "subtract", "multiply"), (0, 1))
+_MONOTONIC |= dict.fromkeys(("divide", "exp", "tanh", "round"), (0,))
 
 
 class Band(NamedTuple):
@@ -25,6 +33,19 @@ class Band(NamedTuple):
     end: Scalar
     clear_start: Scalar
     clear_end: Scalar
+
+
+class Banded(NamedTuple):
+    band: Band
+    """Its columns are from 0 to the period."""
+    period: Index
+    """It repeats after so many columns."""
+    clear: Scalar
+    """The score within the band's clear part."""
+    extremes: Sequence[Scalar]
+    """Outside the band the score lies between these, which vary with the row or with the column."""
+    products: Sequence[Scalar]
+    """Those that must be within `LARGEST_PRODUCT` for that to hold."""
 
 
 def _number(n: int) -> Scalar:
@@ -114,13 +135,57 @@ def _unmasked(score: Scalar, column: Coordinate) -> tuple[Band, Scalar]:
     return own if band == _ALL else _both(own, band), inner
 
 
-def band_of(score: Scalar, row: Coordinate, column: Coordinate) -> tuple[Band, Scalar] | None:
-    """If it moves with the row: the band outside which the score is minus infinity, and the
-    score within its clear part. All four of the band's columns are from 0 to the extent."""
-    if any(x.kind == "check" for x in scalar.operands_first([score])):
-        return None  # A bad index must be found wherever it is.
-    band, clear = _unmasked(score, column)
-    if row not in band.start.leaves | band.end.leaves:
+def period_of(axis: Coordinate, roots: Iterable[Scalar]) -> Index:
+    """Heads that share their keys lie end to end on the queries' axis, and positions repeat."""
+    positions = (position for x in scalar.operands_first(roots) for position in x.indices)
+    atoms = (a for position in positions for term in index.by_coordinate(position) for a in term)
+    lengths = (a.right for a in atoms if isinstance(a, index.Remainder) and a.left == axis.index)
+    whole = (n for n in lengths if isinstance(index.divide_exactly(axis.extent, n), int))
+    return next(whole, axis.extent)
+
+
+def _solved(mask: Scalar, row: Coordinate, column: Coordinate) -> tuple[Band, Index] | None:
+    period = period_of(column, [mask.operands[0]]) if mask.kind == "select" else column.extent
+    head, within = Coordinate("head", column.extent // period), Coordinate("within", period)
+    place = index.coordinate("head", head.extent) * period + within.index
+    band, _ = _unmasked(scalar.substitute([mask], {column: place})[0], within)
+    if row not in band.start.leaves | band.end.leaves or any(head in x.leaves for x in band):
         return None
-    extent = scalar.from_index(column.extent, int64)
-    return Band(*(call("minimum", call("maximum", x, _FIRST), extent) for x in band)), clear
+    end = scalar.from_index(period, int64)
+    return Band(*(call("minimum", call("maximum", x, _FIRST), end) for x in band)), period
+
+
+def _is_monotonic(score: Scalar, product: Scalar) -> bool:
+    dependent = {product}
+    for x in scalar.operands_first([score]):
+        carriers = [n for n, y in enumerate(x.operands) if y in dependent]
+        function = x.detail if x.kind == "call" else x.kind
+        if carriers and (len(carriers) > 1 or carriers[0] not in _MONOTONIC.get(function, ())):
+            return False
+        dependent.update([x] if carriers else [])
+    return True
+
+
+def band_of(
+    score: Scalar, products: Sequence[Scalar], row: Coordinate, column: Coordinate
+) -> Banded | None:
+    """If the score has a mask whose band moves with the row."""
+    steps = list(scalar.operands_first([score]))
+    if any(x.kind == "check" for x in steps):
+        return None  # A bad index must be found wherever it is.
+    masks = (x for x in reversed(steps) if x.kind in ("select", "round") and x.dtype == float32)
+    found = ((mask, solved) for mask in masks if (solved := _solved(mask, row, column)))
+    if not (first := next(found, None)):
+        return None
+    mask, (band, period) = first
+    clear, hidden = (
+        scalar.replaced(score, {mask: x})
+        for x in (_unmasked(mask, column)[1], scalar.literal(-math.inf, float32))
+    )
+    left = [x for x in scalar.operands_first([hidden]) if x in products]
+    ends = [scalar.literal(x, float32) for x in (-LARGEST_PRODUCT, LARGEST_PRODUCT)]
+    corners = itertools.product(ends, repeat=len(left))
+    extremes = [scalar.replaced(hidden, dict(zip(left, x, strict=True))) for x in corners]
+    if {row, column} <= extremes[0].leaves or not all(_is_monotonic(hidden, x) for x in left):
+        return None
+    return Banded(band, period, clear, extremes, left)

@@ -65,13 +65,65 @@ def test_steps_outside_the_band_are_skipped(cores, monkeypatch, tmp_path):
     working = accessors.template_text
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        accessors, "template_text", lambda f: working(f).replace("load_zero(batch, step)", "0")
+        accessors, "template_text", lambda f: working(f).replace("load_doubt(batch, step)", "0")
     )
     feed = decoder_feed(256, 512, [512], (1, 1), 16, "float16")
     feed["value"][0, 0, 200, 0] = feed["value"][0, 0, 511, 1] = np.nan
     y = decoder(cores, replace(CAUSAL, before=100), feed, ()).network.run(feed)["y"][0, 0]
     assert np.isnan(y[0, 0]) and np.isnan(y[255, 1])
     assert np.isfinite(y[128:, 0]).all() and np.isfinite(y[:128, 1]).all()
+
+
+def test_an_added_mask_lets_a_hidden_key_spoil_its_rows(cores):
+    scoring = replace(CAUSAL, hides_by_adding=True)
+    feed = decoder_feed(130, 130, [130], (1, 1), 16, "bfloat16")
+    feed["query"][0, 0, 3] = 0
+    added = decoder(cores, scoring, feed)
+    added.check(feed, 1.5e-2)
+    assert added.kernels[-2:] == ["reduce", f"attention_{cores[1]}"]
+    feed["query"][0, 0, 3, 0], feed["key"][0, 0, 129, 0] = 2.0**100, 2.0**50  # float32 overflows
+    assert np.isnan(added.network.run(feed)["y"][0, 0, 3].astype(np.float32)).all()
+    feed["query"][0, 0, 3], feed["key"][0, 0, 129, 0] = 0, np.inf
+    assert not np.isfinite(added.network.run(feed)["y"][0, 0, 3].astype(np.float32)).any()
+
+
+def test_gradients_in_a_band(cores):
+    t, names = anydnn.Topology(), ["q", "k", "v", "grad"]
+    shapes = {x: (1, 1 if x in "kv" else 2, "tokens", 16) for x in names}
+    *values, grad = (t.input(name, shape, "float16") for name, shape in shapes.items())
+    loss = ops.sum(ops.scaled_dot_product_attention(*values, is_causal=True) * grad)
+    for name, found in zip(names, anydnn.grad(loss, values), strict=False):
+        t.output(f"of {name}", found)
+    form = f"attention_{cores[1]}"
+    network = anydnn.Network(t, device=cores[0], kernels={"attention": form})
+    network.prepare(shapes)
+    kernels = network.plan()["kernels"]
+    assert ["BANDED 1" in x["source"] for x in kernels if x["kernel"] == form] == [True] * 4
+
+    # A NaN also reaches the gradients of what its row does not see.
+    for tokens, spoilt in (20, None), (200, None), (200, "grad"), (200, "v"):
+        feed = {x: noise(1, shapes[x][1], tokens, 16, dtype="f2", seed=ord(x[0])) for x in names}
+        if spoilt:
+            feed[spoilt][0, 0, 199 if spoilt == "v" else 0, 5] = np.nan
+        future = np.triu(np.full((tokens, tokens), -np.inf), 1)
+        of_q, *shared = by_formula(*map(feed.get, "qkv"), future, grad=wide(feed["grad"]))
+        results = network.run(feed)
+        wanted = of_q, *(x.sum(1, keepdims=True) for x in shared)
+        for name, expected in zip(names, wanted, strict=False):
+            assert_alike(results[f"of {name}"], expected, 3e-3)
+
+
+@pytest.mark.parametrize("cores", ["mma", "wgmma"], indirect=True)
+def test_gradients_in_a_band_of_a_fixed_length(cores):
+    case, (k, v) = Case(), noise(2, 2, 1, 640, 64, dtype="bfloat16")
+    q, grad = noise(2, 2, 3, 640, 64, dtype="bfloat16")
+    values = [*map(case.input, (q, k, v))]
+    loss = ops.sum(ops.scaled_dot_product_attention(*values, is_causal=True) * case.input(grad))
+    of_q, *shared = by_formula(q, k, v, np.triu(np.full((640, 640), -np.inf), 1), grad=wide(grad))
+    wanted = of_q, *(x.sum(1, keepdims=True) for x in shared)
+    for found, expected in zip(anydnn.grad(loss, values), wanted, strict=True):
+        case.expect(found, expected, 1.5e-2)
+    case.check(device=cores[0], kernels={"attention": f"attention_{cores[1]}"})
 
 
 @pytest.mark.parametrize("cores", ["wgmma"], indirect=True)

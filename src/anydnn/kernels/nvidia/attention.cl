@@ -48,22 +48,16 @@ INLINE float across_runs(bool is_sum, float8 (*scores)[2]) {
   return is_sum ? two.lo + two.hi : fmax(two.lo, two.hi);
 }
 
-// Its error vanishes when the weights round to 16 bits.
-#define EXP(x) rough_exp2((x) * M_LOG2E_F)
-INLINE float8 exp_of_run(float8 x) {
-  return (float8)(EXP(x.s0), EXP(x.s1), EXP(x.s2), EXP(x.s3), EXP(x.s4), EXP(x.s5), EXP(x.s6), EXP(x.s7));
-}
-
 // The columns from `first`, as so many runs of 32. A clear step has no edge or band to test for.
-INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t first, index_t end, bool is_clear, int runs,
-                      float *totals, float *highest, float *sums) {
-  const uint lane = get_local_id(0) % 32, turn = (uint)first / STEP % 2, stage = base + STAGE(turn);
+INLINE void take_step(PARAMETERS, uint base, uint turn, index_t batch, index_t row, index_t first, index_t following,
+                      bool is_clear, int runs, float *totals, float *highest, float *sums) {
+  const uint lane = get_local_id(0) % 32, stage = base + STAGE(turn);
   AWAIT_COPIES(0);
   publish_stage();
   barrier(CLK_LOCAL_MEM_FENCE);
   float products[PRODUCTS][STEP / 2];
   UNROLL for (int p = 0; p < PRODUCTS; p++) start_products(products[p], base + LEFT(p), stage + RIGHT(p));
-  if (first + STEP < end) fetch_step(ARGUMENTS, base + STAGE(1 - turn), batch, first + STEP);
+  if (following < COLUMNS) fetch_step(ARGUMENTS, base + STAGE(1 - turn), batch, following);
   UNROLL for (int p = 0; p < PRODUCTS; p++) finish_products(products[p], base + LEFT(p), stage + RIGHT(p), runs);
 
   uint4 narrow[2][RUNS], weights[2 * RUNS];
@@ -76,10 +70,10 @@ INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t
       else if (is_clear) clear_score(batch, CLEAR_ROW(row + lower * 8), column, given, scores[run]);
       else score(batch, row + lower * 8, column, given, scores[run]);
     }
-#if SOFTMAX
+#if SOFTMAX  // The powers' error vanishes when they round to 16 bits.
     const float next = fmax(highest[lower], across_row(false, across_runs(false, scores)));
-    const float decay = WEIGHT(EXP(highest[lower] - ORIGIN(next)));
-    UNROLL for (int run = 0; run < RUNS; run++) scores[run][0] = run < runs ? exp_of_run(scores[run][0] - ORIGIN(next)) : 0;
+    const float decay = WEIGHT(rough_exp_float(highest[lower] - ORIGIN(next)));
+    UNROLL for (int run = 0; run < RUNS; run++) scores[run][0] = run < runs ? rough_exp_float8(scores[run][0] - ORIGIN(next)) : 0;
     highest[lower] = next, sums[lower] = sums[lower] * decay + across_runs(true, scores);
     UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
 #endif
@@ -95,36 +89,43 @@ INLINE void take_step(PARAMETERS, uint base, index_t batch, index_t row, index_t
 }
 
 #if BANDED
-// Rows see runs of columns (kernels/bands.py). A group takes the steps that any of its rows sees, and
-// tests no mask in those that all of them see whole. A hidden value is still weighed by zero, so a
-// step is taken too if an earlier launch has found a value in it that is not finite.
+// Each row sees a run of columns in every PERIOD. A group takes the steps that any of its rows sees,
+// and tests no mask in those that all of them see whole. In case of doubt (skipping.py) it takes all.
 #define START 0
 #define END 1
 #define CLEAR_START 2
 #define CLEAR_END 3
 
-INLINE void find_steps(PARAMETERS, index_t batch, index_t row0, __local int *shared, index_t *firsts) {
+INLINE void find_band(PARAMETERS, index_t batch, index_t row0, __local int *shared, index_t *band) {
   const int thread = get_local_id(0);
-  if (thread < 4) shared[thread] = thread == START || thread == CLEAR_END ? STEPS : 0;
+  if (thread < 4) shared[thread] = thread == START || thread == CLEAR_END ? PERIOD : 0;
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (thread < ROWS) {
-    long band[4];
-    load_band(batch, CLEAR_ROW(row0 + thread), band);
-    atomic_min(shared + START, (int)(band[START] / STEP));
-    atomic_max(shared + END, (int)((band[END] + STEP - 1) / STEP));
-    atomic_max(shared + CLEAR_START, (int)((band[CLEAR_START] + STEP - 1) / STEP));
-    atomic_min(shared + CLEAR_END, (int)(band[CLEAR_END] / STEP));
+  const index_t row = CLEAR_ROW(row0 + thread / 2);  // There are two threads for each.
+  if (thread % 2 == 0) {
+    long own[4];
+    load_band(batch, row, own);
+    atomic_min(shared + START, (int)own[START]), atomic_max(shared + END, (int)own[END]);
+    atomic_max(shared + CLEAR_START, (int)own[CLEAR_START]), atomic_min(shared + CLEAR_END, (int)own[CLEAR_END]);
   }
-  for (int step = thread; step < STEPS; step += THREADS)
-    if (load_zero(batch, step) != 0) atomic_min(shared + START, step), atomic_max(shared + END, step + 1);
+  float8 doubts = 0;
+  for (int at = thread % 2 * 8; at < ROW_DOUBTS; at += 16) doubts += load_row_doubts(batch, row, at);
+  for (int step = thread; step < STEPS; step += THREADS) doubts.s0 += load_doubt(batch, step);
+  if (any(doubts != 0)) atomic_min(shared + START, 0), atomic_max(shared + END, (int)PERIOD);
   barrier(CLK_LOCAL_MEM_FENCE);
-  UNROLL for (int i = 0; i < 4; i++) firsts[i] = (index_t)shared[i] * STEP;
+  UNROLL for (int i = 0; i < 4; i++) band[i] = shared[i];
 }
 
-// The last rows see the most, so they start first. Those of the HEADS that share the keys take turns.
+// The first step from `first` on that meets the band, or COLUMNS. `origin` is where its period starts.
+INLINE index_t next_step(PARAMETERS, const index_t *band, index_t first, index_t *origin) {
+  if (REPEATS)
+    while (first - *origin >= band[END] && *origin < COLUMNS - PERIOD) *origin += PERIOD;
+  return first - *origin >= band[END] ? COLUMNS : max(first, (*origin + band[START]) & -STEP);
+}
+
+// The rows that see the most start first. Those of the HEADS that share the keys take turns.
 INLINE index_t tile_in_turn(uint turn, uint tiles) {
-  const uint head = turn % HEADS;
-  return tiles - 1 - (head * (tiles / HEADS) + min(head, tiles % HEADS) + turn / HEADS);
+  const uint head = turn % HEADS, tile = head * (tiles / HEADS) + min(head, tiles % HEADS) + turn / HEADS;
+  return LAST_FIRST ? tiles - 1 - tile : tile;
 }
 #endif
 
@@ -146,22 +147,25 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *o
   float totals[FEATURES / 2], highest[2] = {-INFINITY, -INFINITY}, sums[2] = {0, 0};
   UNROLL for (int i = 0; i < FEATURES / 2; i++) totals[i] = 0;
 #if BANDED
-  index_t firsts[4];
-  find_steps(ARGUMENTS, batch, row0, operands + STAGE(2) / 4, firsts);
-  if (firsts[START] < firsts[END]) fetch_step(ARGUMENTS, base + STAGE((uint)firsts[START] / STEP % 2), batch, firsts[START]);
-  _Pragma("unroll 1") for (index_t first = firsts[START]; first < firsts[END]; first += STEP)
-    if (firsts[CLEAR_START] <= first && first < firsts[CLEAR_END])
-      take_step(ARGUMENTS, base, batch, row, first, firsts[END], true, RUNS, totals, highest, sums);
-    else
-      take_step(ARGUMENTS, base, batch, row, first, firsts[END], false, RUNS, totals, highest, sums);
+  index_t band[4], origin = 0;
+  find_band(ARGUMENTS, batch, row0, operands + STAGE(2) / 4, band);
+  index_t first = next_step(ARGUMENTS, band, 0, &origin);
+  if (first < COLUMNS) fetch_step(ARGUMENTS, base + STAGE(0), batch, first);
+  _Pragma("unroll 1") for (uint turn = 0; first < COLUMNS; turn = 1 - turn) {
+    const bool is_clear = band[CLEAR_START] <= first - origin && first - origin + STEP <= band[CLEAR_END];
+    const index_t following = next_step(ARGUMENTS, band, first + STEP, &origin);
+    if (is_clear) take_step(ARGUMENTS, base, turn, batch, row, first, following, true, RUNS, totals, highest, sums);
+    else take_step(ARGUMENTS, base, turn, batch, row, first, following, false, RUNS, totals, highest, sums);
+    first = following;
+  }
   COMMIT_COPIES;  // With no step, the rows are still on their way.
   AWAIT_COPIES(0);
 #else
   fetch_step(ARGUMENTS, base + STAGE(0), batch, 0);
   _Pragma("unroll 1") for (index_t first = 0; first < WHOLE_COLUMNS; first += STEP)
-    take_step(ARGUMENTS, base, batch, row, first, COLUMNS, true, RUNS, totals, highest, sums);
+    take_step(ARGUMENTS, base, (uint)first / STEP % 2, batch, row, first, first + STEP, true, RUNS, totals, highest, sums);
   _Pragma("unroll 1") for (index_t first = WHOLE_COLUMNS; first < COLUMNS; first += STEP)
-    take_step(ARGUMENTS, base, batch, row, first, COLUMNS, false, LAST_RUNS, totals, highest, sums);
+    take_step(ARGUMENTS, base, (uint)first / STEP % 2, batch, row, first, first + STEP, false, LAST_RUNS, totals, highest, sums);
 #endif
 
   UNROLL for (int lower = 0; lower < 2; lower++) {

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from anydnn.expr import index, scalar
+from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, ceil_divide
 from anydnn.expr.printer import encode
 from anydnn.expr.scalar import Scalar
@@ -21,14 +21,13 @@ from anydnn.kernels.attention import (
     padded,
     padded_depth,
 )
-from anydnn.kernels.bands import LONG_BAND, Band, band_of
+from anydnn.kernels.bands import LONG_BAND
 from anydnn.kernels.examples import SelfCheck, attention
 from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
-from anydnn.kernels.portable.reduce import finishing_kernel
-from anydnn.kernels.problems import AttentionProblem, ReduceProblem, Reduction, Store
+from anydnn.kernels.nvidia.skipping import banded, define_band
+from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site
-from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import HALVES, float32
@@ -37,38 +36,11 @@ _BAND_BYTES = 16
 _REGISTERS_BESIDE_FRAGMENTS = 40
 
 
-def _banded(problem: AttentionProblem) -> tuple[Band, Scalar] | None:
-    """If skipping steps may save more than the launch that it takes."""
-    is_plain = problem.statistics and len(problem.products) == 1 and problem.factor is None
-    is_short = isinstance(columns := problem.column.extent, int) and columns < LONG_BAND
-    if not is_plain or is_short or has_few_rows(problem):
-        return None
-    return band_of(problem.score, problem.row, problem.column)
-
-
-def _heads(problem: AttentionProblem, band: Band) -> int:
-    """How many times the rows start again from the first query."""
-    positions = (position for x in scalar.operands_first([band.end]) for position in x.indices)
-    atoms = (a for position in positions for term in index.by_coordinate(position) for a in term)
-    periods = (a.right for a in atoms if isinstance(a, index.Remainder))
-    counts = (index.divide_exactly(problem.row.extent, period) for period in periods)
-    return next((count for count in counts if isinstance(count, int)), 1)
-
-
-def _zeros(problem: AttentionProblem, tile: Tile, site: Site) -> ReduceProblem:
-    """Sums each step's values times zero, which is NaN if one of them is not finite."""
-    batch, columns = problem.batch, problem.column.extent
-    step, line = Coordinate("step", ceil_divide(columns, tile.step)), Coordinate("line", tile.step)
-    column = index.minimum(step.index * tile.step + line.index, columns - 1)
-    (values,) = scalar.substitute([problem.values], {problem.column: column})
-    term = scalar.call(
-        "multiply", scalar.convert(values, problem.dtype), scalar.literal(0, float32)
-    )
-    zero = scalar.parameter("zero", float32, [batch.index, step.index])
-    buffer = site.scratch(float32, batch.extent * step.extent)
-    store = Store(buffer, batch.index * step.extent + step.index, zero)
-    stage = (Reduction(zero, "add", 0, term),)
-    return ReduceProblem((store,), (batch, step), (line, problem.feature), (stage,))
+def _with_score(problem: AttentionProblem, score: Scalar) -> AttentionProblem:
+    """A gradient computes the softmax's weights again, and they are rounded to 16 bits as well."""
+    powers = [x for x in scalar.operands_first([score]) if x.kind == "call" and x.detail == "exp"]
+    rough = {x: scalar.call("rough_exp", *x.operands) for x in powers if x.dtype == float32}
+    return replace(problem, score=score if problem.statistics else scalar.replaced(score, rough))
 
 
 class TensorCoreAttention(AttentionForm):
@@ -97,37 +69,28 @@ class TensorCoreAttention(AttentionForm):
         define_types(builder, problem.dtype, problem.dtype)
         builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
         define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
-        columns, banded = problem.column.extent, _banded(problem)
-        builder.define(BANDED=banded is not None)
-        if banded is None:
-            whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
-            builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
-            inside = Coordinate("inside", whole * tile.step) if whole else problem.column
-            define_score(builder, "clear_score", problem, tile, inside)
-            return
-        (band, score), edgeless = banded, replace(tile, rows=1, step=1)
-        inside = Coordinate("inside", ceil_divide(columns, tile.step) * tile.step)
-        define_score(builder, "clear_score", replace(problem, score=score), edgeless, inside)
-        rows = [Walk("batch", (problem.batch,)), Walk("row", (problem.row,))]
-        builder.read_many("load_band", rows, band, [0] * len(band))
-        builder.define(
-            BATCH=problem.batch.extent,
-            ALL_ROWS=problem.row.extent,
-            HEADS=_heads(problem, band),
-            STEPS=ceil_divide(columns, tile.step),
-        )
+        builder.macro("rough_exp_float(x)", "rough_exp2((x) * M_LOG2E_F)")
+        powers = ", ".join(f"rough_exp_float((x).s{n})" for n in range(8))
+        builder.macro("rough_exp_float8(x)", f"(float8)({powers})")
 
     def kernels(
         self, problem: AttentionProblem, parameters: Parameters, site: Site
     ) -> list[Kernel]:
-        tile, earlier = self.tile(problem, parameters, site), []
+        tile, found = self.tile(problem, parameters, site), banded(problem)
+        problem = _with_score(problem, problem.score)
         builder, tiles = self.accessors(problem, tile, site)
-        if _banded(problem):
-            zeros = _zeros(problem, tile, site)
-            (store,), (batch, step) = zeros.stores, zeros.rows
-            walks = [Walk("batch", (batch,)), Walk("step", (step,))]
-            builder.read("load_zero", walks, scalar.load(store.buffer, store.offset))
-            earlier.append(finishing_kernel(zeros, site))
+        builder.define(BANDED=found is not None)
+        columns, earlier = problem.column.extent, []
+        if found:
+            earlier.append(define_band(builder, problem, found, tile, site))
+            inside = Coordinate("inside", ceil_divide(columns, tile.step) * tile.step)
+            clear, edgeless = _with_score(problem, found.clear), replace(tile, rows=1, step=1)
+            define_score(builder, "clear_score", clear, edgeless, inside)
+        else:
+            whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
+            builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
+            inside = Coordinate("inside", whole * tile.step) if whole else problem.column
+            define_score(builder, "clear_score", problem, tile, inside)
         files = ["attention.cl", "nvidia/fragments.cl", *self.files, "nvidia/attention.cl"]
         return [*earlier, builder.kernel(self.name, files, tiles, tile.threads)]
 
@@ -184,7 +147,7 @@ class WgmmaAttention(TensorCoreAttention):
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         """Over a few steps, its longer waits outweigh what it saves."""
         tile, columns = self.tile(problem, parameters, site), problem.column.extent
-        is_long = columns >= LONG_BAND if isinstance(columns, int) else _banded(problem)
+        is_long = columns >= LONG_BAND if isinstance(columns, int) else banded(problem)
         if not isinstance(problem.row.extent, int):
             tile = replace(tile, rows=64)  # A prompt has enough rows for any tile.
         cost = self.costs[parameters["warps"], parameters["step"]]
