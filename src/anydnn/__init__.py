@@ -44,7 +44,13 @@ if TYPE_CHECKING:
         to_device as to_device,
     )
     from anydnn.text.generator import Generator as Generator
-    from anydnn.train import SGD as SGD, Adam as Adam, AdamW as AdamW, Trainer as Trainer
+    from anydnn.train import (
+        SGD as SGD,
+        Adam as Adam,
+        AdamW as AdamW,
+        CrossEntropy as CrossEntropy,
+        Trainer as Trainer,
+    )
 
 
 # Loaded on first use, so that `import anydnn` costs next to nothing and touches no driver.
@@ -69,7 +75,7 @@ _MODULES = {
     ),
     "runtime": ("Device", "DeviceArray", "adopt", "devices", "to_device"),
     "text.generator": ("Generator",),
-    "train": ("SGD", "Adam", "AdamW", "Trainer"),
+    "train": ("SGD", "Adam", "AdamW", "CrossEntropy", "Trainer"),
 }
 _PACKAGES = "images", "onnx", "ops", "report", "train"
 _ERRORS = [name for name in globals() if name.endswith("Error")]

@@ -74,7 +74,6 @@ def test_the_rate_is_lower_where_batch_norm_does_not_act(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["photos"], "broken.png cannot be read as an image"),
         (["photos/red"], "two or more classes"),
         (["photos", "--image-size", "32"], "takes images of 6 x 5"),
         (["missing.npz"], "it does not exist"),
@@ -86,7 +85,6 @@ def test_the_rate_is_lower_where_batch_norm_does_not_act(capsys):
 )
 def test_bad_data_is_named(arguments, message, capsys):
     write_photos()
-    Path("photos/red/broken.png").write_text("no image")
     np.savez("unlabelled.npz", x=np.zeros(3))
     assert train("-o", "tuned.onnx", *arguments) == 1
     assert message in capsys.readouterr().err

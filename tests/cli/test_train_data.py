@@ -110,10 +110,10 @@ def test_validation_may_name_a_folder_and_each_class_is_printed(train):
     save_model(labels=LABELS)
     write(*(f"photos/{part}/{name}" for part in ("train", "val") for name in COLOURS))
     write("other/blue", count=5)
-    status, _, errors = train("photos --validation other")
+    status, printed, errors = train("photos --validation other")
     assert status == 0
     for line in ("red: 2 (0 held out)", "blue: 2 (5 held out)", "on other", "accuracy 1\n"):
-        assert line in errors
+        assert line in errors + printed
     assert set(counts(train("photos --validation 0 --json")).values()) == {(2, 0)}
 
 

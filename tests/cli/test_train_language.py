@@ -55,11 +55,11 @@ def test_a_folder_learns_an_answer_and_to_end_it(command):
 
 def test_it_says_what_it_read_and_what_it_cut(command):
     write_rows("test.jsonl", [{"text": "abc"}])
-    status, _, err = command(f"{TRAIN} -o tuned --max-tokens 27 --validation test.jsonl")
+    status, out, err = command(f"{TRAIN} -o tuned --max-tokens 27 --validation test.jsonl")
     assert status == 0, err
     assert "8 samples (1 held out)" in err and "Read 8 dialogues, 1 text: 29 tokens to learn" in err
     assert "Rows cut short at --max-tokens 27: 3, the first at data.jsonl, line 6" in err
-    assert "perplexity" in err
+    assert "perplexity" in out
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one(command, monkeypatch):

@@ -15,6 +15,7 @@ from tests.support.train_helpers import (
     assert_weights,
     batch_of,
     cross_entropy,
+    draws,
     load,
     perceptron,
     perceptron_gradients,
@@ -187,3 +188,21 @@ def test_a_config_beside_the_source_does_not_name_a_new_head(tmp_path):
     assert labels_of(model)[0] == ["a", "b", "c"]
     model.replace_head(3)
     assert labels_of(model)[0] == []
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        "s = Softmax<axis = 1>(p)  y = Flatten(s)",
+        "f = Flatten(p)  e = Exp(f)  t = ReduceSum(e, last)  y = Div(e, t)",
+    ],
+)
+def test_a_softmax_straight_after_a_pooling_is_found(end):
+    """As SqueezeNet ends."""
+    graph = f"""g (float[n, 3, 6, 5] x) => (float[n, 3] y) {{
+        c = Conv(x, w)  p = GlobalAveragePool(c)  {end}
+    }}"""
+    proto = parse(graph, w=draws()(3, 3, 1, 1, scale=9), last=np.array([1]))
+    model, (x, labels) = load(proto, "reference"), batch_of(4, (3, 6, 5))
+    expected = -np.log(model(x)[np.arange(4), labels]).mean()
+    assert float(anydnn.Trainer(model).step(x, labels)) == pytest.approx(expected, 1e-5)

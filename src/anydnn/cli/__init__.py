@@ -15,6 +15,7 @@ from anydnn.cli.bench import bench
 from anydnn.cli.cache import cache
 from anydnn.cli.chat import chat
 from anydnn.cli.devices import devices
+from anydnn.cli.evaluate import evaluate
 from anydnn.cli.exec import execute
 from anydnn.cli.inspect import inspect
 from anydnn.cli.prepare import prepare
@@ -34,7 +35,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (devices, run, chat, prepare, train, inspect, verify, bench, tune, cache):
+for command in (devices, run, chat, prepare, train, evaluate, inspect, verify, bench, tune, cache):
     app.command()(command)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute)
 

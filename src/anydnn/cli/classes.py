@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +14,37 @@ from anydnn.images import labels_of, read_labels
 from anydnn.images.configs import config_beside
 from anydnn.images.labels import class_count
 from anydnn.onnx import Model
+from anydnn.onnx.serving.heads import last_operator
 from anydnn.tensor.dtype import Array, is_float
 
 _UNNAMED = "none found; --labels names the classes"
-_REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout")
 _LINEAR = ("Gemm", "MatMul", "Conv")
 
 
 class Classes:
     def __init__(self, model: Model, file: Path | None) -> None:
-        self._file, self._last_operator = file, _last_operator(model)
+        self._file, self._last_operator = file, last_operator(model.body)
         self._names, self.origin = (
             (read_labels(file, class_count(model)), str(file)) if file else labels_of(model)
         )
         config = {} if "labels" in model.metadata else config_beside(model, "config.json")[0]
-        self._are_independent = config.get("problem_type") == "multi_label_classification"
+        problem = model.metadata.get("problem_type", config.get("problem_type"))
+        self._are_independent = problem == "multi_label_classification"
+        self.are_numbers = model.metadata.get("problem_type") == "regression"
+
+    def numbers(
+        self, records: Sequence[dict[str, Any]], key: str, rows: Iterable[Array]
+    ) -> tuple[Sequence[str], list[Sequence[str]]]:
+        """Gives each record its row by name, and returns a table of them under their `key`."""
+        names = self._names
+        for record, row in zip(records, rows, strict=True):
+            if not np.isfinite(row).all():
+                raise InputError("the model's numbers are not finite; `anydnn verify` finds where")
+            names = names if len(names) == row.size else [f"number {n}" for n in range(row.size)]
+            record["numbers"] = dict(zip(names, row.ravel().tolist(), strict=True))
+        return (key, *names), [
+            (record[key], *(f"{x:.6g}" for x in record["numbers"].values())) for record in records
+        ]
 
     def rank(self, scores: Array, top: int) -> list[list[dict[str, Any]]]:
         """The best classes of each sample; none if the output is not one vector for each."""
@@ -79,19 +95,3 @@ def class_rows(records: Sequence[Mapping[str, Any]], key: str) -> Iterator[tuple
     for record in records:
         for place, item in enumerate(record["classes"]):
             yield "" if place else record[key], f"{item['probability']:6.1%}", item["label"]
-
-
-def _last_operator(model: Model) -> str:
-    """What computes the first output, short of a bias: logits can look like probabilities."""
-    body = model.body
-    producers = {name: step for step in body.steps for name in step.outputs}
-    step = producers.get(body.outputs[0])
-    while step:
-        computed = [name for name in step.inputs if name not in body.initializers]
-        if step.operator in _REARRANGING:
-            step = producers.get(step.inputs[0])
-        elif step.operator == "Add" and len(computed) == 1:
-            step = producers.get(computed[0])
-        else:
-            return step.operator
-    return ""

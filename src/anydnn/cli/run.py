@@ -92,10 +92,12 @@ def run(
     facts = {"device": device_title(model.device)}
     record: dict[str, Any] = {"device": device_record(model.device)}
     unreadable: list[str] = []
+    table: tuple[Sequence[str], Sequence[Sequence[str]]] | None = None
     if paths:
         preprocessing, classes = preprocessing_of(model, **settings), Classes(model, labels)
         read, results = _run_on_images(model, preprocessing, paths, batch_size, unreadable)
-        ranked = classes.rank(next(iter(results.values())), top)
+        first = next(iter(results.values()))
+        ranked = [] if classes.are_numbers else classes.rank(first, top)
         facts["preprocessing"] = f"{preprocessing} ({preprocessing.origin})"
         facts |= {"labels": classes.origin} if ranked else {}
         record |= {
@@ -105,8 +107,11 @@ def run(
             ],
             "unreadable": unreadable,
         }
+        if classes.are_numbers:
+            table = classes.numbers(record["images"], "file", first)
+        elif ranked:
+            table = ("image", "probability", "class"), [*class_rows(record["images"], "file")]
     else:
-        ranked = []
         results = model.run(read_inputs(inputs or [], [port.name for port in model.inputs]))
     arrays = dict(_arrays_in(results))
     if output:
@@ -118,8 +123,8 @@ def run(
     else:
         print_facts(facts.items())
         print()
-        if ranked:
-            print_table(("image", "probability", "class"), class_rows(record["images"], "file"))
+        if table:
+            print_table(*table)
         else:
             headers = ("output", "type", "shape", *_STATISTICS, "not finite")
             print_table(headers, (list(map(_cell, item.values())) for item in record["outputs"]))

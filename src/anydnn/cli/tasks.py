@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
@@ -10,17 +11,19 @@ from typing import Annotated, Any
 
 import typer
 
+from anydnn.cli.printing import printable
+from anydnn.train import Ranks
 from anydnn.train.tasks.kinds import KINDS
+from anydnn.train.tasks.task import Task
 
+Command = Callable[..., None]
 DataArgument = Annotated[
     Path, typer.Argument(help=f"One of: {'; '.join(kind.data_kind for kind in KINDS)}.")
 ]
 
 
-def with_task_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts the options of every kind of task in place of the command's `**` parameter."""
-    signature = inspect.signature(command, eval_str=True)
-    *common, _ = signature.parameters.values()
+def with_task_options(*, is_training: bool) -> Callable[[Command], Command]:
+    """Puts the options of every kind of task in place of a command's `**` parameter."""
     own = {
         option.name: inspect.Parameter(
             option.name,
@@ -30,9 +33,25 @@ def with_task_options(command: Callable[..., None]) -> Callable[..., None]:
         )
         for kind in KINDS
         for option in kind.options
+        if is_training or not option.is_for_training
     }
-    vars(command)["__signature__"] = signature.replace(parameters=[*common, *own.values()])
-    return command
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command, eval_str=True)
+        *common, _ = signature.parameters.values()
+        vars(command)["__signature__"] = signature.replace(parameters=[*common, *own.values()])
+        return command
+
+    return decorate
+
+
+def name_skipped(task: Task) -> None:
+    for line in task.skipped if Ranks.world().rank == 0 else ():
+        print(f"Skipped: {printable(line)}", file=sys.stderr)
+
+
+def title(key: str) -> str:
+    return key.replace("_", " ")
 
 
 def given(**options: Any) -> dict[str, Any]:

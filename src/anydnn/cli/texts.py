@@ -13,7 +13,6 @@ from anydnn.cli.classes import Classes, class_rows
 from anydnn.cli.files import write_outputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
 from anydnn.errors import InputError, ModelError
-from anydnn.images import labels_of
 from anydnn.onnx import Model
 from anydnn.text.configs import GENERAL, Configs
 from anydnn.text.decoder import is_decoder
@@ -56,8 +55,8 @@ def run_on_texts(
         else:
             name = name or model.outputs[0].name
             arrays, classes = [outputs[name] for _, outputs in runs], Classes(model, labels)
-            if arrays[0].ndim == 1 and model.metadata.get("problem_type") == "regression":
-                table = _numbers(records, labels_of(model)[0], arrays)
+            if arrays[0].ndim == 1 and classes.are_numbers:
+                table = classes.numbers(records, "text", arrays)
             elif arrays[0].ndim == 1:
                 table = _classes(records, classes.rank(np.stack(arrays), top))
             else:
@@ -110,15 +109,6 @@ def _embeddings(records: list[dict[str, Any]], vectors: Sequence[Any]) -> _Table
         start = " ".join(f"{x:+.4f}" for x in vector[:_NUMBERS_SHOWN])
         rows.append((record["text"], f"{vector @ vectors[0]:.3f}", f"{start} ..."))
     return ("text", "cosine with the first", f"embedding of {len(vectors[0])}"), rows
-
-
-def _numbers(records: list[dict[str, Any]], names: Sequence[str], rows: Sequence[Any]) -> _Table:
-    names = names if len(names) == len(rows[0]) else [f"number {n}" for n in range(len(rows[0]))]
-    for record, row in zip(records, rows, strict=True):
-        record["numbers"] = dict(zip(names, row.tolist(), strict=True))
-    return ("text", *names), [
-        (record["text"], *(f"{x:.6g}" for x in record["numbers"].values())) for record in records
-    ]
 
 
 def _classes(records: list[dict[str, Any]], ranked: Iterable[list[dict[str, Any]]]) -> _Table:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from enum import StrEnum
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,8 +12,8 @@ import typer
 
 from anydnn.cli import options
 from anydnn.cli.files import check_spares_inputs
-from anydnn.cli.printing import device_record, print_json, print_table, printable
-from anydnn.cli.tasks import DataArgument, given, with_task_options
+from anydnn.cli.printing import device_record, print_json, printable
+from anydnn.cli.tasks import DataArgument, given, name_skipped, title, with_task_options
 from anydnn.errors import InputError
 from anydnn.train import Ranks
 from anydnn.train.checkpoint import Progress
@@ -24,12 +25,13 @@ OptimizerName = StrEnum("OptimizerName", ["adamw", "adam", "sgd"])
 ScheduleName = StrEnum("ScheduleName", ["cosine", "constant"])
 LossName = StrEnum("LossName", ["cross_entropy", "mse", "binary_cross_entropy"])
 BatchNorm = StrEnum("BatchNorm", ["train", "frozen"])
+Keep = StrEnum("Keep", ["best", "last"])
 Option = typer.Option
 
 _INTERRUPTED = 130
 
 
-@with_task_options
+@with_task_options(is_training=True)
 def train(
     source: options.ModelArgument,
     data: DataArgument,
@@ -50,6 +52,12 @@ def train(
             help="The share of the samples to hold out, or other data to validate on. "
             "Default: the data's own validation folder, else 0.1.",
         ),
+    ] = None,
+    keep: Annotated[
+        Keep | None, Option(help="Which epoch to save. Default: the best on validation.")
+    ] = None,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after so many epochs with no better validation.")
     ] = None,
     loss: Annotated[LossName | None, Option(help="Default: as the targets suggest.")] = None,
     keep_head: Annotated[
@@ -86,6 +94,8 @@ def train(
         optimizer=optimizer,
         weight_decay=weight_decay,
         schedule=schedule,
+        keep=keep,
+        patience=patience,
         loss=loss,
         keep_head=keep_head,
         batch_norm=batch_norm,
@@ -100,7 +110,8 @@ def train(
         loading = options.for_load(ranks.device(device), precision, portable, None)
         earlier, held_out = earlier_notes(output) if resume else None, _share_or_part(validation)
         task = task_for(Request(source, data, held_out, given(**own), loading, images, earlier))
-        check_spares_inputs(output, None, [data, task.part, *task.files()])
+        name_skipped(task)
+        check_spares_inputs(output, None, chain([data, task.part], task.files()))
         job = Job(task, chosen, output)
         history = _run(job, checkpoint_seconds, is_quiet=as_json or ranks.rank > 0)
     except Exception:
@@ -127,8 +138,11 @@ def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[st
             print(printable(text), file=sys.stderr)
 
     def after_epoch(progress: Progress) -> None:
-        if not progress.batch:
-            say(", ".join(f"{_title(key)} {x:.4g}" for key, x in progress.history[-1].items()))
+        if not progress.batch and not is_quiet:
+            measures = (
+                f"{title(k)} {x:.4g}" for k, x in progress.history[-1].items() if k != "epoch"
+            )
+            print(f"epoch {progress.epoch}", *measures, sep=", ", flush=True)
 
     start = job.trainer.progress
     say(
@@ -154,21 +168,16 @@ def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[st
         raise typer.Exit(_INTERRUPTED) from None
 
 
-def _title(key: str) -> str:
-    return key.replace("_", " ")
-
-
 def _report(job: Job, history: list[dict[str, float]], as_json: bool) -> None:
+    kept = job.trainer.best_epoch if job.keeps_best else len(history)
     if as_json:
-        files = {"output": str(job.output), "curves": str(job.picture)}
-        own = job.task.record(job.training, job.held_out)
+        files = {"output": str(job.output), "curves": str(job.picture), "saved_epoch": kept}
+        own = job.task.record(job.training, job.held_out) | {"skipped": list(job.task.skipped)}
         print_json(
             {"device": device_record(job.task.model.device), **files, **own, "history": history}
         )
         return
-    print_table(
-        [_title(key) for key in history[0]], ([f"{x:.4g}" for x in row.values()] for row in history)
-    )
-    print(
-        f"\nSaved to {printable(str(job.output))}; the curves are in {printable(str(job.picture))}"
-    )
+    if len(history) < job.recipe.epochs:
+        print(f"Stopped early: no epoch after {job.trainer.best_epoch} validated better")
+    output, picture = printable(str(job.output)), printable(str(job.picture))
+    print(f"Saved epoch {kept} to {output}; the curves are in {picture}")

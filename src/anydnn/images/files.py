@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +22,16 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF")
 
 def images_in(folder: str | os.PathLike[str]) -> list[Path]:
     """At any depth, in order. Hidden files, and files of other kinds, are passed over."""
+    return [Path(path) for path in files_in(folder) if path.lower().endswith(SUFFIXES)]
+
+
+def files_in(folder: str | os.PathLike[str]) -> list[str]:
+    """At any depth, in order, without hidden ones."""
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename} cannot be read: {error.strerror}")
 
-    found: list[Path] = []
+    found: list[str] = []
     top = Path(os.path.realpath(folder))
     seen = {top, *top.parents}  # A link may lead back.
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -33,8 +40,8 @@ def images_in(folder: str | os.PathLike[str]) -> list[Path]:
             if (target := Path(os.path.realpath(Path(parent, name)))) not in seen:
                 seen.add(target)
                 folders.append(name)
-        found += (Path(parent, n) for n in names if is_visible(n) and n.lower().endswith(SUFFIXES))
-    return sorted(found)
+        found += (parent.rstrip(os.sep) + os.sep + name for name in names if is_visible(name))
+    return sorted(found, key=lambda path: path.replace(os.sep, "\0"))
 
 
 def is_visible(name: str) -> bool:
@@ -43,17 +50,36 @@ def is_visible(name: str) -> bool:
 
 def open_image(path: str | os.PathLike[str], mode: str) -> Image.Image:
     """Upright, in 8 bits, and with white behind whatever is transparent."""
-    try:
-        with Image.open(path, formats=_FORMATS) as file:
-            image = ImageOps.exif_transpose(file)
+    with _opened(path) as opened:
+        image = opened
         if image.mode.startswith("I"):  # Converting would clip 16 bits at 255.
             image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        elif image.mode == "F":
-            raise ValueError("its pixels are floats, whose range is unknown")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert(mode)
+
+
+def open_mask(path: str | os.PathLike[str]) -> Image.Image:
+    """Upright, with a class's number in each pixel: its grey level, or its place in the palette."""
+    with _opened(path) as image:
+        if os.fspath(path).lower().endswith((".jpg", ".jpeg", ".jfif")):
+            raise ValueError("JPEG blurs the classes' numbers in a mask; save it as PNG")
+        pixels = np.atleast_3d(np.asarray(image))[..., : 1 if image.mode in ("LA", "PA") else 3]
+        if (pixels != pixels[..., :1]).any():
+            raise ValueError("a mask needs the classes' numbers, as grey levels or a palette")
+        return Image.fromarray(pixels[..., 0].astype(np.int32))
+
+
+@contextmanager
+def _opened(path: str | os.PathLike[str]) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as file:
+            image = ImageOps.exif_transpose(file)
+        if image.mode == "F":
+            raise ValueError("its pixels are floats, whose range is unknown")
+        yield image
+        return
     except UnidentifiedImageError:
         reason = f"it is none of {', '.join(_FORMATS)}"
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:

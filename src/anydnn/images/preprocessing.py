@@ -20,6 +20,15 @@ _LARGEST_SIDE = 16_384
 
 
 @dataclass(frozen=True)
+class View:
+    """A variation of an image, to train on."""
+
+    crop: tuple[float, float, float] | None
+    """Its side as a share of the usual crop's; then how far right and down it lies, from 0 to 1."""
+    is_mirrored: bool
+
+
+@dataclass(frozen=True)
 class Preprocessing:
     """Resizes, crops the centre to `height` x `width`, then (pixel / 255 - mean) / std."""
 
@@ -68,12 +77,15 @@ class Preprocessing:
         settings = {name: value for name, value in asdict(self).items() if name != "origin"}
         return json.dumps(settings)
 
-    def read(self, paths: Sequence[str | os.PathLike[str]]) -> Array:
+    def read(
+        self, paths: Sequence[str | os.PathLike[str]], views: Sequence[View | None] = ()
+    ) -> Array:
         """A batch with a sample for each file."""
         pixels = np.empty((len(paths), self.height, self.width, len(self.mean)), np.float32)
         for place, path in enumerate(paths):
             image = open_image(path, "RGB" if len(self.mean) == 3 else "L")
-            pixels[place] = np.asarray(self._fitted(image)).reshape(pixels.shape[1:])
+            image = self.fitted(image, views[place] if views else None)
+            pixels[place] = np.asarray(image).reshape(pixels.shape[1:])
         pixels = pixels[..., ::-1] if self.bgr else pixels
         x = (pixels / 255 - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
         x = x.round().clip(0, 255) if self.dtype == "uint8" else x
@@ -81,8 +93,17 @@ class Preprocessing:
             x if self.channels_last else x.transpose(0, 3, 1, 2), self.dtype
         )
 
-    def _fitted(self, image: Image.Image) -> Image.Image:
-        """Resizes just the part that the crop keeps, however long the image is."""
+    def fitted(
+        self,
+        image: Image.Image,
+        view: View | None,
+        size: tuple[int, int] | None = None,
+        method: Image.Resampling | None = None,
+    ) -> Image.Image:
+        """Resizes just the part that the crop keeps, however long the image is.
+
+        A mask has a height and width of its own, and a method that mixes no pixels.
+        """
         height, width = self.resize
         if self.keep_proportions:
             height, width = (
@@ -92,8 +113,21 @@ class Preprocessing:
         top, left = (height - self.height) // 2, (width - self.width) // 2
         x0, x1 = (x * image.width / width for x in (left, left + self.width))
         y0, y1 = (y * image.height / height for y in (top, top + self.height))
-        method = INTERPOLATIONS[self.interpolation]
-        return image.resize((self.width, self.height), method, (x0, y0, x1, y1))
+        if view and view.crop:
+            side, right, down = view.crop
+            (x0, x1), (y0, y1) = (
+                _moved(side * (x1 - x0), right, image.width),
+                _moved(side * (y1 - y0), down, image.height),
+            )
+        method = INTERPOLATIONS[self.interpolation] if method is None else method
+        image = image.resize((size or (self.height, self.width))[::-1], method, (x0, y0, x1, y1))
+        is_mirrored = view and view.is_mirrored
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if is_mirrored else image
+
+
+def _moved(length: float, share: float, whole: int) -> tuple[float, float]:
+    start = max(0, whole - length) * share
+    return start, min(start + length, whole)
 
 
 def _listed(numbers: Sequence[float]) -> str:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -16,6 +16,7 @@ from anydnn.errors import InputError
 from anydnn.network.executable import Receipt
 from anydnn.progress import progress as progress_bar
 from anydnn.runtime.faults import settle
+from anydnn.train.best import Best
 from anydnn.train.checkpoint import Progress
 from anydnn.train.loss import Loss
 from anydnn.train.ranks import Ranks
@@ -67,6 +68,22 @@ class _Learner(Protocol):
     def save(self, path: Path) -> None: ...
 
 
+@dataclass(frozen=True)
+class Selection:
+    """What validation decides: which epoch's weights stay, and when the fit ends."""
+
+    best: Best
+    keeps_best: bool
+    patience: int | None
+
+    def __bool__(self) -> bool:
+        return self.keeps_best or self.patience is not None
+
+    def is_spent(self, epochs: int) -> bool:
+        """Whether, after so many, it has waited long enough for a better one."""
+        return self.patience is not None and 0 < self.best.epoch <= epochs - self.patience
+
+
 class Fit:
     def __init__(
         self,
@@ -82,7 +99,11 @@ class Fit:
         self._is_interrupted = False
 
     def run(
-        self, batches: Batches, epochs: int, validation: Iterable[Batch] | None
+        self,
+        batches: Batches,
+        epochs: int,
+        validation: Iterable[Batch] | None,
+        selection: Selection,
     ) -> list[dict[str, float]]:
         trainer, progress = self._trainer, self._trainer.progress
         if epochs > 1 and (isinstance(batches, Iterator) or isinstance(validation, Iterator)):
@@ -90,8 +111,12 @@ class Fit:
                 f"an iterator is spent after one epoch of the {epochs}; give a list of batches, "
                 "or a function from the epoch's number to its batches"
             )
+        if selection and validation is None:
+            raise InputError("only validation can tell the best epoch, or when to stop early")
+        if not progress.epoch:
+            selection.best.arrays = {}
         with self._deferring_interrupts():
-            while progress.epoch < epochs:
+            while progress.epoch < epochs and not selection.is_spent(progress.epoch):
                 epoch = batches(progress.epoch) if callable(batches) else batches
                 self._train(epoch, f"epoch {progress.epoch + 1} of {epochs}")
                 trainer.flush()
@@ -104,11 +129,17 @@ class Fit:
                     record |= {
                         f"validation_{k}": x for k, x in trainer.evaluate(validation).items()
                     }
+                history = [*progress.history, record]
+                if selection:
+                    selection.best.consider(history, with_weights=selection.keeps_best)
                 # In one assignment, which no interrupt can split.
-                following = {"history": [*progress.history, record], "epoch": progress.epoch + 1}
+                following = {"history": history, "epoch": progress.epoch + 1}
                 vars(progress).update(following, batch=0, loss_sum=0.0, terms=0.0)
                 self._pause(must_save=True)
+        if selection.keeps_best and selection.best.epoch < progress.epoch:
+            selection.best.put_back()
         trainer.progress = Progress(trainer.progress.steps, notes=progress.notes)
+        selection.best.forget_weights()
         return progress.history
 
     def _train(self, batches: Iterable[Batch], title: str) -> None:

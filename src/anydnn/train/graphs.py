@@ -148,7 +148,7 @@ class Graphs:
         shapes = (inputs[port.name].shape for port in self.forward.inputs)
         batch: Size = next((shape[0] for shape in shapes if shape), 1)
         loss = self.objective.of(outputs, inputs)
-        return {"loss": loss, "terms": self.objective.terms(inputs, batch)}
+        return {"loss": loss, "terms": self.objective.terms(outputs, inputs, batch)}
 
     def _differentiate(
         self, trace: Trace, inputs: Mapping[str, Value]

@@ -19,15 +19,14 @@ from anydnn.ops.losses import IGNORED
 from anydnn.runtime import DeviceArray
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
+from anydnn.train.cross_entropy import CrossEntropy
 
 LossFunction: TypeAlias = "Callable[[dict[str, Value], Any], Value]"
 
 _NAMED = {
-    "cross_entropy": ops.cross_entropy,
     "mse": ops.mse,
     "binary_cross_entropy": ops.binary_cross_entropy,
 }
-_ACTIVATIONS = {"cross_entropy": "softmax", "binary_cross_entropy": "sigmoid"}
 TARGETS = "the targets"
 NEXT_TOKEN, LOSS = "next_token", "the loss"
 """This loss is part of the forward pass, and its one output."""
@@ -60,28 +59,38 @@ def _targets_among(inputs: Mapping[str, Value]) -> Value | dict[str, Value] | No
 
 @dataclass(frozen=True)
 class Objective:
-    loss: str | LossFunction
+    loss: str | CrossEntropy | LossFunction
 
     def __post_init__(self) -> None:
-        names = [*_NAMED, NEXT_TOKEN]
-        if not callable(self.loss) and not (isinstance(self.loss, str) and self.loss in names):
+        names = ["cross_entropy", *_NAMED, NEXT_TOKEN]
+        is_named = isinstance(self.loss, str) and self.loss in names
+        if not (is_named or callable(self.loss) or isinstance(self.loss, CrossEntropy)):
             raise InputError(f"loss must be a function or one of {names}, not {self.loss!r}")
+
+    @property
+    def cross_entropy(self) -> CrossEntropy | None:
+        if isinstance(self.loss, CrossEntropy):
+            return self.loss
+        return CrossEntropy() if self.loss == "cross_entropy" else None
 
     @property
     def activation(self) -> str | None:
         """The function that the loss itself applies, so that a model must not end in it too."""
-        return _ACTIVATIONS.get(self.loss) if isinstance(self.loss, str) else None
+        if self.cross_entropy:
+            return self.cross_entropy.activation
+        return "sigmoid" if self.loss == "binary_cross_entropy" else None
 
     def of(self, outputs: Mapping[str, Value], inputs: Mapping[str, Value]) -> Value:
         targets = _targets_among(inputs)
         try:
-            if not isinstance(self.loss, str):
-                loss = self.loss(dict(outputs), targets)
+            if callable(self.loss):
+                loss: Value | None = self.loss(dict(outputs), targets)
             elif self.loss == NEXT_TOKEN:
                 if (loss := outputs.get(LOSS)) is None:
                     raise ShapeError(f"{NEXT_TOKEN} needs a decoder that was loaded from a file")
             elif isinstance(targets, Value):
-                loss = _NAMED[self.loss](next(iter(outputs.values())), targets)
+                function = self.cross_entropy.of if self.cross_entropy else _NAMED[str(self.loss)]
+                loss = function(_first(outputs), targets)
             else:
                 raise ShapeError(f"{self.loss} needs one array of targets")
             if not isinstance(loss, Value) or loss.size != 1 or not dtypes.is_float(loss.dtype):
@@ -90,14 +99,22 @@ class Objective:
             raise ShapeError(f"the loss: {error}") from None
         return widen(loss).reshape(())
 
-    def terms(self, inputs: Mapping[str, Value], batch: Size) -> Value:
+    def terms(
+        self, outputs: Mapping[str, Value], inputs: Mapping[str, Value], batch: Size
+    ) -> Value:
         """How much a batch's loss counts beside another's."""
-        is_labelled = self.loss in ("cross_entropy", NEXT_TOKEN)
+        if self.cross_entropy:
+            return self.cross_entropy.terms(_first(outputs), inputs[TARGETS])
+        is_labelled = self.loss == NEXT_TOKEN
         count = ops.sum(inputs[TARGETS] != IGNORED) if is_labelled else as_value(batch)
         return count.astype(np.float32)
 
     def correct(self, outputs: Mapping[str, Value], inputs: Mapping[str, Value]) -> Value | None:
         """How many of the labels are the highest-scoring class. None for other losses."""
-        if self.loss != "cross_entropy":
+        if not self.cross_entropy:
             return None
-        return ops.sum(ops.argmax(next(iter(outputs.values())), -1) == inputs[TARGETS])
+        return self.cross_entropy.correct(_first(outputs), inputs[TARGETS])
+
+
+def _first(outputs: Mapping[str, Value]) -> Value:
+    return next(iter(outputs.values()))

@@ -25,8 +25,10 @@ from anydnn.onnx.serving.model import Model
 from anydnn.runtime import DeviceArray
 from anydnn.tensor import dtype as dtypes
 from anydnn.train import checkpoint as checkpoints, checks, fitting
+from anydnn.train.best import Best
 from anydnn.train.built import BuiltForward
 from anydnn.train.checkpoint import Progress
+from anydnn.train.cross_entropy import CrossEntropy, numbered
 from anydnn.train.fitting import Batch, Batches
 from anydnn.train.forward import Choices, Forward, Lora
 from anydnn.train.graphs import Graphs, keyed
@@ -69,7 +71,7 @@ class Trainer:
     def __init__(
         self,
         model: Model | Network,
-        loss: str | LossFunction = "cross_entropy",
+        loss: str | CrossEntropy | LossFunction = "cross_entropy",
         optimizer: Optimizer | None = None,
         *,
         batch_norm: Literal["train", "frozen"] = "train",
@@ -136,6 +138,7 @@ class Trainer:
         if declaration and declaration.varies:
             self._runner.programs.declare(declaration.fixed)
         self._stepper = Stepper(self._graphs, self._runner, self.ranks, self._floats)
+        self._best = Best(self._state, self._forward)
         self._uncounted: fitting.Count | None = None
         """The batch that `fit` is at, until the progress has its loss."""
         if self.ranks.size > 1:
@@ -158,6 +161,11 @@ class Trainer:
     def progress(self, progress: Progress) -> None:
         self._uncounted = None
         self._store.wholly(partial(self._stepper.set_progress, progress))
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The best so far, from 1, of the last `fit` if it had `keep_best` or `patience`."""
+        return self._best.epoch or None
 
     @property
     def weights(self) -> list[str]:
@@ -229,7 +237,7 @@ class Trainer:
         if self._graphs.objective.loss == NEXT_TOKEN:
             with np.errstate(over="ignore"):
                 return {"loss": loss / terms, "perplexity": float(np.exp(loss / terms))}
-        is_labelled = self._graphs.objective.loss == "cross_entropy"
+        is_labelled = self._graphs.objective.cross_entropy is not None
         return {"loss": loss / terms} | ({"accuracy": correct / terms} if is_labelled else {})
 
     def fit(
@@ -241,19 +249,26 @@ class Trainer:
         checkpoint: str | os.PathLike[str] | None = None,
         checkpoint_seconds: float = 60.0,
         on_batch: Callable[[Progress], None] | None = None,
+        keep_best: bool = False,
+        patience: int | None = None,
     ) -> list[dict[str, float]]:
         """Steps through `(inputs, targets)` pairs, and gives a record for each epoch.
 
         `batches` is iterated once an epoch, or is a function that gives them for an epoch.
         After `restore`, an unfinished fit goes on from where it was, up to `epochs` in all.
+        `keep_best` ends with the weights of the epoch that validated best, and `patience` ends
+        early, after so many epochs that did no better.
         """
         _check_count("epochs", epochs, least=0)
+        _check_count("patience", 1 if patience is None else patience)
         path = None if checkpoint is None else Path(checkpoint)
         with self.ranks.together():
             if path and self.ranks.rank == 0:
                 check_writable(path)
         fit = fitting.Fit(self, self._step_of_fit, path, checkpoint_seconds, on_batch)
-        return fit.run(batches, epochs, validation)
+        return fit.run(
+            batches, epochs, validation, fitting.Selection(self._best, keep_best, patience)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, whole or not at all. All MPI ranks call it, and rank 0 writes."""
@@ -274,11 +289,12 @@ class Trainer:
                 raise InputError(f"the weight {name!r} is not finite, so {path} is left as it was")
         variables = self._variables(with_sums=self.progress.gathered > 0)
         arrays = {key: self._store.contents(name) for key, name in variables.items()}
-        checkpoints.write(path, arrays, self.progress, origins)
+        checkpoints.write(path, arrays | self._best.arrays, self.progress, origins)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Takes up a checkpoint's state. If the file does not fit, nothing changes."""
         arrays, progress = checkpoints.read(Path(path))
+        best = self._best.taken_from(arrays, Path(path))
         origins = checkpoints.read_origins(Path(path))
         if progress.gathered:
             self._store.in_turn(self._graphs.add_sums)
@@ -291,6 +307,7 @@ class Trainer:
         arrays = checkpoints.fitted(Path(path), arrays, layouts)
 
         def take_up() -> None:
+            self._best.arrays = best
             self._stepper.clear_sums()
             for key, name in variables.items():
                 self._store.write(name, arrays[key])
@@ -331,6 +348,8 @@ class Trainer:
         dimensions(ports, feed)
         if any(x.shape[:1] == (0,) for x in feed.values()):
             return
+        if self._graphs.objective.cross_entropy:
+            targets = numbered(targets, self.model)
         for name, x in as_inputs(targets, self._floats).items():
             if isinstance(x, DeviceArray) and x.device is not self.model.device:
                 raise elsewhere(name, x, self.model.device)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -11,17 +12,18 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 from anydnn.errors import InputError, ModelError
-from anydnn.onnx.reading.parsing import opsets_of
+from anydnn.onnx.reading.parsing import Body, opsets_of
 from anydnn.onnx.reading.tensors import tensor_port
-from anydnn.onnx.serving.editing import Draft
+from anydnn.onnx.serving.editing import Draft, graphs_in
 from anydnn.tensor.dtype import Array, is_float
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
 _RESHAPING = ("Flatten", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "Expand")
+_REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Dropout")
 _QUANTISING = ("QuantizeLinear", "DequantizeLinear")
 _PASSING = (
     *("Identity", "Cast", "CastLike", "Dropout", "Relu", "Neg", "GlobalAveragePool", "ReduceMean"),
-    *(*_RESHAPING, *_QUANTISING),
+    *("Resize", "Upsample", *_RESHAPING, *_QUANTISING),
 )
 _EXPONENTIAL = ("Exp", "Softmax", "LogSoftmax", "Sigmoid", "Softplus", "Tanh")
 _ON_EXPONENTIALS = ("Log", "Reciprocal", "ReduceSum", "ReduceLogSum", "Clip", "LpNormalization")
@@ -30,6 +32,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Max")
 _ABOUT_CLASSES = (
     *("labels", "names", "id2label", "label2id", "label_names", "class_names", "classes"),
     *("categories", "idx_to_class", "class_to_idx", "num_labels", "num_classes", "nc"),
+    "problem_type",
     "character",  # the alphabet of a text recogniser of PaddleOCR
 )
 """Keys of the metadata that describe the old head."""
@@ -49,9 +52,22 @@ def _initial(shape: list[int], inputs: int, dtype: Any, random: np.random.Genera
     return (random.uniform(-1, 1, shape) / math.sqrt(inputs)).astype(dtype)
 
 
-def _check_classes(classes: int) -> None:
-    if not isinstance(classes, int | np.integer) or classes < 1:
+def naming(
+    classes: int | Sequence[str], change: Callable[[Draft, int], None]
+) -> Callable[[Draft], None]:
+    """The change for so many classes. Their names, if they have any, become the model's labels."""
+    names = list(classes) if isinstance(classes, list | tuple | np.ndarray) else []
+    if not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise InputError(f"the classes' names must be texts that differ, got {names!r}")
+    count = len(names) or classes
+    if not isinstance(count, int | np.integer) or count < 1:
         raise InputError(f"the number of classes must be a whole number from 1, got {classes!r}")
+
+    def edit(draft: Draft) -> None:
+        change(draft, int(count))
+        draft.metadata |= {"labels": json.dumps(names)} if names else {}
+
+    return edit
 
 
 def _forget_classes(draft: Draft) -> None:
@@ -207,15 +223,18 @@ def _declare_classes(draft: Draft, head: _Head, classes: int) -> None:
             del draft.graph.value_info[place]
 
 
-def replace_head(classes: int, seed: int, draft: Draft) -> None:
-    _check_classes(classes)
+def _head_of(draft: Draft) -> _Head:
     try:
-        head = _Head(draft)
+        return _Head(draft)
     except ModelError:
         if not draft.proto.functions:
             raise
         draft.expand_functions()
-        head = _Head(draft)
+        return _Head(draft)
+
+
+def replace_head(draft: Draft, classes: int, seed: int) -> None:
+    head = _head_of(draft)
     layer, weight, old = head.layer, head.weight, head.classes
     if _options(layer).get("group", 1) != 1:
         raise ModelError("the last layer is a grouped convolution, which cannot be replaced")
@@ -229,6 +248,8 @@ def replace_head(classes: int, seed: int, draft: Draft) -> None:
     for node in head.after:
         if node.op_type in ("Reshape", "Expand"):
             _resize(draft, node, 1, old, classes)
+        elif node.op_type == "Resize" and any(node.input[3:]) and "axes" not in _options(node):
+            _resize(draft, node, 3, old, classes)
         elif node.op_type in _QUANTISING:  # Its range was the old head's, and it has no gradient.
             node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
     _declare_classes(draft, head, classes)
@@ -262,8 +283,20 @@ def _pooled(draft: Draft, name: str, rank: int, pooling: str) -> str:
     return draft.add_node("Div", [total, mean(mask, "head.count")], "head.features")
 
 
-def add_head(classes: int, pooling: str, seed: int, draft: Draft) -> None:
-    _check_classes(classes)
+def _add_parameters(draft: Draft, initial: Array) -> tuple[str, str]:
+    weight = draft.add_weight("head.weight", initial)
+    bias = draft.add_weight("head.bias", np.zeros(initial.shape[1], initial.dtype))
+    draft.fresh |= {weight, bias}
+    return weight, bias
+
+
+def _linear(draft: Draft, x: str, weight: str, bias: str, stem: str) -> str:
+    return draft.add_node(
+        "Add", [draft.add_node("MatMul", [x, weight], "head.product"), bias], stem
+    )
+
+
+def add_head(draft: Draft, classes: int, pooling: str, seed: int) -> None:
     if pooling not in ("mean", "first", "none"):
         raise InputError(f"pooling must be 'mean', 'first' or 'none', not {pooling!r}")
     output = draft.graph.output[0]
@@ -277,13 +310,68 @@ def add_head(classes: int, pooling: str, seed: int, draft: Draft) -> None:
             f"{port.name!r} is {port.dtype} {port.shape}"
         )
     initial = _initial([features, classes], features, port.dtype, np.random.default_rng(seed))
-    weight = draft.add_weight("head.weight", initial)
-    bias = draft.add_weight("head.bias", np.zeros(classes, port.dtype))
-    draft.fresh |= {weight, bias}
-    pooled = _pooled(draft, port.name, len(shape), pooling)
-    product = draft.add_node("MatMul", [pooled, weight], "head.product")
-    logits = draft.add_node("Add", [product, bias], "logits")
+    parameters = _add_parameters(draft, initial)
+    logits = _linear(draft, _pooled(draft, port.name, len(shape), pooling), *parameters, "logits")
     sizes = [*(shape[:-1] if pooling == "none" else shape[:1]), classes]
     declared = helper.make_tensor_value_info(logits, output.type.tensor_type.elem_type, sizes)
     draft.graph.output.insert(0, declared)
     _forget_classes(draft)
+
+
+def linear_head(draft: Draft, outputs: int, seed: int) -> None:
+    """A plain linear layer takes the place of the last one and of all that follows it."""
+    head, first = _head_of(draft), draft.graph.output[0]
+    is_map, x = head.layer.op_type == "Conv", head.layer.input[0]
+    if not is_map and any(node.op_type == "ReduceMean" for node in head.after):
+        raise ModelError("the last layer's results are averaged, so it cannot be replaced alone")
+    features = head.weight.shape[1 if head.axis == 0 else 0]
+    name, batch = first.name, (tensor_port(first.name, first.type).shape or (None,))[0]
+    _cut(draft, _computed_from(draft, head.layer.output), x)
+    x = draft.add_node("GlobalAveragePool", [x], "head.pooled") if is_map else x
+    dtype = head.weight.dtype
+    initial = _initial([features, outputs], features, dtype, np.random.default_rng(seed))
+    x = draft.add_node("Flatten", [x], "head.features")
+    name = _linear(draft, x, *_add_parameters(draft, initial), name)
+    element = helper.np_dtype_to_tensor_dtype(dtype)
+    draft.graph.output.insert(0, helper.make_tensor_value_info(name, element, [batch, outputs]))
+    _forget_classes(draft)
+
+
+def _remove(entries: Any, is_dead: Callable[[Any], bool]) -> None:
+    for place in reversed([place for place, entry in enumerate(entries) if is_dead(entry)]):
+        del entries[place]
+
+
+def _cut(draft: Draft, gone: Collection[str], kept: str) -> None:
+    """Removes these outputs, and whatever neither another output nor `kept` needs."""
+    graph = draft.graph
+    _remove(graph.output, lambda port: port.name in gone)
+    needed, known = {kept, *(port.name for port in graph.output)}, 0
+    while known < len(needed):
+        known = len(needed)
+        for node in reversed(graph.node):
+            if needed.intersection(node.output):
+                inner = [g for a in node.attribute if a.HasField("g") for g in graphs_in(a.g)]
+                needed.update(filter(None, (*node.input, *node.output)))
+                needed.update(x for g in inner for other in g.node for x in other.input if x)
+    unused = draft.weights.keys() - needed
+    _remove(graph.node, lambda node: needed.isdisjoint(node.output))
+    _remove(graph.value_info, lambda info: info.name not in needed)
+    _remove(graph.input, lambda port: port.name in unused)
+    draft.weights = {name: x for name, x in draft.weights.items() if name in needed}
+    draft.fresh -= unused
+
+
+def last_operator(body: Body, past: Collection[str] = ()) -> str:
+    """What computes the first output, short of a bias: logits can look like probabilities."""
+    producers = {name: step for step in body.steps for name in step.outputs}
+    step = producers.get(body.outputs[0])
+    while step:
+        computed = [name for name in step.inputs if name not in body.initializers]
+        if step.operator in _REARRANGING or step.operator in past:
+            step = producers.get(step.inputs[0])
+        elif step.operator == "Add" and len(computed) == 1:
+            step = producers.get(computed[0])
+        else:
+            return step.operator
+    return ""

@@ -213,20 +213,29 @@ class Model(Runnable):
 
         self.store.attempt(change, follow)
 
-    def replace_head(self, classes: int, *, seed: int = 0) -> None:
+    def replace_head(
+        self, classes: int | Sequence[str], *, seed: int = 0, linear: bool = False
+    ) -> None:
         """Gives the last linear layer behind the first output fresh weights for `classes`.
 
-        The old head's labels leave the metadata.
+        They are a number, or names, which replace the old head's labels in the metadata. With
+        `linear`, all that follows the layer goes too, as a softmax must for another loss.
         """
-        self.edit(partial(heads.replace_head, classes, seed))
+        self.edit(
+            heads.naming(
+                classes, partial(heads.linear_head if linear else heads.replace_head, seed=seed)
+            )
+        )
 
-    def add_head(self, classes: int, *, pooling: str = "mean", seed: int = 0) -> None:
+    def add_head(
+        self, classes: int | Sequence[str], *, pooling: str = "mean", seed: int = 0
+    ) -> None:
         """Puts a linear layer after the first output. Its `logits` become the first output.
 
         Tokens are pooled by their "mean" (over `attention_mask`, if that is an input), by taking
         the "first", or with "none" not at all. Feature maps are averaged.
         """
-        self.edit(partial(heads.add_head, classes, pooling, seed))
+        self.edit(heads.naming(classes, partial(heads.add_head, pooling=pooling, seed=seed)))
 
     def edit(self, change: Callable[[editing.Draft], None]) -> None:
         """Changes the graph, keeping the present weights. If it raises, the model is as it was."""

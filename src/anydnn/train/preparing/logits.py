@@ -26,6 +26,7 @@ from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.store import WeightStore
 from anydnn.tensor.dtype import Array, is_float
+from anydnn.train.cross_entropy import CHANNEL_SOFTMAX
 
 Frozen = Callable[[str], Array | None]
 """The contents of a variable, unless it learns."""
@@ -49,7 +50,11 @@ def with_logits(
     if activation is None or output is None or not is_float(output.dtype):
         return graph
     with trace.active(), labelled(output.node.label):
-        logits = _logits_of(output, activation, partial(frozen_number, store, trained))
+        frozen = partial(frozen_number, store, trained)
+        if activation == CHANNEL_SOFTMAX and output.ndim > 1:
+            logits = ops.moveaxis(_logits_of(ops.moveaxis(output, 1, -1), "softmax", frozen), -1, 1)
+        else:
+            logits = _logits_of(output, activation, frozen)
     return replace(graph, outputs={**graph.outputs, name: logits})
 
 
@@ -66,7 +71,12 @@ def _logits_of(output: Value, activation: str, frozen: Frozen) -> Value:
         if output.op.primitive is ops.softmax and output.shape[-1] != 1:
             _check_axes(output)
     with np.errstate(all="ignore"):
-        return _Tail(output, frozen).logits(activation)
+        # A pooling or a resizing, if taken for a sum over the classes, makes them all alike.
+        tail = _Tail(output, frozen, 0)
+        for early in range(1, tail.reductions):
+            if tail.is_constant:
+                tail = _Tail(output, frozen, early)
+        return tail.logits(activation)
 
 
 def _check_axes(output: Value) -> None:
@@ -75,7 +85,7 @@ def _check_axes(output: Value) -> None:
     if output.ndim - 1 not in axes:
         raise ModelError(
             f"the first output is a softmax over axis {axes[0]}, but cross_entropy has the classes "
-            "on the last axis. Give the Trainer a function as its loss"
+            "on the last axis. Give the Trainer CrossEntropy(axis=1), or a function, as its loss"
         )
 
 
@@ -92,8 +102,10 @@ def _sources(node: Node) -> Sequence[Value]:
 
 
 class _Tail:
-    def __init__(self, output: Value, frozen: Frozen) -> None:
-        self._output, self._frozen = output, frozen
+    def __init__(self, output: Value, frozen: Frozen, early: int) -> None:
+        """The first `early` reductions are taken to be over other axes than the classes'."""
+        self._output, self._frozen, self._early = output, frozen, early
+        self.reductions = 0
         self._random = np.random.default_rng(0)
         self._trials: dict[Value, Array] = {}
         self._log = cache(self._log_of)
@@ -101,6 +113,11 @@ class _Tail:
             arrays = [self._trials[x] for x in _sources(node)]
             for place, value in enumerate(node.results):
                 self._trials[value] = self._tried(value, place, arrays)
+
+    @property
+    def is_constant(self) -> bool:
+        tried = self._trials[self._output][np.isfinite(self._trials[self._output])]
+        return not tried.size or np.ptp(tried) <= 1e-12 * abs(tried).max()
 
     def _tried(self, value: Value, place: int, arrays: Sequence[Array]) -> Array:
         op = value.op
@@ -112,10 +129,12 @@ class _Tail:
             return np.select([chosen == n for n in range(len(options))], options, options[0])
         if isinstance(op, Reduce):
             x = np.broadcast_to(arrays[0], (len(_SPREADS), 2))
-            total = FUNCTIONS[op.combine].numpy(x[:, :1], x[:, 1:])
+            self.reductions += 1
+            a, b = (x, x) if self.reductions <= self._early else (x[:, :1], x[:, 1:])
+            total = FUNCTIONS[op.combine].numpy(a, b)
             others = present(count(value.operands[0].shape[axis] for axis in op.axes)) - 2
             if op.combine == "add" and is_float(value.dtype):
-                total = total + max(others, 0) * x.min(1, keepdims=True)
+                total = total + max(others, 0) * np.minimum(a, b)
             return np.asarray(total)
         if isinstance(op, Map | Select) or (isinstance(op, Cast) and not is_float(op.dtype)):
             return op.evaluate(*arrays)
@@ -138,7 +157,7 @@ class _Tail:
     def logits(self, activation: str) -> Value:
         output = self._output
         tried = self._trials[output][np.isfinite(self._trials[output])]
-        if not tried.size or np.ptp(tried) == 0:
+        if self.is_constant:
             return output
         are_logs = tried.max() <= 1e-6
         if not are_logs and not (tried.min() >= -_SLACK and tried.max() <= 1 + _SLACK):

@@ -13,7 +13,8 @@ from anydnn.onnx import load
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.npy import read_arrays
 from anydnn.train.tasks.data import LabelledSamples
-from anydnn.train.tasks.labelled import LabelledTask
+from anydnn.train.tasks.labelled import IGNORE_LABEL, LabelledTask
+from anydnn.train.tasks.lazy import joined, spooled
 from anydnn.train.tasks.task import Request
 
 _TARGET_NAMES = ("labels", "targets", "y")
@@ -22,7 +23,9 @@ _TARGET_NAMES = ("labels", "targets", "y")
 class ArraySamples(LabelledSamples):
     """An array for each input by its name (or `x` for the only one), and one for the targets."""
 
-    def __init__(self, arrays: Mapping[str, Array], names: Sequence[str]) -> None:
+    def __init__(self, arrays: Mapping[str, Array], names: Sequence[str], path: Path) -> None:
+        self._parts = [(0, path)]
+        """The first sample of each file."""
         keys = {name: "x" if len(names) == 1 and name not in arrays else name for name in names}
         target = next((key for key in _TARGET_NAMES if key in arrays and key not in names), None)
         if target is None or any(key not in arrays for key in keys.values()):
@@ -35,7 +38,7 @@ class ArraySamples(LabelledSamples):
             shapes = {key: arrays[key].shape for key in lengths}
             raise InputError(f"each array needs one row for each sample, but they are {shapes}")
         self._arrays = {name: arrays[key] for name, key in keys.items()}
-        self.targets = arrays[target]
+        self.targets = arrays[target] if arrays[target].ndim > 2 else arrays[target][:]
         if self.targets.dtype.kind in "SU":
             self.class_names, self.targets = _numbered(self.targets, target)
 
@@ -51,9 +54,14 @@ class ArraySamples(LabelledSamples):
                 raise InputError(
                     f"each {what} of {part} has the shape {added.shape[1:]}, not {own.shape[1:]}"
                 )
-        self._arrays = {n: np.concatenate([x, other._arrays[n]]) for n, x in self._arrays.items()}
-        self.targets = np.concatenate([self.targets, other.targets])
+        self._parts.append((len(self), part))
+        self._arrays = {n: joined(x, other._arrays[n]) for n, x in self._arrays.items()}
+        self.targets = joined(self.targets, other.targets)
         return len(other)
+
+    def place(self, index: int) -> str:
+        start, path = max(part for part in self._parts if part[0] <= index)
+        return f"{path}, row {index - start} (from 0),"
 
     def contents(self) -> Iterable[Array]:
         return self._arrays.values()
@@ -75,6 +83,7 @@ def _numbered(names: Array, key: str) -> tuple[list[str], Array]:
 
 class ArrayTask(LabelledTask):
     data_kind = "an .npz file"
+    options = (IGNORE_LABEL,)
 
     @staticmethod
     def takes(source: str, data: Path) -> bool:
@@ -88,5 +97,5 @@ class ArrayTask(LabelledTask):
             self.part, self.part_size = part, samples.append(self._read(part), part)
 
     def _read(self, path: Path) -> ArraySamples:
-        arrays, names = read_arrays(path), [port.name for port in self.model.inputs]
-        return ArraySamples(arrays if isinstance(arrays, dict) else {"x": arrays}, names)
+        arrays, names = read_arrays(path, spooled), [port.name for port in self.model.inputs]
+        return ArraySamples(arrays if isinstance(arrays, dict) else {"x": arrays}, names, path)

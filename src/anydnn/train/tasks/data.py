@@ -19,8 +19,9 @@ from anydnn.images.labels import places_among
 from anydnn.tensor.dtype import Array
 from anydnn.train.fitting import Batch
 from anydnn.train.ranks import Ranks
+from anydnn.train.tasks.lazy import chunks
 
-_LOADING_THREADS = 4
+LOADING_THREADS = 4
 
 
 class Samples(ABC):
@@ -34,6 +35,10 @@ class Samples(ABC):
     @abstractmethod
     def contents(self) -> Iterable[Array]:
         """What tells any change to any sample."""
+
+    def in_epoch(self, seed: int, epoch: int) -> Samples:
+        """As that epoch trains on them, where they are varied at random."""
+        return self
 
 
 class LabelledSamples(Samples):
@@ -53,7 +58,27 @@ class LabelledSamples(Samples):
 
     def renumber(self, numbers: Sequence[int], class_names: Sequence[str]) -> None:
         """Class n becomes class `numbers[n]` of these."""
-        self.targets, self.class_names = np.array(numbers)[self.targets], class_names
+        if self.targets.ndim == 1:
+            targets = np.array(numbers)[self.targets]
+        else:  # A column for each class.
+            targets = np.zeros((len(self), len(class_names)), self.targets.dtype)
+            targets[:, list(numbers)] = self.targets
+        self.targets, self.class_names = targets, class_names
+
+    def target_chunks(self) -> Iterator[tuple[int, Array]]:
+        """Runs of samples' targets, each with the index of its first."""
+        return chunks(self.targets)
+
+    def place(self, index: int) -> str:
+        """Where a user finds the sample."""
+        return f"sample {index}"
+
+    def check(self, start: int, targets: Array, is_bad: Array, rule: str) -> None:
+        """Names the first sample with a bad target, among those from `start` on."""
+        if is_bad.any():
+            where = tuple(np.argwhere(is_bad)[0].tolist())
+            found = np.array2string(np.asarray(targets[where]), threshold=8)
+            raise InputError(f"{self.place(start + where[0])} has the target {found}, but {rule}")
 
     def _numbers_of(self, names: Sequence[str], part: Path) -> list[int]:
         places = places_among(names, self.class_names or ())
@@ -64,7 +89,9 @@ class LabelledSamples(Samples):
 
     def fingerprint(self) -> str:
         """Of the targets and two samples: all that a checkpoint of format 1 need have noted."""
-        digest = hashlib.sha256(np.ascontiguousarray(self.targets).tobytes())
+        digest = hashlib.sha256()
+        for _, targets in self.target_chunks():
+            digest.update(targets.tobytes())
         for array in self.inputs(np.array([0, len(self) - 1])).values():
             digest.update(array.tobytes())
         return f"{len(self)} samples, {digest.hexdigest()[:12]}"
@@ -105,10 +132,10 @@ class Loader(Sequence[Batch]):
         return self.samples.batch(self.batches[place])
 
     def __iter__(self) -> Iterator[Batch]:
-        with ThreadPoolExecutor(_LOADING_THREADS) as pool:
+        with ThreadPoolExecutor(LOADING_THREADS) as pool:
             loading: deque[Future[Batch]] = deque()
             for place in range(len(self)):
                 loading.append(pool.submit(self.__getitem__, place))
-                if len(loading) > _LOADING_THREADS:
+                if len(loading) > LOADING_THREADS:
                     yield loading.popleft().result()
             yield from (future.result() for future in loading)

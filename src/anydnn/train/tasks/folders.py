@@ -59,6 +59,13 @@ def parts_of(root: Path) -> tuple[Path, Path | None]:
     return root, None
 
 
+def flat_parts_of(root: Path) -> tuple[Path, Path | None]:
+    """As `parts_of`, for data whose folders are no classes."""
+    folders = folders_in(root)
+    trainings, validations = _called(_TRAINING, folders), _called(_VALIDATION, folders)
+    return (trainings[0], next(iter(validations), None)) if trainings else (root, None)
+
+
 def _folded(folder: Path) -> str:
     return folder.name.casefold()
 

@@ -47,6 +47,9 @@ class Job:
             check_unchanged(self.checkpoint, earlier, notes)
             self._check_settings(earlier, settings)
         self.training, self.held_out = split(len(task.samples), recipe.validation, recipe.seed)
+        if recipe.patience and not len(self.held_out):
+            raise InputError("--patience needs samples to validate on, and none is held out")
+        self.keeps_best = recipe.keep == "best" and len(self.held_out) > 0
         self.trainer = task.trainer(recipe, len(self._batches(0)))
         if earlier is not None:
             self.trainer.restore(self.checkpoint)
@@ -89,7 +92,8 @@ class Job:
         return self.task.batches(self.training, self.recipe.batch_size, random)
 
     def _epoch(self, number: int) -> Loader:
-        return Loader.of(self.task.samples, self._batches(number), self.trainer.ranks)
+        samples = self.task.samples.in_epoch(self.recipe.seed, number)
+        return Loader.of(samples, self._batches(number), self.trainer.ranks)
 
     def run(
         self, checkpoint_seconds: float, on_batch: Callable[[checkpoint.Progress], None]
@@ -103,6 +107,8 @@ class Job:
             checkpoint=self.checkpoint,
             checkpoint_seconds=checkpoint_seconds,
             on_batch=on_batch,
+            keep_best=self.keeps_best,
+            patience=self.recipe.patience,
         )
         if ranks.rank == 0:
             task.save(self.trainer, self.output)

@@ -6,12 +6,16 @@ from anydnn.errors import InputError
 from anydnn.train.tasks.arrays import ArrayTask
 from anydnn.train.tasks.images import ImageTask
 from anydnn.train.tasks.language import LanguageTask
+from anydnn.train.tasks.listed_photos import ListedTask
+from anydnn.train.tasks.masks import MaskTask
 from anydnn.train.tasks.task import Request, Task
 from anydnn.train.tasks.texts import TextTask
 
 KINDS: list[type[Task]] = [
     ArrayTask,
     LanguageTask,
+    MaskTask,
+    ListedTask,
     ImageTask,
     TextTask,
 ]

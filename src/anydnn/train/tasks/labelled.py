@@ -10,23 +10,29 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.tensor.dtype import Array, is_integer
+from anydnn.tensor.dtype import Array, is_float
 from anydnn.train.fitting import Batch
-from anydnn.train.tasks.classes import match_classes
+from anydnn.train.ranks import Ranks
 from anydnn.train.tasks.data import LabelledSamples
+from anydnn.train.tasks.outputs import first_output
+from anydnn.train.tasks.problems import Problem
 from anydnn.train.tasks.provenance import digest
 from anydnn.train.tasks.recipe import Recipe
-from anydnn.train.tasks.task import Task
+from anydnn.train.tasks.targets import problem_of, saved_loss
+from anydnn.train.tasks.task import Option, Task
 from anydnn.train.trainer import Trainer
 
 _BY_NAME = "classes by name"
+IGNORE_LABEL = Option(
+    "ignore_label", int, "A label that counts for nothing. Default: 255 in masks."
+)
 
 
 class LabelledTask(Task):
     """The samples' targets choose the head, the loss and the measures."""
 
     samples: LabelledSamples
-    _new_outputs: int | None = None
+    problem: Problem
 
     @property
     def matches_by_name(self) -> bool:
@@ -35,62 +41,61 @@ class LabelledTask(Task):
         return self.request.earlier is None or _BY_NAME in self.request.earlier
 
     def prepare(self, recipe: Recipe) -> Recipe:
-        recipe = replace(recipe, loss=recipe.loss or "cross_entropy")
-        self._notes, self._is_ultralytics = {}, "names" in self.model.metadata
+        self._is_ultralytics = "names" in self.model.metadata
+        self.problem, keeps = self._problem(recipe.loss), recipe.keep_head
+        self._notes: dict[str, str] = {}
         if self.matches_by_name:
-            self._notes[_BY_NAME] = "yes"
-            if recipe.loss == "cross_entropy":
-                self._notes["choice of --keep-head"] = str(recipe.keep_head)
-                keeps = match_classes(self.model, self.samples, keep_head=recipe.keep_head)
-                recipe = replace(recipe, keep_head=keeps)
-        if recipe.loss == "cross_entropy" and not recipe.keep_head:
-            self._fit_head(recipe.seed)
-        return recipe
+            self._notes = {_BY_NAME: "yes", "choice of --keep-head": str(keeps)}
+            keeps = self.problem.match(keep_head=keeps)
+        names = np.frombuffer(json.dumps(self.samples.class_names).encode(), np.uint8)
+        self._notes["labels"] = digest([self.samples.targets, names])
+        self._notes["data"] = self.samples.fingerprint()
+        if not keeps:
+            self.problem.fit_head(recipe.seed, self.add_head)
+        return replace(recipe, loss=self.problem.loss_name, keep_head=keeps)
 
-    def _fit_head(self, seed: int) -> None:
-        model, samples = self.model, self.samples
-        if samples.targets.ndim != 1 or not is_integer(samples.targets.dtype):
-            return
-        classes, shape = int(samples.targets.max()) + 1, model.outputs[0].shape or ()
-        names = model.metadata.get("labels")
-        is_for_others = samples.class_names and names and names != json.dumps(samples.class_names)
-        if len(shape) > 2:
-            self.add_head(classes, seed)
-        elif is_for_others or (shape and shape[-1] != classes):
-            model.replace_head(classes, seed=seed)
-        else:
-            return
-        model.metadata.pop("labels", None)
-        self._new_outputs = classes
+    def _problem(self, loss: str | None) -> Problem:
+        return problem_of(self.model, self.samples, loss, self.request.options.get("ignore_label"))
+
+    def trainer(self, recipe: Recipe, batches: int, **keywords: Any) -> Trainer:
+        return super().trainer(recipe, batches, loss=self.problem.loss, **keywords)
 
     def add_head(self, outputs: int, seed: int) -> None:
         """For an encoder, which has none."""
         self.model.add_head(outputs, seed=seed)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
-        match_classes(self.model, self.samples, keep_head=True)
-        return dict(Trainer(self.model).evaluate(batches))
+        problem = self._problem(saved_loss(self.model))
+        problem.match(keep_head=True)
+        sums: Any = 0
+        with Ranks.world().together():
+            for inputs, targets in batches:
+                if len(targets):
+                    sums = sums + problem.sums(first_output(self.model, inputs), targets)
+        return problem.report(np.asarray(sum(Ranks.world().gathered(sums))))
 
     def notes(self) -> dict[str, str]:
-        names = np.frombuffer(json.dumps(self.samples.class_names).encode(), np.uint8)
-        labels = digest([self.samples.targets, names])
-        return self._notes | {"labels": labels, "data": self.samples.fingerprint()}
+        return self._notes
 
     def description(self, training: Array, held_out: Array) -> Iterator[str]:
         for row in self._class_counts(training, held_out):
             yield f"  {row['name']}: {row['training']:,} ({row['held_out']:,} held out)"
-        if self._new_outputs:
-            yield f"The model has a new head, for {self._new_outputs} classes"
+        yield f"Predicting {self.problem}"
+        if outputs := self.problem.new_outputs:
+            noun = "classes" if self.problem.loss_name == "cross_entropy" else "outputs"
+            yield f"The model has a new head, for {outputs} {noun}"
 
     def record(self, training: Array, held_out: Array) -> dict[str, Any]:
         counts = self._class_counts(training, held_out)
         return {"labels": self.samples.class_names, "classes": counts}
 
     def _class_counts(self, *parts: Array) -> list[dict[str, Any]]:
-        if not (names := self.samples.class_names):
+        names, targets = self.samples.class_names, self.samples.targets
+        if not names or targets.ndim > 2 or is_float(targets.dtype):
             return []
         training, held_out = (
-            np.bincount(self.samples.targets[part], minlength=len(names)).tolist() for part in parts
+            (x.sum(0, int) if x.ndim == 2 else np.bincount(x, minlength=len(names))).tolist()
+            for x in (targets[part] for part in parts)
         )
         return [
             {"name": name, "training": count, "held_out": others}
@@ -100,10 +105,14 @@ class LabelledTask(Task):
 
     def save(self, trainer: Trainer, output: Path) -> None:
         metadata, names = self.model.metadata, self.samples.class_names
+        self.problem.finish()
+        metadata.pop("problem_type", None)
+        if (kind := self.problem.problem_type) and self.samples.targets.ndim <= 2:
+            metadata["problem_type"] = kind
         if names is not None:
             metadata["labels"] = json.dumps(names)
         if self._is_ultralytics and names:
             metadata["names"] = repr(dict(enumerate(names)))
-        elif self._new_outputs:
+        elif self.problem.new_outputs:
             metadata.pop("names", None)
         super().save(trainer, output)

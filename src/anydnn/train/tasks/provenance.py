@@ -12,6 +12,7 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array
+from anydnn.train.tasks.lazy import chunks
 
 
 def model_digest(model: Model) -> str:
@@ -37,5 +38,6 @@ def digest(arrays: Iterable[Array]) -> str:
         if array.dtype == object:
             hashed.update(ascii(array.tolist()).encode())
         else:
-            hashed.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            for _, part in [(0, array)] if isinstance(array, np.ndarray) else chunks(array):
+                hashed.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
     return hashed.hexdigest()

@@ -33,6 +33,8 @@ class Recipe:
     clip_norm: float | None = None
     accumulate: int = 1
     seed: int = 0
+    keep: Literal["best", "last"] = "best"
+    patience: int | None = None
 
     def with_lr(self, model: Model) -> Recipe:
         """Without batch norm to rescale them, a rate of 0.001 wrecks pretrained weights."""

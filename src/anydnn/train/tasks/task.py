@@ -28,6 +28,8 @@ class Option:
     """`text_column` is `--text-column`."""
     type: Any
     help: str
+    is_for_training: bool = False
+    """Whether `anydnn evaluate` goes without it."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,13 @@ class Task(ABC):
     """The other data to validate on, if there is any."""
     part_size: int = 0
     """How many of the samples, at their end, came from `part`."""
+    skipped: Sequence[str] = ()
+    """A line for each file or row that was left out, with the reason."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.data = request.data
+        """What was read of it, which may be one part."""
 
     @staticmethod
     @abstractmethod
