@@ -127,16 +127,18 @@ def test_gradients_in_a_band_of_a_fixed_length(cores):
 
 
 @pytest.mark.parametrize("cores", ["wgmma"], indirect=True)
-@pytest.mark.parametrize(("warps", "step"), WgmmaAttention.costs)
-@pytest.mark.parametrize(("depth", "dtype"), [(64, "float16"), (80, "bfloat16")])
+@pytest.mark.parametrize(
+    ("warps", "step", "depth", "dtype"),
+    [
+        *((*tile, 64, "float16") for tile in WgmmaAttention.costs),
+        *((*tile, 80, "bfloat16") for tile in WgmmaAttention.costs),
+        (4, 64, 256, "float16"),
+    ],
+)
 def test_each_tile_of_wgmma(cores, warps, step, depth, dtype):
     feed = decoder_feed(333, 900, [900, 333], (6, 2), depth, dtype)
-    try:
-        found = decoder(cores, CAUSAL, feed, warps=warps, step=step)
-    except anydnn.UnsupportedError:
-        assert depth > 64 and warps > 8, "only such tiles lack the registers"
-    else:
-        found.check(feed, 2e-3 if dtype == "float16" else 1.5e-2)
+    found = decoder(cores, CAUSAL, feed, warps=warps, step=step)
+    found.check(feed, 2e-3 if dtype == "float16" else 1.5e-2)
 
 
 @pytest.mark.parametrize("cores", ["mma", "wgmma"], indirect=True)

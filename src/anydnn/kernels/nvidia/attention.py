@@ -121,7 +121,7 @@ class MmaAttention(TensorCoreAttention):
 class WgmmaAttention(TensorCoreAttention):
     name, instruction, cards, spare_bytes = "attention_wgmma", "wgmma", "of sm_90", 0
     files = ("nvidia/wgmma_operands.cl", "nvidia/attention_wgmma.cl")
-    costs: ClassVar = {(8, 64): 0.6, (4, 64): 0.65, (4, 128): 0.7, (12, 128): 0.7, (16, 64): 0.7}
+    costs: ClassVar = {(8, 64): 0.78, (4, 64): 0.8, (4, 128): 0.81}
     """By warps and step: a long problem's time, as a share of attention_mma's."""
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
@@ -148,9 +148,11 @@ class WgmmaAttention(TensorCoreAttention):
         """Over a few steps, its longer waits outweigh what it saves."""
         tile, columns = self.tile(problem, parameters, site), problem.column.extent
         is_long = columns >= LONG_BAND if isinstance(columns, int) else banded(problem)
+        cost = self.costs[parameters["warps"], parameters["step"]]
+        if self._resident(problem, tile, site.target) < 2:
+            cost *= 1.15  # A lone group's warps all wait at the same barriers.
         if not isinstance(problem.row.extent, int):
             tile = replace(tile, rows=64)  # A prompt has enough rows for any tile.
-        cost = self.costs[parameters["warps"], parameters["step"]]
         is_suited = is_long and not has_few_rows(problem)
         return self.work(problem, tile, site) * cost * (1 if is_suited else 4) / 512
 
