@@ -10,6 +10,7 @@ import pytest
 import anydnn
 from anydnn.network.growing import Growing
 from anydnn.text import caching, decoding
+from tests.support.interrupting import at_every_point
 from tests.support.toy_decoders import CONTEXT, FORMS, WEIGHTS, by_row, greedy, toy_decoder
 
 PROMPTS = [list(range(10, 29)), [7], [200, 3, 3, 90, 41, 8]]
@@ -235,6 +236,23 @@ def test_after_an_interruption_the_next_call_is_right(method, device, monkeypatc
             patch.setattr(device, method, interrupted)
             list(generator.tokens(prompt, max_tokens=10))
         assert list(generator.tokens(longer, max_tokens=4)) == greedy(longer, 4)
+
+
+@pytest.mark.parametrize("stride", [499, pytest.param(13, marks=pytest.mark.large)])
+@pytest.mark.usefixtures("_ahead")
+def test_and_so_it_is_wherever_a_token_was_interrupted(stride, device):
+    generator, prompt = anydnn.Generator(toy_decoder("grouped"), device=device), PROMPTS[2]
+    longer = [*prompt, *greedy(prompt, 4), 8]
+    expected, streams = greedy(longer, 3), []
+
+    def begin():
+        streams[:] = [generator.tokens(prompt, max_tokens=9)]
+        assert list(itertools.islice(streams[0], 3)) == greedy(prompt, 3)
+
+    begin()
+    for _ in at_every_point(lambda: next(streams[0]), stride):
+        assert list(generator.tokens(longer, max_tokens=3)) == expected
+        begin()
 
 
 @pytest.mark.parametrize("form", ["grouped", "masked"])
