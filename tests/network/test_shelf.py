@@ -171,7 +171,7 @@ def test_a_large_exact_program_gives_way_to_the_symbolic_one(device, monkeypatch
         return model.runner.programs.bound
 
     assert [programs_bound(), programs_bound()] == [2, 2]
-    monkeypatch.setattr(shelf, "_MOST_QUICK_LAUNCHES", 0)
+    monkeypatch.setattr(shelf, "_MOST_QUICK_SECONDS", 0)
     assert [programs_bound(), programs_bound(shapes={"x": (2, 5)})] == [1, 2]
 
 

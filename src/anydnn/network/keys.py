@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -48,10 +49,12 @@ class Keyed:
 def source_digest() -> str:
     """Of anydnn's files as they are now, and of the versions of what it folds numbers with."""
     digest = hashlib.sha256(f"{sys.version} {np.__version__} {msgspec.__version__}".encode())
-    for folder, _, names in sorted(os.walk(_PACKAGE)):
-        for name in () if folder.endswith("__pycache__") else sorted(names):
+    for folder, inner, names in os.walk(_PACKAGE):
+        inner[:] = sorted({*inner} - {"__pycache__"})
+        for name in sorted(names):
             if name.endswith((".py", ".pyc", ".cl", ".json")):
-                contents = Path(folder, name).read_bytes()
+                with FileIO(f"{folder}{os.sep}{name}") as file:  # A Path would double the time.
+                    contents = file.readall()
                 digest.update(b"%b %d %b" % (os.fsencode(name), len(contents), contents))
     return digest.hexdigest()
 

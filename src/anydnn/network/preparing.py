@@ -26,6 +26,7 @@ from anydnn.tensor.layout import Layout
 
 # Each holds one prepared tensor in host memory until it is uploaded.
 _PREPARING_THREADS = 4
+_FEWEST_BYTES_FOR_A_THREAD = 1 << 17
 # Together they work on no more than this share of the weights, or so many bytes.
 _PREPARING_SHARE, _PREPARING_BYTES = 1 / 16, 1 << 25
 
@@ -140,7 +141,10 @@ def _on_the_host(copies: Sequence[Prepared], store: WeightStore, device: Device)
             or copy.memory.nbytes + sum(memory.nbytes for memory, _ in coming) > room
         ):
             upload_first()
-        coming.append((copy.memory, Background(prepare, copy)))
+        if copy.memory.nbytes < _FEWEST_BYTES_FOR_A_THREAD:
+            device.write(copy.memory, prepare(copy))
+        else:
+            coming.append((copy.memory, Background(prepare, copy)))
     while coming:
         upload_first()
 

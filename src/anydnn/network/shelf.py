@@ -31,8 +31,9 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
 _MOST_ENTRIES = 256
-_MOST_QUICK_LAUNCHES = 128
-"""Binding a program takes a millisecond or two for each launch."""
+_MOST_QUICK_SECONDS = 0.15
+_SECONDS_FOR_A_LAUNCH, _SECONDS_FOR_A_SOURCE = 0.0006, 0.002
+"""About what the host takes to bind a launch, and a driver to load a kernel's binary."""
 _INDEX = "index"
 _SOURCE = source_digest()
 """As this process imported it."""
@@ -45,7 +46,8 @@ class Entry(msgspec.Struct, eq=False):
 
     name: str
     """The digest of its bytes."""
-    launches: int
+    binding_seconds: float
+    """An estimate."""
     asked: Origin
     origin: Origin
     """What `asked` became once the graph had been traced."""
@@ -104,7 +106,7 @@ class Shelf:
         own = [x for x in entries if _request(wanted) in map(_request, (x.asked, x.origin))]
         others = [x for x in entries if borrows and self._borrows and _stands_in(x, wanted)]
         digest_of_weight = cache(self._digest_of_weight)
-        first = [x for x in own if x.origin.lowest or x.launches <= _MOST_QUICK_LAUNCHES]
+        first = [x for x in own if x.origin.lowest or x.binding_seconds <= _MOST_QUICK_SECONDS]
         for entry in dict.fromkeys([*first, *(x for x in others if x.origin.lowest), *own]):
             if all(digest_of_weight(name) == read for name, read in entry.weights_read.items()):
                 with suppress(ValueError):
@@ -150,7 +152,7 @@ class Shelf:
         constants = {name: x for name, x in named if name not in self._store.constants}
         entry = Entry(
             hashlib.sha256(contents).hexdigest(),
-            len(executable.program.launches),
+            _binding_seconds(executable.program),
             asked,
             origin,
             digest_of(arrangements),
@@ -163,6 +165,11 @@ class Shelf:
         others = [other for other in self._index() if other.identity != entry.identity]
         self._disk.put(_INDEX, msgspec.msgpack.encode([entry, *others][:_MOST_ENTRIES]))
         return entry
+
+
+def _binding_seconds(program: Program) -> float:
+    sources = {kernel.source for kernel in program.launches}
+    return _SECONDS_FOR_A_LAUNCH * len(program.launches) + _SECONDS_FOR_A_SOURCE * len(sources)
 
 
 def _stands_in(entry: Entry, wanted: Origin) -> bool:

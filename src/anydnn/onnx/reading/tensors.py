@@ -80,7 +80,6 @@ class TensorReader:
         return array
 
     def _contents(self, tensor: TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
-        needs = f"its shape {shape} of {dtype} needs"
         is_external = tensor.data_location == TensorProto.EXTERNAL
         if dtype in dtypes.ALL and (is_external or tensor.HasField("raw_data")):
             size = math.prod(shape) * dtype.itemsize
@@ -89,7 +88,9 @@ class TensorReader:
             else:
                 length = len(raw := tensor.raw_data)
             if length != size:
-                raise ModelError(f"{needs} {size} bytes, but it holds {length}")
+                raise ModelError(
+                    f"its shape {shape} of {dtype} needs {size} bytes, but it holds {length}"
+                )
             if is_external and size > _LARGEST_READ_AT_ONCE:
                 lazy = LazyArray(shape, dtype, file.reader(offset, size))
                 return np.asarray(lazy) if file is self._fleeting else cast("Array", lazy)
@@ -103,7 +104,8 @@ class TensorReader:
             return numpy_helper.to_array(tensor)
         except (ValueError, TypeError, IndexError):
             raise ModelError(
-                f"{needs} {math.prod(shape)} elements, which it does not hold"
+                f"its shape {shape} of {dtype} needs {math.prod(shape)} elements, "
+                "which it does not hold"
             ) from None
 
     def _external(self, tensor: TensorProto, size: int | None) -> tuple[OpenedFile, int, int]:
