@@ -32,7 +32,7 @@ def with_onnxruntime(path: str, feeds: list[dict]) -> tuple[list, dict]:
 def first_result(path: str, feeds: list[dict]) -> tuple[list, dict]:
     import anydnn
 
-    load, _ = anydnn.load, anydnn.to_device(np.zeros(1, np.float32))
+    load, _ = anydnn.onnx.load, anydnn.to_device(np.zeros(1, np.float32))
     start = time.perf_counter()
     output = (model := load(path))(**feeds[0])
     return [output], {

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
     from anydnn.graph.autodiff import grad as grad
     from anydnn.graph.node import Value as Value
     from anydnn.graph.topology import Topology as Topology
+    from anydnn.loading import load as load
     from anydnn.network.network import Network as Network, compile as compile
-    from anydnn.onnx.serving.model import Model as Model, load as load
+    from anydnn.onnx.serving.model import Model as Model
     from anydnn.onnxruntime.interface import (
         ExecutionMode as ExecutionMode,
         GraphOptimizationLevel as GraphOptimizationLevel,
@@ -58,8 +59,9 @@ _MODULES = {
     "graph.autodiff": ("grad",),
     "graph.node": ("Value",),
     "graph.topology": ("Topology",),
+    "loading": ("load",),
     "network.network": ("Network", "compile"),
-    "onnx.serving.model": ("Model", "load"),
+    "onnx.serving.model": ("Model",),
     "onnxruntime.replacing": ("replace_onnxruntime",),
     "onnxruntime.interface": (
         "IOBinding",
@@ -89,9 +91,9 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version("anydnn")
     for module, names in _MODULES.items():
         if name in names:
-            from anydnn.network.collector import uncollected
+            from anydnn.network.collector import lasting
 
-            globals()[name] = getattr(uncollected(import_module)(f"anydnn.{module}"), name)
+            globals()[name] = getattr(lasting(import_module)(f"anydnn.{module}"), name)
             return globals()[name]
     if name == "capi":
         return import_module("anydnn.onnxruntime.capi")

@@ -57,6 +57,27 @@ def test_kernels_built_together_are_cached_one_by_one(each_device, capfd, recwar
     assert not recwarn
 
 
+def test_a_builder_loads_ahead_what_the_occasion_last_called_for(each_device, monkeypatch):
+    def started(occasion):
+        builder = build.Builder(each_device._listing, each_device.queue.context)
+        builder.anticipate(occasion)
+        return builder
+
+    first, second, loads = [storing(30), storing(31)], [storing(32)], []
+    earlier = started("a file")
+    assert [earlier.build(first), earlier.build(second)] == [2, 1]
+    load = build.Builder._load
+    monkeypatch.setattr(build.Builder, "_load", lambda *given: loads.append(1) or load(*given))
+    monkeypatch.setattr(build, "Background", lambda function, *given: function(*given))
+    assert not started("another file")._early
+    later = started("a file")
+    assert len(loads) == 2
+    monkeypatch.setattr(each_device._session, "builder", later)
+    assert later.build([*first, *second]) == 0
+    assert [stored_by(each_device, x) for x in (*first, *second)] == [30, 31, 32]
+    assert len(loads) == 2
+
+
 def test_pocl_is_stopped_before_it_runs_out_of_mappings(each_device, tmp_path, monkeypatch):
     each_device.build([storing(20)])
     (limit := tmp_path / "limit").write_text("2000\n")

@@ -8,6 +8,7 @@ import pytest
 
 from anydnn.errors import DeviceError
 from anydnn.runtime import devices, select_device
+from tests.support.onnx_helpers import parse
 
 
 def python(script, **environment):
@@ -59,6 +60,22 @@ print(anydnn.runtime.select_device().name)
 print(dict(os.environ) == before)
 """
     assert python(script).stdout.splitlines() == ["False", device.name, "True"]
+
+
+@pytest.mark.parametrize("on_opencl", [False, True], ids=["reference", "opencl"])
+def test_the_first_load_loads_the_drivers_only_if_it_needs_them(on_opencl, device, tmp_path):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }").SerializeToString())
+    script = f"""
+import os, sys
+from anydnn import load
+print("pyopencl" in sys.modules)
+before = dict(os.environ)
+model = load({str(path)!r}, device={None if on_opencl else "reference"!r})
+print("pyopencl" in sys.modules, model.device.kind, dict(os.environ) == before)
+"""
+    kind = device.kind if on_opencl else "reference"
+    assert python(script).stdout.split() == ["False", str(on_opencl), kind, "True"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hides the drivers from Linux's loader")

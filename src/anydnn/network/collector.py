@@ -29,3 +29,16 @@ def uncollected(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return while_paused
+
+
+def lasting(function: Callable[P, T]) -> Callable[P, T]:
+    """For imports, whose objects all live on. They skip the collections of the young."""
+
+    def made_old(*args: P.args, **kwargs: P.kwargs) -> T:
+        result = function(*args, **kwargs)
+        if not gc.get_freeze_count():  # What the user has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()
+        return result
+
+    return uncollected(made_old)

@@ -18,7 +18,7 @@ from anydnn.network.flow import Bound, follow, queue, record
 from anydnn.network.growing import Growing
 from anydnn.network.preparing import check_factors, prepared, refresh
 from anydnn.network.resizing import Resizer
-from anydnn.network.run import Receipt as Receipt, Run, UnservedError
+from anydnn.network.run import Run, UnservedError
 from anydnn.network.sizing import Batch, SizedLayouts, SizeTable
 from anydnn.network.store import WeightStore
 from anydnn.program import (

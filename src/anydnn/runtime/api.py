@@ -34,6 +34,7 @@ _SIGNATURES = {  # The result, then the parameters, in the letters above.
     "clFlush": "i p",
     "clGetKernelInfo": "i puzpp",
     "clGetKernelWorkGroupInfo": "i ppuzpp",
+    "clGetPlatformIDs": "i upp",
     "clGetProgramBuildInfo": "i ppuzpp",
     "clGetProgramInfo": "i puzpp",
     "clReleaseKernel": "i p",

@@ -24,6 +24,7 @@ OPTIONS = "-cl-std=CL1.2 -w"
 _PROGRAM_NUM_DEVICES = 0x1162
 _PROGRAM_BINARY_SIZES = 0x1165
 _PROGRAM_BINARIES = 0x1166
+_PROGRAM_KERNEL_NAMES = 0x1168
 _PROGRAM_BUILD_LOG = 0x1183
 
 
@@ -77,6 +78,12 @@ class Module:
         contents = [ctypes.create_string_buffer(size) for size in sizes]
         self._query(_PROGRAM_BINARIES, (c_void_p * count.value)(*map(ctypes.addressof, contents)))
         return max((buffer.raw for buffer in contents), key=len)
+
+    def kernel_names(self) -> list[str]:
+        size = c_size_t()
+        self._api.clGetProgramInfo(self.handle, _PROGRAM_KERNEL_NAMES, 0, None, byref(size))
+        self._query(_PROGRAM_KERNEL_NAMES, names := ctypes.create_string_buffer(size.value))
+        return names.value.decode().split(";")
 
     def _query(self, name: int, value: c_uint32 | ctypes.Array[Any]) -> None:
         size = ctypes.sizeof(value)

@@ -20,6 +20,7 @@ from anydnn.progress import progress
 from anydnn.runtime.binary import OPTIONS, BuildError, Module
 from anydnn.runtime.cache import DiskCache, cache_directory, count_in
 from anydnn.runtime.drivers import Listing, Tier
+from anydnn.runtime.forecast import Forecast
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.locks import holding
 from anydnn.runtime.mappings import check_room_for
@@ -57,6 +58,26 @@ class Builder:
         self._lock = threading.RLock()
         self._waiting: list[Worker] = []
         """One that an exception leaves here serves the next build."""
+        self._forecast: Forecast | None = None
+        self._early: dict[str, Module | None] = {}
+        """The batches that were loaded on a forecast, until they are wanted."""
+        self._has_been_asked = False
+
+    def anticipate(self, occasion: str) -> None:
+        """Until the first build, loads in the background what the same occasion last called for."""
+        self._forecast = Forecast(self._disk, occasion)
+        Background(list, (holding(self._lock, self._load_early, x) for x in self._forecast.batches))
+
+    def _load_early(self, batch_key: str) -> None:
+        if not self._has_been_asked:
+            module = self._early[batch_key] = self._load(self._disk.get(batch_key))
+            if module and self._reads_binaries_twice:
+                Launch(module, module.kernel_names()[0])
+
+    @property
+    def _reads_binaries_twice(self) -> bool:
+        """This driver reads one again for its first kernel, but not under its lock."""
+        return self._listing.tier == Tier.INTEL_CPU_DRIVER
 
     @contextmanager
     def expecting_many(self) -> Iterator[None]:
@@ -70,6 +91,7 @@ class Builder:
                 Background(self._waiting.pop().dismiss)
 
     def build(self, sources: Iterable[Source]) -> int:
+        self._has_been_asked = True
         return holding(self._lock, self._build, sources)
 
     def wait(self) -> None:
@@ -83,22 +105,26 @@ class Builder:
         distinct = {source.digest: source for source in sources}
         if self._listing.is_pocl and (new := sum(x not in self._built for x in distinct)):
             check_room_for(new)
-        missing = self._not_saved(distinct.values())
+        loaded: dict[str, Module | None] = {}
+        missing, compiled = self._not_saved(distinct.values(), loaded), []
         for source in missing:
             if isinstance(source, UserSource):
                 self._compile_users(source)
         if generated := [source for source in missing if not isinstance(source, UserSource)]:
             with progress(f"building {len(generated)} kernels", len(generated)) as advance:
-                self._compile_all(generated, advance)
+                compiled = self._compile_all(generated, advance)
+        if self._forecast and (loaded or compiled):
+            self._forecast.note([*loaded], compiled)
         return len(missing)
 
     def _kernel(self, source: Source) -> Launch:
         self._build([source])  # It may have been evicted.
         return Launch(*self._built[source.digest])
 
-    def _not_saved(self, sources: Iterable[Source]) -> list[Source]:
-        """Loads the others."""
-        loaded: dict[str, Module | None] = {}
+    def _not_saved(
+        self, sources: Iterable[Source], loaded: dict[str, Module | None]
+    ) -> list[Source]:
+        """Loads the others, and enters their batches in `loaded`."""
         missing, first_kernels = [], []
         for source in sources:
             if source.digest in self._built:
@@ -107,9 +133,9 @@ class Builder:
             if pointer := self._disk.get(source.digest):
                 batch_key, entry = pointer.decode().split()
                 if batch_key not in loaded:
-                    module = loaded[batch_key] = self._load(self._disk.get(batch_key))
-                    # This driver reads a binary again for its first kernel, but not under its lock.
-                    if module and self._listing.tier == Tier.INTEL_CPU_DRIVER:
+                    early = self._early.pop(batch_key, None)
+                    module = loaded[batch_key] = early or self._load(self._disk.get(batch_key))
+                    if module and not early and self._reads_binaries_twice:
                         first_kernels.append(Background(Launch, module, entry))
                 if module := loaded[batch_key]:
                     self._remember(source, module, entry)
@@ -148,8 +174,11 @@ class Builder:
             )
         self._remember(source, module, source.entry)
 
-    def _compile_all(self, sources: list[Source], advance: Callable[[int], None]) -> None:
-        """Drivers compile one program at a time in a process, so more cores need more processes."""
+    def _compile_all(self, sources: list[Source], advance: Callable[[int], None]) -> list[str]:
+        """Gives the batches' keys.
+
+        Drivers compile one program at a time in a process, so more cores need more processes.
+        """
         shares = share_out(sources, self._max_processes(), has_worker=bool(self._waiting))
         own, *others = map(_batches, shares)
         _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
@@ -167,6 +196,7 @@ class Builder:
                 else:
                     self._compile(batch)
                 advance(len(batch))
+        return [_key_of(batch) for batches in (own, *others) for batch in batches]
 
     def _worker(self) -> Worker:
         with suppress(IndexError):
@@ -199,8 +229,7 @@ class Builder:
         self._compile(batch[len(batch) // 2 :])
 
     def _keep(self, batch: Batch, module: Module, saved: bytes) -> None:
-        names = " ".join(source.digest + source.entry for source in batch)
-        batch_key = f"batch-{hashlib.sha256(names.encode()).hexdigest()}"
+        batch_key = _key_of(batch)
         self._disk.put(batch_key, saved)
         for source in batch:
             self._disk.put(source.digest, f"{batch_key} {source.entry}".encode())
@@ -221,6 +250,11 @@ def share_out(sources: list[Source], max_processes: int, has_worker: bool) -> li
     ordered = sorted(sources, key=lambda x: (x.template, len(x.text)))  # Deals alike costs evenly.
     shares = [ordered[start:head:ahead] if start < ahead else [] for start in range(processes)]
     return [share + ordered[head + start :: processes] for start, share in enumerate(shares)]
+
+
+def _key_of(batch: Batch) -> str:
+    names = " ".join(source.digest + source.entry for source in batch)
+    return f"batch-{hashlib.sha256(names.encode()).hexdigest()}"
 
 
 def _batches(sources: list[Source]) -> list[Batch]:

@@ -186,6 +186,9 @@ class Device(ABC):
     def flush(self) -> None:
         """Makes sure that the work asked for starts, without waiting for it."""
 
+    def anticipate(self, occasion: str) -> None:  # noqa: B027
+        """May start loading the kernels that the last process needed after saying the same."""
+
     def expecting_builds(self) -> AbstractContextManager[None]:
         """Around planning that will probably end in a build of many kernels."""
         return nullcontext()

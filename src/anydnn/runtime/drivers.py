@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from ctypes import byref, c_uint32
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from anydnn.runtime import api
+from anydnn.runtime.waiting import Background
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -63,6 +65,16 @@ def listings() -> tuple[Listing, ...]:
         for position, listing in enumerate(_listings_of(platform)):
             found.setdefault((listing.identity, position), listing)  # A driver may load twice.
     return tuple(sorted(found.values(), key=lambda listing: listing.tier))
+
+
+def load_during(work: Callable[[], object]) -> None:
+    """The drivers load on another thread, which runs no Python, and has ended when this does."""
+    with _unregistered_drivers_visible():
+        loading = Background(api.library().clGetPlatformIDs, 0, None, byref(c_uint32()))
+        try:
+            work()
+        finally:
+            loading.result()
 
 
 def _platforms() -> list[cl.Platform]:

@@ -194,6 +194,9 @@ class OpenCLDevice(Device):
         status = holding(self._turn, self._api.clFlush, self._session.queue_handle)
         api.check(status, "submitting work")
 
+    def anticipate(self, occasion: str) -> None:
+        self._session.builder.anticipate(occasion)
+
     def expecting_builds(self) -> AbstractContextManager[None]:
         return self._session.builder.expecting_many()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
 from anydnn.runtime.device import Device, DeviceArray
-from anydnn.runtime.drivers import Listing, listings
+from anydnn.runtime.drivers import Listing, listings, load_during
 from anydnn.runtime.locks import holding
 from anydnn.runtime.reference import ReferenceDevice
 from anydnn.tensor.foreign import host_array
@@ -27,6 +27,7 @@ INSTALL_ADVICE = (
 )
 
 _REFERENCE = ReferenceDevice()
+_NAMES_OF_REFERENCE = "reference", "numpy"
 _lock = threading.RLock()
 
 
@@ -55,7 +56,7 @@ def select_device(spec: str | int | Device | None = None) -> Device:
     origin = ""
     if spec is None:
         spec, origin = os.environ.get("ANYDNN_DEVICE", ""), " (from ANYDNN_DEVICE)"
-    wanted = str(spec).strip().lower()
+    wanted = _normalized(spec)
     if not wanted:
         return next(_working(_listings()), None) or _fall_back()
     if device := next(_matching(wanted), None):
@@ -64,6 +65,14 @@ def select_device(spec: str | int | Device | None = None) -> Device:
     lines += [f"  {i}: {d.name} ({d.kind}, {d.driver})" for i, d in enumerate(devices())]
     lines += [f"  skipped: {name}: {reason}" for name, reason in skipped_devices()]
     raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, INSTALL_ADVICE]))
+
+
+def while_drivers_load(spec: str | int | Device | None, work: Callable[[], object]) -> None:
+    """Does the work. Meanwhile the drivers load, if selecting this device would load them."""
+    if isinstance(spec, Device) or api.forked or _normalized(spec) in _NAMES_OF_REFERENCE:
+        work()
+    else:
+        holding(_lock, load_during, work)
 
 
 def to_device(
@@ -88,8 +97,12 @@ def adopt(queue: Any) -> Device:
     return on_queue(queue)
 
 
+def _normalized(spec: str | int | None) -> str:
+    return str(os.environ.get("ANYDNN_DEVICE", "") if spec is None else spec).strip().lower()
+
+
 def _matching(wanted: str) -> Iterator[Device]:
-    if wanted in ("reference", "numpy"):
+    if wanted in _NAMES_OF_REFERENCE:
         return iter([_REFERENCE])
     if wanted in ("cpu", "gpu"):
         return _working(item for item in _listings() if item.is_cpu == (wanted == "cpu"))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from anydnn.errors import InputError
-from anydnn.network.executable import Receipt
+from anydnn.network.run import Receipt
 from anydnn.progress import progress as progress_bar
 from anydnn.runtime.faults import settle
 from anydnn.train.best import Best
