@@ -50,7 +50,7 @@ class Job:
         if recipe.patience and not len(self.held_out):
             raise InputError("--patience needs samples to validate on, and none is held out")
         self.keeps_best = recipe.keep == "best" and len(self.held_out) > 0
-        self.trainer = task.trainer(recipe, len(self._batches(0)))
+        self.trainer = task.trainer(recipe, len(self.batches(0)))
         if earlier is not None:
             self.trainer.restore(self.checkpoint)
         self.trainer.progress.notes = notes | settings
@@ -87,13 +87,14 @@ class Job:
                     f"{self.checkpoint} is of a run whose {name} was {value}, not {settings[name]}"
                 )
 
-    def _batches(self, epoch: int) -> list[Array]:
+    def batches(self, epoch: int) -> list[Array]:
+        """The samples that each of its steps learns from, over all ranks."""
         random = np.random.default_rng([self.recipe.seed, epoch + 1])
         return self.task.batches(self.training, self.recipe.batch_size, random)
 
     def _epoch(self, number: int) -> Loader:
         samples = self.task.samples.in_epoch(self.recipe.seed, number)
-        return Loader.of(samples, self._batches(number), self.trainer.ranks)
+        return Loader.of(samples, self.batches(number), self.trainer.ranks)
 
     def run(
         self, checkpoint_seconds: float, on_batch: Callable[[checkpoint.Progress], None]

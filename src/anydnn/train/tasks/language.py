@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -55,7 +55,7 @@ class LessonSamples(Samples):
 class LanguageTask(Task):
     data_kind = "a .jsonl or .txt file for a language model"
     options = (Option("max_tokens", int, "The most tokens of a text that are read at once."),)
-    defaults: ClassVar[Mapping[str, Any]] = {"batch_size": 4, "clip_norm": 1.0}
+    defaults: Mapping[str, Any] = {"batch_size": 4, "clip_norm": 1.0}
     samples: LessonSamples
 
     @staticmethod

@@ -58,7 +58,7 @@ class Task(ABC):
     data_kind: ClassVar[str]
     """Such as "an .npz file", for the help and for errors."""
     options: ClassVar[Sequence[Option]] = ()
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: Mapping[str, Any] = {}
     """For the fields of a Recipe that the user leaves open."""
 
     model: Model
