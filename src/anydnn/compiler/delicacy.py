@@ -275,9 +275,27 @@ class Delicacy:
     def _multiplies_data(self, node: Node) -> bool:
         is_product = bool(factors_of(node)) and not isinstance(node.op, Attend)
         return is_product and all(
-            _Origin.DATA in self._origins[x] and not isinstance(_base(x).op, Variable | Weight)
+            _Origin.DATA in self._origins[x]
+            and not isinstance(_base(x).op, Variable | Weight)
+            and x not in self._decoded
             for x in node.operands
         )
+
+    @cached_property
+    def _decoded(self) -> set[Value]:
+        """Quantised weights: what is made from packed numbers, and from no input."""
+        packed: set[Value] = set()
+        given: set[Value] = set()
+        for x in self._values:
+            if (
+                isinstance(x.op, Input | Carried)
+                or factors(x.node)
+                or given.intersection(x.operands)
+            ):
+                given.add(x)
+            elif isinstance(x.op, Packed) or packed.intersection(x.operands):
+                packed.add(x)
+        return packed
 
     @cached_property
     def _angles(self) -> set[Value]:
