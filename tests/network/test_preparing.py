@@ -1,6 +1,5 @@
 """After a training step, inference prepares its weights on the device."""
 
-from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
@@ -12,23 +11,9 @@ from anydnn.compiler import recipes
 from tests.support import error, noise
 from tests.support.onnx_helpers import by_onnxruntime, parse
 from tests.support.train_helpers import batch_of, convnet, perceptron
+from tests.support.transfers import transfers
 
 IMAGE = (3, 6, 5)
-
-
-@contextmanager
-def transfers(device):
-    """The size of each, in either direction."""
-    sizes = []
-
-    def noting(real):
-        return lambda memory, array, *rest: sizes.append(array.nbytes) or real(memory, array, *rest)
-
-    with (
-        patch.object(device, "read", noting(device.read)),
-        patch.object(device, "write", noting(device.write)),
-    ):
-        yield sizes
 
 
 def tied():

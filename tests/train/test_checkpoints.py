@@ -1,14 +1,18 @@
 """Checkpoints: exact resumption, old and new formats, and files that do not fit."""
 
+import sys
+
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import anydnn
 from anydnn import SGD, Adam, Trainer
 from anydnn.train import schedules
-from tests.support import FIXTURES
+from tests.support import FIXTURES, quantised_models
+from tests.support.mpi import mpiexec
 from tests.support.onnx_helpers import parse
 from tests.support.train_helpers import assert_weights, batch_of, convnet, draws, load, perceptron
 
@@ -56,8 +60,69 @@ def test_restoring_rewinds_a_trainer_on_opencl(device, tmp_path):
     assert_weights(trainer.model.weights, wanted, 0)
 
 
+def adapted(form, folder, change=0.0, **options):
+    proto = quantised_models.layers()
+    weights = proto.graph.initializer[0]
+    weights.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weights) + change, weights.name))
+    if form != "floats":
+        proto = quantised_models.quantised(proto, form, folder / "model.onnx", None)
+    return Trainer(load(proto, "reference"), lora=1, **options)
+
+
+@pytest.mark.parametrize("form", ["floats", "dynamic"])
+def test_a_checkpoint_holds_only_what_changed(form, tmp_path):
+    batch, path = batch_of(4, (6, 96)), tmp_path / "run.safetensors"
+    trainer, resumed = adapted(form, tmp_path), adapted(form, tmp_path)
+    trainer.step(*batch)
+    trainer.save(path)
+    learning = sum(trainer.model.read(name).size for name in trainer.weights)
+    assert 3 * learning < sum(x.size for x in load_file(path).values()) < 3 * learning + 10
+    resumed.model.write("b1", np.zeros(80))
+    resumed.restore(path)
+    assert float(resumed.step(*batch)) == float(trainer.step(*batch))
+    assert_weights(resumed.model.weights, trainer.model.weights, 0)
+    with pytest.raises(anydnn.InputError, match=r"another model.*w1.* differs\. Load the file"):
+        adapted(form, tmp_path, change=0.01).restore(path)
+    with pytest.raises(anydnn.InputError, match="lora_alpha over lora was 1, not 2"):
+        adapted(form, tmp_path, lora_alpha=2).restore(path)
+
+
+def test_a_frozen_weight_that_was_overwritten_is_kept(tmp_path):
+    trainer, resumed = adapted("floats", tmp_path), adapted("floats", tmp_path)
+    for name in ("b1", "w2"):
+        trainer.model.write(name, trainer.model.read(name) * 2)
+    trainer.save(tmp_path / "run.safetensors")
+    resumed.restore(tmp_path / "run.safetensors")
+    assert_weights(resumed.model.weights, trainer.model.weights, 0)
+
+
+ON_EACH_RANK = """
+import sys, numpy, anydnn
+from tests.support.train_helpers import batch_of
+
+ranks, (x, labels) = anydnn.train.Ranks.world(), batch_of(4, (6, 96))
+made = lambda: anydnn.Trainer(anydnn.load(sys.argv[1], device="reference"), lora=1)
+first, second = made(), made()
+first.step(ranks.share(x), ranks.share(labels))
+first.save(sys.argv[1] + ".checkpoint")
+second.restore(sys.argv[1] + ".checkpoint")
+second.step(ranks.share(x), ranks.share(labels))
+second.save_adapter(sys.argv[1] + ".adapter")
+"""
+
+
+def test_ranks_resume_adapters_beside_quantised_weights(tmp_path):
+    alone, path = adapted("4 bits", tmp_path), tmp_path / "model.onnx"
+    done = mpiexec(2, sys.executable, "-c", ON_EACH_RANK, path)
+    assert done.returncode == 0, done.stderr
+    for _ in range(2):
+        alone.step(*batch_of(4, (6, 96)))
+    assert "model/b1" not in load_file(f"{path}.checkpoint")
+    assert_weights(load(path, "reference", adapter=f"{path}.adapter").weights, alone.model.weights)
+
+
 DAMAGE = {
-    "of format 2": lambda path: save_file({}, path, {"anydnn_checkpoint_format": "2"}),
+    "of format 3": lambda path: save_file({}, path, {"anydnn_checkpoint_format": "3"}),
     "not a Trainer's checkpoint": lambda path: save_file({"w": np.zeros(2)}, path),
     "truncated": lambda path: path.write_bytes(FORMAT_1.read_bytes()[:-9]),
     "cannot be read": lambda path: None,

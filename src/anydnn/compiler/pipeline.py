@@ -38,6 +38,7 @@ from anydnn.compiler.passes.weights import extract_weights, weight_of
 from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
 from anydnn.compiler.precision import storage_types
+from anydnn.compiler.recomputing import within_limit
 from anydnn.compiler.rewrite import SEALED
 from anydnn.compiler.settings import Settings
 from anydnn.compiler.small_loops import with_small_loops_joined
@@ -46,7 +47,7 @@ from anydnn.expr.size import Guard
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Value
 from anydnn.graph.trace import Graph
-from anydnn.program import Program, Read, Repeat, Stage, Step, kernels_in
+from anydnn.program import Arena, Program, Read, Repeat, Stage, Step, kernels_in
 from anydnn.tensor.dtype import Array
 
 Pass = Callable[[Graph, Settings], Graph]
@@ -129,7 +130,14 @@ def compile_graph(
     loops = (step for steps in stages for step in steps if isinstance(step, Repeat))
     outside.update(buffer for loop in loops if loop.sizes for buffer in loop.sizes.buffers)
     limit = settings.target.max_buffer_bytes
-    arenas = plan_memory(stages, buffers.nbytes, outside, graph.scope, limit)
+
+    def arenas_for(steps: Sequence[Step]) -> list[tuple[Arena, ...]]:
+        return plan_memory(_split_at_reads(steps), buffers.nbytes, outside, graph.scope, limit)
+
+    steps = tuple(step for stage in stages for step in stage)
+    for most, share in settings.memory_limits:
+        steps = within_limit(steps, buffers, outside, graph.scope, most, share, arenas_for)
+    stages, arenas = _split_at_reads(steps), arenas_for(steps)
     if settings.chains:
         stages = [with_chains(steps, buffers, settings.target) for steps in stages]
     growths = growths_of(graph)

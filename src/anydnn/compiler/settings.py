@@ -36,6 +36,8 @@ class Settings:
     """Keeps written kernels from one process to the next, for this target and these sources."""
     chains: bool = True
     """Whether small kernels may share a launch, in which they cannot be timed apart."""
+    memory_limits: Sequence[tuple[int, float]] = ()
+    """Bytes to keep within, each with the share of the work that may be repeated to that end."""
     wide_products: frozenset[str] = frozenset()
     """The ids of the products that the compiler has found to need float32."""
     has_outsized_factor: bool = False

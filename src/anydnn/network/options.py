@@ -52,6 +52,8 @@ class Options:
     """Compiles for each shape anew, so that no size is ever symbolic."""
     threads: int | None = None
     """The most cores that a CPU device uses. Other devices ignore it."""
+    memory_limit: int | None = None
+    """Bytes of the device's memory. A program that would need more computes some results twice."""
 
     @staticmethod
     def parse(**options: Any) -> Options:
@@ -70,9 +72,10 @@ class Options:
             raise InputError(
                 f"tune must be True, False or a number of seconds, not {parsed.tune!r}"
             )
-        threads = 1 if parsed.threads is None else parsed.threads
-        if isinstance(threads, bool) or not isinstance(threads, Integral) or int(threads) < 1:
-            raise InputError(f"threads must be a whole number from 1, not {parsed.threads!r}")
+        for name in ("threads", "memory_limit"):
+            number = 1 if (given := getattr(parsed, name)) is None else given
+            if isinstance(number, bool) or not isinstance(number, Integral) or int(number) < 1:
+                raise InputError(f"{name} must be a whole number from 1, not {given!r}")
         if parsed.kernels:
             from anydnn.kernels.selector import check_overrides
 
@@ -93,5 +96,11 @@ class Options:
         precision = _PRECISIONS[self.precision]
         chains = self.optimize and not self.profile
         return Settings(
-            target, precision, self.optimize, dict(self.kernels), self.keep_float32, chains=chains
+            target,
+            precision,
+            self.optimize,
+            dict(self.kernels),
+            self.keep_float32,
+            chains=chains,
+            memory_limits=[] if self.memory_limit is None else [(int(self.memory_limit), 1.0)],
         )

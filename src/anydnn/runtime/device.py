@@ -52,6 +52,11 @@ class Device(ABC):
         return f"Device({self.name!r}, kind={self.kind!r}, driver={self.driver!r})"
 
     @property
+    def total_bytes(self) -> int:
+        """The size of its memory."""
+        return self._pool.total_bytes
+
+    @property
     def allocated_bytes(self) -> int:
         """The size of all the memories that are alive."""
         return self._pool.allocated_bytes

@@ -100,7 +100,7 @@ class Pool:
         max_spare_bytes: int,
     ) -> None:
         self._create = create
-        self._total_bytes = total_bytes
+        self.total_bytes = total_bytes
         self._max_block_bytes = max_block_bytes
         self._max_spare_bytes = max_spare_bytes
         self.lock = threading.RLock()
@@ -192,7 +192,7 @@ class Pool:
             self._kept_bytes -= block.nbytes
 
     def _new_buffers(self, sizes: Sequence[int], needed: int) -> list[tuple[object, int]]:
-        available = self._total_bytes - self._allocated_bytes
+        available = self.total_bytes - self._allocated_bytes
         # CPU drivers overcommit, and would leave it to the system to kill the process.
         if needed <= available:
             for spare_limit in (available - needed, 0):
@@ -203,7 +203,7 @@ class Pool:
                     continue
         raise OutOfMemoryError(
             f"{needed:,} bytes of device memory are needed, and at most {available:,} are "
-            f"available: this process holds {self._allocated_bytes:,} of {self._total_bytes:,}"
+            f"available: this process holds {self._allocated_bytes:,} of {self.total_bytes:,}"
         )
 
 

@@ -1,4 +1,7 @@
-"""Checkpoints: safetensors files, with the format's version and the run's progress as metadata."""
+"""Checkpoints: safetensors files, with the format's version and the run's progress as metadata.
+
+From format 2, tensors that are still as the model's file has them are named by digests alone.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +17,20 @@ from safetensors.numpy import save
 
 from anydnn.errors import InputError, UnsupportedError
 from anydnn.files import replacing
+from anydnn.network.keys import digest_of
 from anydnn.network.varying import Origin
+from anydnn.onnx.serving.adapters import is_same
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT_KEY = "anydnn_checkpoint_format"
 _RULES_KEY = "anydnn_learning_rules"
 """Absent from the first checkpoints, whose Trainers chose what learns by other rules."""
 _ORIGINS_KEY = "anydnn_programs"
 """For each rank, what its programs were compiled for: that decides the last bits of each step."""
+_FROZEN_KEY = "anydnn_frozen"
 
 Origins = dict[str, list[Origin]]
 
@@ -46,15 +52,60 @@ class Progress:
     """The caller's own."""
 
 
+@dataclass
+class Frozen:
+    """What a run does not change, and so finds again when it loads its model."""
+
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+    """By their keys in a checkpoint, as they were loaded. Some are no variables."""
+    settings: Mapping[str, str] = field(default_factory=dict)
+    """Options that give the trained weights their meaning."""
+    _digests: dict[str, str] = field(default_factory=dict, init=False)
+
+    def _digest(self, key: str) -> str:
+        if key not in self._digests:
+            self._digests[key] = digest_of(self.arrays[key])[:16]
+        return self._digests[key]
+
+    def notes(self, present: Mapping[str, Array]) -> dict[str, str]:
+        """Its settings, and a digest of each array that no one has overwritten."""
+        same = (key for key, x in self.arrays.items() if is_same(x, present.get(key, x)))
+        return {**self.settings, **{key: self._digest(key) for key in same}}
+
+    def left_out_of(self, path: Path, variables: Collection[str]) -> dict[str, Array]:
+        """For a file that `read` accepts."""
+        try:
+            with safe_open(path, "numpy") as file:
+                notes = dict(json.loads(file.metadata().get(_FROZEN_KEY, "{}")))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{path} is corrupt ({error})") from None
+        for name, now in self.settings.items():
+            if notes.get(name, now) != now:
+                raise InputError(f"{path} is of a run whose {name} was {notes[name]}, not {now}")
+        keys = [key for key in self.arrays if key in notes]
+        if other := next((key for key in keys if notes[key] != self._digest(key)), None):
+            raise InputError(
+                f"{path} comes from another model: it holds only what training changed, and "
+                f"{other!r} differs. Load the file that its run started from"
+            )
+        return {key: self.arrays[key] for key in keys if key in variables}
+
+
 def write(
-    path: Path, arrays: Mapping[str, Array], progress: Progress, origins: Sequence[Origins] = ()
+    path: Path,
+    arrays: Mapping[str, Array],
+    progress: Progress,
+    origins: Sequence[Origins],
+    frozen: Frozen,
 ) -> None:
     """The file appears whole or not at all."""
-    stored = {key: np.asarray(x, order="C") for key, x in arrays.items()}
+    left_out = frozen.notes(arrays)
+    stored = {key: np.asarray(x, order="C") for key, x in arrays.items() if key not in left_out}
     # NumPy has no bfloat16 of its own, so safetensors could not hand one back.
     stored |= {key: x.view(np.uint16) for key, x in stored.items() if x.dtype == dtypes.bfloat16}
     notes = {_FORMAT_KEY: str(FORMAT), _RULES_KEY: "2", "progress": json.dumps(asdict(progress))}
     notes[_ORIGINS_KEY] = json.dumps(origins, default=asdict)
+    notes[_FROZEN_KEY] = json.dumps(left_out)
     contents = save(stored, notes)
     with replacing(path) as file:
         file.write(contents)

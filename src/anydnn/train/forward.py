@@ -6,14 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Literal
 
-from anydnn.errors import InputError, ModelError
+from anydnn.errors import InputError, ModelError, UnsupportedError
 from anydnn.graph.node import Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.feed import Tensor
 from anydnn.network.keys import NoKeyError
+from anydnn.train.checkpoint import Frozen
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class Forward(ABC):
     """The running averages that the pass updates."""
     saved: Sequence[str]
     """The model's variables that a checkpoint holds."""
+    frozen: Frozen = Frozen()
+    """Those of them that a checkpoint may leave out, and the model's other large tensors."""
     summary: str
     """A few lines that say what learns, and what was left out and why."""
 
@@ -84,6 +88,9 @@ class Forward(ABC):
     def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
         """False if this batch has to go through sample by sample."""
         return True
+
+    def write_adapter(self, path: Path) -> None:
+        raise UnsupportedError("an adapter is for a loaded model; a Network has checkpoints")
 
     def weights_changed(self) -> None:  # noqa: B027
         """Brings up to date what the model derives from the trained weights."""

@@ -21,6 +21,7 @@ from anydnn.network.network import Network
 from anydnn.network.options import Options
 from anydnn.network.run import Receipt
 from anydnn.network.runner import Runner, Stats
+from anydnn.onnx.serving.adapters import is_same
 from anydnn.onnx.serving.model import Model
 from anydnn.runtime import DeviceArray
 from anydnn.tensor import dtype as dtypes
@@ -33,6 +34,7 @@ from anydnn.train.fitting import Batch, Batches
 from anydnn.train.forward import Choices, Forward, Lora
 from anydnn.train.graphs import Graphs, keyed
 from anydnn.train.loss import Loss
+from anydnn.train.memory import with_usual_limits
 from anydnn.train.objective import NEXT_TOKEN, LossFunction, Objective, as_inputs
 from anydnn.train.optimizers import Adam, Optimizer, check_range
 from anydnn.train.preparing import quantised
@@ -86,6 +88,7 @@ class Trainer:
         seed: int = 0,
         ranks: Ranks | None = None,
         shapes: Shapes | None = None,
+        memory_limit: int | None = None,
     ) -> None:
         if not isinstance(model, Model | Network):
             raise TypeError(f"a Trainer takes a Model or a Network, not a {type(model).__name__}")
@@ -96,7 +99,11 @@ class Trainer:
         _check_count("accumulate", accumulate)
         _check_count("seed", seed, least=0)
         check_range("clip_norm", 0 if clip_norm is None else clip_norm)
-        chosen = {"device": model.device, "precision": precision or model.options.precision}
+        chosen: dict[str, Any] = {
+            "device": model.device,
+            "precision": precision or model.options.precision,
+        }
+        chosen |= {} if memory_limit is None else {"memory_limit": memory_limit}
         options, objective = Options.parse(**vars(model.options) | chosen), Objective(loss)
         patterns = [trainable] if isinstance(trainable, str) else trainable
         adapts_head = loss != NEXT_TOKEN or trainable is not None
@@ -133,6 +140,8 @@ class Trainer:
             device_kind=model.device.kind,
         )
         self._graphs.add_state(seed)
+        is_quantised = isinstance(model, Model) and bool(quantised.attached_to(model.body))
+        options = with_usual_limits(options, model.device, is_quantised)
         # A variant is itself a graph's inputs, which a batch's targets decide, and its builder.
         self._runner = Runner(lambda x: (x[0], keyed(x[1])), self._store, options)
         if declaration and declaration.varies:
@@ -284,12 +293,30 @@ class Trainer:
                 self._write_checkpoint(path, origins)
 
     def _write_checkpoint(self, path: Path, origins: Sequence[checkpoints.Origins]) -> None:
+        self._check_finite(path)
+        variables = self._variables(with_sums=self.progress.gathered > 0)
+        arrays = {key: self._store.contents(name) for key, name in variables.items()}
+        arrays |= self._best.arrays
+        checkpoints.write(path, arrays, self.progress, origins, self._forward.frozen)
+
+    def _check_finite(self, path: Path) -> None:
         for name, found in self._not_finite().items():
             if found != self._masks.get(name):
                 raise InputError(f"the weight {name!r} is not finite, so {path} is left as it was")
-        variables = self._variables(with_sums=self.progress.gathered > 0)
-        arrays = {key: self._store.contents(name) for key, name in variables.items()}
-        checkpoints.write(path, arrays | self._best.arrays, self.progress, origins)
+
+    def save_adapter(self, path: str | os.PathLike[str]) -> None:
+        """Writes what the model has learned since it was loaded, for `load(source, adapter=path)`.
+
+        All MPI ranks call it, and rank 0 writes.
+        """
+        self._store.in_turn(self._save_adapter, Path(path))
+
+    def _save_adapter(self, path: Path) -> None:
+        self._check_model()
+        with self.ranks.together():
+            if self.ranks.rank == 0:
+                self._check_finite(path)
+                self._forward.write_adapter(path)
 
     def restore(self, path: str | os.PathLike[str]) -> None:
         """Takes up a checkpoint's state. If the file does not fit, nothing changes."""
@@ -300,6 +327,8 @@ class Trainer:
             self._store.in_turn(self._graphs.add_sums)
         variables = self._variables(with_sums=progress.gathered > 0)
         layouts = {key: self._store.layout(name) for key, name in variables.items()}
+        left_out = self._forward.frozen.left_out_of(Path(path), variables)
+        arrays |= left_out
         if self._chooses_by_rules:
             arrays = checkpoints.under_present_rules(
                 Path(path), arrays, variables, lambda key: self._store.contents(variables[key])
@@ -310,7 +339,8 @@ class Trainer:
             self._best.arrays = best
             self._stepper.clear_sums()
             for key, name in variables.items():
-                self._store.write(name, arrays[key])
+                if key not in left_out or not is_same(self._store.contents(name), arrays[key]):
+                    self._store.write(name, arrays[key])
             self._stepper.keep_sums_once()
             self.progress, self._masks = progress, self._not_finite()
             self._forward.weights_changed()

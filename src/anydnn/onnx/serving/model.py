@@ -26,7 +26,7 @@ from anydnn.onnx.importing.constants import named_constants
 from anydnn.onnx.reading.parsing import Body, Parser, opsets_of
 from anydnn.onnx.reading.source import Source, read_apart
 from anydnn.onnx.reading.tensors import TensorReader
-from anydnn.onnx.serving import editing, heads
+from anydnn.onnx.serving import adapters, editing, heads
 from anydnn.onnx.serving.boundary import Crossing, interface
 from anydnn.onnx.serving.host import HostPart, define_part, maps_among, needs_host
 from anydnn.tensor import dtype as dtypes
@@ -116,6 +116,10 @@ class Model(Runnable):
     def __init__(self, source: Source, options: Options) -> None:
         self.edition = Edition(source, options)
         self.origin = self.edition.origin
+        name = self.origin.path.name if self.origin.path else "a model without a file"
+        self.original = adapters.Original(
+            name, self.skeleton, self.body.initializers, {**self.metadata}
+        )
 
     @property
     def runner(self) -> Runner:  # type: ignore[override]
@@ -248,13 +252,22 @@ class Model(Runnable):
         self.edition = edited
 
 
-def load(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Model:
+def load(
+    source: Source,
+    *,
+    shapes: Shapes | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Model:
     """Loads a path, bytes, a ModelProto or "hf://owner/repo/path.onnx".
 
     With `shapes`, by input name, the model is compiled now and not at its first run. A string
     in a shape says that the axis varies: one program then serves every size.
+    `adapter` is a file that a Trainer's `save_adapter` wrote for this model.
     """
     model = Model(source, Options.parse(**options))
+    if adapter is not None:
+        model.edit(partial(adapters.apply, Path(adapter), model.original))
     if shapes is not None:
         model.prepare(shapes)
     return model

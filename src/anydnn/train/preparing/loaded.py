@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -22,9 +23,13 @@ from anydnn.onnx.importing import randomness
 from anydnn.onnx.importing.importer import import_graph
 from anydnn.onnx.importing.keys import key_of
 from anydnn.onnx.reading.parsing import Body
+from anydnn.onnx.serving import adapters as adapter_files
+from anydnn.onnx.serving.adapters import Factored
 from anydnn.onnx.serving.editing import Draft
 from anydnn.onnx.serving.model import Model
+from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format
+from anydnn.train.checkpoint import Frozen
 from anydnn.train.forward import Choices, Forward
 from anydnn.train.preparing import lora, quantised, sharing, steps, summary, widening
 from anydnn.train.preparing.learnable import find_weights
@@ -49,7 +54,7 @@ def restore_parameters(model: Model) -> None:
 
 class LoadedForward(Forward):
     def __init__(self, model: Model, choices: Choices, state: State) -> None:
-        body, self._store = model.body, model.store
+        body, self._model, self._store = model.body, model, model.store
         names = [port.name for port in model.inputs]
         if names != list(body.inputs):
             raise UnsupportedError("a model that takes a sequence or an optional cannot be trained")
@@ -71,6 +76,7 @@ class LoadedForward(Forward):
         derived = {*self._claim.ties, *self._claim.adapters}
         self.saved = [name for name in model.edition.weight_names if name not in derived]
         self.saved.append(_seed_random_nodes(self._store, choices.seed))
+        self.frozen = self._frozen(state)
         for step in body.steps:
             if step.operator == "Conv" and step.inputs[1] in self.weights:
                 rank = len(self._store.layout(step.inputs[1]).shape)
@@ -115,6 +121,25 @@ class LoadedForward(Forward):
         left_out = summary.what_is_left_out(findings, [*chosen, *frozen], fresh, model.body)
         self.summary = f"{summary.what_learns(self._store, self.weights, own)}\n{left_out}".strip()
         return body
+
+    def _frozen(self, state: State) -> Frozen:
+        loaded, adapters = self._model.original.tensors, self._claim.adapters
+        own = {*self.saved, *self._store.constants} - {*self.weights}
+        keys = {f"model/{name}": name for name in loaded if name in own}
+        keys |= {f"trainer/{state.key(name, lora.BASE)}": name for name in adapters}
+        scales = [x.scale for x in adapters.values()]
+        scales += [x.scale for x in quantised.attached_to(self._model.body)]
+        settings = {"lora_alpha over lora": f"{scales[0]:g}"} if scales else {}
+        return Frozen({key: loaded[name] for key, name in keys.items() if name in loaded}, settings)
+
+    def write_adapter(self, path: Path) -> None:
+        model, adapters = self._model, self._claim.adapters
+        tensors: dict[str, Array | Factored] = {**model.body.initializers}
+        for name in model.edition.weight_names:
+            tensors[name] = (
+                adapters[name].factored() if name in adapters else self._store.contents(name)
+            )
+        adapter_files.write(path, model.original, model.skeleton, tensors, model.metadata)
 
     def build(self, trace: Trace, inputs: Mapping[str, Value], *, training: bool) -> Graph:
         body = self._training if training else self._inference

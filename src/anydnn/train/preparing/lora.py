@@ -20,6 +20,7 @@ from anydnn.graph.recipes import recipe_of
 from anydnn.network.store import WeightStore
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import Converter
+from anydnn.onnx.serving.adapters import Factored
 from anydnn.program import Recipe
 from anydnn.tensor.dtype import Array, computed_as, float32, float64
 from anydnn.train.forward import Lora
@@ -27,6 +28,8 @@ from anydnn.train.preparing.flattening import Flattened
 from anydnn.train.preparing.learnable import after_the_last_layer
 from anydnn.train.preparing.steps import computing, converted_by, with_computed_weights
 from anydnn.train.state import State
+
+BASE = "lora base"
 
 
 class Adapter:
@@ -56,24 +59,25 @@ class Adapter:
         store = self._state.store
         if self._rebased is None or self._rebased.wanted is not None:
             store.contents(self._weight)  # It may still have to be worked out from the base.
-            self._rebased = _Rebased(store, self._weight, self.scale, *self._parts())
+            self._rebased = _Rebased(store, self._weight, self.factored())
         store.derive(self.base, self._rebased)
 
-    def _parts(self) -> list[Array]:
-        return [self._state.store.contents(name) for name in (self.base, self.left, self.right)]
+    def factored(self) -> Factored:
+        names = self.base, self.left, self.right
+        return Factored(self.scale, *map(self._state.store.contents, names))
 
     def _merged(self) -> Array:
-        parts, rebased = self._parts(), self._rebased
+        parts, rebased = self.factored(), self._rebased
         # Taking the product off and adding it again would round what was written.
         if (
             rebased
             and rebased.wanted is not None
-            and all(map(np.array_equal, parts, rebased.parts))
+            and all(map(np.array_equal, parts[1:], rebased.parts[1:]))
         ):
             return rebased.wanted
         with np.errstate(over="ignore", invalid="ignore"):
-            merged = _sum(self.scale, *parts)
-        if (np.isfinite(parts[0]) & ~np.isfinite(merged)).any():
+            merged = parts.merged()
+        if (np.isfinite(parts.base) & ~np.isfinite(merged)).any():
             raise InputError(
                 f"the weight {self._weight!r} is not finite in {merged.dtype} once its adapter is "
                 "merged; restore a checkpoint, and lower the learning rate"
@@ -81,17 +85,9 @@ class Adapter:
         return merged
 
 
-def _sum(scale: float, base: Array, left: Array, right: Array) -> Array:
-    """In float64, so that the host and the device round it alike."""
-    total = np.tensordot(left.astype(float64), right.astype(float64), 1)
-    total *= scale
-    total += base
-    return total.astype(base.dtype)
-
-
 def _formula(scale: float, base: Value, left: Value, right: Value) -> Recipe | None:
-    """As `_sum`. A 16-bit weight may overflow, which the host has to see."""
-    if base.dtype != float32:
+    """As `Factored.merged`. Sums in float64 need a narrower result, to hide their order."""
+    if base.dtype == float64:
         return None
     rows, rank = left.shape
     a, b = Reshape((1, rows, rank))(left), Reshape((1, rank, right.size // rank))(right)
@@ -99,23 +95,24 @@ def _formula(scale: float, base: Value, left: Value, right: Value) -> Recipe | N
     if scale != 1:
         product = Map("multiply", float64)(product, constant(scale, float64))
     total = Map("add", float64)(product, cast(Packed()(base), float64))
-    return recipe_of(cast(total, float32))[0]
+    return recipe_of(cast(cast(total, float32), base.dtype))[0]
 
 
 class _Rebased:
     """Gives the base with which these factors make the weight. It does not keep a Trainer alive."""
 
-    def __init__(self, store: WeightStore, weight: str, scale: float, *parts: Array) -> None:
-        self._store, self._weight, self._scale, self.parts = store, weight, scale, parts
+    def __init__(self, store: WeightStore, weight: str, parts: Factored) -> None:
+        self._store, self._weight, self.parts = store, weight, parts
         self.wanted: Array | None = None
         """The weight as it was found. None until then."""
 
     def __call__(self) -> Array:
-        wanted, (base, left, right) = self._store.contents(self._weight), self.parts
-        if not np.array_equal(wanted, _sum(self._scale, base, left, right)):
-            self.parts = _sum(-self._scale, wanted, left, right), left, right
+        wanted, parts = self._store.contents(self._weight), self.parts
+        if not np.array_equal(wanted, parts.merged()):
+            base = parts._replace(scale=-parts.scale, base=wanted).merged()
+            self.parts = parts._replace(base=base)
         self.wanted = wanted
-        return self.parts[0]
+        return self.parts.base
 
 
 @dataclass(frozen=True)
@@ -196,7 +193,7 @@ def with_adapters(
         left, right = np.zeros((rows, rank), dtype), np.zeros((rank, *weight.shape[1:]), dtype)
         down = right if layers[0].outputs_first else left
         down[...] = first_factor(down.shape, rank, random)
-        parts = {"lora base": weight, "lora left": left, "lora right": right}
+        parts = {BASE: weight, "lora left": left, "lora right": right}
         adapters[name] = Adapter(
             state, name, lora.scale, *(state.add(state.key(name, r), x) for r, x in parts.items())
         )

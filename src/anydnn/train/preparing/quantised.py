@@ -162,7 +162,7 @@ def _attach(layers: Sequence[Layer], lora: Lora, seed: int, draft: Draft) -> Non
         layer, stem = stems[node.output[0]]
         node.output[0] = f"{stem}.lora_base"
         nodes += _nodes(layer, stem, lora.scale != 1)
-        terms = [node.output[0], nodes[-1].output[0]]
+        terms = [nodes[-1].output[0], node.output[0]]
         nodes += [node, helper.make_node("Add", terms, [layer.output], f"{stem}.lora_sum")]
     copies = [NodeProto.FromString(node.SerializeToString()) for node in nodes]
     draft.graph.ClearField("node")
