@@ -14,6 +14,7 @@ from benchmarks import (
     against_tinygrad,
     algorithms,
     attention,
+    checking,
     endurance,
     forest,
     generation,
@@ -49,6 +50,7 @@ BENCHMARKS = {
     "memory": memory.large_model,
     "calls": small_calls.both,
     "training": training.step,
+    "checking": checking.steps,
     "endurance": endurance.repetition,
     "scaling": scaling.long_graphs,
 }

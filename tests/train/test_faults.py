@@ -121,6 +121,48 @@ def test_an_update_that_would_overflow_changes_nothing(
     assert_weights(everything(trainer, tmp_path), before, 0)
 
 
+class Squaring(Adam):
+    """A rule of the user's, whose second moment overflows before its weight does."""
+
+    def rule(self, lr, step):
+        return lambda weight, grad, moments: [weight - lr * grad, grad, grad**4]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"clip_norm": 1e12}, {"accumulate": 2}, {"precision": "float16"}], ids=str
+)
+def test_each_way_to_a_step_tries_the_update(options, device):
+    model = linear(device, np.ones((5, 3), np.float32))
+    trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]), Squaring(0.5), **options)
+    trainer.step(x := np.ones((1, 5), np.float32))
+    trainer.flush()
+    np.testing.assert_array_equal(model.read("w"), 0.5)
+
+    trainer = Trainer(model, lambda y, _: ops.sum(y["y"]), Squaring(3e38), **options)
+    with pytest.raises(anydnn.InputError, match="the update is not finite"):
+        float(trainer.step(2 * x))
+        trainer.flush()
+        model.read("w")
+    np.testing.assert_array_equal(model.read("w"), 0.5)
+
+
+def test_a_moment_of_ones_own_that_would_overflow_changes_nothing(device):
+    model = linear(device, np.ones((5, 3), np.float32))
+    trainer = Trainer(model, lambda outputs, _: ops.sum(outputs["y"]), Squaring(1e-10))
+    with pytest.raises(anydnn.InputError, match="the update is not finite"):
+        float(trainer.step(np.full((1, 5), 1e10, np.float32)))
+    np.testing.assert_array_equal(model.read("w"), 1)
+
+
+def test_trying_the_updates_takes_no_launch_for_each_weight(device):
+    launches = []
+    for optimizer in (Adam(), Squaring()):
+        trainer = Trainer(load(convnet(), device), "cross_entropy", optimizer)
+        trainer.step(*batch_of(4, (3, 6, 5)))
+        launches.append(trainer.stats.kernels)
+    assert launches[1] <= launches[0] + 1
+
+
 @pytest.mark.parametrize("betas", [(0.9, 0.999), (0.5, 0.3)])
 def test_adams_reach_bounds_its_steps_under_growing_gradients(betas):
     model, optimizer = linear("reference", np.zeros((5, 3), np.float32)), Adam(0.5, betas)
@@ -197,7 +239,7 @@ ON_EACH_RANK = """
 import sys, anydnn, pytest
 from anydnn import Trainer
 from tests.support.steep_loss import batch, steep
-from tests.support.train_helpers import assert_weights, convnet, load
+from tests.support.train_helpers import batch_of, assert_weights, convnet, load
 
 ranks = anydnn.train.Ranks.world()
 trainer, twin = (Trainer(load(convnet(), sys.argv[1]), steep, accumulate=2) for _ in range(2))

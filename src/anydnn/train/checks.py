@@ -5,11 +5,12 @@ update. Most are checked by the kernel that finishes them, and stored until then
 larger than its factors is bounded by those, and computed only afterwards, fused with its update.
 
 The updates need no check of their own while `Optimizer.reach` shows that they cannot overflow.
+Otherwise each is computed on trial, by the kernel that checks its gradient.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -48,9 +49,13 @@ def worth_bounding(kind: Kind) -> int:
     return 2**21 if kind == "gpu" else 2**16
 
 
+def stored(x: Value, format: Format) -> Value:
+    """Its checks are made where it is computed, and not again by each of its readers."""
+    return Arrange(format, required=True)(x)
+
+
 def stored_if(is_sound: Value, x: Value, format: Format, fault: str) -> Value:
-    """`x`, checked where it is computed, and not again by each of its readers."""
-    return Arrange(format, required=True)(x + cast(require(is_sound, fault), x.dtype))
+    return stored(x + cast(require(is_sound, fault), x.dtype), format)
 
 
 @dataclass(frozen=True)
@@ -98,8 +103,10 @@ def _unwindowed(x: Value) -> Value:
 
 
 def stays_finite(old: Value, new: Value) -> Value:
-    """A mask's infinities were there before."""
-    return ops.isfinite(new) | ~ops.isfinite(old)
+    """Once it is stored as `old` is. A mask's infinities were there before."""
+    is_narrowed = old.dtype in dtypes.HALVES and new.dtype != old.dtype
+    fits = abs(new) <= dtypes.LARGEST[old.dtype] if is_narrowed else ops.isfinite(new)
+    return fits | ~ops.isfinite(old)
 
 
 def one_after(gradients: Iterable[Value]) -> Value:
@@ -108,12 +115,6 @@ def one_after(gradients: Iterable[Value]) -> Value:
     first = largest.reshape(largest.size)[:1]
     one = ops.where(ops.isnan(first), 0.0, constant(1.0, np.float32))
     return Arrange(Format.row_major(1), required=True)(one).reshape(())
-
-
-def one_if_finite(old: Mapping[str, Value], new: Mapping[str, Value]) -> Value:
-    """A 1, and a fault unless all the new values stay finite."""
-    verdicts = (ops.all(stays_finite(old[name], x)) for name, x in new.items())
-    return constant(1.0, np.float32) + require(reduce(ops.logical_and, verdicts), UPDATE_FAULT)
 
 
 def not_finite(array: Array) -> bytes:

@@ -39,7 +39,6 @@ GATHERED = "the batches gathered"
 
 _FIRST_SCALE, _HIGHEST_SCALE = 2.0**12, 2.0**24
 _STEPS_TO_DOUBLE_THE_SCALE = 1000
-_LARGEST_FLOAT16 = 65504.0
 
 Updates = dict[str, Value]
 
@@ -92,9 +91,10 @@ class Graphs:
 
     def step(self, trace: Trace, inputs: Mapping[str, Value]) -> Graph:
         outputs, grads, updates = self._differentiate(trace, inputs)
+        lr = inputs[LEARNING_RATE]
         if not self._needs_norm:
-            outputs, grads = self._checked(trace, outputs, grads)
-        following, is_finite = self._update(trace, grads, inputs[LEARNING_RATE], {})
+            outputs, grads = self._checked(trace, outputs, self._tried(trace, grads, lr))
+        following, is_finite = self._update(trace, grads, lr, {})
         with trace.node(Label("tally", "optimizer")):
             updates[self.state.names[TALLY]] = self.state[TALLY] + constant([1, 0], np.int64)
             statistics = {name: updates[name] for name in self.forward.statistics}
@@ -215,8 +215,13 @@ class Graphs:
 
         A weight stays where `reached` has a false, and the rest unless it `is_due`.
         """
+        # The trial joins the gradients' own check, if there is one and it needs no norm from that.
+        is_tried_early = self.clip_norm is None and (self.scales_loss or is_due is None)
+        summed = grads
+        if is_tried_early and self.scales_loss:
+            summed = self._tried(trace, grads, lr, reached, self.state["loss scale"])
         with trace.node(Label("optimizer", "optimizer")):
-            factor, is_finite = self._gradient_factor(list(grads.values()))
+            factor, is_finite = self._gradient_factor(list(summed.values()))
             done = self.state["updates"]
             rule = self.optimizer.rule(lr, cast(done + 1, lr.dtype))
             updates = self._only_if(is_finite, {self.state.names["updates"]: done + 1})
@@ -224,20 +229,47 @@ class Graphs:
                 updates |= self._next_scale(is_finite)
             updates = self._only_if(is_due, updates)
 
-        def next_weights(factor: Value | None) -> Updates:
-            found: Updates = {}
-            for name, grad in grads.items():
-                with trace.node(Label(f"{name}:update", "update")):
-                    own = self._next_weight(rule, name, grad if factor is None else grad * factor)
-                    found |= self._only_if(reached.get(name), self._only_if(is_finite, own))
-            return found
-
-        if self.checks_updates:
-            trial = next_weights(factor)
+        if self.checks_updates and not is_tried_early:
             with trace.node(Label("updates", "check")):
-                one = checks.one_if_finite({n: self.state.store.variable(n) for n in trial}, trial)
-                factor = one if factor is None else factor * one
-        return updates | next_weights(factor), is_finite
+                scaled = {n: x if factor is None else x * factor for n, x in grads.items()}
+            tried = self._tried(trace, scaled, lr, reached, are_checked=self._needs_norm)
+            with trace.node(Label("updates", "check")):
+                layout = self.state.store.layout
+                grads = {name: checks.stored(x, layout(name).format) for name, x in tried.items()}
+                factor = checks.one_after(grads.values())
+        for name, grad in grads.items():
+            with trace.node(Label(f"{name}:update", "update")):
+                own = self._next_weight(rule, name, grad if factor is None else grad * factor)
+                updates |= self._only_if(reached.get(name), self._only_if(is_finite, own))
+        return updates, is_finite
+
+    def _tried(
+        self,
+        trace: Trace,
+        grads: Mapping[str, Value],
+        lr: Value,
+        reached: Mapping[str, Value] = {},
+        scale: Value | None = None,
+        are_checked: bool = True,
+    ) -> Mapping[str, Value]:
+        """The same gradients. Whatever computes one also faults if its update would overflow."""
+        if not self.checks_updates:
+            return grads
+        tried, variable = {}, self.state.store.variable
+        with trace.node(Label("updates", "check")):
+            rule = self.optimizer.rule(lr, cast(self.state["updates"] + 1, lr.dtype))
+            for name, grad in grads.items():
+                true = grad if scale is None else grad * (1.0 / scale)
+                trial = self._next_weight(rule, name, true, is_trial=True).items()
+                is_sound = reduce(
+                    ops.logical_and, (checks.stays_finite(variable(n), x) for n, x in trial)
+                )
+                if are_checked:  # One that fails its own check is to blame, not its update.
+                    is_sound |= ~(abs(true) < checks.largest_gradient(true.dtype))
+                if name in reached:
+                    is_sound |= ~reached[name]
+                tried[name] = grad + cast(require(is_sound, checks.UPDATE_FAULT), grad.dtype)
+        return tried
 
     def _only_if(self, condition: Value | None, updates: Updates) -> Updates:
         if condition is None:
@@ -274,20 +306,26 @@ class Graphs:
             self.state.names["steps at this scale"]: ops.where(is_finite & ~is_due, steps, 0),
         }
 
-    def _next_weight(self, rule: Rule, name: str, grad: Value) -> Updates:
+    def _next_weight(self, rule: Rule, name: str, grad: Value, is_trial: bool = False) -> Updates:
         store, names = self.state.store, self.state.names
         weight = exact = store.variable(name)
         master = names.get(self.state.key(name, "master"))
+        # Under such a rule no moment overflows, and a weight moves as its master does.
+        is_tame = is_trial and self.optimizer.reach(0) < checks.harmless_change(dtypes.float32)
+        if master and is_tame:
+            master, exact = None, widen(weight)
         if master:  # It counts only while it rounds to the weight, which a user may overwrite.
             kept = store.variable(master)
             exact = ops.where(cast(kept, weight.dtype) == weight, kept, widen(weight))
         moments = [names[self.state.key(name, role)] for role in self.optimizer.moments]
         following, *rest = rule(exact, grad, [store.variable(moment) for moment in moments])
-        if weight.dtype == dtypes.float16 and not self.checks_updates:
+        if weight.dtype == dtypes.float16 and not is_trial:
             # Changes that the largest weight would lose in rounding could add up in its master.
-            following = ops.where(abs(following) > _LARGEST_FLOAT16, exact, following)
-        values = {name: following, **dict(zip(moments, rest, strict=True))}
+            following = ops.where(abs(following) > dtypes.LARGEST[weight.dtype], exact, following)
+        values = {name: following} | ({} if is_tame else dict(zip(moments, rest, strict=True)))
         values |= {master: following} if master else {}
+        if is_trial:
+            return values
         return {n: cast(value, store.layout(n).dtype) for n, value in values.items()}
 
 
