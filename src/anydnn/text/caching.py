@@ -19,6 +19,8 @@ from anydnn.text.stepping import GAPS, LOGITS, NEW, Stepping
 
 CHUNKS = {"cpu": 128, "gpu": 1024}
 """The tokens in one step of a prompt: enough to be bound by arithmetic, in little memory."""
+TIMES_ON_TENSOR_CORES = 2
+"""They multiply so fast that a step's launches, and its unpacking of weights, need more rows."""
 FIXED_BATCHES = {"gpu": 16}
 """Up to so many sequences, each count has its own program for single tokens. Launches bound such a
 step, and a fixed count halves them."""
@@ -61,6 +63,8 @@ class Stepper:
         self._decoder, self._runner = decoder, runner
         self._axes = {x.port.name: x.axis for x in decoder.caches if x.axis is not None}
         self._chunk = CHUNKS.get(runner.device.kind, CHUNKS["cpu"])
+        if runner.device.target.matrix_instructions and not runner.options.portable:
+            self._chunk *= TIMES_ON_TENSOR_CORES
         self._most_fixed = FIXED_BATCHES.get(runner.device.kind, 1)
         self._variants: dict[tuple[int | None, bool, bool, bool], Stepping] = {}
         self.takes_chunks = decoder.takes_prompts and BRANCH not in decoder.inputs
@@ -71,9 +75,11 @@ class Stepper:
         return to_device(array, self._runner.device)
 
     def empty(self, batch: int) -> Past:
-        ports = ((x.port, x.shape(batch, 0)) for x in self._decoder.caches)
-        arrays = {x.name: self.upload(np.zeros(shape, x.dtype)) for x, shape in ports}
-        return Past((arrays, None), 0)
+        kinds = {
+            x.port.name: (tuple(x.shape(batch, 0)), x.port.dtype) for x in self._decoder.caches
+        }
+        zeros = {kind: self.upload(np.zeros(*kind)) for kind in dict.fromkeys(kinds.values())}
+        return Past(({name: zeros[kind] for name, kind in kinds.items()}, None), 0)
 
     def step(self, past: Past, tokens: DeviceArray, gaps: DeviceArray | None) -> Past:
         """It does not wait."""

@@ -81,7 +81,7 @@ class Decoding:
                     f"{name} has {len(prompt):,} tokens, but the model's context holds "
                     f"{context:,}, the new ones included"
                 )
-            if strays := [token for token in prompt if not 0 <= token < vocabulary]:
+            if strays := [x for x in (max(prompt), min(prompt)) if not 0 <= x < vocabulary]:
                 raise InputError(
                     f"{name} has the token {strays[0]}, but the model's are 0 to {vocabulary - 1}"
                 )
