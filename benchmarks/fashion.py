@@ -81,10 +81,14 @@ def from_scratch(
     report.measure(f"{epochs} epochs, with compiling", time.perf_counter() - start, "s")
 
 
-def as_folder(data: Dataset, root: Path, preprocessing: Preprocessing) -> ImageSamples:
+def write_images(data: Dataset, root: Path) -> None:
     for number, (image, label) in enumerate(zip(*data, strict=True)):
         (root / str(label)).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(root / str(label) / f"{number}.png")
+
+
+def as_folder(data: Dataset, root: Path, preprocessing: Preprocessing) -> ImageSamples:
+    write_images(data, root)
     return ImageSamples(root, "images", preprocessing)
 
 
@@ -130,6 +134,7 @@ def fine_tuned(
         "batch-size": TUNING_BATCH,
         "lr": TUNING_LR,
         "validation": TUNING_VALIDATION,
+        "keep": "last",
     }
     recipe |= {"device": arguments.device} if arguments.device else {}
     command = [sys.executable, "-m", "anydnn", "train", source, folder / "train", "-o", output]
