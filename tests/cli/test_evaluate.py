@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.mpi import mpiexec
 from tests.support.onnx_helpers import by_onnxruntime, parse
-from tests.support.train_helpers import draws, perceptron
+from tests.support.train_helpers import cross_entropy, draws, perceptron
 
 pytestmark = pytest.mark.usefixtures("command")
 
@@ -109,6 +109,7 @@ def test_data_that_does_not_fit_is_refused(command, x, labels, message):
     [
         ([0.5, np.nan, 1], "", "data.npz, row 1 (from 0), has the target nan"),
         ([0, 1, -1], "", "row 2 (from 0), has the target -1"),
+        ([0, 3, 1], "--keep-head", "row 1 (from 0), has the target 3, but the head has 3"),
         ([0, 1.5, 1], "--loss cross_entropy", "row 1 (from 0), has the target 1.5"),
         ([0, 1, 2], "--loss binary_cross_entropy", "row 2 (from 0), has the target 2"),
         ([[1, 0], [1, 1], [0, 1]], "--loss cross_entropy", "row 1 (from 0), has the target [1 1]"),
@@ -121,6 +122,17 @@ def test_a_bad_target_is_named_before_training(command, labels, options, message
     np.savez("data.npz", x=draws()(3, 5), labels=labels)
     status, _, errors = command(f"train model.onnx data.npz -o tuned.onnx {options}")
     assert (status, message in errors, "Training" in errors) == (1, True, False), errors
+
+
+@pytest.mark.parametrize("shape", ["[n, t, 3]", "[]"], ids=["declared", "undeclared"])
+def test_tokens_keep_a_head_of_more_classes_than_they_have(command, shape):
+    x, labels, w = draws()(4, 6, 5), np.tile([0, 1, -100], (4, 2)), draws(1)(5, 3)
+    onnx.save(
+        parse(f"g (float[n, t, 5] x) => (float{shape} y) {{ y = MatMul(x, w) }}", w=w), "m.onnx"
+    )
+    np.savez("data.npz", x=x, labels=labels)
+    printed = command("train m.onnx data.npz -o tuned.onnx --validation 0 --epochs 1 --json")[1]
+    assert json.loads(printed)["history"][0]["loss"] == pytest.approx(cross_entropy(x @ w, labels))
 
 
 def test_the_saved_epoch_is_the_best_and_each_is_printed_once(command):

@@ -1,8 +1,11 @@
 """`anydnn train` on untidy photos, on photos with a table or masks, and on many samples."""
 
 import json
+import re
+import subprocess
 import sys
 import tracemalloc
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +226,19 @@ def test_arrays_stay_on_disk(save):
     samples = task_for(request).samples
     assert (samples.inputs(np.array([19_999, 3, 22_005]))["x"] == x[[19_999, 3, 5]]).all()
     assert digest(samples.contents()) == digest([np.concatenate([x, x])])
+
+
+@pytest.mark.large
+def test_ten_times_the_photos_take_little_more_memory():
+    program = "import anydnn.cli, atexit; atexit.register(lambda: print(open(%r).read()))"
+    program = f"{program % '/proc/self/status'}; anydnn.cli.main()"
+    write_classes(count=1)
+    peaks, written = [], 1
+    for count in (1_000, 10_000, 100_000):  # The first run builds the kernels.
+        for number, name in product(range(written, count // 2), ("red", "green")):
+            Path(f"photos/{name}/IMG_{number:06}.png").hardlink_to(f"photos/{name}/0.png")
+        written, line = count // 2, f"{TRAIN} --epochs 1 --batch-size 100"
+        printed = subprocess.check_output([sys.executable, "-c", program, *line.split()], text=True)
+        peaks.append(int(re.findall(r"VmHWM:\s*(\d+)", printed)[0]))
+    print(f"peaks in KiB: {peaks}")
+    assert peaks[2] < 1.05 * peaks[1]

@@ -50,7 +50,9 @@ class LabelledTask(Task):
         names = np.frombuffer(json.dumps(self.samples.class_names).encode(), np.uint8)
         self._notes["labels"] = digest([self.samples.targets, names])
         self._notes["data"] = self.samples.fingerprint()
-        if not keeps:
+        if keeps:
+            self.problem.check_head()
+        else:
             self.problem.fit_head(recipe.seed, self.add_head)
         return replace(recipe, loss=self.problem.loss_name, keep_head=keeps)
 

@@ -59,6 +59,9 @@ class Problem(ABC):
     def fit_head(self, seed: int, add_head: AddHead) -> None:
         """Gives the model a new head, unless its own suits the samples."""
 
+    def check_head(self) -> None:  # noqa: B027
+        """Names a sample that the head which stays cannot learn."""
+
     def finish(self) -> None:  # noqa: B027
         """Readies the trained model for saving."""
 
@@ -90,6 +93,8 @@ class Classes(Problem):
 
     def __init__(self, model: Model, samples: LabelledSamples, ignored: int | None) -> None:
         super().__init__(model, samples)
+        self._own_classes = class_count(model) or 0
+        """Those of the model's head, or 0 if it does not declare them."""
         self._loss = CrossEntropy(-1, IGNORED if ignored is None else ignored)
 
     @property
@@ -102,12 +107,19 @@ class Classes(Problem):
     def _counted(self, labels: Array) -> Array:
         return np.asarray((labels != IGNORED) & (labels != self._loss.ignored))
 
-    def _classes(self) -> int:
+    def check_head(self) -> None:
+        if self.is_by_position or self.samples.targets.ndim == 1:
+            self._classes(self._own_classes)
+
+    def _classes(self, most: int = 0) -> int:
         """How many the samples have."""
         highest = -1
         for start, labels in self.samples.target_chunks():
             is_counted = self._counted(labels)
             self.samples.check(start, labels, is_counted & (labels < 0), "classes count from 0")
+            if most:
+                rule = f"the head has {most} classes"
+                self.samples.check(start, labels, is_counted & (labels >= most), rule)
             highest = max(highest, int(labels[is_counted].max(initial=0)))
         return max(highest + 1, len(self.samples.class_names or ()))
 

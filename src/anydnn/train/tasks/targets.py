@@ -8,6 +8,7 @@ from anydnn.errors import InputError
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array, is_float
 from anydnn.train.tasks.data import LabelledSamples
+from anydnn.train.tasks.outputs import output_sizes
 from anydnn.train.tasks.problems import Classes, Labels, Numbers, Positions, Problem
 
 _LOSSES = {kind.problem_type: kind.loss_name for kind in (Labels, Numbers)}
@@ -40,13 +41,11 @@ def problem_of(
 
 def _is_by_position(model: Model, samples: LabelledSamples) -> bool:
     """An encoder's tokens are pooled, unless there is a label for each."""
-    targets, shape = samples.targets, model.outputs[0].shape or ()
-    if targets.ndim != 2 or len(shape) != 3 or targets.dtype.kind not in "iu":
+    targets, shape = samples.targets, model.outputs[0].shape
+    if targets.ndim != 2 or samples.class_names or targets.dtype.kind not in "iu":
         return targets.ndim > 2
-    inputs = samples.inputs(np.arange(1)).values()
-    lengths = [size for size in shape[1:] if isinstance(size, int)]
-    lengths += [size for x in inputs for size in x.shape[1:]]
-    return not samples.class_names and targets.shape[1] in lengths
+    sizes = output_sizes(model, samples) if shape is None or len(shape) == 3 else ()
+    return len(sizes) == 2 and targets.shape[1] in sizes
 
 
 def _are_probabilities(rows: Array) -> Array:
