@@ -1,6 +1,7 @@
 """Runs a page of the manual, in a folder with small stand-ins for the files that it names."""
 
 import io
+import json
 import re
 import shlex
 import shutil
@@ -14,6 +15,7 @@ import onnx.parser
 import pytest
 from PIL import Image
 
+from tests.support.onnx_helpers import parse
 from tests.support.toy_decoders import toy_folder, write_encoder
 
 IMPORTS = "import numpy as np\nimport anydnn\nfrom anydnn import ops\n"
@@ -55,6 +57,23 @@ def write_stand_ins():
         Path("photos", name).mkdir(parents=True)
         for number in range(3):
             shutil.copy("photo.jpg", f"photos/{name}/{number}.jpg")
+    write_training_data()
+
+
+def write_training_data():
+    for name in ("held-out", "houses/all", "scenes/images"):
+        shutil.copytree("photos" if name == "held-out" else "photos/cat", name)
+    prices = "".join(f"all/{number}.jpg,{number}99999.5\n" for number in range(3))
+    Path("houses/metadata.csv").write_text(f"file_name,price\n{prices}")
+    Path("scenes/masks").mkdir()
+    for number in range(3):
+        Image.new("L", (40, 30), number).save(f"scenes/masks/{number}.png")
+    graph = "g (float[n, 3, 8, 8] x) => (float[n, 5, 8, 8] y) { y = Conv(x, w) }"
+    onnx.save(parse(graph, w=np.ones((5, 3, 1, 1), np.float32)), "segmenter.onnx")
+    Path("reviews.csv").write_text("text,label\n" + "fine,good\nawful,bad\n" * 2)
+    turns = [{"role": "user", "content": "hello"}, {"role": "assistant", "content": "yes"}]
+    Path("dialogues.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 3)
+    np.savez("data.npz", x=np.zeros((3, 3, 224, 224), np.float32), labels=["a", "b", "a"])
 
 
 def _stand_in_for(words):
