@@ -20,7 +20,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import same_shape
 from anydnn.graph.compute import Replace
 from anydnn.graph.movement import Arrange
-from anydnn.graph.node import Label, Value, labelled
+from anydnn.graph.node import Label, Value, labelled, loops_of
 
 Followers = Mapping[Group, set[Group]]
 
@@ -43,6 +43,15 @@ def _reads_only_what_it_writes(group: Group, value: Value, destination: Home) ->
     loads = scalar.loads(member.element for member in group.members.values())
     read = {load.indices[0] for load in loads if load.detail == destination.buffer}
     return read <= {written} and not group.shares(destination.buffer)
+
+
+def _growing_twin(group: Group, value: Value, destination: Home) -> Buffer | None:
+    """Where the same map stores a loop's growing state a second time, for the rest of the step."""
+    x, members, homes = value.operands[0], group.members, group.region.homes
+    if type(group) is not Group or x not in members or not loops_of(value.shape):
+        return None
+    is_alike = replace(homes[x], buffer=destination.buffer) == destination
+    return homes[x].buffer if is_alike and members[x].place == members[value].place else None
 
 
 def _in_dependency_order(groups: list[Group], followers: Followers) -> list[Group]:
@@ -127,6 +136,8 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
             and not _reaches(writer, earlier, followers)
         ):
             fusion.region.buffers.aliases[homes[value].buffer] = destination.buffer
+            if twin := _growing_twin(writer, value, destination):
+                fusion.region.buffers.aliases.setdefault(twin, destination.buffer)
             for reader in earlier:
                 followers[reader].add(writer)
         else:

@@ -138,6 +138,24 @@ def test_greedy_decoding_with_a_cache(each_device):
     model = anydnn.load(proto, device=each_device)
     assert_same(list(model.run(feed).values()), wanted)
     assert len(model.plan()["kernels"]) < 30
+    growing = [x for x in model.plan()["buffers"] if x["kind"] == "growing"]
+    assert sum(x["bytes"] >= wanted[1].nbytes for x in growing) == 1  # The cache is held once.
+
+
+def test_state_that_grows_in_place_is_read_before_and_after(device):
+    graph = """g (float[1, 16] x, int64 n) => (float[] y, float[] z, float[] w) {
+        y, z, w = Loop(n, yes, x, x, x) <body =
+            b (int64 i, bool c, float[k, 16] a, float[l, 16] older, float[m, 16] same)
+                => (bool d, float[] s, float[] kept, float[] again) {
+                before = ReduceMean(a, zero)  also = ReduceMax(older, zero)  t = Add(before, also)
+                row = Sin(t)  s = Concat <axis = 0> (a, row)  d = Identity(c)
+                turned = Transpose(s)  mixed = MatMul(s, turned)  more = MatMul(mixed, s)
+                kept = Tanh(more)  again = Identity(s)
+            }>
+    }"""
+    proto = parse(graph, **CONSTANTS)
+    feed = {"x": normal(1, 16) / 8, "n": np.array(20)}
+    assert_same(by_anydnn(proto, feed, device), by_onnxruntime(proto, feed), 1e-3)
 
 
 def test_outputs_take_memory_for_the_steps_run(device):
