@@ -48,8 +48,8 @@ def plan_for_an_h100(device, monkeypatch):
     def executable(self, graph, results):
         raise PlannedError(plan(self._compiled(graph, results).program, graph.scope))
 
-    def planned(folder, *sizes):
-        trainer = trainer_of(folder, device, precision="bfloat16")
+    def planned(folder, *sizes, **options):
+        trainer = trainer_of(folder, device, precision="bfloat16", **options)
         with pytest.raises(PlannedError) as caught:
             trainer.step(np.zeros(sizes, np.int64))
         return caught.value.args[0]
@@ -70,6 +70,36 @@ def test_weights_stay_packed_and_activations_in_16_bits(plan_for_an_h100, tmp_pa
         if buffer["kind"] == "activation":
             assert buffer["bytes"] != 2 * shape.width * shape.inner
             assert buffer["bytes"] <= 2 * 2048 * shape.inner
+
+
+def computed(found):
+    """What each launch computes and each variable ends with, as hashes of how they were made."""
+    kinds, made = {x["id"]: x["kind"] for x in found["buffers"]}, set()
+    contents = {n: n for n, kind in kinds.items() if kind != "activation"}
+    for kernel in found["kernels"]:
+        own = [n for n in (*kernel["reads"], *kernel["writes"]) if kinds[n] != "status"]
+        made.add(result := hash((kernel["source"], *map(contents.get, own))))
+        contents |= {n: hash((result, place)) for place, n in enumerate(kernel["writes"])}
+    return made, {n: contents[n] for n, kind in kinds.items() if kind in ("variable", "output")}
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        pytest.param(None, marks=pytest.mark.peers, id="fixed"),
+        pytest.param({"input_ids": ("batch", "tokens")}, marks=pytest.mark.large, id="free"),
+    ],
+)
+def test_under_a_limit_each_launch_gets_the_operands_that_it_had(
+    shapes, plan_for_an_h100, tmp_path
+):
+    shape = TINY._replace(layers=3, width=256, inner=768, context=2048)
+    folder = write_folder(tmp_path, shape, "int4")
+    free, tight = (
+        plan_for_an_h100(folder, 2, 1024, shapes=shapes, memory_limit=n) for n in (None, 1)
+    )
+    assert sum(tight["arenas"]) < 0.6 * sum(free["arenas"])
+    assert computed(tight) == computed(free)
 
 
 @pytest.mark.large

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 import anydnn
 from anydnn import SGD, Adam, Trainer
 from tests.support import error, quantised_models
-from tests.support.onnx_helpers import by_onnxruntime, one_node
+from tests.support.onnx_helpers import by_onnxruntime, one_node, parse
 from tests.support.quantised_models import FORMS, SHAPES
 from tests.support.train_helpers import batch_of, cross_entropy, draws, load
 
@@ -136,6 +136,8 @@ def test_the_saved_model_keeps_its_weights_and_runs_in_onnxruntime(kind, form, d
     onnx.checker.check_model(tuned)
     before, after = initializers(path), initializers(tuned)
     assert all(np.array_equal(array, after[name]) for name, array in before.items())
+    operators = {node.op_type for node in onnx.load(tuned).graph.node}
+    assert form != "fused" or {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"} <= operators
     (theirs,) = by_onnxruntime(tuned, {"x": x})
     assert error(model(x), theirs) < (1e-5 if form in ("4 bits", "bitsandbytes") else 0.02)
     assert trainer.evaluate([(x, labels)])["loss"] == pytest.approx(
@@ -171,3 +173,34 @@ def test_without_adapters_the_message_says_what_to_do(tmp_path):
     )
     with pytest.raises(anydnn.ModelError, match="Adapters fit the forms"):
         Trainer(load(made("convolutions", "operators", tmp_path)[0], "reference"), lora=2)
+
+
+def test_gradients_pass_fused_attention(tmp_path):
+    """It takes no adapter itself. Against the float model, rounding makes the difference."""
+    graph = """g (float[N, 6, 96] x) => (float[N, 3] y) {
+        p = MatMul(x, w1)  a = com.microsoft.Attention<num_heads = 2>(p, qkv, bias)
+        f = Flatten(a)  y = MatMul(f, w2)
+    }"""
+    noise, (x, labels) = draws(), batch_of(5, (6, 96))
+    sizes = {"w1": (96, 32), "qkv": (32, 96), "bias": (96,), "w2": (192, 3)}
+    proto = parse(graph, **{name: noise(*s, scale=s[0] ** -0.5) for name, s in sizes.items()})
+    proto.graph.value_info.append(helper.make_tensor_value_info("a", 1, ["N", 6, 32]))
+    path, changes = quantised_models.quantised(proto, "dynamic", tmp_path / "m.onnx", None), []
+    assert "QAttention" in {node.op_type for node in onnx.load(path).graph.node}
+    for source in (path, proto):
+        trainer = Trainer(load(source, "reference"), optimizer=SGD(1.0), lora=2, trainable="w1*")
+        stir(trainer)
+        start = trainer.model.read(trainer.weights[0])
+        trainer.step(x, labels)
+        changes.append(start - trainer.model.read(trainer.weights[0]))
+    assert error(*changes) < 0.1
+
+
+def test_the_command_takes_the_adapters_options(command, tmp_path):
+    path, x, labels = made("layers", "4 bits", tmp_path)
+    np.savez("data.npz", x=x, labels=labels % 3)
+    adapters = "--lora 2 --lora-alpha 5 --lora-dropout 0.1 --memory-limit 0.5"
+    line = f"train {path.name} data.npz -o tuned.onnx -d reference --keep-head --validation 0"
+    assert command(f"{line} {adapters}")[0] == 0
+    tuned = initializers("tuned.onnx")
+    assert tuned["w1_Q4.lora_scale"] == 2.5 and tuned["w1_Q4.lora_B"].any()

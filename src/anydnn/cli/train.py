@@ -65,6 +65,10 @@ def train(
     ] = False,
     batch_norm: BatchNorm = BatchNorm.train,
     lora: Annotated[int | None, Option(min=1, help="Train adapters of this rank.")] = None,
+    lora_alpha: Annotated[
+        float | None, Option(help="Adapters are scaled by this over their rank. Default: the rank.")
+    ] = None,
+    lora_dropout: Annotated[float | None, Option(help="On the adapters' inputs.")] = None,
     trainable: Annotated[
         list[str] | None, Option(help="A pattern for the weights to train. May be repeated.")
     ] = None,
@@ -81,6 +85,10 @@ def train(
     checkpoint_seconds: Annotated[float, Option(min=0, help="Between checkpoints.")] = 60,
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = None,
+    memory_limit: Annotated[
+        float | None,
+        Option(min=0.001, max=1e6, metavar="GB", help="Beyond it, activations are computed twice."),
+    ] = None,
     portable: options.PortableOption = False,
     as_json: options.JsonOption = False,
     **own: Any,
@@ -100,6 +108,8 @@ def train(
         keep_head=keep_head,
         batch_norm=batch_norm,
         lora=lora,
+        lora_alpha=lora_alpha,
+        lora_dropout=lora_dropout,
         trainable=trainable or None,
         clip_norm=clip_norm,
         accumulate=accumulate,
@@ -108,6 +118,7 @@ def train(
     ranks = Ranks.world()
     try:
         loading = options.for_load(ranks.device(device), precision, portable, None)
+        loading |= given(memory_limit=memory_limit and int(memory_limit * 1e9))
         earlier, held_out = earlier_notes(output) if resume else None, _share_or_part(validation)
         task = task_for(Request(source, data, held_out, given(**own), loading, images, earlier))
         name_skipped(task)

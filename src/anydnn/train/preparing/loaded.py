@@ -109,9 +109,7 @@ class LoadedForward(Forward):
             body, adapters = lora.with_adapters(body, pretrained, choices.lora, choices.seed, state)
             body = quantised.with_dropout_before(body, attached, choices.lora.dropout)
             if not (adapters or beside):
-                raise ModelError(
-                    "lora=: none of the weights is a linear layer's or a convolution's"
-                )
+                raise ModelError(summary.why_nothing_is_adapted(findings))
         if adapters or beside:
             whole = chosen if choices.trainable else [n for n in chosen if n not in pretrained]
             self.weights = [name for name in whole if name not in adapters] + beside

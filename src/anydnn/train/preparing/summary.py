@@ -13,6 +13,10 @@ from anydnn.train.preparing.learnable import Findings
 from anydnn.train.preparing.quantised import attached_to, layers_of
 
 _NAMES_SHOWN = 3
+_FORMS = (
+    "Adapters fit the forms MatMulNBits, MatMulBnb4, dynamic int8 and QDQ, outside subgraphs. "
+    "Start from one of those, or from its float export"
+)
 
 
 def _tensors(names: Collection[str]) -> str:
@@ -35,14 +39,16 @@ def what_learns(store: WeightStore, names: Sequence[str], learnable: Collection[
 def _advice(body: Body) -> str:
     if layers_of(body):
         return "Give lora=8 (--lora 8) to train adapters beside its quantised layers"
-    return (
-        "Adapters fit the forms MatMulNBits, MatMulBnb4, dynamic int8 and QDQ, outside subgraphs. "
-        "Start from one of those, or from its float export"
-    )
+    return _FORMS
 
 
 def why_nothing_learns(body: Body) -> str:
     return f"the model has no learnable weights, because it is quantised. {_advice(body)}"
+
+
+def why_nothing_is_adapted(findings: Findings) -> str:
+    problem = "lora=: none of the weights is a linear layer's or a convolution's"
+    return f"{problem}. {_FORMS}" if findings.quantised else problem
 
 
 def what_is_left_out(

@@ -10,7 +10,10 @@ from anydnn.onnx.serving.model import Model
 from anydnn.train import schedules
 from anydnn.train.optimizers import SGD, Adam, AdamW, Optimizer, Schedule, check_range
 
-_FOR_TRAINER = ("loss", "batch_norm", "lora", "trainable", "clip_norm", "accumulate", "seed")
+_FOR_TRAINER = (
+    *("loss", "batch_norm", "trainable", "clip_norm", "accumulate", "seed"),
+    *("lora", "lora_alpha", "lora_dropout"),
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Recipe:
     keep_head: bool = False
     batch_norm: Literal["train", "frozen"] = "train"
     lora: int | None = None
+    lora_alpha: float | None = None
+    lora_dropout: float = 0.0
     trainable: list[str] | None = None
     clip_norm: float | None = None
     accumulate: int = 1
