@@ -158,6 +158,15 @@ def test_quantised_layers_get_adapters_unasked(command):
     assert (up.shape, up.all()) == ((8, 2), True)
 
 
+def test_a_tuned_file_learns_another_kind_of_label(command):
+    options = "-o tuned.onnx --epochs 1 --device reference"
+    write_table("b.csv", LABELS["number"], 9, header=("text", "price"))
+    assert command(f"train encoder b.csv {options}")[0] == 0
+    assert command(f"train tuned.onnx a.csv {options}")[0] == 0
+    printed = command("run tuned.onnx --text ax --json --device reference")[1]
+    assert sum(*probabilities(json.loads(printed)["texts"], ["Apple", "Berry"])) == pytest.approx(1)
+
+
 def test_the_tokenizer_may_be_named(command):
     Path("words").mkdir()
     Path("encoder/tokenizer.json").rename("words/tokenizer.json")

@@ -144,6 +144,7 @@ def test_the_kind_may_be_given(read):
         (column(*range(30)), "30 different whole numbers .* --label-kind number or class"),
         (column(*"abcdefg"), "7 different labels .* --label-column"),
         (column("a", "a, b"), "'a, b' may be one class or several labels"),
+        (column([], []), "has no label in 'label'"),
         (column([0, 1, 0], [1, 0, 0]), "line 2: its labels are flags"),
     ],
 )
@@ -173,3 +174,11 @@ def test_an_absent_column_lists_the_others(read):
 def test_a_first_row_of_json_that_lacks_a_key_chooses_no_other(read):
     with pytest.raises(InputError, match="line 1: it has no 'text'"):
         read('{"note": "a", "label": "x"}\n{"note": "b", "label": "y", "text": "c"}', "a.jsonl")
+
+
+def test_a_second_table_may_order_its_numbers_otherwise(tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,Age,price\nt,2,0.5")
+    table = Table(path, Columns(labels=["age", "price"]), Columns())
+    assert Labelling(Kind.NUMBER, ["price", "age"]).targets(table).tolist() == [[0.5, 2]]
+    with pytest.raises(InputError, match="a column for each of 'price', 'size'"):
+        Labelling(Kind.NUMBER, ["price", "size"]).targets(table)

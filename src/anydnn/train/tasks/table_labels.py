@@ -54,6 +54,8 @@ class Labelling:
         if kind is Kind.NUMBER or table.label_columns[1:]:
             return Labelling(kind, table.label_columns)
         spellings = Counter(name for row in table for name in _names_in(table, row, kind))
+        if not spellings:
+            raise InputError(f"{table.path} has no label in {listed(table.label_columns)}")
         commonest = {_key(name): name for name, _ in reversed(spellings.most_common())}
         keys = sorted(commonest, key=lambda key: (_number(key) is None, _number(key), key))
         return Labelling(kind, [k if _number(k) is not None else commonest[k] for k in keys])
@@ -63,10 +65,10 @@ class Labelling:
         columns = table.label_columns
         if self.kind is Kind.ONE and columns[1:]:
             raise InputError(f"a class is read from one column, not from {listed(columns)}")
-        if (self.kind is Kind.NUMBER or columns[1:]) and len(columns) != len(self.names):
-            raise InputError(f"{table.path} needs a column for each of {listed(self.names)}")
+        if self.kind is Kind.NUMBER or columns[1:]:
+            places = self._places_in(table)
         if self.kind is Kind.NUMBER:
-            return np.stack([_numbers(table, place) for place in range(len(columns))], 1)
+            return np.stack([_numbers(table, place) for place in places], 1)
         if self.kind is Kind.ONE:
             return np.fromiter((numbers[0] for numbers in self._numbers_of(table)), np.int64)
         marks = bytearray()
@@ -74,7 +76,16 @@ class Labelling:
             marks.extend(bytes(len(self.names)))
             for number in numbers:
                 marks[number - len(self.names)] = True
-        return np.frombuffer(marks, np.bool_).reshape(-1, len(self.names) or 1)
+        return np.frombuffer(marks, np.bool_).reshape(-1, len(self.names))
+
+    def _places_in(self, table: Table) -> list[int]:
+        """Of the column for each name. A single one may be called anything."""
+        own, wanted = ([_key(name) for name in x] for x in (table.label_columns, self.names))
+        if len(own) == len(wanted) == 1:
+            return [0]
+        if sorted(own) != sorted(wanted):
+            raise InputError(f"{table.path} needs a column for each of {listed(self.names)}")
+        return [own.index(key) for key in wanted]
 
     def _numbers_of(self, table: Table) -> Iterator[list[int]]:
         numbers = {_key(name): number for number, name in enumerate(self.names)}
