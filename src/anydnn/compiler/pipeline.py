@@ -17,6 +17,7 @@ from anydnn.compiler.homes import Buffers
 from anydnn.compiler.markers import Delivery
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
+from anydnn.compiler.overwriting import overwrite_gates
 from anydnn.compiler.passes.attention.fusing import fuse_attention
 from anydnn.compiler.passes.attention.lowering import lower_attention
 from anydnn.compiler.passes.column_sums import drop_centres, split_column_sums
@@ -121,6 +122,8 @@ def compile_graph(
             bundle_maps(sequence)
 
     homes = {name: fusion.region.homes[value] for name, value in graph.outputs.items()}
+    if settings.optimize:
+        overwrite_gates(fusion, {home.buffer for home in homes.values()})
     emitter = Emitter(fusion, (home.buffer for home in homes.values()))
     stages = _split_at_reads(emitter.steps(fusion))
     emitter.check_overrides()

@@ -185,6 +185,28 @@ def test_packed_weights_with_any_number_of_rows(cores):
         assert_alike(network.run({"x": x})["y"], formula(x), 2e-3)
 
 
+@pytest.mark.parametrize("is_gate_kept", [False, True])
+def test_a_gate_is_overwritten_once_it_is_spent(cores, is_gate_kept):
+    (device, instruction), t = cores, anydnn.Topology()
+    width, inner = (32, 72) if device.kind == "cpu" else (512, 2048)
+    gate, up = (Quantised(width, inner, dtype="float16", seed=n) for n in (0, 1))
+    down = noise(inner, 16, dtype="float16")
+    gates = ops.tanh(gate.times(rows := t.input("x", ("rows", width), "float16")))
+    t.output("y", (gates * up.times(rows)) @ down)
+    if is_gate_kept:
+        t.output("gates", gates)
+    forced = {"gemm": "gemm_mma"} if instruction == "mma" else {}
+    network = anydnn.Network(t, device=device, kernels=forced)
+    network.prepare({"x": ("rows", width)})
+    for count in (3, 70, 171) if device.kind == "cpu" else (1, 9, 70, 171, 2049):
+        x = noise(count, width, dtype="float16")
+        results, wanted = network.run({"x": x}), np.tanh(wide(x) @ gate.numbers)
+        assert error(results["y"], wanted * (wide(x) @ up.numbers) @ wide(down)) < 2e-3
+        assert not is_gate_kept or error(results["gates"], wanted) < 2e-3
+    kernels = network.runner.inspection.executable.program.kernels
+    assert any("load_results_" in x.source.text for x in kernels) != is_gate_kept
+
+
 def test_many_rows_unpack_one_matrix_at_a_time(pretended):
     network = anydnn.Network(gated_layer(1024, 2048)[0], device=pretended)
     network.prepare({"x": ("rows", 1024)})

@@ -19,6 +19,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
     PARAMETERS,
     WgmmaGemm,
+    reading_first,
     slice_depth,
     stays_inside,
 )
@@ -157,5 +158,6 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         inside = stays_inside(problem, parameters, a, site)
         tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
         files = [*self.files, "nvidia/copy_engine.cl"]
+        problem = reading_first(builder, problem, parameters, a, site)
         (kernel,) = self.finish(builder, files, problem, tile, site)
         return [replace(kernel, source=replace(kernel.source, form=FORM))]

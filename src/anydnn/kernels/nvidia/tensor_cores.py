@@ -76,18 +76,41 @@ def _define_block_sums(
         builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
 
 
+def _overwrites(problem: GemmProblem, a: Side, site: Site) -> bool:
+    values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
+    read = {site.aliases.get(x.detail, x.detail) for x in scalar.loads(values)}
+    return any(site.aliases.get(store.buffer, store.buffer) in read for store in problem.stores)
+
+
+def reading_first(
+    builder: KernelBuilder, problem: GemmProblem, p: Parameters, a: Side, site: Site
+) -> GemmProblem:
+    """The problem that is left to store. An epilogue that overwrites what it reads keeps its edge,
+    so it first works out all its results, with no test for the rows."""
+    is_single = len(problem.stores) == p["splits"] == 1 and not problem.block_sums
+    has_edge = not isinstance(problem.m.extent, int)
+    if not (is_single and has_edge and _overwrites(problem, a, site)):
+        return problem
+    (store,) = problem.stores
+    checks = any(x.kind == "check" for x in scalar.operands_first([store.value]))
+    if checks or store.value.dtype != problem.total.dtype:
+        return problem
+    walks = [Walk("batch", (problem.batch,)), Walk("m", (problem.m,))]
+    walks.append(Walk("n", (problem.n,), 8, tile=p["columns"]))
+    builder.read_many("load_results", walks, [store.value], [0], [problem.total])
+    builder.define(LAST_ROW=problem.m.extent - 1)
+    return replace(problem, stores=(store._replace(value=problem.total),))
+
+
 def stays_inside(problem: GemmProblem, p: Parameters, a: Side, site: Site) -> tuple[bool, bool]:
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
     the same numbers, unless those are summed, or replace what either tile reads."""
-    values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
-    read = {site.aliases.get(x.detail, x.detail) for x in scalar.loads(values)}
-    written = {site.aliases.get(store.buffer, store.buffer) for store in problem.stores}
 
     def moves(extent: Index, tile: int, multiple: int) -> bool:
         is_ragged = isinstance(extent, int) and extent > tile and extent % tile != 0
         return is_ragged and extent % multiple == 0
 
-    if problem.block_sums or not read.isdisjoint(written):
+    if problem.block_sums or _overwrites(problem, a, site):
         return False, False
     has_a_whole_tile = a.k_major and p.get("least_m", 0) >= p["rows"]
     down = has_a_whole_tile or moves(problem.m.extent, p["rows"], 1 if a.k_major else 8)
@@ -251,6 +274,7 @@ class TensorCoreGemm(GemmMember):
         )
         self.define_multiplication(builder, problem, parameters, a, b)
         files = [*self.files, "nvidia/tensor_pipeline.cl"]
+        problem = reading_first(builder, problem, parameters, a, site)
         return self.finish(builder, files, problem, tile, site)
 
 

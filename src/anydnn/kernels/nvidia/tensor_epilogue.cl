@@ -19,10 +19,23 @@ INLINE void store_tile(PARAMETERS, uint group, uint warp, const total_t *totals,
   FIND_TILE(group);
   const uint lane = get_local_id(0) % 32;
   if (SUMS) await_team(team);
+#ifdef LAST_ROW  // All loads come before the stores, which overwrite what they read.
+  run_t results[FRAGMENT_ROWS][FRAGMENT_COLUMNS / 4][2];
+  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
+    UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += 4)
+      UNROLL for (int lower = 0; lower < 2; lower++) {
+        const run_t run = run_in(totals, i, j, lower);
+        const index_t row = min((index_t)(m0 + FRAGMENT_ROW(warp, i) + lower * 8 + lane / 4), (index_t)LAST_ROW);
+        load_results(batch, row, n0 + FIRST_COLUMN(warp) + j * 8 + lane % 4 * 8, &run, results[i][j / 4] + lower);
+      }
+#define RUN_TO_STORE(i, j, lower) results[i][(j) / 4][lower]
+#else
+#define RUN_TO_STORE(i, j, lower) run_in(totals, i, j, lower)
+#endif
   UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
     UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += 4) {
       const uint row = FRAGMENT_ROW(warp, i), column = FIRST_COLUMN(warp) + j * 8 + lane % 4 * 8;
-      const run_t runs[2] = {run_in(totals, i, j, 0), run_in(totals, i, j, 1)};
+      const run_t runs[2] = {RUN_TO_STORE(i, j, 0), RUN_TO_STORE(i, j, 1)};
 #if SUMS
       float8 terms[2][SUMS];
       UNROLL for (int lower = 0; lower < 2; lower++)
