@@ -121,10 +121,7 @@ class Topology:
             elif array is None or shape is not None or filler is not None:
                 raise ShapeError("give either an array, or a shape and a filler")
             array = as_array(array, dtype).copy()
-            rank = array.ndim
-            layout = Layout(
-                array.dtype, array.shape, Format.parse(format, rank), parse_padding(padding, rank)
-            )
+            layout = Layout.parse(array.dtype, array.shape, format, padding)
             value = Variable(name, layout)()
         self.adopt(value.node)
         self.variables[name] = layout, array

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Iterable, Sequence
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from anydnn.errors import OutOfMemoryError, UnsupportedError
-from anydnn.program import Source
 from anydnn.runtime.device import Device
-from anydnn.runtime.launch import Effects, Launch
 from anydnn.runtime.memory import Pool
 from anydnn.target import Target
 
@@ -29,17 +27,10 @@ class ReferenceDevice(Device):
     def flush(self) -> None:
         """Nothing is ever queued."""
 
-    def build(self, sources: Iterable[Source]) -> int:
-        _refuse()
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError("the reference device evaluates with NumPy, and runs no kernels")
 
-    def kernel(self, source: Source) -> Launch:
-        _refuse()
-
-    def replay(self, launches: Sequence[Launch], effects: Effects = ()) -> None:
-        _refuse()
-
-    def time(self, launches: Sequence[Launch], effects: Effects = ()) -> list[float]:
-        _refuse()
+    build = kernel = replay = time = _refuse
 
     def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         ctypes.memmove(handle + offset, address, nbytes)
@@ -63,7 +54,3 @@ def _host_blocks(sizes: Sequence[int]) -> list[tuple[object, int]]:
     except MemoryError as error:
         raise OutOfMemoryError(str(error)) from error
     return [(contents, contents.ctypes.data) for contents in blocks]
-
-
-def _refuse() -> NoReturn:
-    raise UnsupportedError("the reference device evaluates with NumPy, and runs no kernels")

@@ -5,18 +5,20 @@ from __future__ import annotations
 import glob
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx.external_data_helper import set_external_data, uses_external_data
 
 from anydnn.errors import InputError
 from anydnn.files import check_writable, replacing
 from anydnn.onnx.reading import wire
 from anydnn.onnx.reading.tensors import TensorReader, code_of
+from anydnn.onnx.serving.editing import graphs_in
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
@@ -29,19 +31,11 @@ def skeleton_of(proto: ModelProto, tensors: TensorReader) -> bytes:
     """Everything but the main graph's initializers. It takes those out of `proto`."""
     proto.graph.ClearField("initializer")
     proto.graph.ClearField("sparse_initializer")
-    for tensor in _tensors_in(proto.graph):
-        if tensor.data_location == TensorProto.EXTERNAL:
+    for graph in graphs_in(proto.graph):
+        held = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+        for tensor in filter(uses_external_data, (*graph.initializer, *held)):
             tensor.CopyFrom(numpy_helper.from_array(tensors.dense(tensor), tensor.name))
     return proto.SerializeToString()
-
-
-def _tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for attribute in (attribute for node in graph.node for attribute in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        elif attribute.HasField("g"):
-            yield from _tensors_in(attribute.g)
 
 
 def save(
@@ -112,8 +106,6 @@ def _moved_to(file: BinaryIO, location: str, tensor: TensorProto) -> TensorProto
         return tensor
     offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
     file.write(contents)
+    set_external_data(tensor, location, offset, len(contents))
     tensor.ClearField("raw_data")
-    tensor.data_location = TensorProto.EXTERNAL
-    for key, value in {"location": location, "offset": offset, "length": len(contents)}.items():
-        tensor.external_data.add(key=key, value=str(value))
     return tensor

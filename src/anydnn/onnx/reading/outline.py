@@ -19,7 +19,7 @@ from anydnn.onnx.reading.parsing import Parser, name_of, opsets_of
 from anydnn.onnx.reading.source import Source, read
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving.boundary import Crossing
-from anydnn.onnx.serving.editing import graphs_in
+from anydnn.onnx.serving.editing import graphs_within
 
 _LARGEST_PARAMETER = 64
 
@@ -35,7 +35,7 @@ class Outline:
 def _reads(node: NodeProto) -> Iterator[str]:
     """Its inputs, and whatever its subgraphs name."""
     yield from node.input
-    for graph in (inner for a in node.attribute if a.HasField("g") for inner in graphs_in(a.g)):
+    for graph in graphs_within(node):
         yield from (name for step in graph.node for name in step.input)
         yield from (port.name for port in graph.output)
 

@@ -16,7 +16,7 @@ from anydnn.onnx.reading.parsing import Parser, opsets_of
 from anydnn.onnx.reading.source import Origin, Source, read
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving.boundary import Crossing
-from anydnn.onnx.serving.editing import graphs_in
+from anydnn.onnx.serving.editing import graphs_within
 from anydnn.tensor.dtype import Array
 
 
@@ -40,8 +40,7 @@ def survey(source: Source) -> dict[str, Any]:
     proto, origin = read(source)
     unsupported = _unsupported(proto, origin)
     own = [*proto.graph.node, *(node for function in proto.functions for node in function.node)]
-    inner = (a.g for node in own for a in node.attribute if a.HasField("g"))
-    graphs = [proto.graph, *(graph for outer in inner for graph in graphs_in(outer))]
+    graphs = [proto.graph, *graphs_within(*own)]
     nodes = [*own, *(node for graph in graphs[1:] for node in graph.node)]
     tensors = [tensor for graph in graphs for tensor in graph.initializer]
     tensors += [a.t for node in nodes for a in node.attribute if a.HasField("t")]

@@ -13,8 +13,11 @@ from anydnn.tensor.dtype import Array
 
 def graphs_in(graph: GraphProto) -> list[GraphProto]:
     """Itself, and then its subgraphs at any depth."""
-    own = (a.g for node in graph.node for a in node.attribute if a.HasField("g"))
-    return [graph, *(inner for subgraph in own for inner in graphs_in(subgraph))]
+    return [graph, *graphs_within(*graph.node)]
+
+
+def graphs_within(*nodes: NodeProto) -> list[GraphProto]:
+    return [x for node in nodes for a in node.attribute if a.HasField("g") for x in graphs_in(a.g)]
 
 
 @dataclass
