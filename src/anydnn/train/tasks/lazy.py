@@ -6,7 +6,6 @@ import math
 import shutil
 import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any, cast
@@ -14,6 +13,7 @@ from typing import IO, Any, cast
 import numpy as np
 from numpy.lib import format as npy
 
+from anydnn.freeing import finaliser
 from anydnn.tensor.dtype import Array
 
 _CHUNK = 1 << 18
@@ -78,7 +78,7 @@ def spooled(member: IO[bytes]) -> Array:
             file.seek(index * size)
             return np.frombuffer(file.read(size), dtype).reshape(shape[1:])
 
-    weakref.finalize(row, file.close)
+    vars(row)["closing"] = finaliser(file.close)
     shutil.copyfileobj(member, file)
     if file.tell() < size * shape[0]:
         raise ValueError(f"an array of the shape {shape} is cut short")
