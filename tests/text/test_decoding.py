@@ -69,6 +69,7 @@ def test_two_programs_serve_any_prompt_and_a_token_uploads_nothing(device, monke
     monkeypatch.setattr(device, "write", None)
     assert list(tokens) == greedy(PROMPTS[-1], 30)[2:]
     assert generator.model.stats.compilations == 2
+    assert generator._latest._sampling.programs.bound == 0
 
 
 @pytest.mark.usefixtures("_ahead")

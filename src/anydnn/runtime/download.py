@@ -18,9 +18,9 @@ class Download:
 
     def numpy(self) -> Array:
         """As the array's own, which also serves if anything is unusual."""
-        if (arrived := self._arrived()) is None or any(b"".join(arrived[1:])):
+        arrived, layout = self._arrived(), self._array.layout
+        if arrived is None or any(b"".join(arrived[1:])) or not layout.is_plain:
             return self._array.numpy()
         for word, runs in self._words:
             word.cleared = max(word.cleared, runs)
-        layout = self._array.layout
-        return layout.unpack(np.ndarray(layout.physical_shape, layout.dtype, arrived[0]))
+        return np.ndarray(layout.shape, layout.dtype, arrived[0])

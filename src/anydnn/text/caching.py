@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ from anydnn.network.runner import Runner
 from anydnn.runtime import DeviceArray, to_device
 from anydnn.tensor.dtype import Array
 from anydnn.text.decoder import BRANCH, Decoder
-from anydnn.text.stepping import GAPS, LOGITS, NEW, Stepping
+from anydnn.text.stepping import GAPS, LIKELIEST, LOGITS, NEW, Stepping
 
 CHUNKS = {"cpu": 128, "gpu": 1024}
 """The tokens in one step of a prompt: enough to be bound by arithmetic, in little memory."""
@@ -44,6 +44,7 @@ class Past:
     """The length up to which it can grow in place."""
     logits: DeviceArray | None = None
     """For the token after the last."""
+    likeliest: DeviceArray | None = None
 
     @property
     def arrays(self) -> dict[str, DeviceArray]:
@@ -52,6 +53,12 @@ class Past:
         if lease:
             self.held = (arrays := arrays | lease.caches(self.length)), None
         return arrays
+
+    def followed_by(
+        self, outputs: Arrays, names: Iterable[str], lease: Lease | None, width: int
+    ) -> Past:
+        held = {name: outputs[name] for name in names}, lease
+        return Past(held, self.length + width, self.room, outputs[LOGITS], outputs[LIKELIEST])
 
 
 def _step_bytes(cache: DeviceArray, axis: int) -> int:
@@ -96,16 +103,13 @@ class Stepper:
             outputs, lease = self._runner.queue_and_lease(given, variant)
         else:
             outputs, lease = self._runner.queue(given, variant), None
-        arrays = {name: outputs[name] for name in names if not (lease and name in lease.layouts)}
-        return Past((arrays, lease), past.length + width, past.room, outputs[LOGITS])
+        unleased = (name for name in names if not (lease and name in lease.layouts))
+        return past.followed_by(outputs, unleased, lease, width)
 
     def _step_on_lease(self, past: Past, given: Arrays, width: int) -> Past | None:
         arrays, lease = past.held
         outputs = lease and self._runner.queue_on(lease, {**given, **arrays}, past.length, width)
-        if not outputs:
-            return None
-        arrays = {name: outputs[name] for name in arrays}
-        return Past((arrays, lease), past.length + width, past.room, outputs[LOGITS])
+        return past.followed_by(outputs, arrays, lease, width) if outputs else None
 
     def read(self, past: Past, tokens: Array, gaps: DeviceArray | None, goes_on: bool) -> Past:
         """Steps through a prompt. `goes_on` says whether steps of single tokens may follow."""

@@ -127,10 +127,11 @@ class Decoding:
         assert past.logits
         sampler = Sampler(self._sampling, settings, noise, past.logits.shape[1], histories)
         while True:
-            assert past.logits
+            assert past.logits and past.likeliest
             if len(rows) == 1:
                 self.kept = _Kept(rows[0].tokens, past, version)
-            picked, following = sampler.pick(past.logits), None
+            picked = past.likeliest if sampler.takes_the_likeliest else sampler.pick(past.logits)
+            following = None
             coming = Download(picked) if self._runs_ahead else picked
             if self._runs_ahead and prompted <= past.length < bound and _may_go_on(rows):
                 with suppress(Error):  # It comes again below, if the step is needed.

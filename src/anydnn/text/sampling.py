@@ -59,19 +59,16 @@ class Sampling:
                 lowered = ops.where(logits < 0, logits * penalty, logits / penalty)
                 logits = ops.where(inputs["seen"], lowered, logits)
             if self.is_greedy:
-                token, is_finite = _best(logits)
+                token = likeliest(logits)
             else:
-                token, is_finite = self._drawn(logits, temperature, top_p, inputs["key"])
+                token = self._drawn(logits, temperature, top_p, inputs["key"])
                 outputs["key"] = inputs["key"] + 1
             if self.has_penalty:
                 outputs["seen"] = inputs["seen"] | (ops.arange(self.vocabulary) == token)
-            outputs["token"] = ops.where(is_finite, token, NOT_FINITE)
+            outputs["token"] = token
         return trace.finish(outputs)
 
-    def _drawn(
-        self, logits: Value, temperature: Value, top_p: Value, key: Value
-    ) -> tuple[Value, Value]:
-        """A token, and whether the greatest logit is finite."""
+    def _drawn(self, logits: Value, temperature: Value, top_p: Value, key: Value) -> Value:
         logits, tokens = ops.top_k(logits, self.top_k, 1) if self.top_k else (logits, None)
         greatest = logits[:, :1] if self.top_k else ops.max(logits, 1, True)
         scores = (logits - greatest) / temperature
@@ -88,7 +85,13 @@ class Sampling:
         # With Gumbel's noise added, each score is the greatest as often as its weight says.
         place, _ = _best(scores - ops.log(-ops.log(ops.uniform(key, scores.shape))))
         token = place if tokens is None else ops.take_along_axis(tokens, place, 1)
-        return token, ops.isfinite(greatest)
+        return ops.where(ops.isfinite(greatest), token, NOT_FINITE)
+
+
+def likeliest(logits: Value) -> Value:
+    """A token for each row of float32 logits, as (batch, 1)."""
+    token, is_finite = _best(logits)
+    return ops.where(is_finite, token, NOT_FINITE)
 
 
 def _best(scores: Value) -> tuple[Value, Value]:
@@ -141,6 +144,7 @@ class Sampler:
             not is_greedy and settings.top_p < 1,
             settings.repetition_penalty != 1,
         )
+        self.takes_the_likeliest = is_greedy and not self._form.has_penalty
         numbers = (
             min(settings.temperature, 1 / _COLDEST),
             settings.top_p,

@@ -43,9 +43,12 @@ from anydnn.text.editing import (
     for_left_padding,
     with_projections_joined,
 )
+from anydnn.text.sampling import likeliest
 
 NEW, GAPS, LOGITS = "(new tokens)", "(padding)", "(next logits)"
 """The padding is the number of tokens on the left of each sequence."""
+LIKELIEST = "(likeliest tokens)"
+"""It costs a step two launches, and saves a greedy text a whole run for each token."""
 
 _INT64 = np.dtype(np.int64)
 _HIDDEN = -1e30  # Finite, or a token of the padding would attend to nothing, and give NaN.
@@ -113,6 +116,8 @@ class Stepping(Wrapping):
                 is_filled = decoder.fixed_width and not decoder.has_cache
                 logits = narrow(logits, 1, (total if is_filled else logits.shape[1]) - 1, 1)
             made.append(ops.flatten(logits, 1).astype(np.float32))
+        with trace.node(Label(LIKELIEST, "generation")) as picked:
+            picked.append(likeliest(made[0]))
         for cache in decoder.caches:
             if isinstance(present := results.get(cache.output), Value):
                 outputs[cache.port.name] = present
@@ -120,7 +125,7 @@ class Stepping(Wrapping):
                     raise UnsupportedError(
                         f"the cache {cache.output!r} drops tokens, so positions would be lost"
                     )
-        return trace.finish({LOGITS: made[0], **outputs}, updates)
+        return trace.finish({LOGITS: made[0], LIKELIEST: picked[0], **outputs}, updates)
 
     def _derived(
         self, tokens: Value, past: Size, total: Size, gaps: Value | None
