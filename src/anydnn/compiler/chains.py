@@ -13,10 +13,11 @@ from itertools import groupby
 
 from anydnn.compiler.homes import Buffers
 from anydnn.expr.index import maximum
-from anydnn.kernels.chain import chain
+from anydnn.kernels.chain import WIDE_THREADS, chain
 from anydnn.kernels.portable.gemv import MOST_VECTORS
-from anydnn.kernels.selector import is_chainable
+from anydnn.kernels.selector import is_chainable, suits_a_wide_chain
 from anydnn.program import Branch, Choose, Kernel, Repeat, Step, kernels_in
+from anydnn.program.steps import Work
 from anydnn.target import Target
 
 _SHORTEST = 3
@@ -53,10 +54,27 @@ def _chained(run: Sequence[Step], buffers: Buffers, target: Target) -> Sequence[
     if len(links := _links(run)) < _SHORTEST:
         return run
     joined = chain(links, buffers.counters(), buffers.nbytes, target)
+    if joined.group_size == WIDE_THREADS:  # Its kernels would be no faster apart, at any size.
+        return [joined]
     choices = (step for step in run if isinstance(step, Choose))
     beyond = (x.size - limit for x in choices for limit in x.limits[_chosen_way(x) :][:1])
     excess = reduce(maximum, dict.fromkeys(beyond), joined.groups - target.compute_units)
     return [joined if isinstance(excess, int) else Choose(excess, (0,), ((joined,), tuple(run)))]
+
+
+def _wide_runs(problems: Iterable[list[Step]], target: Target) -> Iterator[list[list[Step]]]:
+    """Those of a few rows' products, as a decoder's token has, with what lies between them."""
+
+    def suits(problem: Sequence[Step]) -> bool:
+        return all(isinstance(x, Kernel) and suits_a_wide_chain(x, target) for x in problem)
+
+    for are_suited, run in ((key, list(run)) for key, run in groupby(problems, suits)):
+        if are_suited and sum(x.family == "gemm" for x in _works(run)) >= _SHORTEST:
+            yield run
+
+
+def _works(problems: Iterable[Sequence[Step]]) -> list[Work]:
+    return [link.work for problem in problems for link in _links(problem) if link.work]
 
 
 def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tuple[Step, ...]:
@@ -73,10 +91,12 @@ def with_chains(steps: Sequence[Step], buffers: Buffers, target: Target) -> tupl
         return is_plain and all(is_chainable(link, target) for link in _links(problem))
 
     by_problem = groupby(steps, lambda step: id(step.work if isinstance(step, Kernel) else step))
+    problems = [list(own) for _, own in by_problem]
+    wide = {id(problem) for run in _wide_runs(problems, target) for problem in run}
     found: list[Step] = []
-    for are_small, problems in groupby((list(own) for _, own in by_problem), is_small):
-        if are_small:
-            found += (k for run in _runs(problems, target) for k in _chained(run, buffers, target))
+    for kind, run in groupby(problems, lambda x: "wide" if id(x) in wide else is_small(x)):
+        if kind:
+            found += (k for own in _runs(run, target) for k in _chained(own, buffers, target))
         else:
-            found += (nested(step) for problem in problems for step in problem)
+            found += (nested(step) for problem in run for step in problem)
     return tuple(found)

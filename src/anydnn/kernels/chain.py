@@ -19,22 +19,23 @@ from anydnn.program import COUNTERS, Kernel, Source
 from anydnn.program.source import scoped
 from anydnn.target import Target
 
-_THREADS = 128
+_THREADS, WIDE_THREADS = 128, 512
+"""Kernels that stream weights need the wider groups, for enough loads to be on their way."""
 # A kernel's pointers take up registers in a chain.
 _MOST_BUFFERS = 12
 _LINE_WORDS = 32
 
 
-def fits_a_chain(groups: int, threads: int, target: Target) -> bool:
+def fits_a_chain(groups: int, threads: int, target: Target, own_threads: int = _THREADS) -> bool:
     """A chain has one group on each compute unit."""
-    return target.groups_see_writes and threads == _THREADS and groups <= target.compute_units
+    return target.groups_see_writes and threads == own_threads and groups <= target.compute_units
 
 
-def is_small(link: Kernel, target: Target) -> bool:
+def is_small(link: Kernel, target: Target, threads: int = _THREADS) -> bool:
     """Whether it fits, at least when every size is 1."""
     fewest_groups = Scope(dict.fromkeys(symbols_in([link.groups]), 1)).present(link.groups)
     return (
-        fits_a_chain(fewest_groups, link.group_size, target)
+        fits_a_chain(fewest_groups, link.group_size, target, threads)
         and len(link.buffers) <= _MOST_BUFFERS
         and link.size_bytes == 4
     )
@@ -42,14 +43,20 @@ def is_small(link: Kernel, target: Target) -> bool:
 
 def as_link(source: Source, number: int) -> str:
     template = source.text.removesuffix(template_text("entry.cl"))
-    return scoped(template + template_text("link.cl"), f"link{number}_")
+    # With `restrict`, loads could take a cache that misses what other groups write.
+    return "#define restrict\n" + scoped(template + template_text("link.cl"), f"link{number}_")
 
 
-def _call(link: Kernel, number: int) -> str:
+def _call(link: Kernel, number: int, threads: int) -> str:
     buffers = (f"buffers[{n}], 0" for n in range(len(link.buffers)))
     sizes = (f"sizes[{n}]" for n in range(len(link.sizes)))
     arguments = ", ".join([*buffers, *sizes])
-    return f"OWN(link{number}_run_link)({arguments}, group, groups, &shared->of{number});"
+    call = f"OWN(link{number}_run_link)({arguments}, group, groups, &shared->of{number});"
+    return (
+        call
+        if link.group_size == threads
+        else f"{{ if (get_local_id(0) < {link.group_size}) {call} }}"
+    )
 
 
 def chain(
@@ -64,9 +71,11 @@ def chain(
     def pointer(buffer: Buffer, writes: bool = False) -> str:
         return f"(__global uchar *){builder.signature.pointer(buffer, writes=writes)}"
 
-    cases = []
-    next_weights = [*(link.work.weights if link.work else None for link in links[1:]), None]
-    for link, first, weights in zip(links, starts, next_weights, strict=False):
+    cases, threads = [], max(link.group_size for link in links)
+    # A wide link's weights are large, and sending for them early slowed it down.
+    sends_ahead = threads == _THREADS
+    own_weights = [link.work.weights if link.work and sends_ahead else None for link in links]
+    for link, first, weights in zip(links, starts, [*own_weights[1:], None], strict=False):
         assignments = [
             f"body = {numbers[link.source]}, first = {first}, groups = {size(link.groups)}",
             f"weights = {pointer(weights or counters)}",
@@ -78,7 +87,7 @@ def chain(
             *(f"sizes[{n}] = {builder.signature.argument(x)}" for n, x in enumerate(link.sizes)),
         ]
         cases.append(", ".join(assignments) + ";")
-    calls = [_call(link, number) for number, link in enumerate(bodies.values())]
+    calls = [_call(link, number, threads) for number, link in enumerate(bodies.values())]
     builder.macro("RUN_BODY(group, shared)", bisecting("body", calls, range(len(calls))))
     builder.define(
         FIND_KERNEL=bisecting("number", cases, starts),
@@ -90,9 +99,8 @@ def chain(
         DRAWN_AT=COUNTERS - 2 * _LINE_WORDS,
         FINISHED_AT=COUNTERS - _LINE_WORDS,
     )
-    kernel = builder.kernel("chain", ["chain.cl"], reduce(maximum, groups), _THREADS)
-    # With `restrict`, loads could take a cache that misses what other groups write.
-    functions = ["#define restrict", *map(as_link, numbers, numbers.values())]
+    kernel = builder.kernel("chain", ["chain.cl"], reduce(maximum, groups), threads)
+    functions = [*map(as_link, numbers, numbers.values()), "#define restrict"]
     text = "\n".join([*functions, scoped(kernel.source.text)])
     nodes = tuple(node for link in links for node in link.nodes)
     return replace(kernel, source=Source("chain", text), nodes=nodes, parts=tuple(links))

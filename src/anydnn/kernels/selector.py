@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from anydnn.errors import InputError, UnsupportedError
-from anydnn.kernels.chain import is_small
+from anydnn.kernels.chain import WIDE_THREADS, is_small
 from anydnn.kernels.cpu.attention import CpuAttention, CpuSplitAttention
 from anydnn.kernels.cpu.gemm import CpuGemm
 from anydnn.kernels.cpu.gemv import CpuGemv
@@ -99,6 +99,12 @@ def generator_version() -> str:
 def is_chainable(link: Kernel, target: Target) -> bool:
     template = template_named(link.source.template)
     return template is not None and template.joins_chains and is_small(link, target)
+
+
+def suits_a_wide_chain(link: Kernel, target: Target) -> bool:
+    if (template := template_named(link.source.template)) and not template.has_barriers:
+        return is_chainable(link, target)
+    return bool(template and template.joins_chains) and is_small(link, target, WIDE_THREADS)
 
 
 def product_needs(target: Target, dtype: DType, override: Override | None) -> Needs:

@@ -75,6 +75,8 @@ class Template(Generic[P]):
     name: ClassVar[str]
     family: ClassVar[str]
     joins_chains: ClassVar[bool] = True
+    has_barriers: ClassVar[bool] = True
+    """Without any, its groups can run inside the larger ones of a chain."""
     self_checks: ClassVar[Mapping[str, SelfCheck]] = {}
     """By form. A template that rests on more than OpenCL C 1.2 must pass one before it is used."""
 

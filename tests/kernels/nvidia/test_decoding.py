@@ -28,7 +28,7 @@ def nvidia(device, request, monkeypatch):
     plainly = partial(Module.from_source, options=f"{OPTIONS} -cl-opt-disable")
     monkeypatch.setattr(Module, "from_source", plainly)
     stand_in = request.getfixturevalue("emulated")
-    stand_in.target = replace(stand_in.target, compute_units=8)
+    stand_in.target = replace(stand_in.target, compute_units=8, max_group_size=1024)
     return stand_in
 
 
@@ -67,6 +67,25 @@ def test_a_gated_layer_takes_two_launches(nvidia, is_packed):
     gates, ups = (rows @ layer.numbers for layer in layers[:2])
     case.expect(y, x + (gates / (1 + np.exp(-gates)) * ups) @ layers[2].numbers, 1e-3)
     assert templates_of(case.check(device=nvidia)) == ["gemv_mma"] * 2
+
+
+@pytest.mark.peers
+def test_layers_of_a_few_rows_share_a_launch(nvidia):
+    topology, layers = anydnn.Topology(), [Quantised(96, 96, dtype="f2", seed=n) for n in range(3)]
+    y = topology.input("x", (5, 96), "float16")
+    for layer in layers:
+        y = ops.flip(y, 0) + layer.times(ops.rms_norm(y, epsilon=0))
+    topology.output("y", y)
+    network = anydnn.Network(topology, device=nvidia)
+    for seed in range(3):
+        got, x = (
+            network.run({"x": (x := noise(5, 96, dtype="f2", seed=seed))})["y"],
+            x.astype(float),
+        )
+        for layer in layers:
+            x = x[::-1] + x / np.sqrt(np.square(x).mean(1, keepdims=True)) @ layer.numbers
+        assert_alike(got, x, 1e-3)
+    assert (network.stats.kernels, templates_of(network)) == (1, ["gemv_mma"] * 3)
 
 
 @pytest.mark.large

@@ -1,12 +1,13 @@
 // Up to 8 rows times weights, on NVIDIA's tensor cores. Eight rows cost no more than one.
 //
-// A group takes 16 columns, all the way down, and its warps take steps of 32 terms in turn. The
+// A TEAM of warps takes 16 columns, all the way down, in steps of 32 terms that they take in turn. The
 // weights are the instruction's left operand. It does not matter in which order it meets the terms,
 // so a thread simply holds 8 neighbouring ones: of two columns, and of one row. Its loads run AHEAD
 // turns before its arithmetic, and the first are on their way while a norm is worked out.
 
 #define WARPS (THREADS / 32)
-#define TURNS ((STEPS + WARPS - 1) / WARPS)
+#define TEAM (WARPS * 16 / COLUMNS)
+#define TURNS ((STEPS + TEAM - 1) / TEAM)
 #define LAST_ROUND ((TURNS - 1) / AHEAD * AHEAD)
 #define FOR_EACH_PRODUCT UNROLL for (int p = 0; p < PRODUCTS; p++)
 // The spare chunks keep two rows out of each other's banks.
@@ -18,27 +19,35 @@ INLINE uint4 in_order(uint4 x) {
 }
 
 #if ROW_SUMS
-INLINE float sum_of_group(float8 own, __local float *of_warps) {
+// So many warps share a row's norm.
+#define SHARERS (WARPS / (ROWS > 4 ? 8 : ROWS > 2 ? 4 : ROWS))
+
+INLINE float sum_of_row(float8 own, __local float *of_warps) {
+  const uint warp = get_local_id(0) / 32;
   const float4 four = own.lo + own.hi;
   float sum = four.x + four.y + four.z + four.w;
   UNROLL for (int distance = 16; distance; distance /= 2) sum += as_float(from_lane(as_int(sum), distance));
-  if (get_local_id(0) % 32 == 0) of_warps[get_local_id(0) / 32] = sum;
+  if (get_local_id(0) % 32 == 0) of_warps[warp] = sum;
   barrier(CLK_LOCAL_MEM_FENCE);
   sum = 0;
-  UNROLL for (int warp = 0; warp < WARPS; warp++) sum += of_warps[warp];
+  UNROLL for (int other = 0; other < SHARERS; other++) sum += of_warps[warp / SHARERS * SHARERS + other];
   return sum;
 }
 
-#define FOR_EACH_OWN_CHUNK UNROLL for (int first = 0, k; k = first + get_local_id(0) * 8, first < K; first += THREADS * 8) if (k < K)
-INLINE void normalise(PARAMETERS, index_t batch, index_t m, __local uint4 *row, __local float *words) {
+#define FOR_EACH_OWN_CHUNK                                                                         \
+  _Pragma("unroll 4") for (uint first = 0, k; k = first + get_local_id(0) % (SHARERS * 32) * 8, first < K; first += SHARERS * 256) \
+    if (K % (SHARERS * 256) == 0 || k < K)
+INLINE void normalise(PARAMETERS, index_t batch, index_t m0, __local uint4 (*rows)[PITCH], __local float *words) {
+  const uint own_row = get_local_id(0) / (SHARERS * 32);
+  const index_t m = min(m0 + (index_t)own_row, (index_t)M - 1);
   float sums[ROW_SUMS] = {0};
   float8 terms[ROW_SUMS];
   UNROLL for (int s = 0; s < ROW_SUMS; s++) {
     float8 own = 0;
     FOR_EACH_OWN_CHUNK load_terms(batch, m, k, sums, terms), own += terms[s];
-    sums[s] = sum_of_group(own, words + s * WARPS);
+    sums[s] = sum_of_row(own, words + s * WARPS);
   }
-  FOR_EACH_OWN_CHUNK load_a(batch, m, k, sums, terms), row[k / 8] = in_order(NARROW(terms[0]));
+  if (own_row < ROWS) FOR_EACH_OWN_CHUNK load_a(batch, m, k, sums, terms), rows[own_row][k / 8] = in_order(NARROW(terms[0]));
 }
 #endif
 
@@ -47,8 +56,8 @@ typedef struct { uint4 columns[PRODUCTS][2], row; uint2 zeros[PRODUCTS]; float2 
 
 // A turn beyond the end repeats the last step, and adds nothing.
 INLINE index_t step_of(uint turn) {
-  const uint step = turn * WARPS + get_local_id(0) / 32;
-  return STEPS % WARPS ? min(step, (uint)STEPS - 1) : step;
+  const uint step = turn * TEAM + get_local_id(0) / 32 % TEAM;
+  return STEPS % TEAM ? min(step, (uint)STEPS - 1) : step;
 }
 
 INLINE void fetch(PARAMETERS, index_t batch, index_t m, index_t n, index_t step, held_t *held) {
@@ -98,18 +107,18 @@ INLINE void add_step(const held_t *held, uint4 row, bool counts, float4 *totals)
 }
 
 #define LOCAL_MEMORY(ARRAY) \
-  ARRAY(uint4, normalised, [ROWS][PITCH]) ARRAY(float, words, [ROWS][ROW_SUMS * WARPS + 1]) ARRAY(float2, partial, [WARPS * PRODUCTS][8 * 8])
+  ARRAY(uint4, normalised, [ROWS][PITCH]) ARRAY(float, words, [ROW_SUMS * WARPS + 1]) ARRAY(float2, partial, [WARPS * PRODUCTS][8 * 8])
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local uint4 (*normalised)[PITCH],
-                      __local float (*words)[ROW_SUMS * WARPS + 1], __local float2 (*partial)[8 * 8]) {
+                      __local float *words, __local float2 (*partial)[8 * 8]) {
   KEEP_RESIDENT(RESIDENT);
   FIND_TILE(group_id);
   const uint thread = get_local_id(0), warp = thread / 32, line = thread % 32 / 4, run = thread % 4;
-  const index_t n = n0 + 2 * line, own_row = min(line, (uint)ROWS - 1);
+  const index_t n = n0 + warp / TEAM * 16 + 2 * line, own_row = min(line, (uint)ROWS - 1);
   held_t ring[AHEAD];
 #define FETCH(turn, place) fetch(ARGUMENTS, batch, m0 + own_row, n, step_of(turn), ring + place)
   UNROLL for (int place = 0; place < AHEAD; place++) FETCH(place, place);
 #if ROW_SUMS
-  UNROLL for (int i = 0; i < ROWS; i++) normalise(ARGUMENTS, batch, m0 + i, normalised[i], words[i]);
+  normalise(ARGUMENTS, batch, m0, normalised, words);
 #endif
   // It also keeps the compiler from putting those loads off to save registers.
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -118,7 +127,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local uint4 
   FOR_EACH_PRODUCT totals[p] = 0;
 #define TAKE(turn, place)                                                                          \
   add_step(ring + place, ROW_SUMS ? normalised[own_row][step_of(turn) * 4 + run] : in_order(ring[place].row), \
-           STEPS % WARPS == 0 || (turn) * WARPS + warp < STEPS, totals)
+           STEPS % TEAM == 0 || (turn) * TEAM + warp % TEAM < STEPS, totals)
   _Pragma("unroll 1") for (uint first = 0; first < LAST_ROUND; first += AHEAD)
     UNROLL for (int place = 0; place < AHEAD; place++) {
       TAKE(first + place, place);
@@ -132,12 +141,15 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local uint4 
     own[0] = totals[p].lo, own[8] = totals[p].hi;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  if (thread < ROWS * 8) {
-    float2 results[PRODUCTS];
-    FOR_EACH_PRODUCT {
-      results[p] = 0;
-      UNROLL for (int other = 0; other < WARPS; other++) results[p] += partial[other * PRODUCTS + p][thread];
+  UNROLL for (uint first = 0, pair; pair = first + thread, first < ROWS * COLUMNS / 2; first += THREADS)
+    if (pair < ROWS * COLUMNS / 2) {
+      const uint row = pair / (COLUMNS / 2), column = pair % (COLUMNS / 2) * 2;
+      float2 results[PRODUCTS];
+      FOR_EACH_PRODUCT {
+        results[p] = 0;
+        UNROLL for (int other = 0; other < TEAM; other++)
+          results[p] += partial[(column / 16 * TEAM + other) * PRODUCTS + p][row * 8 + pair % 8];
+      }
+      store(0, batch, m0 + row, n0 + column, results);
     }
-    store(0, batch, m0 + thread / 8, n0 + thread % 8 * 2, results);
-  }
 }

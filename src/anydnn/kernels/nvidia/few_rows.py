@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from anydnn.expr import scalar
 from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.chain import WIDE_THREADS
 from anydnn.kernels.examples import SelfCheck, few_rows
 from anydnn.kernels.few_rows import FewRows, Stream
 from anydnn.kernels.gemm import Side, Tile
@@ -18,18 +19,20 @@ from anydnn.kernels.template import Parameters, Site, power_of_two_below
 from anydnn.program import Kernel
 from anydnn.tensor.dtype import HALVES, DType, float16
 
-_ROWS, _COLUMNS, _STEP = 8, 16, 32
-_THREADS_FOR_A_UNIT, _MOST_THREADS = 512, 1024
-_MOST_NORMALISED_BYTES, _MOST_COLUMNS_AFTER_A_NORM = 16 * 1024, 16384
+_ROWS, _PANEL, _STEP, _THREADS = 8, 16, 32, 256
+_WORDS_AHEAD = 48
+"""The registers that a thread spends on loads that are on their way."""
+_MOST_NORMALISED_BYTES, _MOST_COLUMNS_AFTER_A_NORM = 64 * 1024, 16384
 
 
 class MmaGemv(FewRows):
     name = "gemv_mma"
     self_checks: ClassVar = {"": SelfCheck(few_rows, {})}
+    joins_chains = True
 
     def refusal_of_operands(self, problem: GemmProblem, site: Site) -> str | None:
         dtype, operands = problem.a.dtype, problem.right_operands
-        if not site.target.matrix_instruction("mma"):
+        if not site.target.matrix_instruction("mma") or site.target.max_group_size < _THREADS:
             return "it needs an NVIDIA GPU from sm_80, and `portable` off"
         if dtype not in HALVES or any(b.dtype != dtype for b in operands):
             return "it multiplies float16 or bfloat16"
@@ -40,7 +43,8 @@ class MmaGemv(FewRows):
         m, n, k = (site.present(axis.extent) for axis in (problem.m, problem.n, problem.k))
         if k % _STEP or (problem.b.is_decoded and n % 2):
             return "it takes whole steps of 32 terms, and packed columns in pairs"
-        is_much = m * k * dtype.itemsize > _MOST_NORMALISED_BYTES or n > _MOST_COLUMNS_AFTER_A_NORM
+        room = min(_MOST_NORMALISED_BYTES, site.target.local_bytes // 2)
+        is_much = min(m, _ROWS) * k * dtype.itemsize > room or n > _MOST_COLUMNS_AFTER_A_NORM
         if problem.row_sums and is_much:
             return "each group would work the rows out again, which costs more than a launch"
         return None
@@ -55,18 +59,20 @@ class MmaGemv(FewRows):
         return super().estimate(problem, parameters, site) / 2
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
-        """More warps share the columns where those alone would leave the device idle."""
-        batch, m, n, k = self.sizes(problem, site)
-        groups = batch * math.ceil(m / _ROWS) * math.ceil(n / _COLUMNS)
-        wanted = _THREADS_FOR_A_UNIT * site.target.compute_units / groups
-        usual = power_of_two_below(max(min(wanted, k // 2, _MOST_THREADS), 128))
-        rows = math.ceil(m / math.ceil(m / _ROWS))
-        for threads in dict.fromkeys([usual, 128, 256, 512]):
-            yield {"rows": rows, "threads": min(threads, site.target.max_group_size // 32 * 32)}
+        """A wide group on each unit can be a chain's link. Beyond that, small ones overlap."""
+        batch, m, n, _ = self.sizes(problem, site)
+        rows = math.ceil(m / (row_tiles := math.ceil(m / _ROWS)))
+        widths = (_PANEL << n for n in range((WIDE_THREADS // 32).bit_length()))
+        for columns in widths if site.target.max_group_size >= WIDE_THREADS else ():
+            if batch * row_tiles * math.ceil(n / columns) <= site.target.compute_units:
+                yield {"rows": rows, "columns": columns, "threads": WIDE_THREADS}
+                break
+        yield {"rows": rows, "columns": 2 * _PANEL, "threads": _THREADS}
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         builder, sides = site.builder(), self.sides(problem, site)
-        rows, threads, dtype = parameters["rows"], parameters["threads"], problem.a.dtype
+        rows, columns, threads = (parameters[key] for key in ("rows", "columns", "threads"))
+        dtype = problem.a.dtype
         define_narrowing(builder, dtype)
         has_nibbles = False
         if problem.b.is_decoded:
@@ -80,19 +86,17 @@ class MmaGemv(FewRows):
         else:
             a = self.left(problem)
             define_chunk(builder, "a", a.walks(CHUNK), a.value, dtype)
-        turns = math.ceil(site.present(problem.k.extent) / threads)
+        turns = math.ceil(site.present(problem.k.extent) * columns / _PANEL / threads)
         words = len(sides) * (4 if has_nibbles else 8) + (0 if problem.row_sums else 4)
-        define_loading_early(builder, resident := max(_THREADS_FOR_A_UNIT // threads, 1))
-        # Half of a thread's registers hold what is on its way.
-        room = site.target.registers_per_unit // (resident * threads) // 2
+        define_loading_early(builder, WIDE_THREADS // threads)
         self.define_sizes(builder, problem)
         builder.define(
             DECODES=problem.b.is_decoded,
             NIBBLES=has_nibbles,
             IS_BFLOAT=dtype != float16,
-            AHEAD=min(power_of_two_below(room / words), turns),
+            AHEAD=min(power_of_two_below(_WORDS_AHEAD / words), turns),
         )
-        tile = Tile(rows, _COLUMNS, _STEP, splits=1, threads=threads, store_width=2)
+        tile = Tile(rows, columns, _STEP, splits=1, threads=threads, store_width=2)
         return self.finish(builder, ["nvidia/chunks.cl", "nvidia/few_rows.cl"], problem, tile, site)
 
 

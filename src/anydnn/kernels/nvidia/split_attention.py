@@ -17,7 +17,7 @@ from anydnn.kernels.template import Parameters, Site
 from anydnn.program import Kernel
 from anydnn.tensor.dtype import HALVES, float32
 
-_WARPS, _THREADS_FOR_A_UNIT = (8, 4), 512
+_WARPS, _THREADS_FOR_A_UNIT = (16, 8, 4), 512
 _UNSPLIT_STEPS = 2
 """Merging the splits takes longer than another step."""
 _WORDS_OF_A_PART = 12
@@ -27,6 +27,7 @@ class MmaSplitAttention(SplitAttention):
     name = "attention_split_mma"
     files = "attention.cl", "nvidia/chunks.cl", "nvidia/split_attention.cl"
     self_checks: ClassVar = {"": SelfCheck(attention_of_few_rows, {})}
+    joins_chains = True
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
         if not site.target.matrix_instruction("mma"):
@@ -42,6 +43,7 @@ class MmaSplitAttention(SplitAttention):
             tile = self.tile(with_heads_as_rows(problem), {"warps": warps}, site)
             totals = tile.rows * tile.features
             fits = warps * (totals + 2 * tile.rows + 1) * 4 <= site.target.local_bytes
+            fits &= warps < 16 or max(tile.depth, tile.features) <= 64  # in so few registers
             if fits and totals // CHUNK <= tile.threads <= site.target.max_group_size:
                 yield {"warps": warps}
 

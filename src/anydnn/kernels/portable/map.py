@@ -34,6 +34,7 @@ def elementwise_dispatch(vectors: Index, width: int, site: Site) -> tuple[int, i
 
 class Map(Template[MapProblem]):
     name = family = "map"
+    has_barriers = False
 
     def kernels(self, problem: MapProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         builder, cases = site.builder(), []
