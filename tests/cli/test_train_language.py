@@ -11,7 +11,7 @@ import pytest
 import anydnn
 from anydnn.train import Trainer
 from tests.support.mpi import mpiexec
-from tests.support.toy_decoders import WEIGHTS, toy_folder
+from tests.support.toy_decoders import WEIGHTS, next_logits, toy_folder
 
 TRAIN = "train toy data.jsonl --device reference --epochs 2 --batch-size 3 --lora 2"
 
@@ -45,12 +45,27 @@ def listing(folder):
 
 def test_a_folder_learns_an_answer_and_to_end_it(command):
     write_rows("data.jsonl", [dialogue("a" + x, "yes") for x in "abcdefgh"])
-    status, out, err = command("train toy data.jsonl -o tuned/ --epochs 40 --lr 0.05 --json")
+    status, out, err = command(
+        "train toy data.jsonl -o tuned/ --epochs 40 --lr 0.05 --json --device reference"
+    )
     assert status == 0, err
     assert json.loads(out)["tokens"] == 8 * len("yes.")
     assert listing("tuned") == listing("toy")
     generator = anydnn.Generator("tuned", device="reference")
     assert generator.generate([{"role": "user", "content": "ab"}], max_tokens=9) == "yes"
+
+
+def test_the_perplexity_is_of_the_tokens_that_count(command):
+    write_rows("test.jsonl", [{"prompt": "ab", "completion": "c"}, {"text": "de"}])
+    a, b, c, d, e = range(101, 106)
+    terms = []
+    for *earlier, token in [(a, b, c), (a, b, c, 1), (d, e), (d, e, 1)]:
+        logits = next_logits(earlier)
+        terms.append(np.log(np.exp(logits).sum()) - logits[token])
+    status, out, err = command("evaluate toy test.jsonl --device reference --json")
+    assert status == 0, err
+    assert json.loads(out)["perplexity"] == pytest.approx(np.exp(np.mean(terms)), rel=1e-4)
+    assert json.loads(out)["tokens"] == len(terms)
 
 
 def test_it_says_what_it_read_and_what_it_cut(command):

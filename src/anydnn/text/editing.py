@@ -14,8 +14,8 @@ from anydnn.text.flow import Flow, operand
 
 HIDING, PLACES, WIDTHS = "(bias against padding)", "(true positions)", "(tokens in each row)"
 
-_PRODUCTS = "MatMul", "MatMulNBits", "MatMulBnb4"
-_BY_TOKEN = "Cast", "Identity", "Add", "Sub", "Mul", "Div", "Tanh"
+PRODUCTS = "MatMul", "MatMulNBits", "MatMulBnb4"
+BY_TOKEN = "Cast", "Identity", "Add", "Sub", "Mul", "Div", "Tanh"
 _BEFORE_ATTENTION = "Add", "Cast", "Reshape", "RotaryEmbedding", "SimplifiedLayerNormalization"
 _BY_COLUMN, _BLOCK_NUMBERS = (1, 2, 3, 5), 4  # Among MatMulNBits' operands.
 _TO_THE_END = 2**31 - 1
@@ -38,13 +38,13 @@ def for_last_token(body: Body, output: int, varying: set[str]) -> Body:
         if len(operands := varying.intersection(step.inputs)) != 1:
             break
         (name,) = operands
-        if step.operator in _PRODUCTS and name == step.inputs[0]:
+        if step.operator in PRODUCTS and name == step.inputs[0]:
             last, bounds = f"{name} (last)", {"starts": [-1], "ends": [_TO_THE_END], "axes": [-2]}
             steps[place : place + 1] = [
                 Step(last, "Slice", 9, [name], [last], bounds, CONVERTERS["", "Slice"]),
                 replace(step, inputs=[last, *step.inputs[1:]]),
             ]
-        if step.operator not in _BY_TOKEN:
+        if step.operator not in BY_TOKEN:
             break
     return replace(body, steps=steps)
 

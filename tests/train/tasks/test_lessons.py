@@ -68,6 +68,11 @@ def test_rows_as_other_tools_write_them(learned):
     messages = [{"Role": "User", "Content": parts}, {"role": "assistant ", "content": "c"}]
     row = {"Messages": messages, "prompt": "ab", "text": None}
     assert learned(row, "", row) == learned({"messages": said("ab", "c")}) * 2
+    assert (
+        learned("e\u0301 \n\n", name="a.txt")
+        == learned({"text": "é"})
+        == learned({"text": "e\u0301"})
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from anydnn import ops
 from anydnn.graph.leaves import constant
@@ -12,14 +13,14 @@ from anydnn.graph.topology import Port
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import CONVERTERS
 from anydnn.text.decoder import BRANCH, GROUPED, HISTORY, MASK, POSITIONS, Cache, Decoder
+from anydnn.text.editing import BY_TOKEN, PRODUCTS
 from anydnn.text.flow import Flow
 from anydnn.train.next_token import next_token_loss
 from anydnn.train.objective import LOSS, TARGETS
 from anydnn.train.preparing.steps import computing
 from anydnn.train.token_batches import PLACES
 
-_PRODUCTS = "MatMul", "MatMulNBits", "MatMulBnb4"
-_BY_TOKEN = "Cast", "Identity", "Add", "Sub", "Mul", "Div", "Tanh", "LoraDropout"
+_BY_TOKEN = *BY_TOKEN, "LoraDropout"
 _TAKING_THE_LAST = "Gather", "Slice", "Unsqueeze"
 _PLAIN_CACHE = {"sliding_window_cache": 0, "k_quant_type": "NONE", "v_quant_type": "NONE"}
 
@@ -44,8 +45,8 @@ def from_tokens(body: Body, decoder: Decoder) -> Body:
     return _between(whole, [tokens], [decoder.logits.name])
 
 
-def _computing(output: str, function: object, *inputs: str, **attributes: object) -> Step:
-    return replace(computing(output, function, *inputs), attributes=attributes)  # type: ignore[arg-type]
+def _computing(output: str, function: Callable[..., Value], *inputs: str, **options: Any) -> Step:
+    return replace(computing(output, function, *inputs), attributes=options)
 
 
 def _derived(tokens: Value, *, port: Port) -> Value:
@@ -104,7 +105,7 @@ def _last_hidden_state(body: Body) -> str:
             continue
         operands = varying.intersection(step.needs)
         is_product = (
-            step.operator in _PRODUCTS and len(operands) == 1 and step.inputs[1] not in operands
+            step.operator in PRODUCTS and len(operands) == 1 and step.inputs[1] not in operands
         )
         if not is_product and step.operator not in _BY_TOKEN:
             break

@@ -24,7 +24,7 @@ from anydnn.train.tasks.data import Samples
 from anydnn.train.tasks.lengths import by_length
 from anydnn.train.tasks.lessons import Lesson, Lessons, tokens_of
 from anydnn.train.tasks.model_folders import ModelFolder
-from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.tasks.recipe import Recipe, usual_adapters
 from anydnn.train.tasks.spool import Spool, padded
 from anydnn.train.tasks.task import Option, Request, Task
 from anydnn.train.trainer import Trainer
@@ -69,6 +69,8 @@ class LanguageTask(Task):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.model = load(located(request.source), **request.loading)
+        if request.is_training:
+            self.defaults = {**self.defaults, **usual_adapters(self.model)}
         configs = Configs(self.model)
         self._decoder = Decoder(self.model, configs)
         self._most = self._most_tokens(request.options.get("max_tokens"))

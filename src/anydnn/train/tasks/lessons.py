@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -46,7 +47,7 @@ class Lessons:
 
     def of(self, path: Path) -> Iterator[Lesson]:
         if path.suffix.lower() == ".txt":
-            yield from self._of_text(_blocks(lines_of(path)))
+            yield from self._of_text(map(_composed, _blocks(lines_of(path))))
             return
         for row in json_rows(path):
             try:
@@ -78,7 +79,7 @@ class Lessons:
         if "text" not in fields:
             raise InputError(
                 "a row needs 'messages', or 'prompt' and 'completion', or 'text', "
-                f"but this one has {list(fields)[:8]}"
+                f"but this one has {list(fields)[:8] or 'only nulls, or nothing'}"
             )
         return self._of_text([_text(fields, "text")])
 
@@ -161,8 +162,13 @@ def _blocks(lines: Iterable[str]) -> Iterator[str]:
             yield block
             block = ""
         block += line
-    if block.strip():
+    if block := block.rstrip():
         yield block
+
+
+def _composed(text: str) -> str:
+    """With accents as a keyboard types them, and so as prompts will have them."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _by_plain_key(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,7 +185,7 @@ def _text(fields: Mapping[str, Any], key: str, least: str | None = None) -> str:
         raise InputError(f"{key!r} must be a text, not {text!r:.60}")
     if least is None and not text.strip():
         raise InputError(f"{key!r} is empty")
-    return text
+    return _composed(text)
 
 
 def _messages(fields: Mapping[str, Any], key: str) -> list[Message]:

@@ -37,7 +37,7 @@ class ModelFolder:
             raise InputError(f"{folder} cannot be written: a language model is saved as a folder")
         if self._file.exists() and self._file.samefile(self._source):
             raise InputError(f"{folder} holds the source, which would be lost; name another folder")
-        models = (x for x in (*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")))
+        models = *folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")
         foreign = [x for x in models if x != self._file] + [
             path
             for name in _COMPANIONS

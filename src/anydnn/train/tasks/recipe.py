@@ -9,11 +9,20 @@ from typing import Any, Literal
 from anydnn.onnx.serving.model import Model
 from anydnn.train import schedules
 from anydnn.train.optimizers import SGD, Adam, AdamW, Optimizer, Schedule, check_range
+from anydnn.train.preparing.quantised import attached_to, layers_of
 
 _FOR_TRAINER = (
     *("loss", "batch_norm", "trainable", "clip_norm", "accumulate", "seed"),
     *("lora", "lora_alpha", "lora_dropout"),
 )
+_USUAL_RANK = 8
+
+
+def usual_adapters(model: Model) -> dict[str, Any]:
+    """Fields of a Recipe for a quantised model, which learns nothing much without adapters."""
+    if present := attached_to(model.body):
+        return {"lora": present[0].rank, "lora_alpha": present[0].rank * present[0].scale}
+    return {"lora": _USUAL_RANK} if layers_of(model.body) else {}
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,10 @@ from anydnn.text.decoder import MASK, TOKENS, is_decoder
 from anydnn.text.encoding import Encoder
 from anydnn.text.locating import located
 from anydnn.text.tokenizer import FILE, AbsentTokenizerError, Tokenizer
-from anydnn.train.preparing.quantised import attached_to, layers_of
 from anydnn.train.tasks.data import LabelledSamples
 from anydnn.train.tasks.labelled import LabelledTask
 from anydnn.train.tasks.lengths import by_length
-from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.tasks.recipe import Recipe, usual_adapters
 from anydnn.train.tasks.spool import Spool
 from anydnn.train.tasks.table_labels import LABEL_COLUMN, LABEL_KIND, Kind, Labelling
 from anydnn.train.tasks.tables import SUFFIXES, Columns, Table, listed
@@ -34,7 +33,6 @@ _LOSSES = {Kind.ONE: "cross_entropy", Kind.SEVERAL: "binary_cross_entropy", Kind
 _TABLE = "table"
 """In a tuned file's metadata: the columns that it learned from, and the kind of their labels."""
 _USUAL_TOKENS = 512
-_USUAL_RANK = 8
 """Of the adapters for quantised layers, which cannot learn otherwise."""
 
 
@@ -79,8 +77,7 @@ class TextTask(LabelledTask):
         super().__init__(request)
         self.model = model = load(located(request.source), **request.loading)
         self._encoder = _encoder_for(model, request)
-        if request.is_training and layers_of(model.body):
-            self.defaults = {"lora": next((x.rank for x in attached_to(model.body)), _USUAL_RANK)}
+        self.defaults = usual_adapters(model) if request.is_training else {}
         given = Columns(request.options.get("text_column"), request.options.get("label_column", ()))
         columns, labelling = _learned_by(model)
         tables = [table := Table(request.data, given, columns)]
