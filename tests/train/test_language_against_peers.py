@@ -80,8 +80,11 @@ def test_all_weights_learn_as_in_transformers(architecture, root, device):
     tokens = np.random.default_rng(0).integers(3, VOCABULARY, 4 * WINDOW)
     batches = [ragged([tokens[: 3 * WINDOW], tokens[3 * WINDOW :]])] * 3
     model = anydnn.load(folder / "model.onnx", device=device)
-    trainer = anydnn.Trainer(model, "next_token", anydnn.SGD(0.02))
-    wanted = list(losses_of(theirs, torch.optim.SGD(theirs.parameters(), 0.02), batches))
+    # The builder gives these biases that they lack, and stores a function of A_log in its place.
+    common = ["*.weight"] if architecture.endswith("_moe") else None
+    learning = [x for n, x in theirs.named_parameters() if not n.endswith(("A_log", "dt_bias"))]
+    trainer = anydnn.Trainer(model, "next_token", anydnn.SGD(0.02), trainable=common)
+    wanted = list(losses_of(theirs, torch.optim.SGD(learning, 0.02), batches))
     assert wanted[2] < wanted[0] - 0.2
     np.testing.assert_allclose([float(trainer.step(x)) for x in batches], wanted, atol=1e-4)
 
@@ -121,3 +124,58 @@ def test_smollm2_in_four_bits_learns_a_fact(command, monkeypatch, capsys):
         print(f"{said}{seconds:.0f} s, {after / before:.2f} times the size, and {answers}")
     assert all(FACT in answer for answer in answers)
     assert after <= 1.3 * before
+
+
+def check_follows_peft(folder, source, batches, device, tolerance):
+    import torch
+
+    from benchmarks.lora import ALPHA, RANK, with_peft
+
+    model = anydnn.load(folder / "model.onnx", device=device)
+    options = {"lora": RANK, "lora_alpha": ALPHA, "shapes": {"input_ids": ("batch", "tokens")}}
+    trainer = anydnn.Trainer(model, "next_token", anydnn.AdamW(1e-3), **options)
+
+    def our_start(layer, inputs):
+        (name,) = (x for x in trainer.weights if f"lora left/{layer}." in x)
+        return model.store.read(name)
+
+    theirs = with_peft(loaded(source), our_start)
+    learning = [x for x in theirs.parameters() if x.requires_grad]
+    assert sum(x.numel() for x in learning) == sum(
+        model.store.read(x).size for x in trainer.weights
+    )
+    wanted = np.array([*losses_of(theirs, torch.optim.AdamW(learning, 1e-3), batches)])
+    got = np.array([float(trainer.step(x)) for x in batches])
+    print(f"From {wanted[0]:.3f} to {wanted[-1]:.3f}, within {abs(got - wanted).max():.1e}")
+    assert wanted[-1] < wanted[0] - 0.2 and trainer.stats.compilations == 1
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance)
+
+
+@pytest.mark.peers
+def test_adapters_follow_pefts(root, device):
+    random = np.random.default_rng(0)
+    batches = [ragged([random.integers(3, 9, n) for n in (20 - step, 7)]) for step in range(8)]
+    check_follows_peft(built_decoder(root, "llama"), root / "tiny-llama", batches, device, 1e-4)
+
+
+@pytest.mark.large
+def test_twenty_steps_of_smollm2_follow_pefts(device):
+    from benchmarks.generation import REPOSITORY, smollm2_folder
+
+    encode = anydnn.Generator(folder := smollm2_folder("fp32"), device=device).encode
+    rows = [encode(f"{x} {y}") for y, x in product(ANSWERS, QUESTIONS)]
+    batches = [ragged(rows[start::17][:2]) for start in range(20)]
+    check_follows_peft(folder, REPOSITORY, batches, device, 1e-3)
+
+
+@pytest.mark.peers
+def test_a_tuned_folder_in_four_bits_runs_in_onnxruntime_genai(root, command):
+    """It gets adapters unasked, and goes on with the ones that it has."""
+    Path("data.jsonl").write_text(json.dumps({"prompt": "Zorbia:", "completion": FACT}))
+    options = "data.jsonl --device reference --epochs 20 --lr 0.02 -o"
+    source = built_decoder(root, "llama", "int4")
+    assert command(f"train {source} {options} first --lora-alpha 16")[0] == 0
+    assert command(f"train first {options} tuned")[0] == 0
+    generator = anydnn.Generator("tuned", device="reference")
+    assert generator.generate("Zorbia:", max_tokens=20) == FACT
+    assert by_genai("tuned", generator.encode("Zorbia:"), 20) == FACT
