@@ -41,9 +41,11 @@ class CrossEntropy:
 
     @property
     def activation(self) -> str:
+        """What the loss applies, so that it must get the logits."""
         return "softmax" if self.axis == -1 else CHANNEL_SOFTMAX
 
     def of(self, logits: Value, targets: Value) -> Value:
+        """The mean over the labels that count."""
         logits, targets = self._aligned(logits, targets)
         if targets.ndim < logits.ndim:
             return ops.cross_entropy(logits, targets)
