@@ -59,6 +59,7 @@ def test_the_matrix_is_printed_or_else_the_commonest_mistakes(command):
     assert lines[-2:] == [["25", "7", "2"], ["3", "2", "1"]]
 
 
+@pytest.mark.peers
 def test_ranks_share_the_samples(report):
     alone = report(PREDICTED, TRUE)
     line = ["evaluate", "model.onnx", "data.npz", "--batch-size", "3", "--json"]

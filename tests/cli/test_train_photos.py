@@ -86,6 +86,7 @@ def test_every_bad_file_is_named_first_and_changes_nothing(command):
     )
 
 
+@pytest.mark.peers
 def test_a_varied_run_resumes_exactly_and_ranks_repeat_it(command, monkeypatch):
     write_classes()
     Path("photos/red/bad.png").touch()
