@@ -80,12 +80,10 @@ def test_it_never_holds_all_the_logits(device):
     wide = np.resize(WEIGHTS["head"], (8, words))
     head.CopyFrom(onnx.numpy_helper.from_array(wide, "head"))
     proto.graph.output[0].type.tensor_type.shape.dim[2].dim_value = words
-    trainer, tokens = (
-        trainer_of(proto, device, trainable=["head", "wv"]),
-        np.resize(TOKENS, (48, 90)),
-    )
+    trainer = trainer_of(proto, device, trainable=["head", "wv"])
+    tokens = np.tile(np.resize(TOKENS, (7, 90)), (20, 1))
     loss = float(trainer.step(tokens))
-    assert loss == pytest.approx(formula(WEIGHTS | {"head": wide}, tokens), rel=1e-5)
+    assert loss == pytest.approx(formula(WEIGHTS | {"head": wide}, tokens[:7]), rel=1e-5)
     assert trainer.stats.peak_bytes < 4 * tokens.size * words / 2
 
 

@@ -132,6 +132,7 @@ def test_a_text_file_loses_nothing_between_its_blocks(learned):
         ({"prompt": "a", "completion": 7}, "'completion' must be a text, not 7"),
         ({"prompt": "a" * 90, "completion": "b"}, "its first 90 tokens .*--max-tokens"),
         ({"messages": "hello"}, "'messages' must be a list of objects"),
+        ({"messages": said("a", "b"), "tools": "[]"}, "'tools' must be a list"),
         ({"messages": said("a")}, "no message of the assistant's"),
         ({"messages": said("a", "")}, "message 2 of 'messages': 'content' is empty"),
         ({"messages": [{"role": "user"}]}, "message 1 of 'messages': 'content' must be a text"),

@@ -107,6 +107,8 @@ class Lessons:
 
         One lesson holds them all, unless the template rewrites earlier turns as it goes on.
         """
+        if not isinstance(tools, list | None):
+            raise InputError(f"'tools' must be a list, not {tools!r:.60}")
         turns = [n for n in range(first, len(messages)) if _is_learned(messages[n])]
         if not turns:
             raise InputError("no message of the assistant's follows another, so it teaches nothing")
