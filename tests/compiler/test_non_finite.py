@@ -97,13 +97,14 @@ def test_a_finite_weight_whose_factor_overflows_the_terms(device, name, how):
     """The sums of the first row are 1/4, and those of the second 8. Their terms are larger."""
     scaling, large = OUTSIZED[name]
     x, weights = np.float32([[4.25, -4], [12, -4]]), np.ones((2, 3), np.float32)
-    spoilt = np.float32([1, large, 1])
+    # A Trainer would give each reader of an all-equal vector its own.
+    sound, spoilt = np.float32([1, 1, 2]), np.float32([1, large, 2])
 
     def proto(k):
         text = f"g (float[2, 2] x) => (float[2, 3] y) {{ p = MatMul(x, w)  {scaling} }}"
         return parse(text, w=weights, k=k)
 
-    model = anydnn.load(proto(spoilt if how == "loaded" else np.ones(3, np.float32)), device=device)
+    model = anydnn.load(proto(spoilt if how == "loaded" else sound), device=device)
     model(x)
     if how == "written":
         model.write("k", spoilt)

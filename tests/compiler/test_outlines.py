@@ -119,7 +119,8 @@ def test_a_wide_split_and_concatenation_need_a_few_small_kernels(device, sources
     outputs = map(helper.make_empty_tensor_value_info, ["y", *parts])
     graph = helper.make_graph(nodes, "g", [x], outputs, [numpy_helper.from_array(widths, "widths")])
     proto = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
-    model = anydnn.load(proto, device=device)
+    # A GPU's own instructions would come with each kernel's text.
+    model = anydnn.load(proto, device=device, portable=device.kind == "gpu")
     for count in rows:
         feed = {"x": normal(count, widths.sum())}
         assert_same(list(model.run(feed).values()), by_onnxruntime(proto, feed), 0)

@@ -75,7 +75,7 @@ def limited(device, threads):
             launch.max_group_size = threads
             return launch
 
-    return Limited(device._listing, device.target.portable())
+    return Limited(device._listing, replace(device.target.portable(), sure_group_size=0))
 
 
 @pytest.mark.peers

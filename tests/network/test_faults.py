@@ -35,7 +35,7 @@ def python(script, *arguments, **environment):
 
 def test_a_full_device_gives_the_bytes_and_carries_on(device):
     small = OpenCLDevice(device._listing, device.target)
-    small._pool._total_bytes = 2**22
+    small._pool.total_bytes = 2**22
     t = anydnn.Topology()
     x = t.input("x", ("n", 4))
     t.output("y", ops.relu(x @ noise(4, 256)) @ noise(256, 4))

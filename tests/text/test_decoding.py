@@ -75,7 +75,8 @@ def test_two_programs_serve_any_prompt_and_a_token_uploads_nothing(device, monke
 @pytest.mark.usefixtures("_ahead")
 def test_a_fixed_batch_takes_no_more_launches_than_one_sequence(device, monkeypatch):
     monkeypatch.setattr(caching, "FIXED_BATCHES", {device.kind: 3})
-    generator = anydnn.Generator(toy_decoder("grouped"), device=device)
+    # A profile keeps the kernels out of chains, whose ends depend on their sizes.
+    generator = anydnn.Generator(toy_decoder("grouped"), device=device, profile=True)
     list(generator.tokens(PROMPTS[0], max_tokens=2))
     alone = generator.model.stats.kernels
     assert by_row(generator.tokens(PROMPTS, max_tokens=9), 3) == [greedy(x, 9) for x in PROMPTS]
