@@ -269,7 +269,7 @@ def test_a_run_that_numbered_its_classes_by_order_goes_on_so(train, stopped):
         "batch_norm": "train",
         "data": "6 samples, 2b7f4f474d9f",
     }
-    checkpoint.write(CHECKPOINT, arrays, progress)
+    checkpoint.write(CHECKPOINT, arrays, progress, (), checkpoint.Frozen())
     stopped(f"{recipe} --resume")
     status, printed, errors = train(f"{recipe} --resume --json")
     assert status == 0, errors

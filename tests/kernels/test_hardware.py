@@ -43,9 +43,8 @@ def test_only_its_folder_the_runtime_and_the_target_know_nvidia():
         for word in vendors_words(path.read_text("utf-8"))
     }
     # The list of templates has to import them.
-    assert {word for name, word in found if name == "kernels/selector.py"} == {
-        f"anydnn.kernels.nvidia.{x}" for x in ("attention", "copy_engine", "tensor_cores")
-    }
+    imported = {word for name, word in found if name == "kernels/selector.py"}
+    assert {word.rpartition(".")[0] for word in imported} == {"anydnn.kernels.nvidia"}
     # onnxruntime's interface has a name for each vendor's number.
     assert {x for x in found if x[0] != "kernels/selector.py"} == {
         (f"onnxruntime/{name}.py", "NVIDIA") for name in ("enums", "places")

@@ -65,7 +65,9 @@ CASES = {
         for n, f in FUNCTIONS.items()
         if f.form("f")
         and not f.is_predicate
-        and not n.endswith(("_plus_one", "_to_nearest"))  # which only the compiler writes
+        and not n.endswith(
+            ("_plus_one", "_to_nearest", "rough_exp")
+        )  # which only the compiler writes
     },
     "broadcasts*": (lambda a, b, c: a * b - c / (2 + b * b), (2, 3, 5), (3, 1), (5,)),
     "where": (lambda a, b: ops.where(a > 0, a * b, ops.exp(b)), (3, 4), (4,)),

@@ -27,7 +27,7 @@ def formula(weights, rows, labels=None):
     return np.mean(terms)
 
 
-def trainer_of(proto, device="reference", **options):
+def trainer_of(proto, device, **options):
     model = anydnn.load(proto, device=device)
     return anydnn.Trainer(model, "next_token", anydnn.SGD(RATE), **options)
 
@@ -62,7 +62,7 @@ def small_chunks(monkeypatch):
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "single"])
 def test_every_form_of_export(form, small_chunks):
-    check_step(trainer_of(toy_decoder(form)), [TOKENS], TOKENS)
+    check_step(trainer_of(toy_decoder(form), "reference"), [TOKENS], TOKENS)
 
 
 def test_batches_of_changing_shapes_take_two_programs(device, small_chunks):
@@ -92,13 +92,16 @@ def test_padding_on_either_side_and_labels_that_do_not_count():
     labels = np.where(np.arange(14) % 3 == 1, -100, TOKENS[::-1])
     feed = {"input_ids": np.where(mask, TOKENS, -1), "attention_mask": mask}
     rows, own = ([x[real == 1] for x, real in zip(y, mask, strict=True)] for y in (TOKENS, labels))
-    trainer = trainer_of(toy_decoder("grouped"))
+    trainer = trainer_of(toy_decoder("grouped"), "reference")
     check_step(trainer, [feed], rows)
     check_step(trainer, [feed, labels], rows, own)
 
 
 def test_batches_count_by_their_tokens():
-    rows, trainer = [TOKENS[0], TOKENS[1, :3]], trainer_of(toy_decoder("masked"), accumulate=3)
+    rows, trainer = (
+        [TOKENS[0], TOKENS[1, :3]],
+        trainer_of(toy_decoder("masked"), "reference", accumulate=3),
+    )
     batches = [(x[None], None) for x in rows] + [(TOKENS, TOKENS * 0 - 100)]
     loss = formula(WEIGHTS, rows)
     assert trainer.evaluate(batches) == pytest.approx(
@@ -106,7 +109,7 @@ def test_batches_count_by_their_tokens():
     )
     for batch in batches:
         trainer.step(*batch)
-    whole = trainer_of(toy_decoder("masked"))
+    whole = trainer_of(toy_decoder("masked"), "reference")
     whole.step({"input_ids": TOKENS[:2], "attention_mask": np.arange(14) < [[14], [3]]})
     for name, x in whole.model.weights.items():
         np.testing.assert_allclose(trainer.model.weights[name], x, atol=1e-6)
@@ -126,12 +129,12 @@ def test_batches_count_by_their_tokens():
     ids=["no head to be found", "the last token's logits alone"],
 )
 def test_other_ends(nodes):
-    check_step(trainer_of(edited(*nodes)), [TOKENS], TOKENS)
+    check_step(trainer_of(edited(*nodes), "reference"), [TOKENS], TOKENS)
 
 
 @pytest.mark.parametrize("form", ["grouped", "merged"])
 def test_adapters_leave_the_head_alone_and_the_model_generates_with_them(form):
-    trainer = trainer_of(toy_decoder(form), lora=2)
+    trainer = trainer_of(toy_decoder(form), "reference", lora=2)
     trainer.step(TOKENS)
     tuned = trainer.model.weights
     assert {n for n, x in WEIGHTS.items() if (x != tuned[n]).any()} == {"wq", "wk", "wv"}
@@ -156,9 +159,9 @@ def test_adapters_leave_the_head_alone_and_the_model_generates_with_them(form):
 )
 def test_bad_batches(batch, message):
     with pytest.raises(InputError, match=message):
-        trainer_of(toy_decoder("grouped")).step(*batch)
+        trainer_of(toy_decoder("grouped"), "reference").step(*batch)
 
 
 def test_an_export_for_one_token_at_a_time_is_refused():
     with pytest.raises(UnsupportedError, match="one token at a time"):
-        trainer_of(toy_decoder("single"))
+        trainer_of(toy_decoder("single"), "reference")
