@@ -176,7 +176,8 @@ def main() -> int:
     report.begin("lora", f"Rank {RANK} on every linear layer of {shape}")
     theirs = Process("peft", _theirs, shape, (4, length))
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_folder(Path(scratch), shape, "int4")
+        # A file that declared float16 would be computed in that, whatever the precision.
+        folder = write_folder(Path(scratch), shape, "int4", np.float32)
 
         def ours(batch: int, note: str = "", limit: int | None = None) -> Process:
             return Process(

@@ -84,8 +84,9 @@ def angles(shape: Shape) -> np.ndarray:
 
 
 class _Writer:
-    def __init__(self, data: BinaryIO, shape: Shape, precision: str) -> None:
+    def __init__(self, data: BinaryIO, shape: Shape, precision: str, floats: Any) -> None:
         self.data, self.shape, self.is_packed = data, shape, precision == "int4"
+        self.floats = floats
         self.nodes: list[Any] = []
         self.initializers: dict[str, Any] = {}
         self.matrices = matrices(shape)
@@ -94,6 +95,8 @@ class _Writer:
             self.plain = dict(zip(plain, pool.map(_transposed, plain.values()), strict=True))
 
     def tensor(self, name: str, array: Any) -> str:
+        if name not in self.initializers and getattr(array, "dtype", None) == np.float16:
+            array = array.astype(self.floats, copy=False)
         if name not in self.initializers and np.size(array) < 16:
             self.initializers[name] = numpy_helper.from_array(np.array(array), name)
         elif name not in self.initializers:
@@ -176,24 +179,24 @@ def _caches(prefix: str, layers: Any) -> list[str]:
     return [f"{prefix}.{n}.{part}" for n in layers for part in ("key", "value")]
 
 
-def write_folder(folder: Path, shape: Shape, precision: str) -> Path:
-    """`precision` is "int4" or "fp16". It has no tokenizer."""
+def write_folder(folder: Path, shape: Shape, precision: str, floats: Any = np.float16) -> Path:
+    """`precision` is "int4" or "fp16". A folder for CPUs has float32 `floats`. No tokenizer."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "model.onnx.data").open("wb") as data:
-        writer = _Writer(data, shape, precision)
+        writer = _Writer(data, shape, precision, floats)
         writer.decoder()
-    port, half = helper.make_tensor_value_info, TensorProto.FLOAT16
+    port, kind = helper.make_tensor_value_info, helper.np_dtype_to_tensor_dtype(np.dtype(floats))
 
     def caches(prefix: str, length: str) -> list[Any]:
         sizes = "batch_size", shape.key_heads, f"{length}_sequence_length", shape.depth
-        return [port(name, half, sizes) for name in _caches(prefix, range(shape.layers))]
+        return [port(name, kind, sizes) for name in _caches(prefix, range(shape.layers))]
 
     inputs = [
         port("input_ids", TensorProto.INT64, ("batch_size", "sequence_length")),
         port("attention_mask", TensorProto.INT64, ("batch_size", "total_sequence_length")),
         *caches("past_key_values", "past"),
     ]
-    logits = port("logits", half, ("batch_size", "sequence_length", shape.vocabulary))
+    logits = port("logits", kind, ("batch_size", "sequence_length", shape.vocabulary))
     outputs = [logits, *caches("present", "total")]
     graph = helper.make_graph(writer.nodes, "llama", inputs, outputs, writer.initializers.values())
     opsets = [helper.make_opsetid("", 22), helper.make_opsetid("com.microsoft", 1)]
