@@ -6,7 +6,8 @@ import pytest
 
 import anydnn
 from anydnn import InputError, UnsupportedError
-from anydnn.train import token_batches
+from anydnn.train import next_token, token_batches
+from tests.support import Case, noise
 from tests.support.toy_decoders import CONTEXT, FORMS, VOCABULARY, WEIGHTS, toy_decoder
 
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(3, 14))
@@ -165,3 +166,15 @@ def test_bad_batches(batch, message):
 def test_an_export_for_one_token_at_a_time_is_refused():
     with pytest.raises(UnsupportedError, match="one token at a time"):
         trainer_of(toy_decoder("single"), "reference")
+
+
+@pytest.mark.parametrize("classes", [2304, 1031])
+def test_long_rows_of_logits_with_classes_that_are_ruled_out(device, classes):
+    case, logits, labels = Case(), noise(5, classes) * 30, np.array([1030, -100, 1000, 1001, 1002])
+    logits[0, :1000] = -np.inf
+    powers = np.exp(logits - logits.max(1, keepdims=True).astype(float))
+    chances, is_label = powers / powers.sum(1, keepdims=True), labels[:, None] == range(classes)
+    total = next_token._surprise(x := case.input(logits), case.input(labels))
+    case.expect(total, -np.log(chances[is_label]).sum(), 1e-5)
+    case.expect(anydnn.grad(total, [x])[0], (chances - is_label) * (labels >= 0)[:, None], 1e-5)
+    case.check(device=device)

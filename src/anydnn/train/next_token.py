@@ -8,15 +8,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from anydnn import ops
 from anydnn.errors import UnsupportedError
+from anydnn.expr.size import same
 from anydnn.graph.autodiff import pull_back
-from anydnn.graph.compute import Gather, widen
+from anydnn.graph.compute import Gather, reduce, widen
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
-from anydnn.ops.losses import IGNORED
+from anydnn.ops.losses import IGNORED, checked_labels
 from anydnn.tensor.dtype import computed_as
+
+_BLOCKS = range(1024, 127, -32)
 
 
 @primitive
@@ -40,6 +45,33 @@ def _(grad: Value, result: Value, total: Value, x: Value, slope: Value) -> dict[
     return {"total": grad, "x": widen(slope) * grad}
 
 
+def _log_total(logits: Value) -> Value:
+    """log(sum(exp(row))). Its two passes go by blocks, so that the second reads no memory."""
+    (rows, classes), lowest = logits.shape, np.finfo(logits.dtype).min
+    size = next((n for n in _BLOCKS if same(classes % n, 0)), classes)
+    blocks = logits.reshape(rows, classes // size, size)
+    tops = ops.maximum(reduce("maximum", blocks, (2,)), constant(lowest, logits.dtype))
+    sums = reduce("add", ops.exp(blocks - tops), (2,))
+    top = reduce("maximum", tops, (1,))
+    return (top + ops.log(reduce("add", sums * ops.exp(tops - top), (1,)))).reshape(rows)
+
+
+@primitive
+def _surprise(logits: Value, labels: Value) -> Value:
+    """The sum of the rows' cross-entropies, for logits (rows, classes)."""
+    labels, (rows, classes) = checked_labels(logits, labels), logits.shape
+    picked = Gather(0)(logits.reshape(logits.size), ops.arange(rows) * classes + labels)
+    return ops.sum(ops.where(labels != IGNORED, _log_total(logits) - picked, 0.0))
+
+
+@_surprise.define_gradient
+def _(grad: Value, result: Value, logits: Value, labels: Value) -> dict[str, Value]:
+    chances = ops.exp(logits - _log_total(logits)[:, None])
+    is_label = labels[:, None] == ops.arange(logits.shape[1])
+    weights = ops.where(labels != IGNORED, grad, 0.0)[:, None]
+    return {"logits": ops.where(is_label, chances - 1, chances) * weights}
+
+
 def next_token_loss(
     tokens: Value,
     hidden: Value,
@@ -59,18 +91,18 @@ def next_token_loss(
 
     def chunk(step: Value, total: Value, *sums: Value) -> tuple[list[Value], list[Value]]:
         rows, own = Gather(0)(states, step), Gather(0)(labels, step)
-        count, means = ops.sum(own != IGNORED).astype(total.dtype), []
+        found = []
 
-        def mean(rows: Value, *weights: Value) -> Value:
+        def summed(rows: Value, *weights: Value) -> Value:
             (logits,) = head(rows[None], *weights)
-            means.append(ops.cross_entropy(ops.flatten(logits, 0, -2), own))
-            return means[0]
+            found.append(_surprise(widen(ops.flatten(logits, 0, -2)), own))
+            return found[0]
 
         if not learns:
-            return [total + mean(rows) * count], []
+            return [total + summed(rows)], []
         # The gradients are those of the sum: a mean's would underflow in float16.
-        of_rows, *others = pull_back(mean, [rows, *weights], count)
-        return [total + means[0] * count, *map(ops.add, sums, others)], [of_rows]
+        of_rows, *others = pull_back(summed, [rows, *weights], constant(1, total.dtype))
+        return [total + found[0], *map(ops.add, sums, others)], [of_rows]
 
     zeros = [ops.zeros(x.shape, computed_as(x.dtype)) for x in weights]
     zero = constant(0, computed_as(hidden.dtype))
