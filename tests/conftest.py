@@ -11,7 +11,7 @@ from anydnn.network.shelf import Shelf
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.emulation import emulated, pretended  # noqa: E402, F401
+from tests.support.emulation import cores, emulated, pretended  # noqa: E402, F401
 
 
 def pytest_configure(config):

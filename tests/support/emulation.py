@@ -1,6 +1,7 @@
 """Stand-ins for a GPU and its kernels."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from anydnn import runtime
 from anydnn.kernels import accessors
 from anydnn.network import self_check
+from anydnn.runtime.binary import OPTIONS, Module
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target
 
@@ -49,3 +51,15 @@ def pretended(device, monkeypatch):
     monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
     monkeypatch.setattr(self_check, "check_first_uses", lambda *arguments: None)
     return device
+
+
+@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.peers), "mma", "wgmma"])
+def cores(request, device, monkeypatch):
+    """A device, and its instruction."""
+    if request.param == "emulated":
+        plainly = partial(Module.from_source, options=f"{OPTIONS} -cl-opt-disable")
+        monkeypatch.setattr(Module, "from_source", plainly)  # It builds in a tenth of the time.
+        return request.getfixturevalue("emulated"), "mma"
+    if not device.target.matrix_instruction(request.param):
+        pytest.skip(f"it needs a GPU with {request.param}")
+    return device, request.param

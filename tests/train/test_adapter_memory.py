@@ -104,9 +104,16 @@ def test_under_a_limit_each_launch_gets_the_operands_that_it_had(
 
 @pytest.mark.large
 def test_a_step_of_a_billion_weights(plan_for_an_h100, tmp_path):
-    folder = write_folder(tmp_path, Shape(), "int4")
-    for rows, most in [(1, 3e9), (4, 4.6e9)]:
+    folder = write_folder(tmp_path, Shape(), "int4", np.float32)
+    for rows, most in [(1, 3e9), (4, 5e9)]:
         found = plan_for_an_h100(folder, rows, 1024)
         lasting = sum(x["bytes"] for x in found["buffers"] if x["kind"] != "activation")
         print(f"{rows} x 1,024 tokens: {(lasting + sum(found['arenas'])) / 1e9:.2f} GB")
         assert lasting + sum(found["arenas"]) < most
+
+
+def test_the_head_is_unpacked_once_for_all_chunks(plan_for_an_h100, tmp_path):
+    shape = TINY._replace(vocabulary=4352, context=2048)
+    found = plan_for_an_h100(write_folder(tmp_path, shape, "int4"), 1, 2048)
+    whole = [x for x in found["buffers"] if x["bytes"] == 2 * shape.vocabulary * shape.width]
+    assert [x["kind"] for x in whole] == ["activation"]

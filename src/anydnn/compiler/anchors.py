@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 
 from anydnn.compiler.groups import Group, Member, MisalignedError, Region, position_of
 from anydnn.compiler.inline import Inliner
-from anydnn.compiler.markers import Attend, Recomputed, Weight
+from anydnn.compiler.markers import Attend, Recomputed, TwoProducts, Weight
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.expr import scalar
-from anydnn.expr.index import Coordinate
+from anydnn.expr.index import Coordinate, Index
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
 from anydnn.graph.forest import Forest
 from anydnn.graph.movement import At, Conditions, Packed
-from anydnn.graph.node import Value, in_order
+from anydnn.graph.node import Value, in_order, with_axis
 from anydnn.kernels import problems
 from anydnn.kernels.problems import BLOCK_ROWS, GemmOperand, Problem, Reduction, Store
 from anydnn.tensor.dtype import HALVES, float32, int64
@@ -94,29 +94,44 @@ class ReduceGroup(Group):
 
 class GemmGroup(Group):
     def start(self, value: Value) -> None:
-        a, b = value.operands
+        a, b, *others = value.operands
         batch, m, n = (
             Coordinate(name, extent)
             for name, extent in zip("bmn", indices_of(value.shape), strict=True)
         )
-        self.k = Coordinate("k", index_of(a.shape[2]))
-        self.a = self._operand(a, (batch, m, self.k), value)
-        self.b = self._operand(b, (batch, self.k, n), value)
+        self.seam = int(a.shape[2]) if others else 0
+        self.k = Coordinate(
+            "k", index_of(a.shape[2] + others[0].shape[2] if others else a.shape[2])
+        )
+        self.a = self._operand([a, *others[:1]], (batch, m, self.k), value)
+        self.b = self._operand([b, *others[1:]], (batch, self.k, n), value)
         self.total = self._anchor(value, (batch, m, n))
         self.twins: tuple[problems.Twin, ...] = ()
         self.row_sums: tuple[Reduction, ...] = ()
 
-    def _operand(self, x: Value, axes: Sequence[Coordinate], product: Value) -> GemmOperand:
-        buffers = self.region.buffers
+    def _operand(
+        self, parts: Sequence[Value], axes: Sequence[Coordinate], product: Value
+    ) -> GemmOperand:
+        buffers, x, at = self.region.buffers, parts[0], tuple(map(position_of, axes))
         self.sizes.add(x.size)
         dtype = self._factor_type(x, product)
-        if isinstance(x.op, Weight):
+        if isinstance(x.op, Weight) and not self.seam:
             return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
-        element = self._read(x, tuple(map(position_of, axes)))
+        element = self._across_the_seam(parts, at, axes) if self.seam else self._read(x, at)
         inlined = in_order([x], lambda n: () if n.results[0] in self.region.stored else n.operands)
         is_decoded = any(isinstance(node.op, Packed) for node in inlined)
         element = scalar.convert(element, scalar.in_registers(product.dtype))
         return GemmOperand(dtype, element, is_decoded=is_decoded)
+
+    def _across_the_seam(
+        self, parts: Sequence[Value], at: At, axes: Sequence[Coordinate]
+    ) -> Scalar:
+        def part(x: Value, at: At, condition: Index) -> Scalar:
+            return self._build(lambda inliner: inliner.element(x, at, (condition,)))[0]
+
+        before, beyond = self.seam - 1 - self.k.index, self.k.index - self.seam
+        second = part(parts[1], with_axis(at, axes.index(self.k), beyond), beyond)
+        return scalar.select(scalar.holds([before]), part(parts[0], at, before), second)
 
     def shared_elements(self) -> list[Scalar]:
         operands = self.a, self.b, *(twin.b for twin in self.twins)
@@ -149,7 +164,7 @@ class GemmGroup(Group):
         elements, sums = self._apart(stores)
         product = batch, m, n, self.k, self.a, self.b, self.total
         return problems.GemmProblem(
-            elements, *product, sums, twins=self.twins, row_sums=self.row_sums
+            elements, *product, sums, twins=self.twins, row_sums=self.row_sums, seam=self.seam
         )
 
 
@@ -293,6 +308,7 @@ def new_group(value: Value, region: Region) -> Group:
     kinds: dict[type, type[Group]] = {
         Reduce: ReduceGroup,
         Matmul: GemmGroup,
+        TwoProducts: GemmGroup,
         Attend: AttentionGroup,
         Forest: ForestGroup,
     }

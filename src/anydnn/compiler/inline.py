@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container
 
 from anydnn.compiler.homes import Buffers
-from anydnn.compiler.markers import Blanked, Recomputed, Redone
+from anydnn.compiler.markers import Blanked, Later, Recomputed, Redone
 from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, Index, Symbol
 from anydnn.expr.scalar import Scalar
@@ -54,6 +54,8 @@ class Inliner:
         self.visited[value] = None
         op, operands = value.op, value.operands
         match op:
+            case Later():
+                return self.element(operands[0], at, conditions)
             case Elementwise():
                 inputs = (
                     self.element(x, broadcast_index(at, x.shape, value.shape), conditions)

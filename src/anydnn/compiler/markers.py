@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from anydnn.expr.size import Shape, Size
+from anydnn.graph.compute import Elementwise, Matmul
 from anydnn.graph.leaves import Input
 from anydnn.graph.movement import Arrange, At, Concat, Conditions, Unmoved
 from anydnn.graph.node import CoreOp, Label, Node, Op, TensorType, Value
@@ -108,6 +109,27 @@ class Redone(CoreOp):
 
     def evaluate(self, product: Array, a: Array, b: Array) -> Array:
         return np.where(np.isfinite(product), product, np.tensordot(a, b, b.ndim - 1))
+
+
+class TwoProducts(Matmul):
+    """a @ b + c @ d, as one product along both inner axes."""
+
+    def result_type(self, a: Value, b: Value, *others: Value) -> TensorType:
+        return super().result_type(a, b)
+
+    def evaluate(self, a: Array, b: Array, *others: Array) -> Array:
+        return np.asarray(super().evaluate(a, b) + super().evaluate(*others))
+
+
+@dataclass(frozen=True)
+class Later(Elementwise):
+    """The first operand, for use no sooner than in the kernel that computes the second."""
+
+    def result_type(self, x: Value, awaited: Value) -> TensorType:
+        return x.shape, x.dtype
+
+    def evaluate(self, x: Array, awaited: Array) -> Array:
+        return x
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from anydnn.compiler.markers import Delivery
 from anydnn.compiler.materialize import choose_stored
 from anydnn.compiler.memory import plan_memory
 from anydnn.compiler.overwriting import overwrite_gates
+from anydnn.compiler.passes.adapters import join_adapters, remake_gated_inputs
 from anydnn.compiler.passes.attention.fusing import fuse_attention
 from anydnn.compiler.passes.attention.lowering import lower_attention
 from anydnn.compiler.passes.column_sums import drop_centres, split_column_sums
@@ -35,6 +36,7 @@ from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.tied_tables import share_tied_tables
+from anydnn.compiler.passes.unpacking import unpack_before_loops
 from anydnn.compiler.passes.weights import extract_weights, weight_of
 from anydnn.compiler.passes.widening import keep_delicate_values_wide
 from anydnn.compiler.passes.winograd import use_winograd
@@ -73,6 +75,9 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (correct_quotients, ALWAYS),
     (share_tied_tables, WHEN_OPTIMIZING),
     (extract_weights, ALWAYS),
+    (unpack_before_loops, WHEN_OPTIMIZING),
+    (join_adapters, WHEN_OPTIMIZING),
+    (remake_gated_inputs, WHEN_OPTIMIZING),
     (grow_outputs, WHEN_OPTIMIZING),
     (lower_replacements, ALWAYS),
     (mark_destinations, ALWAYS),

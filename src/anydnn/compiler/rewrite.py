@@ -110,6 +110,20 @@ def keeps_elements(node: Node, operand: Value) -> bool:
     return isinstance(node.op, Reshape | Permute | Arrange | Packed)
 
 
+def base_of(x: Value) -> Value:
+    """What it is a view of, or else itself."""
+    while isinstance(x.op, View):
+        x = x.operands[0]
+    return x
+
+
+def through_views(view: Value, base: Value) -> Value:
+    """The same view, of another base."""
+    if not isinstance(view.op, View):
+        return base
+    return rebuilt(view.node, [through_views(view.operands[0], base)])[0]
+
+
 def decoded_weights(nodes: Sequence[Node]) -> set[Value]:
     """What is computed, element by element, from packed weights and other fixed numbers alone."""
     fixed: set[Value] = set()

@@ -11,7 +11,7 @@ from anydnn.graph.node import Label
 from anydnn.kernels.gemm import Needs
 from anydnn.kernels.selector import Choice, Override, family_of, product_needs
 from anydnn.target import Target
-from anydnn.tensor.dtype import DType
+from anydnn.tensor.dtype import HALVES, DType, float32
 
 
 class Cache(Protocol):
@@ -58,6 +58,11 @@ class Settings:
 
     def product_needs(self, dtype: DType) -> Needs:
         return product_needs(self.target, dtype, self.kernels.get("gemm"))
+
+    def wants_stored_factors(self, label: Label | None, declared: DType) -> bool:
+        """Whether such a product goes to matrix units that want plain 16-bit numbers."""
+        dtype = (self.precision_of(label) if declared == float32 else None) or declared
+        return dtype in HALVES and self.product_needs(dtype).stored_operands
 
     def sums_in_epilogues(self, label: Label | None) -> bool:
         """Whether any member that a product may get can."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from anydnn.expr import scalar
@@ -23,6 +23,7 @@ Which = Literal["a", "b"]
 OPERANDS: tuple[Which, Which] = ("a", "b")
 
 _BAND = 16
+_SMALL_ELEMENTS, _MOST_TIMES_THE_ROWS = 2**26, 4
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,16 @@ class Side:
             Walk("outer", (self.outer,), 1 if self.k_major else width, tile=outer_tile),
             Walk("k", (self.k,), width if self.k_major else 1, tile=k_tile),
         ]
+
+    def parts(self, seam: int) -> list[Side]:
+        """What lies before this k and what lies beyond, each counted from 0. For 0, itself."""
+
+        def part(start: int, extent: Index) -> Side:
+            k = Coordinate(self.k.name, extent)
+            (value,) = scalar.substitute([self.value], {self.k: k.index + start})
+            return replace(self, value=value, k=k)
+
+        return [part(0, seam), part(seam, self.k.extent - seam)] if seam else [self]
 
     def cost(self, width: int, site: Site) -> float:
         """Memory instructions for each element, when it is read in vectors of this width."""
@@ -207,6 +218,11 @@ class GemmMember(Template[GemmProblem]):
         groups = row_tiles * column_tiles * problem.batch.extent * splits
         groups = minimum(groups, tile.most_groups) if tile.most_groups else groups
         return [builder.kernel(self.name, ["gemm.cl", *files], groups, tile.threads), *later]
+
+
+def has_room_to_unpack(m: int, n: int, k: int) -> bool:
+    """A large matrix, such as a vocabulary's, is unpacked only beside rows of a like size."""
+    return n * k <= max(_SMALL_ELEMENTS, _MOST_TIMES_THE_ROWS * m * (n + k))
 
 
 def split_counts(tiles: int, steps: int, slots: int, fewest_steps: int) -> list[int]:

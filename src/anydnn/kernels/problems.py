@@ -12,6 +12,7 @@ from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first
 from anydnn.tensor.dtype import DType
 
 BLOCK_ROWS = 64
+SEAM_MULTIPLE = 64
 
 
 def _functions(roots: Iterable[Scalar]) -> int:
@@ -162,6 +163,8 @@ class GemmProblem(Problem):
     twins: tuple[Twin, ...] = ()
     row_sums: tuple[Reduction, ...] = ()
     """Sums over k for each m, in order, as a norm has them. `a` uses their results."""
+    seam: int = 0
+    """If set, a multiple of `SEAM_MULTIPLE`: from this k on, the operands have other sources."""
 
     @property
     def right_operands(self) -> list[GemmOperand]:

@@ -1,7 +1,6 @@
 """What a long prompt takes on tensor cores: attention in a band, and weights that are unpacked."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -12,26 +11,12 @@ from anydnn.expr.size import Scope
 from anydnn.kernels import accessors
 from anydnn.kernels.nvidia.attention import WgmmaAttention
 from anydnn.program.plan import plan as plan_of
-from anydnn.runtime.binary import OPTIONS, Module
 from tests.support import Case, assert_alike, error, noise
 from tests.support.attention_cases import CAUSAL, Decoder, decoder_feed
 from tests.support.packed_products import Quantised
 from tests.support.products import TOLERANCES, by_formula, wide
 
-EMULATED = pytest.param("emulated", marks=pytest.mark.peers)
 LENGTHS = "queries", "keys"
-
-
-@pytest.fixture(params=[EMULATED, "mma", "wgmma"])
-def cores(request, device, monkeypatch):
-    """A device, and its instruction."""
-    if request.param == "emulated":
-        plainly = partial(Module.from_source, options=f"{OPTIONS} -cl-opt-disable")
-        monkeypatch.setattr(Module, "from_source", plainly)  # It builds in a tenth of the time.
-        return request.getfixturevalue("emulated"), "mma"
-    if not device.target.matrix_instruction(request.param):
-        pytest.skip(f"it needs a GPU with {request.param}")
-    return device, request.param
 
 
 def decoder(cores, scoring, feed, varying=LENGTHS, **parameters):

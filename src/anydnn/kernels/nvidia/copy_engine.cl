@@ -6,9 +6,14 @@
 
 #define MULTIPLYING (TEAMS * TEAM_THREADS)
 #define MAP_BYTES 128
-// Behind the stages lie the drafts of two maps, the gates, and each team's sums.
+#ifdef SEAM  // From this k on, the left operand is another matrix.
+#define MAP_COUNT 3
+#else
+#define MAP_COUNT 2
+#endif
+// Behind the stages lie the drafts of the maps, the gates, and each team's sums.
 #define DRAFTS(base) ((base) + STAGES * STAGE_BYTES)
-#define FULL(base) (DRAFTS(base) + 2 * MAP_BYTES)
+#define FULL(base) (DRAFTS(base) + MAP_COUNT * MAP_BYTES)
 #define EMPTY(base) (FULL(base) + 8 * STAGES)
 #define SUMS_AT (EMPTY(0) + 8 * STAGES)
 
@@ -78,9 +83,14 @@ INLINE void await_gate(uint gates, uint place) {
 }
 
 INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
-  __global uchar *a = MAPS + group_id * 2 * MAP_BYTES, *b = a + MAP_BYTES;
+  __global uchar *a = MAPS + group_id * MAP_COUNT * MAP_BYTES, *b = a + MAP_BYTES;
   make_map(a, DRAFTS(base), A_START, A_LENGTH, A_LINES, A_PITCH, A_K_MAJOR ? ROWS : DEPTH, false);
   make_map(b, DRAFTS(base) + MAP_BYTES, B_START, B_LENGTH, B_LINES, B_PITCH, B_K_MAJOR ? COLUMNS : DEPTH, DEALT);
+#ifdef SEAM
+  __global uchar *beyond = b + MAP_BYTES;
+  make_map(beyond, DRAFTS(base) + 2 * MAP_BYTES, BEYOND_START, BEYOND_LENGTH, BEYOND_LINES, BEYOND_PITCH,
+           A_K_MAJOR ? ROWS : DEPTH, false);
+#endif
   if (get_local_id(0) != MULTIPLYING) return;
   uint place = STAGES;  // A new gate counts as having finished an odd lap.
   _Pragma("unroll 1") for (uint group = group_id; group < TILES; group += PERSISTENT) {
@@ -89,6 +99,10 @@ INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
       const uint stage = base + STAGE(place) * STAGE_BYTES, gate = GATE(FULL(base), place);
       await_gate(EMPTY(base), place);
       asm volatile("//HOPPER mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(gate), "n"(STAGE_BYTES) : "memory");
+#ifdef SEAM
+      if (slice * DEPTH >= SEAM) request(stage, beyond, gate, ROWS, A_K_MAJOR, false, m0, slice * DEPTH - SEAM);
+      else
+#endif
       request(stage, a, gate, ROWS, A_K_MAJOR, false, m0, slice * DEPTH);
       request(stage + ROWS * 128, b, gate, COLUMNS, B_K_MAJOR, DEALT, n0, slice * DEPTH);
     }

@@ -77,7 +77,14 @@ def _as_matrix(side: Side, dtype: DType) -> _Matrix | None:
 
 
 def _matrices(problem: GemmProblem, sides: Iterable[Side]) -> Iterator[_Matrix | None]:
-    return map(_as_matrix, sides, (problem.a.dtype, problem.b.dtype))
+    """a, b, and what a has beyond any seam."""
+    a, b = sides
+    before, *beyond = (_as_matrix(part, problem.a.dtype) for part in a.parts(problem.seam))
+    return iter([before, _as_matrix(b, problem.b.dtype), *beyond])
+
+
+def _map_bytes(problem: GemmProblem) -> int:
+    return (3 if problem.seam else 2) * _MAP_BYTES
 
 
 def _teams(p: Parameters) -> int:
@@ -88,7 +95,7 @@ def _teams(p: Parameters) -> int:
 def _local_bytes(problem: GemmProblem, p: Parameters) -> int:
     stage = (p["rows"] + p["columns"]) * LINE_BYTES + 2 * _GATE_BYTES
     sums = _teams(p) * len(problem.block_sums) * p["rows"] // 16 * p["columns"] * 4
-    return int(p["stages"] * stage + 2 * _MAP_BYTES + sums)
+    return int(p["stages"] * stage + _map_bytes(problem) + sums)
 
 
 class WgmmaWithCopyEngine(WgmmaGemm):
@@ -138,13 +145,15 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         builder, units, teams = site.builder(), site.target.compute_units, _teams(parameters)
         a, b = sides = list(self.sides(problem, site))
         pointer, size = builder.signature.pointer, builder.signature.size
-        for name, matrix in zip("AB", _matrices(problem, sides), strict=True):
+        for name, matrix in zip(("A", "B", "BEYOND"), _matrices(problem, sides), strict=False):
             assert matrix is not None
             builder.macro(f"{name}_START", f"({pointer(matrix.buffer)} + {size(matrix.start)})")
             builder.macro(f"{name}_LENGTH", size(matrix.length))
             builder.macro(f"{name}_LINES", size(matrix.lines))
             builder.macro(f"{name}_PITCH", size(matrix.pitch * matrix.buffer.dtype.itemsize))
-        maps = site.scratch(dtypes.as_dtype("uint8"), units * 2 * _MAP_BYTES)
+        maps = site.scratch(dtypes.as_dtype("uint8"), units * _map_bytes(problem))
+        if problem.seam:
+            builder.define(SEAM=problem.seam)
         builder.define(
             MAPS=pointer(maps, writes=True),
             TEAMS=teams,

@@ -76,6 +76,21 @@ def _define_block_sums(
         builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
 
 
+def _define_fetch(
+    builder: KernelBuilder, side: Side, seam: int, overrun: Index, depth: int, dtype: DType
+) -> None:
+    """No slice crosses the seam, so either part may still be copied as plain bytes."""
+    names = [f"{side.which}_before", f"{side.which}_beyond"] if seam else [side.which]
+    for name, part in zip(names, side.parts(seam), strict=True):
+        define_fetch(builder, name, part.walks(depth // 8, overrun, depth), part.value, dtype)
+    if seam:
+        before = f"fetch_{names[0]}(to, batch, outer, k)"
+        beyond = f"fetch_{names[1]}(to, batch, outer, ((k) - {seam}))"
+        # The slice's start, k0, is the same for all its chunks, which then share one branch.
+        text = f"do {{ if (k0 < {seam}) {before}; else {beyond}; }} while (0)"
+        builder.macro(f"fetch_{side.which}(to, batch, outer, k)", text)
+
+
 def _overwrites(problem: GemmProblem, a: Side, site: Site) -> bool:
     values = [store.value for store in problem.stores] + [a.value, *filter(None, [problem.b.value])]
     read = {site.aliases.get(x.detail, x.detail) for x in scalar.loads(values)}
@@ -261,8 +276,7 @@ class TensorCoreGemm(GemmMember):
         inside = stays_inside(problem, parameters, a, site)
         tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
         for side, overrun, x in zip(sides, tile.overruns, (problem.a, problem.b), strict=True):
-            walks = side.walks(depth // 8, overrun, depth)
-            define_fetch(builder, side.which, walks, side.value, x.dtype)
+            _define_fetch(builder, side, problem.seam, overrun, depth, x.dtype)
         builder.define(
             total4_t=c_type(total, 4),
             AS_TOTAL4=f"as_{c_type(total, 4)}",

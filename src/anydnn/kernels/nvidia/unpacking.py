@@ -11,7 +11,8 @@ from dataclasses import replace
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Coordinate, Index, ceil_divide
 from anydnn.expr.printer import access_pattern
-from anydnn.kernels.gemm import Side
+from anydnn.expr.scalar import Buffer
+from anydnn.kernels.gemm import Side, has_room_to_unpack
 from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.nvidia.tensor_cores import HALVES_IN_A_LINE, MmaGemm, TensorCoreGemm
 from anydnn.kernels.portable.map import Map
@@ -23,8 +24,6 @@ from anydnn.program import Kernel
 from anydnn.tensor.dtype import HALVES
 
 _WIDTH = 8
-# A larger matrix, such as a vocabulary's, is unpacked only beside rows of a like size.
-_SMALL_ELEMENTS, _MOST_TIMES_THE_ROWS = 2**26, 4
 
 # The estimate's costs, in cycles of one multiprocessor.
 _AWAIT_WORDS, _DECODE_A_LINE, _UNPACKED_IN_A_CYCLE = 300, 4, 6
@@ -35,7 +34,8 @@ def _along_words(problem: GemmProblem, site: Site) -> Side:
     assert problem.b.value is not None
     operand = problem.b.value, problem.batch, problem.n, problem.k
 
-    def cost(side: Side) -> tuple[float, int]:
+    def cost(whole: Side) -> tuple[float, int]:
+        side = whole.parts(problem.seam)[0]
         walk = Walk("position", (side.k if side.k_major else side.outer,), _WIDTH)
         offsets = (index.substitute(x.offset, walk.coordinates) for x in accesses([side.value]))
         vectors = sum(access_pattern(x, walk.lane) != "uniform" for x in offsets)
@@ -44,17 +44,31 @@ def _along_words(problem: GemmProblem, site: Site) -> Side:
     return min((Side("b", *operand, k_major) for k_major in (True, False)), key=cost)
 
 
+def _across_and_along(side: Side) -> tuple[Coordinate, Coordinate]:
+    return (side.outer, side.k) if side.k_major else (side.k, side.outer)
+
+
 def _unpacked(problem: GemmProblem, site: Site) -> tuple[MapProblem, GemmProblem]:
     """The map, and the product that reads its matrix."""
     side, dtype = _along_words(problem, site), problem.b.dtype
-    across, along = (side.outer, side.k) if side.k_major else (side.k, side.outer)
+    across, along = _across_and_along(side)
     pitch = ceil_divide(along.extent, HALVES_IN_A_LINE) * HALVES_IN_A_LINE
     buffer, offset = site.scratch(dtype, across.extent * pitch), across.index * pitch + along.index
     plain = replace(problem, b=GemmOperand(dtype, scalar.load(buffer, offset)))
-    if across.extent % PANEL_ROWS != 0 or pitch != along.extent:
-        return MapProblem((Store(buffer, offset, side.value),), (across, along)), plain
+    first, *others = (
+        _writing(part, buffer, index.substitute(offset, {side.k: part.k.index + start}))
+        for part, start in zip(side.parts(problem.seam), (0, problem.seam), strict=False)
+    )
+    return replace(first, siblings=tuple(others)), plain
+
+
+def _writing(side: Side, buffer: Buffer, offset: Index) -> MapProblem:
+    across, along = _across_and_along(side)
+    if across.extent % PANEL_ROWS != 0 or along.extent % HALVES_IN_A_LINE != 0:
+        return MapProblem((Store(buffer, offset, side.value),), (across, along))
     # A group reads one stretch of a panel, and writes whole lines of the cache.
-    extents = across.extent // PANEL_ROWS, pitch // HALVES_IN_A_LINE, PANEL_ROWS, HALVES_IN_A_LINE
+    stretches = along.extent // HALVES_IN_A_LINE
+    extents = across.extent // PANEL_ROWS, stretches, PANEL_ROWS, HALVES_IN_A_LINE
     names = "panel", "stretch", "line", "element"
     axes = panel, stretch, line, element = tuple(map(Coordinate, names, extents))
     places: dict[Atom, Index] = {
@@ -62,7 +76,7 @@ def _unpacked(problem: GemmProblem, site: Site) -> tuple[MapProblem, GemmProblem
         along: stretch.index * HALVES_IN_A_LINE + element.index,
     }
     (value,) = scalar.substitute([side.value], places)
-    return MapProblem((Store(buffer, index.substitute(offset, places), value),), axes), plain
+    return MapProblem((Store(buffer, index.substitute(offset, places), value),), axes)
 
 
 class Unpacking(TensorCoreGemm):
@@ -86,9 +100,8 @@ class Unpacking(TensorCoreGemm):
             return multiplying
         _, m, n, k = self.sizes(problem, site)
         if parameters["unpacks"]:
-            is_too_large = n * k > max(_SMALL_ELEMENTS, _MOST_TIMES_THE_ROWS * m * (n + k))
             unpacking = target.launch_cycles + n * k / _UNPACKED_IN_A_CYCLE / target.compute_units
-            return (multiplying + unpacking) * (100 if is_too_large else 1)
+            return (multiplying + unpacking) * (1 if has_room_to_unpack(m, n, k) else 100)
         rows, columns, splits = (parameters[key] for key in ("rows", "columns", "splits"))
         groups = math.ceil(m / rows) * math.ceil(n / columns) * splits
         steps = math.ceil(groups / target.compute_units) * math.ceil(k / HALVES_IN_A_LINE / splits)
