@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from anydnn.compiler.settings import Settings
 
 _SHARE_OF_THE_DEVICE = 7 / 8
-_THRIFTY_BYTES, _THRIFTY_WORK = 5 * 2**29, 0.1
+_THRIFTY_BYTES, _THRIFTY_WORK = 5 * 2**29, 1 / 32
 
 
 @dataclass(frozen=True)
