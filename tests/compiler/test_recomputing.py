@@ -38,12 +38,12 @@ def trained(device, rows=(ROWS, ROWS), **options):
 
 
 def test_a_step_keeps_within_its_limit_and_gives_the_same_bits(device):
-    free, wanted = trained(device)
+    # A profile keeps the kernels out of chains, which would differ.
+    free, wanted = trained(device, profile=True)
     most, launches = free.stats.peak_bytes, [free.stats.kernels]
     for share in (1.01, 0.75, 0.5, 0.001):
-        trainer, losses = trained(device, memory_limit=int(most * share))
-        assert losses == wanted
-        assert trainer.stats.builds == 0 or device.target.groups_see_writes  # Chains are new.
+        trainer, losses = trained(device, profile=True, memory_limit=int(most * share))
+        assert losses == wanted and trainer.stats.builds == 0
         assert_weights(trainer.model.weights, free.model.weights, 0)
         assert trainer.stats.peak_bytes <= most * max(share, 0.5)
         launches.append(trainer.stats.kernels)
