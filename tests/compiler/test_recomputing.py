@@ -31,8 +31,9 @@ def residual_network():
     return parse(f"g {ends} {{ {' '.join(layers)} }}", **weights)
 
 
-def trained(device, rows=(ROWS, ROWS), **options):
-    trainer = Trainer(anydnn.load(residual_network(), device=device), "mse", SGD(0.1), **options)
+def trained(device, rows=(ROWS, ROWS), profile=False, **options):
+    model = anydnn.load(residual_network(), device=device, profile=profile)
+    trainer = Trainer(model, "mse", SGD(0.1), **options)
     losses = [float(trainer.step(noise(n, WIDTH), noise(n, WIDTH, seed=1))) for n in rows]
     return trainer, losses
 
