@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,9 @@ def _benchmark(setting: Setting, report: Report, precision: str) -> None:
 
     def ours(prompt: Any, **keywords: Any) -> Iterator[Any]:
         generator.forget()
-        return generator.tokens(prompt, max_tokens=TOKENS, ignore_end=True, **keywords)
+        tokens = generator.tokens(prompt, max_tokens=TOKENS, ignore_end=True, **keywords)
+        # One item for each step.
+        return islice(tokens, 0, None, len(prompt) if isinstance(prompt[0], list) else 1)
 
     for length in PROMPTS:
         what, prompt, tokens, held = f"{precision}, {length} tokens", text[:length], [], 0
