@@ -77,8 +77,12 @@ def _usual_blocks(site: Site) -> tuple[tuple[int, int], ...]:
 
 
 def _shared_block(problem: GemmProblem, site: Site) -> tuple[int, int]:
+    """Of blocks that are as good, the longest strip: 8 divides more counts of rows than 6."""
     vectors = CpuGemm().sizes(problem, site)[2] / vector_width(problem, site)
-    return min(_usual_blocks(site), key=lambda x: _step(*x) / x[0] * math.ceil(vectors / x[1]))
+    costs = {x: _step(*x) / x[0] * math.ceil(vectors / x[1]) for x in _usual_blocks(site)}
+    best = min(costs, key=costs.__getitem__)
+    rivals = (x for x in costs if costs[x] <= 1.01 * costs[best] and vectors % x[1] == 0)
+    return max([best, *rivals])
 
 
 def shared_panel(problem: GemmProblem, site: Site) -> int:
