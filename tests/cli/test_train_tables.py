@@ -214,7 +214,8 @@ def test_memory_does_not_grow_with_the_texts():
 @pytest.mark.large
 def test_a_run_on_100_000_rows_takes_the_memory_of_one_on_10_000():
     def peak(rows):
-        lines = (f"{'some words ' * (10 + n % 20)}{n},{n % 3}\n" for n in range(rows))
+        # Texts recur, since tokenizers before 1.0 keeps up to 10,000 of them, in 67 MB here.
+        lines = (f"{'some words ' * (10 + n % 20)}{n % 1000},{n % 3}\n" for n in range(rows))
         with Path("a.csv").open("w") as file:
             file.writelines(chain(["text,label\n"], lines))
         line = [sys.executable, "-c", WITH_STATUS, *f"{TRAIN} --epochs 1 --batch-size 32".split()]
