@@ -1,13 +1,18 @@
 import os
+import random
 import shlex
 import shutil
 import signal
+import sys
 import tempfile
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from anydnn import runtime
 from anydnn.network.shelf import Shelf
+from anydnn.onnx.importing import randomness
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -40,6 +45,18 @@ def _find_cached_program():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Shelf, "find", lambda *arguments: None)
         yield find
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_draws(request, monkeypatch):
+    """What has no seed still differs from draw to draw, but no test passes or fails by luck."""
+    bits, generator = random.Random(request.node.name).getrandbits, np.random.default_rng
+    monkeypatch.setattr(randomness, "secrets", SimpleNamespace(randbits=bits))
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda seed=None: generator(bits(64) if seed is None else seed)
+    )
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture

@@ -14,10 +14,17 @@ from onnx.backend.test.runner import Runner
 from anydnn.onnx import backend
 from anydnn.onnx.registry import ON_HOST
 from tests.support import ROOT
-from tests.support.onnx_suite import EXPECTED_FAILURES, as_array, cases, expected_failure
+from tests.support.onnx_suite import (
+    EXPECTED_FAILURES,
+    OtherDrawsError,
+    as_array,
+    cases,
+    expected_failure,
+)
 
 SAMPLE = 24
 SHARDS = 96
+RANDOM = {"Bernoulli", "Dropout", "RandomUniformLike"}
 ORDINARY = {TensorProto.BFLOAT16, *range(TensorProto.FLOAT, TensorProto.UINT64 + 1)} - {
     TensorProto.STRING
 }
@@ -27,12 +34,26 @@ def needs_the_host(case):
     return any(node.op_type in ON_HOST for node in case.model.graph.node)
 
 
+def compare(case, expected, actual):
+    try:
+        Runner.assert_similar_outputs(expected, actual, case.rtol, case.atol)
+    except AssertionError as error:
+        is_random = any(node.op_type in RANDOM for node in case.model.graph.node)
+        if is_random and forms_of(actual) == forms_of(expected):
+            raise OtherDrawsError(error) from None
+        raise
+
+
+def forms_of(arrays):
+    return [(x.dtype, x.shape) for x in arrays]
+
+
 def failure_of(case, device):
     try:
         prepared = backend.prepare(case.model, device)
         for inputs, expected in case.data_sets:
             actual = prepared.run([as_array(item) for item in inputs])
-            Runner.assert_similar_outputs([*map(as_array, expected)], actual, case.rtol, case.atol)
+            compare(case, [*map(as_array, expected)], actual)
     except Exception as error:
         return error
     assert device == "reference" or bool(prepared.model.stats.host_nodes) == needs_the_host(case)

@@ -13,12 +13,17 @@ from onnx.backend.test.loader import load_model_tests
 import anydnn
 
 
+class OtherDrawsError(AssertionError):
+    """The types and shapes are right, and the random numbers are not the case's."""
+
+
 def read_expected_failures():
     """Each pattern, with the error that it must fail with."""
     kinds = {
         "refused": anydnn.UnsupportedError,
         "differs": AssertionError,
         "marginal": AssertionError | None,
+        "random": OtherDrawsError | None,
         "uncheckable": TypeError,
     }
     lines = Path(__file__).with_name("onnx_expected_failures.txt").read_text().splitlines()
