@@ -38,7 +38,7 @@ def test_only_its_folder_the_runtime_and_the_target_know_nvidia():
         (name, word)
         for path in PACKAGE.rglob("*.py")
         if not (name := path.relative_to(PACKAGE).as_posix()).startswith(
-            ("kernels/nvidia/", "runtime/", "target.py")
+            ("kernels/nvidia/", "runtime/", "target/")
         )
         for word in vendors_words(path.read_text("utf-8"))
     }

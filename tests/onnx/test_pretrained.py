@@ -21,6 +21,7 @@ from tests.support.onnx_pretrained import (
     piper_feed,
     speech,
     tokenizer,
+    vit_base,
 )
 
 pytestmark = pytest.mark.large
@@ -45,13 +46,7 @@ def checked(path, feed, device):
 
 
 def test_vit_base(device):
-    feed = {"pixel_values": photo(224, 224, 0.5, 0.5)}
-    path = exported(
-        "vit-base",
-        lambda t: t.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"),
-        lambda model, **inputs: model(**inputs).logits,
-        feed,
-    )
+    path, feed = vit_base()
     (logits,) = checked(path, feed, device)
     assert 281 <= logits.argmax() <= 285  # ImageNet's cats
 

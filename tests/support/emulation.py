@@ -13,12 +13,14 @@ from anydnn.network import self_check
 from anydnn.runtime.binary import OPTIONS, Module
 from anydnn.runtime.opencl import OpenCLDevice
 from anydnn.target import Target
+from anydnn.target.families import target_named
 
 
 class Unbuilt:
     max_group_size = 2**20
 
 
+EMULATIONS = Path(__file__).with_name("emulated")
 REGION_BYTES, MOST_GROUPS = 2**19, 256
 
 
@@ -27,7 +29,7 @@ def emulated(monkeypatch, tmp_path):
     device, memory = runtime.select_device("cpu"), np.zeros(MOST_GROUPS * REGION_BYTES, np.uint8)
     where = f"#define HOST_ADDRESS {memory.ctypes.data}UL\n#define REGION_BYTES {REGION_BYTES}\n"
     text, real = (
-        where + Path(__file__).with_name("emulated_nvidia.cl").read_text(),
+        where + (EMULATIONS / "nvidia.cl").read_text(),
         accessors.template_text,
     )
     monkeypatch.setattr(
@@ -63,3 +65,35 @@ def cores(request, device, monkeypatch):
     if not device.target.matrix_instruction(request.param):
         pytest.skip(f"it needs a GPU with {request.param}")
     return device, request.param
+
+
+def _emulated_file(name, folder):
+    emulation = (EMULATIONS / "subgroups.cl").read_text()
+    emulation += (EMULATIONS / Path(name).name).read_text()
+    path = folder / name.replace("/", "-")
+    path.write_text(emulation.replace("// THE REAL FILE", accessors.template_text(name)))
+    return str(path)
+
+
+def emulating(family, folder, **changes):
+    """The CPU as a small card of this family, with its matrix instructions emulated."""
+    cpu, card = runtime.select_device("cpu"), target_named(family)
+    if "cl_intel_subgroups" not in cpu._listing.device.extensions:
+        pytest.skip("the emulation needs the subgroups of Intel's CPU runtime")
+    found = tuple(x._replace(file=_emulated_file(x.file, folder)) for x in card.matrix_instructions)
+    limits = {"compute_units": 1, "max_buffer_bytes": 2**28, "sure_group_size": 0, "untried": ()}
+    card = replace(card, **{"matrix_instructions": found, **limits, **changes})
+    return OpenCLDevice(cpu._listing, card)
+
+
+def with_a_wrong_lane(target, operand):
+    """Two of the steps in each instruction's table for this operand have changed places."""
+
+    def spoilt(instruction):
+        fragment = getattr(instruction, operand)
+        steps = list(fragment.lane_steps)
+        first, second = [n for n, step in enumerate(steps) if any(step)][-2:]
+        steps[first], steps[second] = steps[second], steps[first]
+        return instruction._replace(**{operand: fragment._replace(lane_steps=tuple(steps))})
+
+    return replace(target, matrix_instructions=tuple(map(spoilt, target.matrix_instructions)))

@@ -110,6 +110,17 @@ def photo(width, height, mean, deviation):
     return np.ascontiguousarray(pixels.transpose(2, 0, 1)[None], np.float32)
 
 
+def vit_base():
+    feed = {"pixel_values": photo(224, 224, 0.5, 0.5)}
+    path = exported(
+        "vit-base",
+        lambda t: t.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"),
+        lambda model, **inputs: model(**inputs).logits,
+        feed,
+    )
+    return path, feed
+
+
 def piper_feed(sentence):
     table = json.loads(Path(hf_hub_download(PIPER[0], f"{PIPER[1]}.json")).read_text("utf-8"))
     signs = "_".join(f"^{PHONEMES[sentence]}$")

@@ -15,6 +15,7 @@ from anydnn import report
 from anydnn.cli import options
 from anydnn.cli.feeds import example_feed, image_paths
 from anydnn.cli.files import check_spares_inputs
+from anydnn.cli.planning import planned, print_plan
 from anydnn.cli.printing import format_bytes, print_facts, print_json, print_table, printable
 from anydnn.errors import Error, InputError, UnsupportedError
 from anydnn.files import replacing
@@ -23,6 +24,9 @@ from anydnn.onnx.reading.outline import outline
 from anydnn.onnx.reading.survey import survey
 from anydnn.report.page import page_of_file
 from anydnn.report.timing import Records
+from anydnn.runtime import select_device
+from anydnn.runtime.absent import AbsentDevice
+from anydnn.target.families import EXAMPLES, target_named
 
 _PROFILED_RUNS = 7
 
@@ -36,6 +40,13 @@ def inspect(
     trace: Annotated[
         Path | None, typer.Option(help="Run the model, and write a Chrome trace for Perfetto.")
     ] = None,
+    target: Annotated[
+        str | None, typer.Option(help=f"Plan for a GPU that is not there: {', '.join(EXAMPLES)}.")
+    ] = None,
+    kernels_to: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write each kernel as a .cl file that compiles alone."),
+    ] = None,
     dimensions: options.DimensionsOption = None,
     device: options.DeviceOption = None,
     precision: options.PrecisionOption = None,
@@ -45,16 +56,27 @@ def inspect(
 ) -> None:
     """Describe a model, and list all that is unsupported.
 
-    Only --html and --trace use a device. Inputs not given are made up.
+    Only --html and --trace run it. Inputs not given are made up.
     """
     if html and trace and html.resolve() == trace.resolve():
         raise InputError(f"--html and --trace both name {html}")
+    if target and (html or trace or device):
+        raise InputError(
+            "--target only plans, so it goes with none of --html, --trace and --device"
+        )
+    absent = AbsentDevice(target_named(target)) if target else None
     sizes = options.dimensions(dimensions)
     facts: dict[str, Any] = survey(source) | {"unchecked": None}
     if not facts["unsupported"]:
         facts |= _trace_graph(source, inputs or [], sizes)
     if not as_json:
         _print(facts)
+    if absent or kernels_to:
+        absent = absent or AbsentDevice(select_device(device).target)
+        plan = load(source, **options.for_load(absent, precision, portable, keep_float32))
+        facts["target"] = planned(plan, example_feed(plan, inputs or [], sizes), kernels_to)
+        if not as_json:
+            print_plan(facts["target"])
     if html or trace:
         given, model, profiles = [*(inputs or ()), *image_paths(inputs or [])], None, []
         chosen = options.for_load(device, precision, portable, keep_float32)

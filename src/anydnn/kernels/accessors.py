@@ -66,6 +66,12 @@ class KernelBuilder:
     def macro(self, head: str, text: str) -> None:
         self._macros.append(f"#define {head} {text}")
 
+    def repetition(self, **counts: int) -> None:
+        """`name(BODY)` is BODY(0), BODY(1) and so on. It is for a long body that indexes an array,
+        which would lie in memory under a compiler that ignores UNROLL, as some of Intel's do."""
+        for name, count in counts.items():
+            self.macro(f"{name}(BODY)", " ".join(f"BODY({n})" for n in range(count)))
+
     def combiner(self, name: str, combines: Sequence[str], dtype: DType, width: int) -> None:
         """`name(which, a, b)`, for a constant `which`."""
         vector, cases = c_type(dtype, width), []
@@ -165,6 +171,10 @@ class KernelBuilder:
     def kernel(self, name: str, files: Sequence[str], groups: Index, group_size: int) -> Kernel:
         signature = self.signature
         lines = [*signature.definitions(), f"#define THREADS {group_size}", *self._macros]
+        if self.target.attributes:
+            lines.append(f"#define KERNEL_ATTRIBUTES __attribute__(({self.target.attributes}))")
+        lines += ["#define MAY_BE_CUT"] * self.target.has_watchdog
+        lines += ["#define PREFETCHES"] * self.target.prefetches
         lines += [template_text(self.target.header)] if self.target.header else []
         text = "\n".join([*lines, *self._functions, *map(template_text, [*files, "entry.cl"])])
         return Kernel(

@@ -15,6 +15,7 @@ from anydnn.kernels.cpu.gemm import CpuGemm
 from anydnn.kernels.cpu.gemv import CpuGemv
 from anydnn.kernels.few_rows import FewRows
 from anydnn.kernels.gemm import GemmMember, Needs
+from anydnn.kernels.matrix.gemm import MatrixGemm
 from anydnn.kernels.nvidia.attention import MmaAttention, WgmmaAttention
 from anydnn.kernels.nvidia.few_rows import MmaGemv
 from anydnn.kernels.nvidia.split_attention import MmaSplitAttention
@@ -57,7 +58,7 @@ TEMPLATES: list[Template[Any]] = [
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter(), Forest()),
     *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention(), PortableSplitAttention()),
     *(CpuGemm(), CpuGemv(), CpuAttention(), CpuSplitAttention()),
-    *(MmaMember(), WgmmaMember(), MmaGemv()),
+    *(MatrixGemm(), MmaMember(), WgmmaMember(), MmaGemv()),
     *(MmaAttention(), WgmmaAttention(), MmaSplitAttention()),
 ]
 """The more special comes later. A template that is listed here needs no edit elsewhere."""
@@ -94,6 +95,11 @@ def template_named(name: str | None) -> Template[Any] | None:
 def generator_version() -> str:
     """A digest of all the code that has a say in a kernel's text."""
     return digest_of_code(*(Path(inspect.getfile(type(t))).parent for t in TEMPLATES))
+
+
+def trial_of(kernel: Kernel, target: Target) -> str | None:
+    template = template_named(kernel.source.template)
+    return template.trial(kernel, target) if template else None
 
 
 def is_chainable(link: Kernel, target: Target) -> bool:
@@ -135,7 +141,10 @@ def _candidates(
         raise UnsupportedError(
             f"{template.name} has no candidate with {dict(fixed)} on this device"
         )
-    return [Candidate(template.estimate(problem, p, site), template, p) for p in matching]
+    found = [Candidate(template.estimate(problem, p, site), template, p) for p in matching]
+    if not (paces := dict(site.target.paces)):
+        return found
+    return [x._replace(cost=x.cost * paces.get(template.tile_name(x.parameters), 1)) for x in found]
 
 
 def _name_and_parameters(override: Override | None) -> tuple[str | None, Parameters]:

@@ -79,6 +79,8 @@ class Template(Generic[P]):
     """Without any, its groups can run inside the larger ones of a chain."""
     self_checks: ClassVar[Mapping[str, SelfCheck]] = {}
     """By form. A template that rests on more than OpenCL C 1.2 must pass one before it is used."""
+    needs_a_trial: ClassVar[bool] = False
+    """Whether it is for hardware on which it has never run. Its `trial` then names the proof."""
 
     def refusal(self, problem: P, site: Site) -> str | None:
         """Why it cannot serve the problem, if it cannot."""
@@ -91,6 +93,14 @@ class Template(Generic[P]):
     def estimate(self, problem: P, parameters: Parameters, site: Site) -> float:
         """A positive cost that ranks candidates within the family."""
         return 1
+
+    def tile_name(self, parameters: Parameters) -> str:
+        """What a trial's measurement holds for, whatever the problem."""
+        return " ".join([self.name, *(str(x) for key, x in parameters.items() if key != "splits")])
+
+    def trial(self, kernel: Kernel, target: Target) -> str | None:
+        """The one that must be held before this kernel of its is used, if the target lists it."""
+        return None
 
     def kernels(self, problem: P, parameters: Parameters, site: Site) -> list[Kernel]:
         raise NotImplementedError

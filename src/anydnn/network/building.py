@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,10 +22,12 @@ from anydnn.network.executable import Executable, packed_for
 from anydnn.network.options import Options
 from anydnn.network.preparing import prepared, refresh
 from anydnn.network.store import WeightStore
+from anydnn.network.trials import Trials
 from anydnn.program import Program
 from anydnn.program.plan import plan
 from anydnn.runtime import Background, Device
 from anydnn.runtime.cache import DiskCache
+from anydnn.target import Target
 from anydnn.tensor.dtype import Array
 
 if TYPE_CHECKING:
@@ -64,59 +67,78 @@ class Building:
         with self._device.expecting_builds() if len(graph.nodes()) > _MANY_NODES else nullcontext():
             return self._executable(graph, results)
 
+    @cached_property
+    def _trials(self) -> Trials:
+        return Trials(self._device)
+
     def _executable(self, graph: Graph, results: Results) -> Executable:
         from anydnn.network.self_check import check_first_uses
 
         try:
             program, _, constants = self._compiled(graph, results)
-            if not self._is_forced():
+            if self._device.identity and not self._is_forced():
                 check_first_uses(
                     [*program.kernels, *program.launches], self._device, self._evaluate
                 )
             executable = self.bound(program, constants)
         except DeviceError as error:
-            if self._is_forced() or not self._options.settings(self._device).target.header:
+            target = self._target()
+            if self._is_forced() or not (target.header or target.matrix_instructions):
                 raise
             cause = str(error).partition("\n")[0]
             message = f"{cause}. anydnn is using its portable kernels instead, which are slower."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
             self.has_fallen_back, self._options = True, replace(self._options, portable=True)
             return self.executable(graph, results)
-        crowded = executable.crowded_kernel()
-        if not crowded or crowded.group_size <= self._device.target.sure_group_size:
+        sure = self._device.target.sure_group_size
+        limits = {
+            k: most for k, most in executable.crowded_kernels().items() if k.group_size > sure
+        }
+        if not limits:
             return executable
-        if crowded.group_size <= SMALLEST_GROUP:
+        if (crowded := min(limits, key=lambda k: k.group_size)).group_size <= SMALLEST_GROUP:
             raise DeviceError(
                 f"{self._device.name} cannot run the kernel {crowded.source.entry} "
                 f"in groups of {crowded.group_size} threads"
             )
-        self._most_threads = max(crowded.group_size // 2, SMALLEST_GROUP)
+        allowed = max(min(limits.values()), sure, SMALLEST_GROUP)
+        self._most_threads = 1 << allowed.bit_length() - 1
         _log.info("compiling again, for groups of at most %d threads", self._most_threads)
         return self.executable(graph, results)
 
     def _is_forced(self) -> bool:
-        """A template that needs a check serves without one if it is asked for, as in that check."""
+        """A template that must prove itself serves unproved if asked for, as in that proof."""
         from anydnn.kernels.selector import TEMPLATES
 
         forced = self._options.settings(self._device).forced_templates
-        return any(template.self_checks and template.name in forced for template in TEMPLATES)
+        return any(x.name in forced for x in TEMPLATES if x.self_checks or x.needs_a_trial)
+
+    def _target(self) -> Target:
+        target = self._options.settings(self._device).target
+        target = replace(target, max_group_size=min(target.max_group_size, self._most_threads))
+        tried, instructions = self._trials.applied_to(target), target.matrix_instructions
+        return replace(tried, matrix_instructions=instructions) if self._is_forced() else tried
 
     @uncollected
     def _compiled(self, graph: Graph, results: Results) -> Compilation:
         from anydnn.compiler.pipeline import compile_graph
-        from anydnn.kernels.selector import generator_version
+        from anydnn.kernels.selector import generator_version, trial_of
         from anydnn.network.dump import Dump
         from anydnn.network.tuning import Tuner
 
         options = self._options
         dump = None if options.dump_dir is None else Dump(Path(options.dump_dir))
         settings, tuner = options.settings(self._device), Tuner(self._device, options)
-        most_threads = min(settings.target.max_group_size, self._most_threads)
-        target = replace(settings.target, max_group_size=most_threads)
+        target = self._target()
         written = DiskCache("sources", f"{target}|{generator_version()}")
         settings = replace(settings, target=target, tuned=tuner.lookup, cache=written)
         settings = replace(settings, has_outsized_factor=self._store.has_outsized_factor)
         compiled = compile_graph(graph, settings, results, dump.graph if dump else None)
+        if self._trials.names:
+            kernels = (part for kernel in compiled.program.launches for part in kernel.unchained)
+            unasked = (x for x in kernels if x.source.template not in settings.forced_templates)
+            if self._trials.hold_any_of({trial_of(kernel, target) for kernel in unasked}):
+                return self._compiled(graph, results)
         tuner.tune(compiled.tasks, options.tuning_seconds)
         if tuner.measured:
             self.tuned += [{"problem": key, **asdict(x)} for key, x in tuner.measured.items()]

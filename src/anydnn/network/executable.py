@@ -224,12 +224,11 @@ class Executable:
     def _bind(self, buffers: Iterable[int], memories: Iterable[Memory]) -> None:
         bind(zip(map(self._uses.__getitem__, buffers), memories, repeat(0)))
 
-    def crowded_kernel(self) -> Kernel | None:
-        """One whose groups exceed its own limit, which drivers know only once it is built."""
-        for launch, kernel in (pair for batch in self._batches for pair in batch.kernels.items()):
-            if kernel.takes_offsets and kernel.group_size > launch.max_group_size:
-                return kernel
-        return None
+    def crowded_kernels(self) -> dict[Kernel, int]:
+        """Those whose groups exceed their own limits, which drivers know only after a build."""
+        pairs = (pair for batch in self._batches for pair in batch.kernels.items())
+        limits = ((kernel, launch.max_group_size) for launch, kernel in pairs)
+        return {k: most for k, most in limits if k.takes_offsets and k.group_size > most}
 
     def failed_guard(self, values: Mapping[str, int]) -> str | None:
         """One by which the inputs' sizes alone rule this program out."""

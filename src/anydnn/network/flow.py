@@ -108,12 +108,15 @@ def queue(holder: Holder, batch: Batch, run: Run, effects: Effects = ()) -> None
     batch.set_sizes(run.values)
     run.launches += len(batch.active)
     run.operations += batch.operations
+    launches = [*batch.pieces] if batch.pieces else batch.active
     if run.timings is None:
         holder.device.backlog.add(batch.operations)
-        holder.device.replay(batch.active, effects)
+        holder.device.replay(launches, effects)
     else:
-        kernels = map(batch.kernels.__getitem__, batch.active)
-        run.timings += zip(kernels, holder.device.time(batch.active, effects), strict=True)
+        times = dict.fromkeys(batch.active, 0.0)
+        for launch, seconds in zip(launches, holder.device.time(launches, effects), strict=True):
+            times[batch.pieces.get(launch, launch)] += seconds
+        run.timings += ((batch.kernels[launch], seconds) for launch, seconds in times.items())
 
 
 def record(

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from anydnn.program import Program, Recipe, arena_offsets
 from anydnn.program.recipe import is_outsized
 from anydnn.runtime import Background, Device, Memory
 from anydnn.runtime.launch import bind
+from anydnn.target import Target
 from anydnn.tensor.dtype import Array, saturate
 from anydnn.tensor.layout import Layout
 
@@ -56,7 +58,8 @@ class Refill:
         from anydnn.compiler.recipes import compile_recipes  # Other processes need no compiler.
 
         wanted = [(value, copy.layout) for copy, value in values.items()]
-        program, _, constants = compile_recipes(wanted, device.target)
+        target = reduce(Target.without, device.target.untried, device.target)
+        program, _, constants = compile_recipes(wanted, target)
         self._program, self._weights = program, prepared(program, store, device, constants)
         self.places = store.places(name for copy in values for name in copy.recipe.variables)
         outputs = zip(program.outputs.values(), values, strict=True)

@@ -375,7 +375,7 @@ class Programs:
             leaf_contents(tensors, self._store.contents),
             partial(self._run_once, family, tensors),
             may_use_numpy,
-            must_use_numpy=self._device.kind == "reference",
+            must_use_numpy=self._device.identity is None,
         )
         try:
             return family.build(trace := Trace(scope, measure), inputs), trace

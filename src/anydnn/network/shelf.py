@@ -22,6 +22,7 @@ from anydnn.network.keys import Keyed, NoKeyError, digest_of, is_own, source_dig
 from anydnn.network.options import Options
 from anydnn.network.preparing import prepared
 from anydnn.network.store import WeightStore
+from anydnn.network.trials import Trials
 from anydnn.network.tuning_file import TuningFile
 from anydnn.network.varying import Origin
 from anydnn.program import Program, from_bytes, to_bytes
@@ -193,4 +194,4 @@ def _circumstances(device: Device, options: Options) -> object:
     path = None if options.tuning_file is None else Path(options.tuning_file)
     tuned = TuningFile(device, path).read(must_exist=True)
     chosen = vars(options) | {"device": (device.name, device.driver), "tuning_file": tuned}
-    return _SOURCE, repr(device.target), chosen
+    return _SOURCE, repr(device.target), Trials(device).failed, chosen

@@ -6,9 +6,9 @@ None of it makes a call of Python's for each kernel or tensor.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_size_t
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import Index, total
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT, SizeArgument, numbers_of
-from anydnn.expr.size import indices_of
+from anydnn.expr.size import Scope, indices_of
 from anydnn.program import Step, UserSource
 from anydnn.program.packing import ROW_WORDS, Packing, Packings
 from anydnn.program.steps import ranged_kernels
@@ -57,6 +57,9 @@ class Batch:
         self._sized_for: list[int] | None = None
         self.active: list[Launch] = []
         self.operations = 0
+        self._target = device.target
+        self.pieces: dict[Launch, Launch] = {}
+        """If any active launch is too long: what is queued in their place, with its whole."""
 
     def reset(self) -> None:
         self._sized_for = None
@@ -85,7 +88,20 @@ class Batch:
             for (launch, position, nbytes), number in zip(self._counted, given, strict=True):
                 if launch in active:
                     launch.set_integer(position, number, nbytes)
+        if self._target.has_watchdog:
+            is_long = numbers[-1] > self._target.operations_per_launch
+            self.pieces = dict(self._pieces(Scope(dict(values)))) if is_long else {}
         self._sized_for, self.operations = present, numbers[-1]
+
+    def _pieces(self, scope: Scope) -> Iterator[tuple[Launch, Launch]]:
+        """Each fills the device twice, or else a kernel whose groups loop would be serialised."""
+        most, fewest_groups = self._target.operations_per_launch, 2 * self._target.compute_units
+        for launch in self.active:
+            kernel, pieces = self.kernels[launch], [launch]
+            if kernel.work and (operations := scope.present(kernel.work.operations)) > most:
+                groups = max(scope.present(kernel.groups) * most // operations, fewest_groups)
+                pieces = launch.pieces(kernel.group_size, groups)
+            yield from zip(pieces, repeat(launch))
 
 
 class SizeTable:

@@ -102,6 +102,11 @@ class Tuner:
         """Measures the tasks that have no result yet, the heaviest first, until the time is up."""
         deadline = time.monotonic() + seconds
         waiting = [key for key in tasks if self._prefix + key not in self._current]
+        if (target := self._device.target).has_watchdog:
+            most = target.operations_per_launch
+            waiting = [
+                x for x in waiting if tasks[x].site.present(tasks[x].problem.operations) <= most
+            ]
         if not (waiting and seconds):
             return
         self._file.add({})  # Learns now, not ten minutes on, whether it can be written.

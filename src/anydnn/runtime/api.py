@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from ctypes import c_int32, c_size_t, c_uint32, c_void_p
 from functools import cache
+from pathlib import Path
 
 from anydnn.errors import DeviceError, Error, OutOfMemoryError
 
 _OUT_OF_MEMORY = (-4, -6)  # CL_MEM_OBJECT_ALLOCATION_FAILURE, CL_OUT_OF_HOST_MEMORY
+_SUBGROUP_SIZES = 0x4108
 
 _TYPES = {"p": c_void_p, "u": c_uint32, "z": c_size_t, "i": c_int32}
 _SIGNATURES = {  # The result, then the parameters, in the letters above.
@@ -32,6 +34,7 @@ _SIGNATURES = {  # The result, then the parameters, in the letters above.
     "clEnqueueWriteBuffer": "i ppuzzpupp",
     "clFinish": "i p",
     "clFlush": "i p",
+    "clGetDeviceInfo": "i puzpp",
     "clGetKernelInfo": "i puzpp",
     "clGetKernelWorkGroupInfo": "i ppuzpp",
     "clGetPlatformIDs": "i upp",
@@ -62,11 +65,11 @@ def refuse_if_forked() -> None:
 @cache
 def library() -> ctypes.CDLL:
     """The same entry points that pyopencl is linked to."""
-    if sys.platform == "win32":
-        loader = ctypes.CDLL("OpenCL.dll")
-    else:
-        from pyopencl import _cl
+    from pyopencl import _cl
 
+    if sys.platform == "win32":
+        loader = ctypes.CDLL(loader_on_windows(Path(_cl.__file__)))
+    else:
         os.register_at_fork(after_in_child=_mark_forked)
         # A preloaded implementation, such as Oclgrind, outranks the one that pyopencl brings.
         preloaded = hasattr(ctypes.CDLL(None), "clFinish")
@@ -78,6 +81,18 @@ def library() -> ctypes.CDLL:
         if parameters:
             function.argtypes = [_TYPES[letter] for letter in parameters]
     return loader
+
+
+def loader_on_windows(extension: Path) -> str:
+    """A DLL does not export what it imports. pyopencl's wheels bring a renamed loader."""
+    return str(next(extension.parents[1].glob("pyopencl.libs/[oO]pen[cC][lL]*.dll"), "OpenCL.dll"))
+
+
+def intels_subgroup_sizes(device: int) -> tuple[int, ...]:
+    """pyopencl does not know this question."""
+    sizes = (c_size_t * 16)()
+    status = library().clGetDeviceInfo(device, _SUBGROUP_SIZES, ctypes.sizeof(sizes), sizes, None)
+    return () if status else tuple(filter(None, sizes))
 
 
 def failure(status: int, action: str) -> Error:

@@ -16,7 +16,8 @@ from anydnn.errors import InputError
 _HASH = "[0-9a-f]" * 32
 SECTIONS = {
     **dict.fromkeys(
-        ("programs", "kernels", "sources", "self-checks", "devices", "tuning"), f"{_HASH}/{_HASH}*"
+        ("programs", "kernels", "sources", "self-checks", "trials", "devices", "tuning"),
+        f"{_HASH}/{_HASH}*",
     ),
     "failed": f"*{'[0-9a-f]' * 12}.cl",
 }

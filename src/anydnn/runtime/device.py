@@ -44,6 +44,8 @@ class Device(ABC):
         self.kind = target.kind
         self.driver = driver
         self.target = target
+        self.identity: str | None = None
+        """By which another process finds it. None if it runs no kernels."""
         self._pool, self.lock = pool, pool.lock
         self.backlog = Backlog()
         self._by_thread = _ByThread()

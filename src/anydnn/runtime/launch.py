@@ -6,6 +6,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from ctypes import byref, c_size_t, c_uint32, c_void_p
 from functools import partial
 from itertools import chain, starmap
@@ -94,6 +95,16 @@ class Launch:
         grid = len(global_size), None, sizes(*global_size), local_size and sizes(*local_size)
         self.threads.value = math.prod(global_size)
         self._arguments = (self._kernel, *grid, *_NO_EVENTS)
+
+    def pieces(self, group_size: int, most_groups: int) -> list[Launch]:
+        """Launches that together do its present work, for a kernel that may be cut."""
+        threads, step, pair = self.threads.value, most_groups * group_size, c_size_t * 2
+        pieces = []
+        for first in range(0, threads, step):
+            pieces.append(piece := copy(self))
+            offsets, sizes = pair(first, threads // group_size), pair(min(step, threads - first), 1)
+            piece._arguments = self._kernel, 2, offsets, sizes, pair(group_size, 1), *_NO_EVENTS
+        return pieces
 
     @property
     def call(self) -> tuple[object, ...]:

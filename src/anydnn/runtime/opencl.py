@@ -96,7 +96,7 @@ class OpenCLDevice(Device):
             max_spare_bytes=min(total // 16, 2**28 if listing.is_cpu else 2**31),
         )
         super().__init__(target, listing.driver, pool)
-        self._listing = listing
+        self._listing, self.identity = listing, listing.identity
         self._api = api.library()
         self._opened = _Session(listing, queue) if queue else None
         self._latest_mark = Event(None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 from ctypes import c_void_p
+from dataclasses import replace
 from importlib import resources
 
 import numpy as np
@@ -13,61 +14,64 @@ from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
 from anydnn.runtime.binary import Module
 from anydnn.runtime.cache import DiskCache
-from anydnn.runtime.drivers import Listing
+from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.launch import Launch, enqueue
 from anydnn.target import Target
+from anydnn.target.families import Report, target_of
 
-# NVIDIA reports 48 KiB, but static arrays may be as large as the hardware allows: 227, 163 or 99
-# KiB. The driver's own few bytes can take the last KiB of that.
+# NVIDIA reports 48 KiB, but from sm_80 static arrays may be as large as the hardware allows: 227,
+# 163 or 99 KiB. The driver's own few bytes can take the last KiB of any of these.
 _NVIDIA_LOCAL_KIB = (227, 226, 192, 163, 162, 99, 98)
-# The oldest that has been tried. Before 555, a kernel had to give a matrix's pitch in other units.
-_COPY_ENGINE_DRIVER = 580
+_NVIDIA_REPORTED_KIB = (48, 47)
 
 
 def probe(listing: Listing) -> Target:
     """Raises if the device does not work. Only success is cached, since a failure may pass."""
-    device, cache = listing.device, DiskCache("devices", listing.identity)
+    cache = DiskCache("devices", listing.identity)
     with api.translated(f"querying {listing.name}"):
-        nvidia_sm, extensions = _nvidia_sm(device), device.extensions.split()
-        if known := cache.get("local bytes"):
+        report = _report_of(listing)
+        if known := cache.get("tested local bytes"):
             local_bytes = int(known)
         else:
-            local_bytes = _working_local_bytes(device, nvidia_sm)
-            cache.put("local bytes", str(local_bytes).encode())
-        target = Target(
-            name=listing.name,
-            kind="cpu" if listing.is_cpu else "gpu",
-            compute_units=device.max_compute_units,
-            max_group_size=min(device.max_work_group_size, device.max_work_item_sizes[0]),
-            local_bytes=local_bytes,
-            max_buffer_bytes=device.max_mem_alloc_size,
-            max_argument_bytes=device.max_parameter_size,
-            vector_width=max(1, device.native_vector_width_float) if listing.is_cpu else 1,
-            float64="cl_khr_fp64" in extensions,
-        )
-        if nvidia_sm == 90:
-            driver = int(device.driver_version.partition(".")[0])
-            return target.as_nvidia(nvidia_sm, copy_engine=driver >= _COPY_ENGINE_DRIVER)
-    if nvidia_sm:
-        return target.as_nvidia(nvidia_sm)
-    has_subgroups = "cl_intel_subgroups" in extensions and not listing.is_cpu
-    return target.as_intel() if has_subgroups else target
+            local_bytes = working_local_bytes(listing.device, report)
+            cache.put("tested local bytes", str(local_bytes).encode())
+    target = target_of(replace(report, local_bytes=local_bytes))
+    return replace(target, untried=()) if listing.tier == Tier.SIMULATOR else target
 
 
-def _nvidia_sm(device: cl.Device) -> int:
+def _report_of(listing: Listing) -> Report:
+    device = listing.device
+    report = Report(
+        device.platform.name,
+        device.vendor,
+        listing.name,
+        device.max_compute_units,
+        min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        device.local_mem_size,
+        device.max_mem_alloc_size,
+        device.max_parameter_size,
+        tuple(device.extensions.split()),
+        device.driver_version,
+        listing.is_cpu,
+        device.native_vector_width_float,
+    )
     # Other drivers for NVIDIA's cards answer the query too, but take no inline PTX.
-    if "NVIDIA" in device.platform.name and "cl_nv_device_attribute_query" in device.extensions:
-        return 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
-    return 0
+    if "NVIDIA" in report.platform and "cl_nv_device_attribute_query" in report.extensions:
+        sm = 10 * device.compute_capability_major_nv + device.compute_capability_minor_nv
+        return replace(report, nvidia_sm=sm, has_watchdog=bool(device.kernel_exec_timeout_nv))
+    if "cl_intel_required_subgroup_size" in report.extensions:
+        return replace(report, subgroup_sizes=api.intels_subgroup_sizes(device.int_ptr))
+    return report
 
 
-def _working_local_bytes(device: cl.Device, nvidia_sm: int) -> int:
-    for kib in _NVIDIA_LOCAL_KIB if nvidia_sm >= 80 else ():
+def working_local_bytes(device: cl.Device, report: Report) -> int:
+    sizes = _NVIDIA_LOCAL_KIB * (report.nvidia_sm >= 80) + _NVIDIA_REPORTED_KIB
+    for kib in sizes if report.nvidia_sm else ():
         with suppress(Error):
             run_probe_kernel(device, kib * 1024, alignment=1024)
             return kib * 1024
     run_probe_kernel(device, 1024)
-    return device.local_mem_size
+    return min(report.local_bytes, 32 * 1024) if report.nvidia_sm else report.local_bytes
 
 
 def run_probe_kernel(device: cl.Device, local_bytes: int, alignment: int = 4) -> None:

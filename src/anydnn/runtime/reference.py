@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from anydnn.errors import OutOfMemoryError, UnsupportedError
+from anydnn.program import Source
 from anydnn.runtime.device import Device
+from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Pool
 from anydnn.target import Target
+
+_ANYTHING = Target("reference", "reference", 1, max_buffer_bytes=sys.maxsize, float64=True)
 
 
 class ReferenceDevice(Device):
     """A memory's handle is its address."""
 
-    def __init__(self) -> None:
-        limit = sys.maxsize
-        target = Target("reference", "reference", 1, max_buffer_bytes=limit, float64=True)
-        pool = Pool(_host_blocks, total_bytes=limit, max_block_bytes=limit, max_spare_bytes=0)
+    def __init__(self, target: Target = _ANYTHING) -> None:
+        limit = target.max_buffer_bytes
+        pool = Pool(_host_blocks, total_bytes=sys.maxsize, max_block_bytes=limit, max_spare_bytes=0)
         super().__init__(target, f"NumPy {np.__version__}", pool)
 
     def flush(self) -> None:
@@ -30,7 +33,13 @@ class ReferenceDevice(Device):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError("the reference device evaluates with NumPy, and runs no kernels")
 
-    build = kernel = replay = time = _refuse
+    replay = time = _refuse
+
+    def build(self, sources: Iterable[Source]) -> int:
+        self._refuse()
+
+    def kernel(self, source: Source) -> Launch:
+        self._refuse()
 
     def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
         ctypes.memmove(handle + offset, address, nbytes)

@@ -18,6 +18,7 @@ from anydnn.runtime.device import Device, DeviceArray
 from anydnn.runtime.drivers import Listing, listings, load_during
 from anydnn.runtime.locks import holding
 from anydnn.runtime.reference import ReferenceDevice
+from anydnn.target import Target
 from anydnn.tensor.foreign import host_array
 from anydnn.tensor.layout import Format, Layout, PaddingLike
 
@@ -95,6 +96,15 @@ def adopt(queue: Any) -> Device:
     from anydnn.runtime.opencl import on_queue
 
     return on_queue(queue)
+
+
+def described_as(identity: str, target: Target) -> Device:
+    """The device that another process has, as that process describes it."""
+    listing = next(item for item in _listings() if item.identity == identity)
+
+    from anydnn.runtime.opencl import OpenCLDevice  # Only now: listing prepares pyopencl's loader.
+
+    return OpenCLDevice(listing, target)
 
 
 def _normalized(spec: str | int | None) -> str:

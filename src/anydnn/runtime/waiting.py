@@ -42,7 +42,9 @@ class Background(Generic[T]):
 
     def result(self) -> T:
         """Waits for it. This can be asked only once."""
-        self._running.acquire()
+        # On Windows, before Python 3.14, Ctrl-C cannot end the wait for a lock.
+        while not self._running.acquire(timeout=_SHORT_SECONDS):
+            pass
         if self._error:
             raise self._error
         return self._result

@@ -9,11 +9,11 @@ import sys
 
 from anydnn.runtime.binary import Module
 from anydnn.runtime.drivers import listings
+from anydnn.runtime.workers import replies
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Drivers print.
+    reply = replies()
     listing = next(item for item in listings() if item.identity == sys.argv[1])
 
     import pyopencl as cl  # Only now: `listings` prepares its loader.
@@ -26,8 +26,8 @@ def main() -> None:
     for binary in () if listing.is_cpu else binaries:
         # NVIDIA assembles PTX as it loads it, and caches the result where the parent will find it.
         Module.from_binary(context, device, binary)
-    with replies:
-        json.dump([base64.b64encode(binary).decode() for binary in binaries], replies)
+    with reply:
+        json.dump([base64.b64encode(binary).decode() for binary in binaries], reply)
     os._exit(0)  # The parent is waiting, and a driver takes its time to unload.
 
 

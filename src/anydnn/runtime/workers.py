@@ -1,4 +1,4 @@
-"""Compiles in another process: a fresh interpreter that shares nothing with the user's program."""
+"""Work in another process: a fresh interpreter that shares nothing with the user's program."""
 
 from __future__ import annotations
 
@@ -8,8 +8,51 @@ import logging
 import os
 import subprocess
 import sys
+from typing import TextIO
+
+from anydnn.runtime.waiting import Background
 
 _log = logging.getLogger("anydnn.runtime")
+
+
+class HangError(Exception):
+    """The other process did not end in time."""
+
+
+def _started(module: str, *arguments: str) -> subprocess.Popen[bytes]:
+    if not sys.executable or getattr(sys, "frozen", False):
+        raise OSError("this program has no Python interpreter to start")
+    path = os.pathsep.join(map(str, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *arguments],
+        # OpenBLAS's threads would spin as they start, on the cores that are wanted.
+        env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+
+
+def replies() -> TextIO:
+    """For the other process: its standard output, from which a driver's printing is kept."""
+    own = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return own
+
+
+def ask(module: str, line: bytes, seconds: float) -> tuple[int, bytes]:
+    """Runs a module on a line of input, and gives its status and its reply."""
+    process = _started(module)
+    try:
+        reply, complaints = process.communicate(line + b"\n", seconds)
+    except subprocess.TimeoutExpired:
+        raise HangError from None
+    finally:
+        process.kill()
+        Background(process.communicate)  # One that is stuck in a driver may take long to end.
+    if process.returncode:
+        _log.debug("%s failed: %s", module, complaints)
+    return process.returncode, reply
 
 
 class Worker:
@@ -17,18 +60,8 @@ class Worker:
 
     def __init__(self, identity: str) -> None:
         self._process: subprocess.Popen[bytes] | None = None
-        if not sys.executable or getattr(sys, "frozen", False):
-            return
-        path = os.pathsep.join(map(str, sys.path))
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "anydnn.runtime.worker_main", identity],
-                # OpenBLAS's threads would spin as they start, on the cores that are wanted.
-                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-            )
+            self._process = _started("anydnn.runtime.worker_main", identity)
         except (OSError, ValueError) as error:
             _log.debug("a build worker did not start: %s", error)
 

@@ -70,7 +70,7 @@ class Stepper:
         self._decoder, self._runner = decoder, runner
         self._axes = {x.port.name: x.axis for x in decoder.caches if x.axis is not None}
         self._chunk = CHUNKS.get(runner.device.kind, CHUNKS["cpu"])
-        if runner.device.target.matrix_instructions and not runner.options.portable:
+        if runner.device.target.has_tensor_cores and not runner.options.portable:
             self._chunk *= TIMES_ON_TENSOR_CORES
         self._most_fixed = FIXED_BATCHES.get(runner.device.kind, 1)
         self._variants: dict[tuple[int | None, bool, bool, bool], Stepping] = {}

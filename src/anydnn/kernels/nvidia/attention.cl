@@ -78,7 +78,7 @@ INLINE void take_step(PARAMETERS, uint base, uint turn, index_t batch, index_t r
     UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
 #endif
     UNROLL for (int run = 0; run < RUNS; run++)
-      narrow[lower][run] = as_uint4(NARROW(HAS_FACTOR ? WEIGHT(scores[run][0]) * scores[run][1] : WEIGHT(scores[run][0])));
+      narrow[lower][run] = NARROW(HAS_FACTOR ? WEIGHT(scores[run][0]) * scores[run][1] : WEIGHT(scores[run][0]));
   }
   UNROLL for (int run = 0; run < RUNS; run++) {
     const uint4 upper = narrow[0][run], lower = narrow[1][run];

@@ -9,7 +9,6 @@ from typing import ClassVar
 
 from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, ceil_divide
-from anydnn.expr.printer import encode
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import (
@@ -24,7 +23,8 @@ from anydnn.kernels.attention import (
 from anydnn.kernels.bands import LONG_BAND
 from anydnn.kernels.examples import SelfCheck, attention
 from anydnn.kernels.nvidia import HOPPER_MARK
-from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
+from anydnn.kernels.nvidia.chunks import define_narrowing
+from anydnn.kernels.nvidia.instructions import define_fetch, ptx_types
 from anydnn.kernels.nvidia.skipping import banded, define_band
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.template import Parameters, Site
@@ -66,8 +66,7 @@ class TensorCoreAttention(AttentionForm):
     define_operand = staticmethod(define_fetch)
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
-        define_types(builder, problem.dtype, problem.dtype)
-        builder.macro("NARROW(x)", encode("x", problem.dtype, 8))
+        define_narrowing(builder, problem.dtype)
         define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
         builder.macro("rough_exp_float(x)", "rough_exp2((x) * M_LOG2E_F)")
         powers = ", ".join(f"rough_exp_float((x).s{n})" for n in range(8))

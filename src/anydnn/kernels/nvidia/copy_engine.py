@@ -11,9 +11,9 @@ from typing import ClassVar, NamedTuple
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
+from anydnn.kernels.chunks import CHUNK_BYTES, as_stored
 from anydnn.kernels.examples import SelfCheck, product
 from anydnn.kernels.gemm import Needs, Side, Tile
-from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, as_stored
 from anydnn.kernels.nvidia.tensor_cores import (
     HALVES_IN_A_LINE,
     LINE_BYTES,

@@ -9,10 +9,11 @@ from typing import ClassVar
 from anydnn.expr import scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.chain import WIDE_THREADS
+from anydnn.kernels.chunks import define_chunk
 from anydnn.kernels.examples import SelfCheck, few_rows
 from anydnn.kernels.few_rows import FewRows, Stream
 from anydnn.kernels.gemm import Side, Tile
-from anydnn.kernels.nvidia.chunks import CHUNK, define_chunk, define_loading_early, define_narrowing
+from anydnn.kernels.nvidia.chunks import CHUNK, define_loading_early, define_narrowing
 from anydnn.kernels.nvidia.tensor_cores import MmaGemm
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site, power_of_two_below

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.expr import scalar
-from anydnn.expr.printer import encode
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.chunks import source_of_chunk
 from anydnn.kernels.walk import Walk
 from anydnn.tensor.dtype import BYTES, DType
 
-CHUNK_BYTES = 16
 _PTX_NAMES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 
@@ -32,12 +30,6 @@ def define_types(builder: KernelBuilder, a: DType, b: DType) -> None:
     builder.macro("TOTAL(x)", f'"+{register}"(x)')
 
 
-def as_stored(value: Scalar, dtype: DType) -> Scalar | None:
-    """The value before it is widened, if all that it reads has this type."""
-    raw = value.operands[0] if value.kind == "convert" and dtype in BYTES else value
-    return raw if all(load.detail.dtype == dtype for load in scalar.loads([raw])) else None
-
-
 def define_fetch(
     builder: KernelBuilder, name: str, walks: Sequence[Walk], value: Scalar, dtype: DType
 ) -> None:
@@ -45,14 +37,9 @@ def define_fetch(
 
     Plain bytes are copied in the background; anything else passes through registers.
     """
-    positions = ", ".join(walk.name for walk in walks)
-    raw = as_stored(value, dtype)
-    if raw is not None and builder.address(f"address_{name}", walks, raw):
-        count = f"{dtype.itemsize} * address_{name}_count({positions})"
-        text = f"copy_chunk(to, address_{name}({positions}), {count})"
+    source = source_of_chunk(builder, name, walks, value, dtype)
+    if isinstance(source, str):
+        text = f"put_chunk(to, {source})"
     else:
-        builder.read(f"load_{name}", walks, value)
-        numbers = f"load_{name}({positions})"
-        bits = f"convert_uchar16({numbers})" if dtype in BYTES else encode(numbers, dtype, 8)
-        text = f"put_chunk(to, as_uint4({bits}))"
-    builder.macro(f"fetch_{name}(to, {positions})", text)
+        text = f"copy_chunk(to, {source[0]}, {dtype.itemsize} * {source[1]})"
+    builder.macro(f"fetch_{name}(to, {', '.join(walk.name for walk in walks)})", text)

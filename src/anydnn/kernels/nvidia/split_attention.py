@@ -9,8 +9,9 @@ from anydnn.expr import index
 from anydnn.expr.index import ceil_divide, one_if_positive
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import Tile, define_length, padded, padded_depth
+from anydnn.kernels.chunks import define_chunk
 from anydnn.kernels.examples import SelfCheck, attention_of_few_rows
-from anydnn.kernels.nvidia.chunks import CHUNK, define_chunk, define_loading_early, define_narrowing
+from anydnn.kernels.nvidia.chunks import CHUNK, define_loading_early, define_narrowing
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile, with_heads_as_rows
 from anydnn.kernels.template import Parameters, Site

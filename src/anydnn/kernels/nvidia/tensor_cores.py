@@ -12,6 +12,7 @@ from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.chain import fits_a_chain
+from anydnn.kernels.chunks import CHUNK_BYTES
 from anydnn.kernels.examples import SelfCheck, product
 from anydnn.kernels.gemm import (
     OPERANDS,
@@ -25,7 +26,7 @@ from anydnn.kernels.gemm import (
     split_counts,
 )
 from anydnn.kernels.nvidia import HOPPER_MARK
-from anydnn.kernels.nvidia.instructions import CHUNK_BYTES, define_fetch, define_types, ptx_types
+from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
 from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk

@@ -1,23 +1,73 @@
 // Attention for any GPU, in OpenCL C 1.2 alone.
 //
-// SIDE x SIDE threads own 4 x 4 scores each. Operands pass through local memory in slices of SIDE,
-// one vector for each thread, so that any depth fits in 32 KB.
+// SIDE x SIDE threads own OWN_ROWS x 4 scores each. Operands pass through local memory in slices
+// of SIDE, one vector for each thread, so that any depth fits in 32 KB.
 
-#define SIDE (ROWS / 4)
+#define SIDE (STEP / 4)
 #define PITCH (SIDE + 1)
 #define BLOCKS (FEATURES / STEP)
+#define rows_t JOIN(float, OWN_ROWS)
+
+#if SAVES_REGISTERS
+#define UNROLL_SLICES _Pragma("unroll 1")
+#define UNROLL_SLICE _Pragma("unroll 4")
+#define UNROLL_FOURS _Pragma("unroll 1")
+#else
+#define UNROLL_SLICES
+#define UNROLL_SLICE UNROLL
+#define UNROLL_FOURS UNROLL
+#endif
 
 INLINE void put_transposed(__local float4 *slice, int line, int depth, float4 x) {
   __local float *first = (__local float *)(slice + depth * PITCH) + line;
   first[0] = x.s0, first[4 * PITCH] = x.s1, first[8 * PITCH] = x.s2, first[12 * PITCH] = x.s3;
 }
 
-// Combines one number for each of a thread's four rows with those of the threads beside it.
-INLINE void across_rows(bool is_sum, float *own, __local float4 *row_of_threads, int across) {
-  SYNCHRONIZED(row_of_threads[across] = vload4(0, own));
-  float4 all = row_of_threads[0];
-  UNROLL for (int j = 1; j < SIDE; j++) all = is_sum ? all + row_of_threads[j] : fmax(all, row_of_threads[j]);
-  vstore4(all, 0, own);
+// Combines one number for each of a thread's rows with those of the threads beside it.
+INLINE void across_rows(bool is_sum, float *own, __local rows_t *row_of_threads, int across) {
+  SYNCHRONIZED(row_of_threads[across] = JOIN(vload, OWN_ROWS)(0, own));
+  rows_t all = row_of_threads[0];
+  UNROLL_SLICE for (int j = 1; j < SIDE; j++) all = is_sum ? all + row_of_threads[j] : fmax(all, row_of_threads[j]);
+  JOIN(vstore, OWN_ROWS)(all, 0, own);
+}
+
+#define FIND_THREAD const int thread = get_local_id(0), across = thread % SIDE, down = thread / SIDE
+
+INLINE void multiply(PARAMETERS, int p, index_t batch, index_t row0, index_t first, float4 (*products)[PRODUCTS],
+                     __local float4 *left, __local float4 *right) {
+  FIND_THREAD, line = thread / (SIDE / 4), depth = thread % (SIDE / 4) * 4;
+  UNROLL for (int i = 0; i < OWN_ROWS; i++) products[i][p] = 0;
+  UNROLL_SLICES for (int slice = 0; slice < DEPTH; slice += SIDE) {
+    const float4 a = OWN_ROWS == 4 || line < ROWS ? load_left(p, batch, row0 + line, slice + depth) : 0;
+    const float4 b = load_right(p, batch, first + line, slice + depth);
+    SYNCHRONIZED((put_transposed(left, line, depth, a), put_transposed(right, line, depth, b)));
+    UNROLL_SLICE for (int k = 0; k < SIDE; k++) {
+      const rows_t x = ((__local const rows_t *)(left + k * PITCH))[down];
+      const float4 y = right[k * PITCH + across];
+      products[0][p] += x.s0 * y, products[1][p] += x.s1 * y;
+#if OWN_ROWS == 4
+      products[2][p] += x.s2 * y, products[3][p] += x.s3 * y;
+#endif
+    }
+  }
+}
+
+// Adds a step's weighted values to one block of the totals.
+INLINE void weigh(PARAMETERS, int block, index_t batch, index_t first, float4 (*totals)[BLOCKS],
+                  __local float4 *right, __local const float4 *weights) {
+  FIND_THREAD;
+  UNROLL_SLICES for (int slice = 0; slice < STEP; slice += SIDE) {
+    const float4 values = load_values(batch, first + slice + down, block * STEP + 4 * across);
+    SYNCHRONIZED(right[down * PITCH + across] = values);
+    UNROLL_FOURS for (int k = 0; k < SIDE; k += 4) {
+      __local const float4 *y = right + k * PITCH + across;
+      UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+        const float4 x = weights[(OWN_ROWS * down + i) * PITCH + (slice + k) / 4];
+        totals[i][block] += x.s0 * y[0], totals[i][block] += x.s1 * y[PITCH];
+        totals[i][block] += x.s2 * y[2 * PITCH], totals[i][block] += x.s3 * y[3 * PITCH];
+      }
+    }
+  }
 }
 
 #define LOCAL_MEMORY(ARRAY) \
@@ -25,11 +75,10 @@ INLINE void across_rows(bool is_sum, float *own, __local float4 *row_of_threads,
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
                       __local float4 *left, __local float4 *right, __local float4 *weights) {
   FIND_ROWS;
-  const int thread = get_local_id(0), across = thread % SIDE, down = thread / SIDE;
-  const int line = thread / (SIDE / 4), depth = thread % (SIDE / 4) * 4;
-  float4 totals[4][BLOCKS];
-  float highest[4], sums[4];
-  UNROLL for (int i = 0; i < 4; i++) {
+  FIND_THREAD;
+  float4 totals[OWN_ROWS][BLOCKS];
+  float highest[OWN_ROWS], sums[OWN_ROWS];
+  UNROLL for (int i = 0; i < OWN_ROWS; i++) {
     highest[i] = -INFINITY, sums[i] = 0;
     UNROLL for (int block = 0; block < BLOCKS; block++) totals[i][block] = 0;
   }
@@ -41,34 +90,23 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
 #if HAS_MASK
     float4 room = first + STEP <= length ? MOST_ROOM : 0;
     if (first + STEP <= length)
-      UNROLL for (int i = 0; i < 4; i++)
-        room = fmin(room, room_of_run(ARGUMENTS, batch, row0 + 4 * down + i, first + 4 * across, highest[i]));
+      UNROLL for (int i = 0; i < OWN_ROWS; i++)
+        room = fmin(room, room_of_run(ARGUMENTS, batch, row0 + OWN_ROWS * down + i, first + 4 * across, highest[i]));
     if (is_skipped(ARGUMENTS, batch, row0, first, room, (__local float *)left)) continue;
 #endif
-    float4 products[4][PRODUCTS], scores[4][2];
-    UNROLL for (int p = 0; p < PRODUCTS; p++) {
-      UNROLL for (int i = 0; i < 4; i++) products[i][p] = 0;
-      for (int slice = 0; slice < DEPTH; slice += SIDE) {
-        const float4 a = load_left(p, batch, row0 + line, slice + depth);
-        const float4 b = load_right(p, batch, first + line, slice + depth);
-        SYNCHRONIZED((put_transposed(left, line, depth, a), put_transposed(right, line, depth, b)));
-        UNROLL for (int k = 0; k < SIDE; k++) {
-          const float4 x = left[k * PITCH + down], y = right[k * PITCH + across];
-          products[0][p] += x.s0 * y, products[1][p] += x.s1 * y;
-          products[2][p] += x.s2 * y, products[3][p] += x.s3 * y;
-        }
-      }
-    }
-    UNROLL for (int i = 0; i < 4; i++) score(batch, row0 + 4 * down + i, first + 4 * across, products[i], scores[i]);
+    float4 products[OWN_ROWS][PRODUCTS], scores[OWN_ROWS][2];
+#define MULTIPLY(p) multiply(ARGUMENTS, p, batch, row0, first, products, left, right);
+    EACH_PRODUCT(MULTIPLY)
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) score(batch, row0 + OWN_ROWS * down + i, first + 4 * across, products[i], scores[i]);
 
 #if SOFTMAX
-    float next[4];
-    UNROLL for (int i = 0; i < 4; i++) {
+    float next[OWN_ROWS];
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
       const float2 pair = fmax(scores[i][0].lo, scores[i][0].hi);
       next[i] = fmax(highest[i], fmax(pair.lo, pair.hi));
     }
-    across_rows(false, next, left + down * PITCH, across);
-    UNROLL for (int i = 0; i < 4; i++) {
+    across_rows(false, next, (__local rows_t *)(left + down * PITCH), across);
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) {
       const float decay = WEIGHT(exp(highest[i] - ORIGIN(next[i])));
       const float4 powers = exp(scores[i][0] - ORIGIN(next[i]));
       highest[i] = next[i], sums[i] = sums[i] * decay + (powers.s0 + powers.s1 + powers.s2 + powers.s3);
@@ -77,30 +115,19 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
     }
 #endif
 
-    UNROLL for (int i = 0; i < 4; i++) weights[(4 * down + i) * PITCH + across] = scores[i][0];
-    UNROLL for (int block = 0; block < BLOCKS; block++)
-      for (int slice = 0; slice < STEP; slice += SIDE) {
-        const float4 values = load_values(batch, first + slice + down, block * STEP + 4 * across);
-        SYNCHRONIZED(right[down * PITCH + across] = values);
-        UNROLL for (int k = 0; k < SIDE; k += 4) {
-          __local const float4 *y = right + k * PITCH + across;
-          UNROLL for (int i = 0; i < 4; i++) {
-            const float4 x = weights[(4 * down + i) * PITCH + (slice + k) / 4];
-            totals[i][block] += x.s0 * y[0], totals[i][block] += x.s1 * y[PITCH];
-            totals[i][block] += x.s2 * y[2 * PITCH], totals[i][block] += x.s3 * y[3 * PITCH];
-          }
-        }
-      }
+    UNROLL for (int i = 0; i < OWN_ROWS; i++) weights[(OWN_ROWS * down + i) * PITCH + across] = scores[i][0];
+#define WEIGH(block) weigh(ARGUMENTS, block, batch, first, totals, right, weights);
+    EACH_BLOCK(WEIGH)
   } while ((first += STEP) < length);
 
 #if SOFTMAX
-  across_rows(true, sums, left + down * PITCH, across);
+  across_rows(true, sums, (__local rows_t *)(left + down * PITCH), across);
 #endif
-  UNROLL for (int i = 0; i < 4; i++) {
-    if (across == 0) store_statistics(batch, row0 + 4 * down + i, highest[i], sums[i]);
+  UNROLL for (int i = 0; i < OWN_ROWS; i++) {
+    if (across == 0) store_statistics(batch, row0 + OWN_ROWS * down + i, highest[i], sums[i]);
     UNROLL for (int block = 0; block < BLOCKS; block++) {
       const float4 result = NORMALISED(totals[i][block], sums[i]);
-      store(batch, row0 + 4 * down + i, block * STEP + 4 * across, &result);
+      store(batch, row0 + OWN_ROWS * down + i, block * STEP + 4 * across, &result);
     }
   }
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
@@ -21,14 +22,24 @@ class PortableAttention(AttentionForm):
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
         target = site.target
         is_roomy = target.max_group_size >= 256 and target.local_bytes >= 32 * 1024
-        large = (16,) if padded([problem.feature], 1) > _NARROW_HEAD else (16, 8)
+        narrow = _NARROW_HEAD // 4 if target.has_few_registers else _NARROW_HEAD
+        large = (16,) if padded([problem.feature], 1) > narrow else (16, 8)
         sides = large if is_roomy else (8,) if target.max_group_size >= 64 else (4,)
         return ({"side": side} for side in sides)
 
     def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
         side = parameters["side"]
         features = padded([problem.feature], 4 * side)
-        return Tile(4 * side, 4 * side, padded_depth(problem, side), features, side * side, 4, 4)
+        rows = side * (2 if site.target.has_few_registers else 4)
+        return Tile(rows, 4 * side, padded_depth(problem, side), features, side * side, 4, 4)
+
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        super().define_own(builder, problem, tile)
+        saves = builder.target.saves_registers
+        builder.define(OWN_ROWS=4 * tile.rows // tile.step, SAVES_REGISTERS=saves)
+        builder.repetition(
+            EACH_PRODUCT=len(problem.products), EACH_BLOCK=tile.features // tile.step
+        )
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)
@@ -51,6 +62,10 @@ class PortableSplitAttention(SplitAttention):
         depth, features = padded_depth(problem, 8), padded([problem.feature], 8)
         features = power_of_two_below(2 * features - 1)
         return Tile(rows_of_a_tile(problem), threads, depth, features, threads, 8, 8, "singly")
+
+    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+        super().define_own(builder, problem, tile)
+        builder.repetition(EACH_ROW=tile.rows)
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)

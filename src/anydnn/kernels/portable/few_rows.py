@@ -25,7 +25,7 @@ class PortableGemv(FewRows):
         if site.on_cpu:
             return "it is written for a GPU"
         if any(b.weights for b in problem.right_operands):
-            if site.target.matrix_instructions:
+            if site.target.has_tensor_cores or site.target.instruction_for(problem.b.dtype.name):
                 return "weights that are not packed lie as the matrix instructions need them"
             if site.present(problem.m.extent) <= MOST_VECTORS:
                 return "gemv serves weights that are not packed"

@@ -13,6 +13,7 @@ from anydnn.kernels.portable.reduce import Reduce
 from anydnn.kernels.problems import GemmProblem, ReduceProblem, Reduction
 from anydnn.kernels.template import Parameters, Site, Workspace
 from anydnn.program import Kernel
+from anydnn.target import Target
 
 MOST_VECTORS = 2
 
@@ -49,6 +50,9 @@ class Gemv(GemmMember):
         if not any(isinstance(extent, int) and extent <= MOST_VECTORS for extent in extents):
             return f"it multiplies a matrix by at most {MOST_VECTORS} vectors"
         return super().refusal(problem, site)
+
+    def trial(self, kernel: Kernel, target: Target) -> str | None:
+        return Reduce().trial(kernel, target)
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterable[Parameters]:
         reduction = _as_reduction(

@@ -60,6 +60,25 @@ INLINE result_t across_lanes(int which, result_t x, int lane, __local result_t *
   return x;
 }
 
+INLINE void run_stage(PARAMETERS, int stage, index_t row, int lane, index_t first, index_t last,
+                      result_t *results, __local result_t *exchange) {
+  const int start = STAGE_START(stage), end = STAGE_START(stage + 1);
+  term_t totals[REDUCTIONS], sums[REDUCTIONS], terms[REDUCTIONS];
+  UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = identity(r);
+  FOR_EACH_BLOCK(block) {
+    UNROLL for (int r = 0; r < REDUCTIONS; r++) sums[r] = identity(r);
+    const index_t block_end = min(block + BLOCK * STRIDE, last);
+    FOR_EACH_VECTOR(vector, block, block_end) {
+      load_terms(stage, row, vector * COLUMN_WIDTH, results, terms + start);
+      UNROLL for (int r = 0; r < REDUCTIONS; r++)
+        if (r >= start && r < end) sums[r] = combine_terms(r, sums[r], terms[r]);
+    }
+    UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = combine_terms(r, totals[r], sums[r]);
+  }
+  UNROLL for (int r = 0; r < REDUCTIONS; r++)
+    if (r >= start && r < end) results[r] = across_lanes(r, across_vector(r, totals[r]), lane, exchange);
+}
+
 #define LOCAL_MEMORY(ARRAY) ARRAY(result_t, exchange, [THREADS])
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local result_t *exchange) {
 #if SHUFFLES
@@ -78,24 +97,8 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local result
     const index_t row_vector = ((group - split * ROW_GROUPS) * RUN + repeat) * ROWS_IN_GROUP + row_in_group;
     const index_t row = row_vector * ROW_WIDTH;
     result_t results[REDUCTIONS];
-
-    UNROLL for (int stage = 0; stage < STAGES; stage++) {
-      const int start = STAGE_START(stage), end = STAGE_START(stage + 1);
-      term_t totals[REDUCTIONS], sums[REDUCTIONS], terms[REDUCTIONS];
-      UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = identity(r);
-      FOR_EACH_BLOCK(block) {
-        UNROLL for (int r = 0; r < REDUCTIONS; r++) sums[r] = identity(r);
-        const index_t block_end = min(block + BLOCK * STRIDE, last);
-        FOR_EACH_VECTOR(vector, block, block_end) {
-          load_terms(stage, row, vector * COLUMN_WIDTH, results, terms + start);
-          UNROLL for (int r = 0; r < REDUCTIONS; r++)
-            if (r >= start && r < end) sums[r] = combine_terms(r, sums[r], terms[r]);
-        }
-        UNROLL for (int r = 0; r < REDUCTIONS; r++) totals[r] = combine_terms(r, totals[r], sums[r]);
-      }
-      UNROLL for (int r = 0; r < REDUCTIONS; r++)
-        if (r >= start && r < end) results[r] = across_lanes(r, across_vector(r, totals[r]), lane, exchange);
-    }
+#define RUN_STAGE(stage) run_stage(ARGUMENTS, stage, row, lane, first, last, results, exchange);
+    EACH_STAGE(RUN_STAGE)
 
 #if WRITES_ELEMENTS
     FOR_EACH_VECTOR(vector, first, last) store_elements(row, vector * COLUMN_WIDTH, results);

@@ -15,6 +15,7 @@ from anydnn.kernels.problems import ReduceProblem, Reduction, Store
 from anydnn.kernels.template import Parameters, Site, Template, power_of_two_below
 from anydnn.kernels.walk import Access, Walk, accesses
 from anydnn.program import Kernel
+from anydnn.target import SUBGROUPS, Target
 
 _THREADS_PER_UNIT, _WARP = 1024, 32
 _CPU_RUN_ELEMENTS = 8192
@@ -78,6 +79,9 @@ class Reduce(Template[ReduceProblem]):
 
     def refusal(self, problem: ReduceProblem, site: Site) -> str | None:
         return None if is_single_pass(problem) else "it passes over a row only once"
+
+    def trial(self, kernel: Kernel, target: Target) -> str | None:
+        return SUBGROUPS if target.subgroup_width else None
 
     def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
         """The usual choice first, which wins the tie in estimates; then its neighbours, to tune."""
@@ -146,7 +150,8 @@ class Reduce(Template[ReduceProblem]):
         has_subgroups = site.target.subgroup_width > 1
         shuffles = has_subgroups and not across_rows and c_type(dtype) in ("float", "int")
         width, trips = max(rows.width, columns.width), ceil_divide(columns.vectors, lanes)
-        is_short = isinstance(trips, int) and trips <= _MOST_UNROLLED_TRIPS and split.extent == 1
+        most_trips = _MOST_UNROLLED_TRIPS // (4 if site.target.has_few_registers else 1)
+        is_short = isinstance(trips, int) and trips <= most_trips and split.extent == 1
         # A long sweep down a single tensor needs more loads in flight to use all the bandwidth.
         is_long = across_rows and len(_streams(problem)) == 1
         is_long &= site.present(trips) >= _LONG_TRIPS * site.present(split.extent)
@@ -168,13 +173,13 @@ class Reduce(Template[ReduceProblem]):
             SPLIT=split.extent != 1,
             SPLIT_VECTORS=ceil_divide(columns.vectors, split.extent),
             TRIPS=trips if is_short and not site.on_cpu else 0,
-            STAGES=len(problem.stages),
             REDUCTIONS=len(reductions),
             WRITES_ELEMENTS=bool(problem.element_stores),
             UNROLL_COLUMNS="" if site.on_cpu else f'_Pragma("unroll {16 if is_long else 4}")',
             STORE_LANES=f"vstore{columns.width}",
             AS_RESULT=f"as_{c_type(dtype)}",
         )
+        builder.repetition(EACH_STAGE=len(problem.stages))
         builder.macro("FROM_LANE(x)", "((x) & 1)" if dtype.kind == "b" else "(x)")
         choices = "".join(f"(s) == {stage} ? {start} : " for stage, start in enumerate(starts))
         builder.macro("STAGE_START(s)", f"({choices}0)")

@@ -24,8 +24,8 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
   do {
 #if HAS_MASK
     vector_t room = first + STEP <= end ? MOST_ROOM : 0;
-    if (first + STEP <= end && thread < STEP / WIDTH)
-      FOR_EACH_ROW room = fmin(room, room_of_run(ARGUMENTS, batch, row0 + row, first + thread * WIDTH, highest[row]));
+#define NARROW_ROOM(row) room = fmin(room, room_of_run(ARGUMENTS, batch, row0 + row, first + thread * WIDTH, highest[row]));
+    if (first + STEP <= end && thread < STEP / WIDTH) { EACH_ROW(NARROW_ROOM) }
     if (is_skipped(ARGUMENTS, batch, row0, first, room, shared)) continue;
 #endif
     float products[ROWS], scores[ROWS][2], next[ROWS];
@@ -34,8 +34,9 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
       const vector_t right = load_right(0, batch, first + thread, k * WIDTH);
       FOR_EACH_ROW products[row] += across_lanes(true, left[row * (DEPTH / WIDTH) + k] * right);
     }
+#define SCORE(row) score(batch, row0 + row, first + thread, products + row, scores[row]);
+    EACH_ROW(SCORE)
     FOR_EACH_ROW {
-      score(batch, row0 + row, first + thread, products + row, scores[row]);
       if (first >= end) scores[row][0] = -INFINITY, scores[row][1] = 0;
       next[row] = fmax(highest[row], scores[row][0]);
     }
@@ -56,11 +57,11 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
   } while ((first += STEP) < end);
 
   across_group(true, sums, ROWS, shared);
-  FOR_EACH_ROW {
-    SYNCHRONIZED(parts[thread] = totals[row]);
-    if (thread < ACROSS) {
-      for (int other = thread + ACROSS; other < THREADS; other += ACROSS) totals[row] += parts[other];
-      finish(ARGUMENTS, batch, row0 + row, split, feature, totals[row], highest[row], sums[row]);
-    }
+#define FINISH(row)                                                                                \
+  SYNCHRONIZED(parts[thread] = totals[row]);                                                       \
+  if (thread < ACROSS) {                                                                           \
+    for (int other = thread + ACROSS; other < THREADS; other += ACROSS) totals[row] += parts[other]; \
+    finish(ARGUMENTS, batch, row0 + row, split, feature, totals[row], highest[row], sums[row]);    \
   }
+  EACH_ROW(FINISH)
 }

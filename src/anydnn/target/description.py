@@ -1,37 +1,23 @@
-"""A device's description as plain data: all that the compiler knows about where code will run."""
+"""What a device can do, and what it costs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from anydnn.target.instructions import MatrixInstruction, tensor_cores, turing_cores
 
 Kind = Literal["gpu", "cpu", "reference"]
 
+TILES, SUBGROUPS = "tiles", "subgroups"
+"""The trials that are not of a matrix instruction."""
+
 _BYTES_FOR_A_BUFFER, _BYTES_FOR_SIZES = 16, 256
-
-
-class Fragment(NamedTuple):
-    """Which lane holds which element of a matrix. Each bit of a lane's number, and of an element's
-    number within its lane, moves by a step of (rows, columns). The lowest bit comes first."""
-
-    lane_steps: tuple[tuple[int, int], ...]
-    element_steps: tuple[tuple[int, int], ...]
-
-
-class MatrixInstruction(NamedTuple):
-    """Some threads together add the product of a, m x k, and b, k x n, to their totals."""
-
-    name: str
-    shape: tuple[int, int, int]
-    """m, n and k."""
-    operand_types: tuple[str, ...]
-    """Each operand may have any of these."""
-    total_type: str
-    totals: Fragment
-    a: Fragment | None = None
-    """None for an operand that it reads from local memory."""
-    b: Fragment | None = None
+_FEW_REGISTERS, _AMPLE_REGISTERS = 100, 200
+# The table of sizes, the fault word, and a template's scratch.
+_UNCOUNTED_BUFFERS = 4
+# A quarter of a second at 500 MHz and a fifth of the peak. Windows allows two seconds.
+_OPERATIONS_OF_A_LANE = 5 * 10**7
 
 
 @dataclass(frozen=True)
@@ -41,6 +27,7 @@ class Target:
     name: str = "generic"
     kind: Kind = "gpu"
     compute_units: int = 16
+    """Cores that each run whole groups. A driver may count smaller parts."""
     max_group_size: int = 256
     local_bytes: int = 32 * 1024
     """What a kernel may declare statically, which can exceed what the driver reports."""
@@ -50,17 +37,29 @@ class Target:
     """Floats in one SIMD register of a CPU."""
     float64: bool = False
     _: KW_ONLY
+    family: str = ""
+    """A key of `families.EXAMPLES`, if it is of such a kind. It decides nothing."""
+    lanes_per_unit: int = 128
+    """A GPU's multiply-adds in float32, in a cycle of one compute unit."""
     registers_per_item: int = 128
     """Words of 32 bits that a GPU's thread can hold without spilling."""
     registers_per_unit: int = 65536
+    local_bytes_per_item: int | None = None
+    """If set, a group that takes more for each thread leaves a compute unit over half empty."""
     max_buffers: int | None = None
     """For one kernel, if there is a limit besides `max_argument_bytes`."""
     sure_group_size: int = 0
     """Groups up to this size launch, whatever limit a built kernel reports."""
     launch_cycles: int = 4000
     """What a launch costs, in the cycles that templates estimate."""
+    has_watchdog: bool = False
+    """Whether the system may reset it during a long launch, as it does a display's GPU."""
+    prefetches: bool = False
+    """Whether a CPU's driver is known to take `__builtin_prefetch`."""
     header: str | None = None
     """The file that gives kernels the instructions for what follows."""
+    attributes: str = ""
+    """What each kernel is declared with."""
     subgroup_width: int = 0
     """The most threads that can trade registers, or 0. A CPU's kernels need no subgroups."""
     groups_see_writes: bool = False
@@ -70,11 +69,34 @@ class Target:
     """Whether a kernel may describe matrices to an engine that fetches them."""
     nvidia_sm: int = 0
     """NVIDIA's compute capability, such as 90, or 0. It names the card, and decides nothing."""
+    untried: tuple[str, ...] = ()
+    """The trials that must be held on the device, each before what it tries is first used."""
+    paces: tuple[tuple[str, float], ...] = ()
+    """The factors by which trials have corrected the estimates of some tiles."""
 
     @property
     def buffers_per_kernel(self) -> int:
         fitting = (self.max_argument_bytes - _BYTES_FOR_SIZES) // _BYTES_FOR_A_BUFFER
-        return min(fitting, self.max_buffers or fitting)
+        return min(fitting, self.max_buffers - _UNCOUNTED_BUFFERS) if self.max_buffers else fitting
+
+    @property
+    def operations_per_launch(self) -> int:
+        """The most that a watchdog is sure to allow."""
+        return self.compute_units * self.lanes_per_unit * _OPERATIONS_OF_A_LANE
+
+    @property
+    def saves_registers(self) -> bool:
+        """Whether loops should stay loops: compilers move an unrolled one's loads to its start."""
+        return self.registers_per_item < _AMPLE_REGISTERS
+
+    @property
+    def has_few_registers(self) -> bool:
+        return self.registers_per_item < _FEW_REGISTERS
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Matrix instructions with templates of their own, for attention and a few rows too."""
+        return any(x.file is None for x in self.matrix_instructions)
 
     @property
     def tuning_table(self) -> str | None:
@@ -86,6 +108,22 @@ class Target:
         named = (x for x in self.matrix_instructions if x.name == name)
         return next((x for x in named if set(operand_types) <= set(x.operand_types)), None)
 
+    def instruction_for(self, *operand_types: str) -> MatrixInstruction | None:
+        """One that the common template for matrix instructions can use."""
+        usable = (x for x in self.matrix_instructions if x.file)
+        return next((x for x in usable if set(operand_types) <= set(x.operand_types)), None)
+
+    def holds_locally(self, nbytes: int, threads: int) -> bool:
+        """Whether a group can have so much local memory, and its compute unit still be busy."""
+        return nbytes <= min(self.local_bytes, (self.local_bytes_per_item or nbytes) * threads)
+
+    def without(self, trial: str) -> Target:
+        """As it is once this has failed."""
+        if trial == SUBGROUPS:
+            return replace(self, header=None, subgroup_width=0)
+        others = tuple(x for x in self.matrix_instructions if x.title != trial)
+        return replace(self, matrix_instructions=others)
+
     def portable(self) -> Target:
         """The same device, seen as a plain OpenCL C 1.2 GPU."""
         return replace(
@@ -94,12 +132,15 @@ class Target:
             max_group_size=min(self.max_group_size, 256),
             local_bytes=min(self.local_bytes, 32 * 1024),
             vector_width=1,
+            prefetches=False,
             header=None,
+            attributes="",
             subgroup_width=0,
             groups_see_writes=False,
             matrix_instructions=(),
             copy_engine=False,
             nvidia_sm=0,
+            untried=tuple(x for x in self.untried if x == TILES),
         )
 
     def as_intel(self) -> Target:
@@ -110,31 +151,12 @@ class Target:
         # The driver reports a limit of 256 for every kernel, and launches larger groups too.
         card = replace(self, nvidia_sm=sm, registers_per_item=255, sure_group_size=1024)
         if sm < 80:
-            return card
+            return replace(card, matrix_instructions=tuple(turing_cores() if sm >= 75 else ()))
         return replace(
             card,
             header="nvidia/instructions.cl",
             subgroup_width=32,
             groups_see_writes=True,
-            matrix_instructions=tuple(_tensor_cores(sm)),
+            matrix_instructions=tuple(tensor_cores(sm)),
             copy_engine=copy_engine,
         )
-
-
-def _tensor_cores(sm: int) -> Iterator[MatrixInstruction]:
-    """Both instructions take 32 bytes of k. Four neighbouring lanes share a line, a word each."""
-    eight_rows, eight_columns = ((1, 0), (2, 0), (4, 0)), ((0, 1), (0, 2), (0, 4))
-    totals = Fragment(((0, 2), (0, 4), *eight_rows), ((0, 1), (8, 0)))
-    for types, total, word in (
-        (("float16",), "float32", 2),
-        (("bfloat16",), "float32", 2),
-        (("int8", "uint8"), "int32", 4),
-    ):
-        within = [(0, k) for k in (1, 2) if k < word]
-        a = Fragment(((0, word), (0, 2 * word), *eight_rows), (*within, (8, 0), (0, 4 * word)))
-        down = tuple((k, 0) for _, k in (*within, (0, 4 * word)))
-        b = Fragment(((word, 0), (2 * word, 0), *eight_columns), down)
-        yield MatrixInstruction("mma", (16, 8, 8 * word), types, total, totals, a, b)
-        if sm == 90:  # Four warps, and any multiple of this n up to 256.
-            of_four = totals._replace(lane_steps=(*totals.lane_steps, (16, 0), (32, 0)))
-            yield MatrixInstruction("wgmma", (64, 8, 8 * word), types, total, of_four)

@@ -1,0 +1,1 @@
+"""One product for every maker's matrix instructions, which the target describes as data."""
