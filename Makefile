@@ -15,15 +15,20 @@ test: $(VENV)/.installed-dev
 	$(VENV)/bin/lint-imports
 	$(VENV)/bin/pytest -n 2 $(ARGS)
 
-# It also needs the system's chromium, chromium-driver and oclgrind.
-test-peers: $(PEERS)/.installed-peers
+# It also needs micromamba, and the system's packages that .ci/run lists.
+test-peers: $(PEERS)/.installed-peers .toolchains/.unpacked
 	$(PEERS)/bin/pytest -n 2 -m peers $(ARGS)
 
-test-large: $(PEERS)/.installed-peers $(PEERS)/applications/.installed
+test-large: $(PEERS)/.installed-peers $(PEERS)/applications/.installed .toolchains/.unpacked
 	$(PEERS)/bin/pytest -m large $(ARGS)
 
 bench: $(PEERS)/.installed-peers
 	$(PEERS)/bin/python -m benchmarks $(ARGS)
+
+.toolchains/.unpacked: tests/support/toolchains.sh
+	rm -rf $(@D)
+	$< $(@D)
+	touch $@
 
 $(PEERS)/applications/.installed: tests/support/applications/requirements.txt | $(PEERS)/.installed-peers
 	rm -rf $(@D)

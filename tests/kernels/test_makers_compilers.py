@@ -18,7 +18,7 @@ from tests.support.template_cases import every_template
 
 CHIPS = "tgllp", "dg2-g10", "gfx1030", "gfx1100", "gfx90a"
 FOR_HALVES = {"dg2-g10": "dpas", "pvc": "dpas", "gfx1030": "dot", "gfx90a": "mfma"}
-FOR_HALVES |= {"gfx1100": "wmma", "gfx1201": "wmma"}
+FOR_HALVES |= {"gfx1100": "wmma", "gfx1201": "wmma", "sm_75": "mma"}
 HALF_THE_WAVES = {"gfx1030": 8, "gfx1100": 8}
 BATCH = 24
 
@@ -131,12 +131,20 @@ def plan_training(**options):
             anydnn.Trainer(model, optimizer=anydnn.Adam()).step(feed, np.arange(16) % 2)
 
 
+PLANS = plan_resnet50, plan_vit, plan_minilm, plan_smollm2, plan_training
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("precision", [None, "float16"])
-@pytest.mark.parametrize(
-    "plan", [plan_resnet50, plan_vit, plan_minilm, plan_smollm2, plan_training]
-)
+@pytest.mark.parametrize("plan", PLANS)
 def test_every_kernel_of_whole_models(plan, precision, chip):
     plan(device=(device := absent(chip)), precision=precision)
     assert faults(device.sources, chip, has_halves=bool(precision)) == {}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("plan", PLANS)
+def test_whole_models_keep_within_apples_buffers(plan):
+    plan(device=(device := AbsentDevice(target_named("apple-m"))), precision="float16")
+    assert toolchains.most_buffers(device.sources) <= 30

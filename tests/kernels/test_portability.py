@@ -1,6 +1,9 @@
 """Devices that we cannot test on: those with the smallest limits, and drivers that fail us."""
 
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 import pytest
@@ -11,8 +14,20 @@ from anydnn.expr.functions import FUNCTIONS
 from anydnn.kernels import accessors
 from anydnn.network.building import SMALLEST_GROUP
 from anydnn.program.source import FOR_EVERY_DRIVER
+from anydnn.runtime.absent import AbsentDevice
 from anydnn.runtime.opencl import OpenCLDevice
-from tests.support import Case, error, kernels_of, noise, smallest_target, train_helpers
+from anydnn.target import description
+from anydnn.target.families import target_named
+from tests.support import (
+    ROOT,
+    Case,
+    error,
+    kernels_of,
+    noise,
+    smallest_target,
+    toolchains,
+    train_helpers,
+)
 from tests.support.guards import COMMENT, DOUBLE, GuardedDevice, guarded
 from tests.support.light_models import light_model
 from tests.support.onnx_helpers import by_anydnn, one_node
@@ -135,3 +150,68 @@ def test_a_rounded_quotient_is_right_where_division_is_approximate(device, monke
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(results["floor"], np.floor(a / b))
     assert (np.floor(results["plain"][1:]) != results["floor"][1:]).any()
+
+
+def test_groups_go_straight_to_the_reported_limit(device, caplog):
+    case, x = Case(), noise(5000)
+    case.expect(case.input(x) * 2, x * 2)
+    with caplog.at_level("INFO", "anydnn"):
+        case.check(device=limited(device, 24))
+    assert caplog.messages == ["compiling again, for groups of at most 16 threads"]
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("family", ["intel-xe-lp", "amd-rdna2", "nvidia-sm75"])
+def test_every_template_with_each_familys_registers(device, family):
+    card = replace(target_named(family).portable(), untried=(), compute_units=2)
+    every_template().check(device=OpenCLDevice(device._listing, card))
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("kind", ["cpu", "gpu"])
+def test_a_network_and_a_training_step_on_rusticl(kind, tmp_path):
+    command = [sys.executable, "-m", "tests.support.on_rusticl", kind]
+    environment = toolchains.with_rusticl(kind, tmp_path)
+    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.stdout == "all agree\n", done.stderr  # Mesa 22 can crash as the process ends.
+
+
+def test_a_long_launch_is_cut_for_a_watchdog(each_device, monkeypatch):
+    monkeypatch.setattr(description, "_OPERATIONS_OF_A_LANE", 1000)
+    card = replace(each_device.target.portable(), has_watchdog=True, compute_units=1)
+    gpu, queued = OpenCLDevice(each_device._listing, card), []
+    monkeypatch.setattr(gpu, "replay", partial(noting, gpu.replay, queued))
+    t, weights = anydnn.Topology(), noise(100, 260)
+    t.output("product", t.input("x", ("rows", 100)) @ weights)
+    t.output("map", ops.tanh(t.input("z", (700, 700))) * 2)
+    network, z = anydnn.Network(t, device=gpu), noise(700, 700)
+    for rows in (700, 1, 333):
+        queued.clear()
+        results = network.run({"x": (x := noise(rows, 100)), "z": z})
+        assert error(results["product"], x.astype(float) @ weights) < 1e-6
+        assert error(results["map"], 2 * np.tanh(z)) < 1e-6
+        products, maps = (sum(x.name.startswith(name) for x in queued) for name in ("gem", "map"))
+        assert (products > 2, maps > 2) == (rows > 1, True)
+    profiled = anydnn.Network(t, device=gpu, profile=True)
+    profiled.run({"x": x, "z": z})
+    assert len(profiled.profile()) == 2
+
+
+def noting(replay, queued, launches, effects):
+    queued += launches
+    replay(launches, effects)
+
+
+def test_no_kernel_for_apple_takes_more_than_30_buffers():
+    apple, t = AbsentDevice(target_named("apple-m")), anydnn.Topology()
+    inputs = [t.input(f"x{n}", ("n", 8)) for n in range(72)]
+    sums = [reduce(ops.add, inputs[start : start + 12]) for start in range(0, 72, 12)]
+    t.output("chosen", ops.where(sums[0] > 0, sums[1], sums[2]))
+    t.output("joined", ops.concatenate([ops.relu(x) for x in inputs], 1))
+    t.output("summed", ops.sum(ops.concatenate(sums[2:], 1), 0))
+    for n, x in enumerate(inputs):
+        t.output(f"y{n}", x * inputs[0])
+        state = t.variable(f"state{n}", noise(8))
+        t.update(state, t.variable(f"other{n}", noise(8)) if n % 2 else ops.flip(state, 0))
+    anydnn.Network(t, device=apple).prepare({f"x{n}": ("n", 8) for n in range(72)})
+    assert 20 < toolchains.most_buffers(apple.sources) <= 30

@@ -2,15 +2,18 @@
 
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
+
 from anydnn.program import translation_unit
 from tests.support import ROOT
 
-FOLDER = Path(os.environ.get("ANYDNN_TOOLCHAINS", ROOT / ".toolchains"))
+FOLDER = ROOT / ".toolchains"
 CHIPS = {
     "tgllp": "intel-xe-lp",
     "dg2-g10": "intel-arc-a",
@@ -19,9 +22,10 @@ CHIPS = {
     "gfx1100": "amd-rdna3",
     "gfx1201": "amd-rdna4",
     "gfx90a": "amd-cdna2",
+    "sm_75": "nvidia-sm75",
 }
 _OPTIONS = ["-cl-std=CL1.2", "-w"]
-_MULTIPLYING = re.compile(r"\b(dpas|dp4a)\b|\bv_(wmma|mfma|dot)")
+_MULTIPLYING = re.compile(r"\b(dpas|dp4a|mma)\b|\bv_(wmma|mfma|dot)")
 
 
 class Built(NamedTuple):
@@ -37,7 +41,7 @@ def _number(pattern, text):
 
 
 def _instructions(text):
-    return {intels or amds for intels, amds in _MULTIPLYING.findall(text)}
+    return {"".join(groups) for groups in _MULTIPLYING.findall(text)}
 
 
 def _run(command, usr, folder, **variables):
@@ -45,7 +49,7 @@ def _run(command, usr, folder, **variables):
     environment = os.environ | {"LD_LIBRARY_PATH": libraries} | variables
     done = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, (done.stdout + done.stderr)[-2000:]
-    return done.stdout
+    return done
 
 
 def _by_intel(sources, chip, folder):
@@ -66,18 +70,42 @@ def _by_amd(sources, chip, folder):
     usr = FOLDER / "clang/usr"
     command = [usr / "lib/llvm-19/bin/clang", "--target=amdgcn-amd-amdhsa", f"-mcpu={chip}", "-O3"]
     command += [f"--rocm-device-lib-path={FOLDER}/rocm/lib/amdgcn/bitcode", *_OPTIONS]
-    listing = _run([*command, "-S", "-o", "-", "unit.cl"], usr, folder)
+    listing = _run([*command, "-S", "-o", "-", "unit.cl"], usr, folder).stdout
     for source in sources:
         own = re.search(rf"^{source.entry}:.*?; Occupancy: \d+", listing, re.S | re.M)[0]
         spilt, waves = (_number(rf"; {name}: (\d+)", own) for name in ("ScratchSize", "Occupancy"))
         yield Built(spilt, _instructions(own), waves)
 
 
+def _by_nvidia(sources, chip, folder):
+    """clang stands in for the driver's front end, and NVIDIA's assembler takes its PTX."""
+    if not shutil.which("ptxas"):
+        pytest.skip("it needs the CUDA toolkit's ptxas")
+    usr, library = FOLDER / "clang/usr", "/usr/lib/clc/nvptx64--nvidiacl.bc"
+    command = [
+        usr / "lib/llvm-19/bin/clang",
+        "--target=nvptx64-nvidia-nvcl",
+        f"-march={chip}",
+        "-O3",
+    ]
+    for word in ("-target-feature", "+ptx65", "-mlink-builtin-bitcode", library):
+        command += ["-Xclang", word]
+    # libclc lacks the last two.
+    command += ["-Dasm=__asm__", "-Dget_global_offset(n)=0", "-Dget_work_dim()=1"]
+    _run([*command, *_OPTIONS, "-S", "-o", "unit.ptx", "unit.cl"], usr, folder)
+    report = _run(["ptxas", "-v", f"-arch={chip}", "unit.ptx"], usr, folder).stderr
+    listings = (folder / "unit.ptx").read_text().split(".entry ")
+    for source in sources:
+        (own,) = (x for x in listings if x.startswith(source.entry))
+        spilt = re.search(rf"for {source.entry}\s+(\d+) bytes stack frame", report)[1]
+        yield Built(int(spilt), _instructions(own))
+
+
 def built(sources, chip):
     """By source. They go in one translation unit, as a driver gets them."""
     with tempfile.TemporaryDirectory() as name:
         Path(name, "unit.cl").write_text(translation_unit(sources))
-        compiler = _by_amd if chip.startswith("gfx") else _by_intel
+        compiler = {"gfx": _by_amd, "sm_": _by_nvidia}.get(chip[:3], _by_intel)
         return dict(zip(sources, compiler(sources, chip, Path(name)), strict=True))
 
 
@@ -93,3 +121,9 @@ def with_rusticl(kind, folder):
         "RUSTICL_DEVICE_TYPE": kind,
         "ANYDNN_DEVICE": "rusticl",
     }
+
+
+def most_buffers(sources):
+    """Of any kernel's own parameters."""
+    pattern = r"#define (?:PACKED_)?PARAMETERS (.*)"
+    return max(re.search(pattern, source.text)[1].count("__global") for source in sources)

@@ -79,6 +79,8 @@ class _Materializer:
         self.inlined: dict[Value, _Inlined] = {}
         self.latest_anchor: dict[Node, int] = {}
         self.has_updates = bool(graph.updates)
+        # A kernel may inline four operands, as a short concatenation has.
+        self.most_sources = min(_MOST_SOURCES, (settings.target.buffers_per_kernel - 1) // 4)
         self.decoded = decoded_weights(self.nodes)
         self.scores = recomputed_scores(self.nodes)
 
@@ -234,7 +236,7 @@ class _Materializer:
         self.inlined[value] = summary
         if value in self.stored or value in self.decoded or value in self.scores:
             return
-        is_too_large = summary.cost > _MOST_COST or len(summary.sources) > _MOST_SOURCES
+        is_too_large = summary.cost > _MOST_COST or len(summary.sources) > self.most_sources
         is_shared = len(self.users[value]) > 1 and not same(value.size, 1)
         if is_too_large or summary.depth > _MOST_DEPTH:
             self.stored.add(value)

@@ -28,6 +28,7 @@ from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primit
 from anydnn.compiler.passes.fold_scales import fold_scales
 from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capacities
 from anydnn.compiler.passes.heads import join_heads
+from anydnn.compiler.passes.large_tensors import divide_large_tensors
 from anydnn.compiler.passes.narrowing import narrow_to_one_token
 from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.replacements import lower_replacements
@@ -74,6 +75,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (split_column_sums, WHEN_OPTIMIZING),
     (correct_quotients, ALWAYS),
     (share_tied_tables, WHEN_OPTIMIZING),
+    (divide_large_tensors, ALWAYS),
     (extract_weights, ALWAYS),
     (unpack_before_loops, WHEN_OPTIMIZING),
     (join_adapters, WHEN_OPTIMIZING),

@@ -78,10 +78,11 @@ def _copy(
     with labelled(Label(f"{source}:copy", "copy")):
         copy = Arrange(destination.layout.format)(value)
     region.buffers.formats[copy], region.homes[copy] = destination.layout.format, destination
+    most = min(_MOST_COPIES, region.settings.target.buffers_per_kernel // 2)
     for group in copies:
         other, member = next(iter(group.members.items()))
         is_alike = same_shape(other.shape, copy.shape) and other.op == copy.op
-        if is_alike and len(group.members) < _MOST_COPIES:
+        if is_alike and len(group.members) < most:
             group.add(copy, member.at)
             return group, copy
     copies.append(new_group(copy, region))

@@ -34,6 +34,7 @@ from anydnn.program import (
     kernels_in,
 )
 from anydnn.program.packing import Packings, packings
+from anydnn.program.parts import whole_of
 from anydnn.program.steps import bodies_of
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unsettled
@@ -148,6 +149,7 @@ class Executable:
 
         self._weights = prepared(program, store, device)
         self._weights_version = -1
+        self._variables = dict.fromkeys(map(whole_of, program.variables))
         self.fixed = {buffer.id: copy.memory for buffer, copy in self._weights.items()}
         self.fixed |= {x.id: store.resident(name, device) for name, x in program.variables.items()}
         if program.counters and program.counters.id in self._uses:
@@ -287,7 +289,7 @@ class Executable:
                 follow(self, stage.steps, run)
 
         if self.program.variables:
-            self.store.changed(self.program.variables)
+            self.store.changed(self._variables)
             self._weights_version = self.store.version
             if word:
                 self.store.watch(word)

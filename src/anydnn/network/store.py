@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Container, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
@@ -20,6 +20,7 @@ from anydnn.graph.node import Value
 from anydnn.network.arenas import side_by_side
 from anydnn.network.feed import converted
 from anydnn.program import Recipe
+from anydnn.program.parts import Span, is_too_large, parts_of, whole_of
 from anydnn.runtime import Device, DeviceArray, Memory
 from anydnn.runtime.faults import Doubt, FaultWord, settle, unreported
 from anydnn.runtime.locks import holding
@@ -40,6 +41,28 @@ class _Entry:
     version: int = 0
     formula: Recipe | None = None
     """What the source that it was last derived from works out."""
+    parts: Mapping[str, tuple[Span, DeviceArray]] = field(default_factory=dict)
+    """In place of `resident`, if no buffer could hold that."""
+
+    @property
+    def is_on_device(self) -> bool:
+        return self.resident is not None or bool(self.parts)
+
+    def downloaded(self) -> Array:
+        if self.resident is not None:
+            return self.resident.numpy()
+        spans, arrays = zip(*self.parts.values(), strict=True)
+        return np.concatenate([x.numpy() for x in arrays], spans[0].axis)
+
+    def upload(self, contents: Array) -> None:
+        copies = [(contents, self.resident)] if self.resident else []
+        copies += [(_within(contents, span), x) for span, x in self.parts.values()]
+        for own, x in copies:
+            x.device.write(x.memory, x.layout.pack(own))
+
+
+def _within(contents: Array, span: Span) -> Array:
+    return contents[(*[slice(None)] * span.axis, slice(span.start, span.start + span.size))]
 
 
 _stores: WeakValues[WeightStore] = WeakValues()
@@ -134,7 +157,7 @@ class WeightStore:
     def arrange(self, name: str, format: Format) -> None:
         """Stores a variable in another format, unless a program already holds it on the device."""
         entry = self._entry(name)
-        if entry.resident is None:
+        if not entry.is_on_device:
             entry.layout = replace(entry.layout, format=format)
 
     def removing(self, names: list[str]) -> Finaliser:
@@ -148,7 +171,7 @@ class WeightStore:
 
         With a formula for the same, its copies can be prepared on the device.
         """
-        if (entry := self._entry(name)).resident is None:
+        if not (entry := self._entry(name)).is_on_device:
             self.version = entry.version = self.version + 1
             entry.formula = formula
             self._on_host[name] = source
@@ -174,10 +197,7 @@ class WeightStore:
         return self.in_turn(self._contents, name)
 
     def _contents(self, name: str) -> Array:
-        resident, held = self._entry(name).resident, self._on_host.get(name)
-        if held is None:
-            assert resident is not None
-            held = resident.numpy
+        held = self._on_host.get(name, self._entry(name).downloaded)
         if callable(held):
             settle(self.doubts())
             held = self._on_host[name] = held()
@@ -196,9 +216,7 @@ class WeightStore:
         self.wholly(partial(self._put, name, array))
 
     def _put(self, name: str, contents: Array) -> None:
-        entry = self._entries[name]
-        if entry.resident is not None:
-            entry.resident.device.write(entry.resident.memory, entry.layout.pack(contents))
+        self._entries[name].upload(contents)
         self.changed([name])
         self._on_host[name] = contents
 
@@ -214,9 +232,34 @@ class WeightStore:
             del self._on_host[name]
 
     def resident(self, name: str, device: Device) -> Memory:
+        """Of a variable, or of a part of one."""
+        if (whole := whole_of(name)) != name:
+            return self._parts(whole, device)[name][1].memory
         if (resident := self._entries[name].resident) is None:
             return self.residents([name], device)[0]
         return resident.memory
+
+    def _parts(self, name: str, device: Device) -> Mapping[str, tuple[Span, DeviceArray]]:
+        if not (entry := self._entries[name]).parts:
+            contents, parts = self.contents(name), {}
+            for part, span in parts_of(
+                name, contents.shape, device.target.max_buffer_bytes
+            ).items():
+                own = _within(contents, span)
+                layout = replace(entry.layout, shape=own.shape)
+                device.write(memory := device.allocate(int(layout.nbytes)), layout.pack(own))
+                parts[part] = span, DeviceArray(device, layout, memory)
+            entry.parts = parts
+        return entry.parts
+
+    def snapshot(self, name: str, device: Device) -> Callable[[], Array]:
+        """What gives its present contents. They stay on the device, if one buffer can hold them."""
+        layout, limit = self.layout(name), device.target.max_buffer_bytes
+        if is_too_large(list(map(int, layout.shape)), layout.dtype, limit):
+            return self.contents(name).view
+        copy = DeviceArray(device, layout, device.allocate(int(layout.nbytes)))
+        device.copy(self.resident(name, device), copy.memory, int(layout.nbytes))
+        return copy.numpy
 
     def residents(
         self, names: Collection[str], device: Device, alone: Container[str] = ()
@@ -224,7 +267,7 @@ class WeightStore:
         """Those not yet on the device go there side by side, unless they must be `alone`."""
         groups: dict[object, dict[str, _Entry]] = {}
         for name in names:
-            if (entry := self._entries[name]).resident is None:
+            if whole_of(name) == name and (entry := self._entries[name]).resident is None:
                 groups.setdefault((entry.owner, name in alone and name), {})[name] = entry
         for group in groups.values():
             memories = side_by_side([int(x.layout.nbytes) for x in group.values()], device)
@@ -242,7 +285,7 @@ class WeightStore:
         return tuple(self._entries[name].version for name in names)
 
     def needs_download(self, names: Iterable[str]) -> bool:
-        return not self.places(names).keys() <= self._on_host.keys()
+        return any(x and name not in self._on_host for name, x in self.places(names).items())
 
     def places(self, names: Iterable[str]) -> Places:
         """Of these variables, and of those that they follow from."""

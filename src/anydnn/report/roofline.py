@@ -7,7 +7,7 @@ import numpy as np
 from anydnn.graph.topology import Topology
 from anydnn.network.network import Network
 from anydnn.network.runnable import Runnable
-from anydnn.runtime import to_device
+from anydnn.runtime import Device, to_device
 
 _RUNS = 5
 _STREAMED_BYTES = 256 * 2**20
@@ -18,31 +18,39 @@ _LONG_ENOUGH = 5e-3
 
 def measure_roofline(model: Runnable) -> dict[str, float]:
     """Bytes and operations a second, with the model's device, precision and family of kernels."""
-    nbytes = min(_STREAMED_BYTES, model.device.target.max_buffer_bytes)
+    device, portable = model.device, model.options.portable
+    flops = product_rate(device, model.options.precision or "float32", portable)
+    return {"bandwidth": bandwidth(device, portable), "flops": flops}
+
+
+def bandwidth(device: Device, portable: bool = False) -> float:
+    nbytes = min(_STREAMED_BYTES, device.target.max_buffer_bytes)
     stream = Topology()
     stream.output("y", stream.input("x", [nbytes // 4]) + 1)
-    bandwidth = 2 * nbytes / _seconds(model, stream)
+    return 2 * nbytes / _seconds(stream, device, portable)
 
+
+def product_rate(device: Device, dtype: str, portable: bool = False) -> float:
     side, flops, seconds = 512, 0.0, 0.0
     while side < _LARGEST_SIDE and seconds < _LONG_ENOUGH:
         side *= 2
-        product, dtype = Topology(), model.options.precision or "float32"
+        product = Topology()
         weights = product.variable("w", _noise((side, side), dtype))
         product.output("y", product.input("x", (side, side), dtype) @ weights)
-        seconds = _seconds(model, product)
+        seconds = _seconds(product, device, portable)
         flops = max(flops, 2 * side**3 / seconds)
-    return {"bandwidth": bandwidth, "flops": flops}
+    return flops
 
 
 def _noise(shape: tuple[int, ...], dtype: object) -> np.ndarray:
     return np.resize(np.linspace(-1, 1, 1021).astype(str(dtype)), shape)
 
 
-def _seconds(model: Runnable, topology: Topology) -> float:
-    network = Network(topology, device=model.device, portable=model.options.portable, profile=True)
+def _seconds(topology: Topology, device: Device, portable: bool) -> float:
+    network = Network(topology, device=device, portable=portable, profile=True)
     x = topology.inputs["x"]
     shape = tuple(int(size or 0) for size in x.shape or ())
-    feed, times = {"x": to_device(_noise(shape, x.dtype), model.device)}, []
+    feed, times = {"x": to_device(_noise(shape, x.dtype), device)}, []
     for _ in range(_RUNS):
         network.run(feed)
         times.append(sum(launch["seconds"] for launch in network.profile()))

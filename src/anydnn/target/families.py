@@ -106,6 +106,7 @@ def _intel(target: Target, report: Report) -> Target:
         family="intel-arc-b" if lanes > 8 else "intel-arc-a" if has_matrices else "intel-xe-lp",
         compute_units=math.ceil(report.compute_units * lanes / target.lanes_per_unit),
         registers_per_item=64,
+        registers_per_unit=2**17,
         # Left to itself the compiler takes subgroups of 32 there, which halves the registers.
         attributes=f"intel_reqd_sub_group_size({lanes})" * (lanes > 8),
         matrix_instructions=instructions,
@@ -134,6 +135,7 @@ def _amd(target: Target, report: Report) -> Target:
         compute_units=math.ceil(units / 2) if is_rdna and not is_own_driver else units,
         lanes_per_unit=128 if is_rdna else 64,
         registers_per_item=112 if family == "amd-rdna2" else 128,
+        registers_per_unit=2**17,
         local_bytes_per_item=128,
         has_watchdog=family != "amd-cdna2",
         matrix_instructions=tuple(instructions) if is_own_driver else (),

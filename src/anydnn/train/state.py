@@ -9,7 +9,7 @@ import numpy as np
 
 from anydnn.graph.node import Value
 from anydnn.network.store import WeightStore
-from anydnn.runtime import Device, DeviceArray
+from anydnn.runtime import Device
 from anydnn.tensor.dtype import Array, computed_as
 from anydnn.tensor.layout import Layout
 
@@ -43,15 +43,11 @@ class State:
 
     def remember(self, names: Iterable[str], device: Device) -> Callable[[], None]:
         """Copies variables of the store within the device, and gives what writes them back."""
-        copies = {}
-        for name in names:
-            layout = self.store.layout(name)
-            copies[name] = DeviceArray(device, layout, device.allocate(int(layout.nbytes)))
-            device.copy(self.store.resident(name, device), copies[name].memory, int(layout.nbytes))
+        copies = {name: self.store.snapshot(name, device) for name in names}
 
         def write_back() -> None:
             for name, copy in copies.items():
-                self.store.write(name, copy.numpy())
+                self.store.write(name, copy())
 
         return write_back
 

@@ -16,6 +16,7 @@ from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.kernels.layouts import packed_layout
 from anydnn.kernels.template import Site, Workspace
+from anydnn.program.parts import is_too_large
 from anydnn.tensor.dtype import is_float
 from anydnn.tensor.layout import Format
 
@@ -41,7 +42,9 @@ def share_tied_tables(graph: Graph, settings: Settings) -> Graph:
     known, products = known_before_the_run(graph), dict[Hashable, Node]()
 
     def is_large(x: Value) -> bool:
-        return x in known and is_float(x.dtype) and x.size * x.dtype.itemsize >= _FEWEST_BYTES
+        if x not in known or is_too_large([int(x.size)], x.dtype, settings.target.max_buffer_bytes):
+            return False
+        return is_float(x.dtype) and x.size * x.dtype.itemsize >= _FEWEST_BYTES
 
     for node in graph.nodes():
         if isinstance(node.op, Matmul) and is_large(b := node.operands[1]) and b.shape[0] == 1:

@@ -48,12 +48,12 @@ TILES = (
 )
 _STORE_WIDTH = 8
 _FEWEST_STEPS_OF_A_SPLIT = 8
+_REGISTERS_FOR_ADDRESSES = 36
 
 # The estimate's costs, in cycles of one compute unit.
 _LOCAL_BYTES_IN_A_CYCLE, _FETCH_A_LINE, _STORED_IN_A_CYCLE = 128, 2, 8
 _START_A_TILE, _MEMORY_LATENCY = 1200, 500
 _SECOND_LAUNCH, _SUMMED_IN_A_CYCLE = 8000, 2
-_RESIDENT_THREADS = 512
 
 
 class _Share(NamedTuple):
@@ -85,16 +85,18 @@ def _local_bytes(turn: Turn, share: _Share, p: Parameters) -> int:
     return int(max(2 * (p["rows"] + p["columns"]) * LINE_BYTES, totals))
 
 
+def _registers(turn: Turn, share: _Share, p: Parameters) -> int:
+    """A thread's totals, its share of the next slices, and the fragments that it multiplies."""
+    rows, columns, threads = (p[key] for key in PARAMETERS)
+    fetched = math.ceil((rows + columns) * LINE_BYTES / 4 / threads)
+    return int(rows * columns // threads + fetched + share.columns * turn.words(1) + turn.words(0))
+
+
 def _tiles(turn: Turn, target: Target) -> Iterator[Parameters]:
-    for tile in TILES:
-        p, (rows, columns, threads) = dict(zip(PARAMETERS, tile, strict=True)), tile
-        if (share := _share(turn, p)) and threads <= target.max_group_size:
-            fetched = math.ceil((rows + columns) * LINE_BYTES / 4 / threads)
-            factors = share.columns * turn.words(1) + turn.words(0)
-            has_registers = (
-                rows * columns // threads + fetched + factors <= target.registers_per_item
-            )
-            if has_registers and target.holds_locally(_local_bytes(turn, share, p), threads):
+    for p in (dict(zip(PARAMETERS, tile, strict=True)) for tile in TILES):
+        if (share := _share(turn, p)) and p["threads"] <= target.max_group_size:
+            has_registers = _registers(turn, share, p) <= target.registers_per_item
+            if has_registers and target.holds_locally(_local_bytes(turn, share, p), p["threads"]):
                 yield p
 
 
@@ -171,8 +173,10 @@ class MatrixGemm(GemmMember):
         reading = 4 * share.words * threads * depth / turn.depth / _LOCAL_BYTES_IN_A_CYCLE
         step = math.hypot(multiplying, reading) + _FETCH_A_LINE * (rows + columns)
         throughput = each_unit * (steps * step + rows * columns / _STORED_IN_A_CYCLE)
-        rounds = math.ceil(each_unit * threads / _RESIDENT_THREADS)
-        latency = rounds * (_START_A_TILE + steps * _MEMORY_LATENCY)
+        registers = threads * (_registers(turn, share, parameters) + _REGISTERS_FOR_ADDRESSES)
+        rounds = math.ceil(each_unit / max(target.registers_per_unit // registers, 1))
+        waits = steps * max(step, _MEMORY_LATENCY) + share.rows * _MEMORY_LATENCY
+        latency = rounds * (_START_A_TILE + waits)
         cycles = math.hypot(throughput, latency) + target.launch_cycles
         if splits > 1:
             summing = splits * batch * m * n / _SUMMED_IN_A_CYCLE / target.compute_units

@@ -52,7 +52,10 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
   FOR_EACH_VECTOR(COLUMNS, B_K_MAJOR, b_next[f] = load_b(batch, n0 + outer, first + k))
 
   if (steps > 0) { FETCH(k0) }
-  UNROLL_SLICES for (int slice = 0; slice < steps; slice++) {
+#if SAVES_REGISTERS
+  _Pragma("unroll 1")  // A short sum, written out, would load all its slices first.
+#endif
+  for (int slice = 0; slice < steps; slice++) {
     __local vector_t *a_slice = a_slices[slice & 1], *b_slice = b_slices[slice & 1];
     FOR_EACH_VECTOR(ROWS, A_K_MAJOR, put(a_slice, A_PITCH, A_K_MAJOR, outer, k, a_next[f]))
     FOR_EACH_VECTOR(COLUMNS, B_K_MAJOR, put(b_slice, B_PITCH, B_K_MAJOR, outer, k, b_next[f]))
@@ -75,6 +78,11 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups,
   }
 
 #define STORE_AT(i, j) store(split, batch, m0 + (i / 4 * DOWN + down) * 4 + i % 4, n0 + (j * ACROSS + across) * 4, &totals[i][j]);
+#if SAVES_REGISTERS
 #define STORE(n) STORE_AT((n / BLOCK_COLUMNS), (n % BLOCK_COLUMNS))
   EACH_TOTAL(STORE)
+#else
+  UNROLL for (int i = 0; i < BLOCK_ROWS * 4; i++)
+    UNROLL for (int j = 0; j < BLOCK_COLUMNS; j++) STORE_AT(i, j)
+#endif
 }

@@ -126,8 +126,7 @@ class PortableGemm(GemmMember):
             vector_t=c_type(dtype, 4),
             BLOCK_ROWS=parameters["block_rows"],
             BLOCK_COLUMNS=parameters["block_columns"],
-            # A short sum, written out, would load all its slices first.
-            UNROLL_SLICES='_Pragma("unroll 1")' * site.target.saves_registers,
+            SAVES_REGISTERS=site.target.saves_registers,
         )
         builder.repetition(EACH_TOTAL=4 * parameters["block_rows"] * parameters["block_columns"])
         for which, extent in zip(OPERANDS, (rows, columns), strict=True):
