@@ -8,7 +8,8 @@ INLINE float across_lanes(bool is_sum, vector_t x) {
   float lanes[WIDTH];
   VSTORE(x, 0, lanes);
   UNROLL for (int n = WIDTH / 2; n > 0; n /= 2)
-    UNROLL for (int i = 0; i < n; i++) lanes[i] = is_sum ? lanes[i] + lanes[i + n] : fmax(lanes[i], lanes[i + n]);
+    UNROLL for (int i = 0; i < WIDTH / 2; i++)
+      if (i < n) lanes[i] = is_sum ? lanes[i] + lanes[i + n] : fmax(lanes[i], lanes[i + n]);
   return lanes[0];
 }
 
