@@ -34,6 +34,8 @@ from benchmarks.setting import Setting
 BENCHMARKS = {
     "resnet50": against_cpu_runtimes.resnet50,
     "minilm": against_cpu_runtimes.minilm,
+    "vit": against_cpu_runtimes.vit,
+    "int8": against_cpu_runtimes.int8,
     "members": against_pytorch.members,
     "pytorch": against_pytorch.eager,
     "tinygrad": against_tinygrad.resnet50,
@@ -62,6 +64,8 @@ def default_names(device: Device) -> list[str]:
     return [
         "resnet50",
         "minilm",
+        "vit",
+        "int8",
         "symbolic",
         "shapes",
         "generate",

@@ -1,4 +1,4 @@
-"""float32 inference beside onnxruntime and OpenVINO on the CPU."""
+"""Inference beside onnxruntime and OpenVINO on the CPU."""
 
 import os
 from pathlib import Path
@@ -11,7 +11,7 @@ from benchmarks.report import Report
 from benchmarks.setting import Setting
 from benchmarks.timing import Contender, time_in_turn
 
-GOAL = 1.15  # at batch 1, against the faster peer
+GOAL, INT8_GOAL = 1.0, 1.2  # at batch 1, against the faster peer
 
 
 def resnet50(setting: Setting, report: Report) -> None:
@@ -29,6 +29,25 @@ def minilm(setting: Setting, report: Report) -> None:
         _compare(
             setting, report, f"{model.name}, batch {batch}", model.path, model.inputs(batch, 128)
         )
+
+
+def vit(setting: Setting, report: Report) -> None:
+    """ViT-B/16 at batch 1, against onnxruntime and OpenVINO on the CPU."""
+    _compare(setting, report, "ViT-B", setting.vit.path, setting.vit.inputs(1))
+
+
+def int8(setting: Setting, report: Report) -> None:
+    """MiniLM's published int8 file at 128 tokens, against onnxruntime and OpenVINO on the CPU."""
+    import onnxruntime
+
+    path, inputs = setting.minilm.int8_path, setting.minilm.inputs(1, 128)
+    model, options = setting.load(path), onnxruntime.SessionOptions()
+    # Its rewrites move this file's result by 14%. Without them, only some roundings fall otherwise.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    (wanted,) = onnxruntime.InferenceSession(path, options).run(None, inputs)
+    if report.agrees("int8 MiniLM", model(**inputs), wanted, 0.03):
+        ours = setting.contender(model, inputs)
+        _time(report, "int8 MiniLM", ours, _peers(path, inputs), INT8_GOAL)
 
 
 def session_for(path: Path) -> Any:
@@ -61,17 +80,26 @@ def openvino_on(path: Path, inputs: Inputs) -> Contender:
     return Contender(lambda: request.infer(inputs, share_inputs=True, share_outputs=True)[0])
 
 
+def _peers(path: Path, inputs: Inputs) -> dict[str, Contender]:
+    return {"onnxruntime": onnxruntime_on(path, inputs), "OpenVINO": openvino_on(path, inputs)}
+
+
+def _time(
+    report: Report, what: str, own: Contender, peers: dict[str, Contender], goal: float | None
+) -> None:
+    ours, *theirs = time_in_turn(own, *peers.values(), rounds=15)
+    for name, seconds in zip(peers, theirs, strict=True):
+        report.compare(what, ours, name, seconds, at_most=goal if seconds == min(theirs) else None)
+
+
 def _compare(setting: Setting, report: Report, what: str, path: Path, inputs: Inputs) -> np.ndarray:
-    model = setting.load(path)
-    peers = {"onnxruntime": onnxruntime_on(path, inputs), "OpenVINO": openvino_on(path, inputs)}
+    model, peers = setting.load(path), _peers(path, inputs)
     output = model(**inputs)
     right = [report.agrees(f"{what}, {name}", output, peers[name].run(), 1e-4) for name in peers]
     stats = model.stats
     report.check("nodes computed on the host", stats.host_nodes, passed=stats.host_nodes == 0)
     report.measure("launches", stats.kernels, "kernels")
     if all(right):
-        ours, *theirs = time_in_turn(setting.contender(model, inputs), *peers.values())
-        for name, seconds in zip(peers, theirs, strict=True):
-            has_goal = len(output) == 1 and seconds == min(theirs)
-            report.compare(what, ours, name, seconds, at_most=GOAL if has_goal else None)
+        goal = GOAL if len(output) == 1 else None
+        _time(report, what, setting.contender(model, inputs), peers, goal)
     return output

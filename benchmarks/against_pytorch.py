@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 
 from anydnn import Error
+from anydnn.runtime.selection import described_as
 from benchmarks.models import Inputs
 from benchmarks.report import Report
 from benchmarks.setting import Setting
 from benchmarks.timing import Contender, time_in_turn
 
 FLOAT16_TOLERANCE = 5e-3
+TURING, PORTABLE = "float16, sm_75's instructions", "float16, portable"
 
 
 def members(setting: Setting, report: Report) -> None:
@@ -21,10 +23,14 @@ def members(setting: Setting, report: Report) -> None:
         variants["float16, wgmma"] = {"precision": "float16", "kernels": {"gemm": "gemm_wgmma"}}
     if sm >= 80:
         variants["float16, mma.sync"] = {"precision": "float16", "kernels": {"gemm": "gemm_mma"}}
+    if sm >= 75 and (identity := setting.device.identity):
+        turing = described_as(identity, setting.device.target.portable().as_nvidia(75))
+        variants[TURING] = {"precision": "float16", "device": turing}
+    variants[PORTABLE] = {"precision": "float16", "portable": True}
     variants["float32, portable"] = {"portable": True}
 
     inputs = resnet.inputs(setting.large_batch)
-    wanted = float32_logits(setting, inputs)
+    wanted, times = float32_logits(setting, inputs), {}
     for what, options in variants.items():
         try:
             model = setting.load(resnet.path, **options)
@@ -38,8 +44,10 @@ def members(setting: Setting, report: Report) -> None:
             label = resnet.label(logits[0])
             report.check("the coffee photo is", label, passed=label == "espresso")
             report.measure("launches", model.stats.kernels, "kernels", at_most=60)
-            (seconds,) = time_in_turn(setting.contender(model, inputs))
-            report.measure(f"{what}, batch {setting.large_batch}", seconds * 1e3, "ms")
+            (times[what],) = time_in_turn(setting.contender(model, inputs))
+            report.measure(f"{what}, batch {setting.large_batch}", times[what] * 1e3, "ms")
+    if {TURING, PORTABLE} <= times.keys():
+        report.compare(TURING, times[TURING], PORTABLE, times[PORTABLE], at_most=1 / 2.5)
 
 
 def eager(setting: Setting, report: Report) -> None:

@@ -58,6 +58,22 @@ class ResNet50:
         return json.loads(Path(config).read_text())["id2label"][str(logits.argmax())]
 
 
+class ViT:
+    """google/vit-base-patch16-224."""
+
+    @cached_property
+    def path(self) -> Path:
+        if not (path := FOLDER / "vit-base.onnx").exists():
+            from transformers import ViTForImageClassification
+
+            module = ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
+            _export(module.eval(), self.inputs(2), {0: "batch"}, "logits", path)
+        return path
+
+    def inputs(self, batch: int) -> Inputs:
+        return ResNet50().inputs(batch)
+
+
 class MiniLM:
     """The published ONNX file of all-MiniLM-L6-v2, or its architecture with seeded weights."""
 
@@ -76,6 +92,10 @@ class MiniLM:
             axes = {0: "batch_size", 1: "sequence_length"}
             _export(seeded_minilm(), self.inputs(2, 16), axes, "last_hidden_state", path)
         return path
+
+    @property
+    def int8_path(self) -> Path:
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
 
     def inputs(self, batch: int, tokens: int) -> Inputs:
         """Random words. Rows after the first end in padding."""

@@ -1,10 +1,16 @@
 """8-bit products and packed weights, against int64 and float64 NumPy."""
 
+from dataclasses import replace
+from itertools import product
+
 import numpy as np
 import pytest
 
+import anydnn
 from anydnn import ops
+from anydnn.ops.shapes import along
 from tests.support import Case, convolve, kernels_of, members, noise, short_id
+from tests.support.guards import GuardedDevice, guarded
 from tests.support.products import integers
 
 
@@ -25,6 +31,35 @@ def test_sums_are_exact(device, member):
     y = ops.convolution_int8(case.input(x), w, stride=2, padding=1)
     case.expect(y, convolve(x, w, (2, 2), [(1, 1)] * 2, (1, 1), 1), 0)
     assert member in kernels_of(case.check(device=device, kernels={"gemm": member}))
+
+
+def test_a_processor_s_instruction_for_bytes(each_device):
+    if each_device.kind != "cpu" or not each_device.target.instruction_for("int8"):
+        pytest.skip("it needs a processor with AVX-512 VNNI")
+    case, signs = Case(), product(("int8", "uint8"), repeat=2)
+    shapes = (70, 1617, 72), (1, 3, 5), (9, 130, 200), (33, 2050, 17)
+    for (left, right), (m, k, n) in zip(signs, shapes, strict=True):
+        a, b = integers(left, m, k), integers(right, k, n)
+        a[0], b[:, 0], b[:, 1] = np.iinfo(left).max, np.iinfo(right).max, np.iinfo(right).min
+        case.expect(ops.integer_matmul(case.input(a.T.copy()).T, b), wide(a) @ wide(b), 0)
+    x, w = integers("int8", 2, 6, 9, 7), integers("int8", 24, 3, 3, 3)
+    y = ops.convolution_int8(case.input(x), w, stride=2, padding=1, groups=2)
+    case.expect(y, convolve(x, w, (2, 2), [(1, 1)] * 2, (1, 1), 2), 0)
+    with guarded():
+        device = GuardedDevice(each_device, replace(each_device.target, untried=()))
+        network = case.check(device=device, kernels={"gemm": "gemm_cpu"})
+    assert sum("vpdpbusd" in x["source"] for x in network.plan()["kernels"]) == 5
+
+
+def test_zero_points_are_corrected_for_in_the_product_s_own_kernel(device):
+    t, a, b = anydnn.Topology(), integers("uint8", 40, 96), integers("int8", 96, 320)
+    zero, symmetric = t.input("zero", (), "uint8"), along(t.constant(np.int8([0] * 320)), 1, 2)
+    t.output("y", ops.integer_matmul(t.input("a", a.shape, a.dtype), b, zero, symmetric) * 2)
+    network = anydnn.Network(t, device=device)
+    y = network.run({"a": a, "zero": np.uint8(131)})["y"]
+    np.testing.assert_array_equal(y, (wide(a) - 131) @ wide(b) * 2)
+    *before, last = network.plan()["kernels"]
+    assert last["kernel"].startswith("gemm") and all(x["bytes"] < a.nbytes for x in before)
 
 
 def test_zero_points_and_scales(device):

@@ -108,7 +108,7 @@ def test_a_planted_error_in_a_lane_table_is_caught(family, tmp_path):
 def test_what_is_right_is_timed(tmp_path):
     device = emulating("intel-xe-lp", tmp_path)
     for name in (SUBGROUPS, "dot for int8 and uint8"):
-        assert "times as fast as the portable kernel" in Trials(device).hold(name).summary
+        assert "times as fast as the plain kernel" in Trials(device).hold(name).summary
 
 
 FAULTS = {

@@ -86,6 +86,11 @@ def emulating(family, folder, **changes):
     return OpenCLDevice(cpu._listing, card)
 
 
+def unquestioned(device, target):
+    """The device under this description, with no trial, whose verdict would depend on speed."""
+    return OpenCLDevice(device._listing, replace(target, untried=()))
+
+
 def with_a_wrong_lane(target, operand):
     """Two of the steps in each instruction's table for this operand have changed places."""
 

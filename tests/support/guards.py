@@ -57,7 +57,7 @@ class GuardedDevice(OpenCLDevice):
         assert kernel.group_size <= target.max_group_size
         assert argument_bytes <= target.max_argument_bytes
         assert target.nvidia_sm or local_bytes <= target.local_bytes
-        assert target.nvidia_sm or not EXTENSION.search(text)
+        assert target.matrix_instructions or not EXTENSION.search(text)
         assert target.float64 or not DOUBLE.search(text), DOUBLE.search(text)
 
     def with_guards(self, memory):

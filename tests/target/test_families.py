@@ -86,3 +86,18 @@ def test_each_example_is_of_its_family():
 )
 def test_only_known_drivers_prefetch(platform, prefetches):
     assert target_of(gpu(platform, "", "a processor", 4, is_cpu=True)).prefetches == prefetches
+
+
+@pytest.mark.parametrize(
+    ("platform", "has_vnni", "width", "is_used"),
+    [
+        ("Intel(R) OpenCL", True, 16, True),
+        ("Portable Computing Language", True, 16, True),
+        ("Intel(R) OpenCL", False, 16, False),
+        ("Intel(R) OpenCL", True, 8, False),
+        ("rusticl", True, 16, False),
+    ],
+)
+def test_a_processor_s_instruction_needs_its_driver_and_a_trial(platform, has_vnni, width, is_used):
+    found = target_of(gpu(platform, "", "", 4, is_cpu=True, has_vnni=has_vnni, vector_width=width))
+    assert bool(found.instruction_for("uint8", "int8")) == bool(found.untried) == is_used

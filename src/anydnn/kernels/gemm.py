@@ -99,7 +99,7 @@ def packed_side(
     k_multiple: int = 1,
     panels: bool = False,
 ) -> Side:
-    """Weights, zero-padded so that no vector is ragged. `panels` blocks the outer axis as well."""
+    """Weights, zero-padded so that no vector is ragged. `panels` makes blocks of the multiples."""
     operand, outer = (problem.a, problem.m) if which == "a" else (problem.b, problem.n)
     assert operand.weights is not None
     axes = [problem.batch, outer, problem.k]
@@ -111,11 +111,12 @@ def packed_side(
     outer_axis, k_axis = (1, 2) if which == "a" else (2, 1)
     logical = (0, outer_axis, k_axis)
     order = logical if k_major or panels else (0, k_axis, outer_axis)
+    blocks = (outer_axis, outer_multiple), *[(k_axis, k_multiple)] * (k_multiple > 1)
     size = site.scope.size
     layout = Layout(
         operand.weights.dtype,
         tuple(size(axes[i].extent) for i in logical),
-        Format(order, ((outer_axis, outer_multiple),) if panels else ()),
+        Format(order, blocks if panels else ()),
         tuple((0, size(padded[i].extent - axes[i].extent)) for i in logical),
     )
     site.workspace.pack(operand.weights, layout)
@@ -153,6 +154,11 @@ class GemmMember(Template[GemmProblem]):
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         return "its epilogue cannot sum over rows" if problem.block_sums else None
+
+    def trial(self, kernel: Kernel, target: Target) -> str | None:
+        types = kernel.work.operand_types if kernel.work else ()
+        found = target.instruction_for(*(dtype.name for dtype in types))
+        return found.title if found else None
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         """For operands of this type, if it is made for them on this target."""

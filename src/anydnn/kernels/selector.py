@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -97,9 +97,10 @@ def generator_version() -> str:
     return digest_of_code(*(Path(inspect.getfile(type(t))).parent for t in TEMPLATES))
 
 
-def trial_of(kernel: Kernel, target: Target) -> str | None:
+def trial_of(kernel: Kernel, target: Target, forced: Container[str]) -> str | None:
     template = template_named(kernel.source.template)
-    return template.trial(kernel, target) if template else None
+    is_asked_for = template and template.needs_a_trial and template.name in forced
+    return template.trial(kernel, target) if template and not is_asked_for else None
 
 
 def is_chainable(link: Kernel, target: Target) -> bool:

@@ -83,7 +83,8 @@ class Building:
             executable = self.bound(program, constants)
         except DeviceError as error:
             target = self._target()
-            if self._is_forced() or not (target.header or target.matrix_instructions):
+            is_special = target.header or (target.kind == "gpu" and target.matrix_instructions)
+            if self._is_forced() or not is_special:
                 raise
             cause = str(error).partition("\n")[0]
             message = f"{cause}. anydnn is using its portable kernels instead, which are slower."
@@ -136,8 +137,8 @@ class Building:
         compiled = compile_graph(graph, settings, results, dump.graph if dump else None)
         if self._trials.names:
             kernels = (part for kernel in compiled.program.launches for part in kernel.unchained)
-            unasked = (x for x in kernels if x.source.template not in settings.forced_templates)
-            if self._trials.hold_any_of({trial_of(kernel, target) for kernel in unasked}):
+            needed = {trial_of(x, target, settings.forced_templates) for x in kernels}
+            if self._trials.hold_any_of(needed):
                 return self._compiled(graph, results)
         tuner.tune(compiled.tasks, options.tuning_seconds)
         if tuner.measured:

@@ -59,6 +59,10 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
+SOURCE = source_digest()
+"""As this process imported it."""
+
+
 def is_own(thing: FunctionType | type) -> bool:
     """Whether `source_digest` covers its code."""
     if isinstance(thing, type):

@@ -18,7 +18,7 @@ from anydnn.expr.size import RELATIONS, Guard
 from anydnn.graph.topology import Port
 from anydnn.network.collector import uncollected
 from anydnn.network.executable import Executable
-from anydnn.network.keys import Keyed, NoKeyError, digest_of, is_own, source_digest
+from anydnn.network.keys import SOURCE, Keyed, NoKeyError, digest_of, is_own, source_digest
 from anydnn.network.options import Options
 from anydnn.network.preparing import prepared
 from anydnn.network.store import WeightStore
@@ -36,8 +36,6 @@ _MOST_QUICK_SECONDS = 0.15
 _SECONDS_FOR_A_LAUNCH, _SECONDS_FOR_A_SOURCE = 0.0006, 0.002
 """About what the host takes to bind a launch, and a driver to load a kernel's binary."""
 _INDEX = "index"
-_SOURCE = source_digest()
-"""As this process imported it."""
 
 _log = logging.getLogger("anydnn")
 
@@ -143,7 +141,7 @@ class Shelf:
     ) -> Entry | None:
         """Of two processes that put at once, one may lose its entry."""
         try:
-            if source_digest() != _SOURCE:  # This process may have run a mixture of the two.
+            if source_digest() != SOURCE:  # This process may have run a mixture of the two.
                 return None
             contents = to_bytes(executable.program)
         except (OSError, UnicodeError):
@@ -194,4 +192,4 @@ def _circumstances(device: Device, options: Options) -> object:
     path = None if options.tuning_file is None else Path(options.tuning_file)
     tuned = TuningFile(device, path).read(must_exist=True)
     chosen = vars(options) | {"device": (device.name, device.driver), "tuning_file": tuned}
-    return _SOURCE, repr(device.target), Trials(device).failed, chosen
+    return SOURCE, repr(device.target), Trials(device).failed, chosen

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 import msgspec
@@ -65,7 +65,7 @@ def _timed(target: Target, dtype: DType, template: str, count: int, is_rival: bo
     return [entry(x) for x in ranked if x.parameters["splits"] == 1][:count]
 
 
-def _awkward(instruction: MatrixInstruction) -> Iterator[_Entry]:
+def _awkward(instruction: MatrixInstruction, template: str, transposes: bool) -> Iterator[_Entry]:
     """Ragged, along either axis, of each pair of types, and with what hardware may mishandle."""
     pairs = list(product(map(dtypes.as_dtype, instruction.operand_types), repeat=2))
     for number, (a_type, b_type) in enumerate(pairs * 2 if len(pairs) == 1 else pairs):
@@ -75,7 +75,9 @@ def _awkward(instruction: MatrixInstruction) -> Iterator[_Entry]:
         if a_type == dtypes.float16:
             a[3] *= np.finfo(np.float16).smallest_subnormal
         name = f"a ragged product of {a_type} by {b_type}"
-        yield _Entry("gemm_matrix", a, b, Measurement(name, False, False), bool(number % 2))
+        yield _Entry(
+            template, a, b, Measurement(name, False, False), transposes and number % 2 == 1
+        )
 
 
 def _least_seconds(network: Network, feed: dict[str, Array]) -> tuple[dict[str, Array], Array]:
@@ -132,14 +134,20 @@ def measure(name: str, device: Device) -> list[Measurement]:
             _timed(target, dtypes.float32, "gemm_portable", _MOST_TILES, False), device
         )
     instruction = next(x for x in target.matrix_instructions if x.title == name)
-    checked = _products(list(_awkward(instruction)), device)
+    is_cpu = target.kind == "cpu"
+    own, rival = ("gemm_cpu", "gemm_cpu") if is_cpu else ("gemm_matrix", "gemm_portable")
+    checked = _products(list(_awkward(instruction, own, not is_cpu)), device)
     if not all(x.is_right for x in checked):
         return checked
     dtype = dtypes.as_dtype(instruction.operand_types[0])
-    own = _timed(target, dtype, "gemm_matrix", _MOST_MATRIX_TILES, is_rival=False)
-    rivals = _timed(target, dtype, "gemm_portable", _RIVALS, is_rival=True)
-    rivals = [x._replace(a=own[0].a) for x in rivals]
-    return _products(own + rivals, device)
+    assert device.identity
+    plain = described_as(device.identity, target.without(name))
+    sides = (device, own, _MOST_MATRIX_TILES, False), (plain, rival, _RIVALS, True)
+    timed = (
+        _products(_timed(x.target, dtype, template, 1 if is_cpu else count, is_rival), x)
+        for x, template, count, is_rival in sides
+    )
+    return list(chain.from_iterable(timed))
 
 
 def main() -> None:

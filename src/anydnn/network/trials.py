@@ -1,6 +1,6 @@
-"""What has never run on a kind of GPU earns its place on the user's own, in another process.
+"""What has never run on a kind of hardware earns its place on the user's own, in another process.
 
-It must build, give the portable kernels' result, and be faster. The verdict is cached.
+It must build, give the plain kernels' result, and be faster. The verdict is cached.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from statistics import median
 
 import msgspec
+import numpy as np
 
-from anydnn.network.keys import source_digest
+from anydnn.network.keys import SOURCE
 from anydnn.network.tuning_file import shipped_table
 from anydnn.progress import progress
 from anydnn.runtime import Device
@@ -51,12 +51,12 @@ def judge(measurements: Iterable[Measurement]) -> Verdict:
         return Verdict(f"{wrong[0]} gave a wrong result", is_fault=True)
     own, rivals = ([x for x in found if x.seconds and x.is_rival == y] for y in (False, True))
     best = min(own, key=lambda x: x.seconds)
-    usual = median(x.seconds / x.estimate for x in own)
+    usual = float(np.median([x.seconds / x.estimate for x in own]))
     paces = {x.tile: round(x.seconds / x.estimate / usual, 2) for x in own}
     if not rivals:
         return Verdict(f"{best.tile} is the fastest", passed=True, paces=paces)
     gain = min(x.seconds for x in rivals) / best.seconds
-    return Verdict(f"{gain:.2f} times as fast as the portable kernel", gain > 1, paces=paces)
+    return Verdict(f"{gain:.2f} times as fast as the plain kernel", gain > 1, paces=paces)
 
 
 class Trials:
@@ -64,7 +64,7 @@ class Trials:
         self._device, target = device, device.target
         untried = target.untried if device.identity else ()
         self.names = [x for x in untried if x != TILES or not shipped_table(target)]
-        scope = f"{device.identity}|{target}|{source_digest()}" if self.names else ""
+        scope = f"{device.identity}|{target}|{SOURCE}" if self.names else ""
         self._disk = DiskCache("trials", scope)
         self.verdicts: dict[str, Verdict] = {}
         for name in self.names:

@@ -33,9 +33,11 @@ def _zero_point(zero: Value | None) -> Value | None:
     """As int32, or None if it is known to change nothing."""
     if zero is not None and not dtypes.is_integer(zero.dtype):
         raise ShapeError(f"a zero point must be an integer, not {zero.dtype}")
-    if zero is None or (isinstance(zero.op, Constant) and not zero.op.array.any()):
-        return None
-    return cast(zero, int32)
+    source = zero
+    while source is not None and isinstance(source.op, movement.Reshape):
+        (source,) = source.operands
+    is_zero = source is None or (isinstance(source.op, Constant) and not source.op.array.any())
+    return None if zero is None or is_zero else cast(zero, int32)
 
 
 @primitive
@@ -50,15 +52,15 @@ def integer_matmul(
     _require_bytes(a=a, b=b)
     a_zero, b_zero = _zero_point(a_zero), _zero_point(b_zero)
     y = multiply_matrices(a, b, int32)
+    # As the first operand, a correction is computed first, in time for the product's epilogue.
     if a_zero is not None:
         columns = compute.reduce("add", cast(b, int32), [max(b.ndim - 2, 0)])
         columns = columns if b_zero is None else columns - b_zero * a.shape[-1]
-        y = y - a_zero * (
-            columns if a.ndim > 1 else columns[..., 0, :] if b.ndim > 1 else columns[0]
-        )
+        columns = columns if a.ndim > 1 else columns[..., 0, :] if b.ndim > 1 else columns[0]
+        y = -a_zero * columns + y
     if b_zero is not None:
         rows = compute.reduce("add", cast(a, int32), [a.ndim - 1])
-        y = y - b_zero * (rows if b.ndim > 1 else rows[..., 0])
+        y = -b_zero * (rows if b.ndim > 1 else rows[..., 0]) + y
     return y
 
 
@@ -96,7 +98,7 @@ def integer_convolution(
     if x_zero is not None:
         sums = compute.reduce("add", cast(weights, int32).reshape(features, taps), [1])
         sums = per_channel("", sums.reshape(features), y)
-        y = y - x_zero.reshape(()) * (sums if weights_zero is None else sums - weights_zero * taps)
+        y = -x_zero.reshape(()) * (sums if weights_zero is None else sums - weights_zero * taps) + y
     return y
 
 

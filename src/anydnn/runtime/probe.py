@@ -9,6 +9,7 @@ from importlib import resources
 
 import numpy as np
 import pyopencl as cl
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 
 from anydnn.errors import DeviceError, Error
 from anydnn.runtime import api
@@ -54,6 +55,7 @@ def _report_of(listing: Listing) -> Report:
         device.driver_version,
         listing.is_cpu,
         device.native_vector_width_float,
+        has_vnni=listing.is_cpu and __cpu_features__.get("AVX512VNNI", False),
     )
     # Other drivers for NVIDIA's cards answer the query too, but take no inline PTX.
     if "NVIDIA" in report.platform and "cl_nv_device_attribute_query" in report.extensions:

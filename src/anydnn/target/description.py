@@ -109,7 +109,7 @@ class Target:
         return next((x for x in named if set(operand_types) <= set(x.operand_types)), None)
 
     def instruction_for(self, *operand_types: str) -> MatrixInstruction | None:
-        """One that the common template for matrix instructions can use."""
+        """One that is wrapped in a file, for a template that takes any such."""
         usable = (x for x in self.matrix_instructions if x.file)
         return next((x for x in usable if set(operand_types) <= set(x.operand_types)), None)
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from anydnn.errors import InputError
 from anydnn.target.description import SUBGROUPS, TILES, Target
-from anydnn.target.instructions import dot_products, dpas, mfma, wmma
+from anydnn.target.instructions import dot_products, dpas, mfma, vnni, wmma
 
 _INTEL, _AMD, _NVIDIA = "Intel(R) OpenCL", "AMD Accelerated Parallel Processing", "NVIDIA CUDA"
+_POCL = "Portable Computing Language"
 _INTELS_SUBGROUPS = "cl_intel_subgroups"
 _INTELS_MATRICES = "cl_intel_subgroup_matrix_multiply_accumulate"
 _INTELS_DOTS = "cl_khr_integer_dot_product"
@@ -36,6 +37,8 @@ class Report:
     driver_version: str = ""
     is_cpu: bool = False
     vector_width: int = 1
+    has_vnni: bool = False
+    """Of the host's processor. No driver tells."""
     subgroup_sizes: tuple[int, ...] = ()
     """Only Intel's drivers tell."""
     nvidia_sm: int = 0
@@ -55,13 +58,21 @@ def target_of(report: Report) -> Target:
         float64="cl_khr_fp64" in report.extensions,
     )
     if report.is_cpu:
-        # Mesa's rusticl claims to have the built-in, and then ends the process.
-        prefetches = report.platform.startswith((_INTEL, "Portable Computing Language"))
-        return replace(target, vector_width=max(report.vector_width, 1), prefetches=prefetches)
+        return _cpu(replace(target, vector_width=max(report.vector_width, 1)), report)
     target = _gpu(replace(target, has_watchdog=report.has_watchdog), report)
     trials = [TILES, *[SUBGROUPS] * (_INTELS_SUBGROUPS in report.extensions)]
     trials += [x.title for x in target.matrix_instructions if x.file]
     return replace(target, untried=tuple(trials))
+
+
+def _cpu(target: Target, report: Report) -> Target:
+    """Only known drivers get built-ins: Mesa's claims to have one, and then ends the process."""
+    if not (is_intels := report.platform.startswith(_INTEL)) and report.platform != _POCL:
+        return target
+    if not (report.has_vnni and target.vector_width == 16):
+        return replace(target, prefetches=True)
+    dots = vnni(f"cpu/vnni_{'intrinsic' if is_intels else 'assembly'}.cl")
+    return replace(target, prefetches=True, matrix_instructions=(dots,), untried=(dots.title,))
 
 
 def _gpu(target: Target, report: Report) -> Target:

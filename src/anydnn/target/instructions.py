@@ -37,7 +37,7 @@ class MatrixInstruction(NamedTuple):
     """None for an operand that it reads from local memory."""
     b: Fragment | None = None
     file: str | None = None
-    """Among the kernels, the one that defines `multiply`. None if it has templates of its own."""
+    """Among the kernels, the one that wraps it. None if it has templates of its own."""
     rate: int = 0
     """Multiply-adds in a cycle of one compute unit, by its maker's figures."""
 
@@ -134,3 +134,10 @@ def dot_products(file: str, *type_names: str) -> Iterator[MatrixInstruction]:
         b = Fragment(_across(1, 8) + _SAME * 2, _down(1, word))
         if types[0] in type_names:
             yield _described("dot", types, totals, a, b, file=file, rate=256)
+
+
+def vnni(file: str) -> MatrixInstruction:
+    """AVX-512's, on one thread's vectors: four bytes of a, by four of each of 16 columns."""
+    totals, a = Fragment((), _across(1, 16)), Fragment((), _across(1, 4))
+    b = Fragment((), _down(1, 4) + _across(1, 16))
+    return _described("vpdpbusd", _BYTES, totals, a, b, file=file, rate=64)

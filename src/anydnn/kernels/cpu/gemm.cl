@@ -3,11 +3,26 @@
 // The innermost loop keeps STRIP rows by VECTORS vectors of totals in registers. Around it, a slice
 // of A is copied once into a dense block, and one panel of B at a time stays in the first-level
 // cache while every strip of that block passes over it. Weights already lie in such panels.
+//
+// With an instruction for bytes, a number is a WORD of four of them, along k.
 
 #define PANEL (VECTORS * WIDTH)
 // The spare line keeps a strip's rows out of each other's cache sets.
-#define A_PITCH (A_K_MAJOR ? DEPTH + 16 : MOST_ROWS + 16)
+#define WORDS (DEPTH / WORD)
+#define K_WORDS ((K + WORD - 1) / WORD)
+#define A_PITCH (A_K_MAJOR ? WORDS + 16 : MOST_ROWS + 16)
 #define A_AT(row, k) (A_K_MAJOR ? (row) * A_PITCH + (k) : (k) * A_PITCH + (row))
+
+#if WORD > 1
+// One operand must be signed and the other not. Else the top bits of A are flipped, and what that
+// adds to each column is taken away first.
+#define FLIP (FLIPS_A ? 0x80808080 : 0)
+#define COPY(to, x) (*(uchar16 *)(to) = convert_uchar16(x) ^ (uchar)FLIP)
+#define MULTIPLY_ADD(sum, a, b) sum = B_IS_SIGNED ? add_dots(sum, (int16)(a), b) : add_dots(sum, b, (int16)(a))
+#else
+#define COPY(to, x) (*(a_vector_t *)(to) = x)
+#define MULTIPLY_ADD(sum, a, b) sum += a * b
+#endif
 
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   FIND_TILE(group_id);
@@ -18,7 +33,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 
   for (int slice = 0; slice < max(steps, 1); slice++) {
     const index_t first = k0 + (index_t)slice * DEPTH;
-    const int depth = steps > 0 ? min((index_t)DEPTH, K - first) : 0;
+    const int depth = steps > 0 ? min((index_t)DEPTH, K - first) : 0, words = (depth + WORD - 1) / WORD;
 #if A_K_MAJOR
     for (int row = 0; row < strips * STRIP; row++)
       for (int k = 0; k < depth; k += A_WIDTH)
@@ -26,7 +41,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
     for (int k = 0; k < depth; k++)
       for (int row = 0; row < strips * STRIP; row += A_WIDTH)
 #endif
-        *(a_vector_t *)(a + A_AT(row, k)) = load_a(batch, m0 + row, first + k);
+        COPY(a + A_AT(row, k / WORD), load_a(batch, m0 + row, first + k));
 
     for (int panel = 0; panel < panels; panel++) {
       const index_t n = n0 + panel * PANEL;
@@ -34,7 +49,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
       __global const vector_t *b = (__global const vector_t *)address_b(batch, n, first);
       // What the strips fetch ahead, each a share: the panel that comes next.
       const bool wraps = panel + 1 == panels;
-      __global const vector_t *ahead = b + (wraps ? DEPTH - (index_t)panel * K : K) * VECTORS;
+      __global const vector_t *ahead = b + (wraps ? WORDS - (index_t)panel * K_WORDS : K_WORDS) * VECTORS;
 #else
       vector_t b[(DEPTH + WIDTH) * VECTORS];
 #if B_K_MAJOR
@@ -51,20 +66,27 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 #endif
 #endif
 
+      vector_t start[VECTORS];
+      UNROLL for (int j = 0; j < VECTORS; j++) start[j] = 0;
+#if WORD > 1 && FLIPS_A
+      for (int k = 0; k < words; k++)
+        UNROLL for (int j = 0; j < VECTORS; j++) MULTIPLY_ADD(start[j], FLIP, b[k * VECTORS + j]);
+      UNROLL for (int j = 0; j < VECTORS; j++) start[j] = -start[j];
+#endif
       for (int strip = 0; strip < strips; strip++) {
         total_t(*kept)[VECTORS] = totals[panel] + strip * STRIP;
         const number_t *a_strip = a + A_AT(strip * STRIP, 0);
         vector_t sums[STRIP][VECTORS];
         UNROLL for (int i = 0; i < STRIP; i++)
-          UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = 0;
-        _Pragma("unroll 4") for (long k = 0; k < depth; k++) {
+          UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = start[j];
+        _Pragma("unroll 4") for (long k = 0; k < words; k++) {
 #if B_PACKED
-          PREFETCH(ahead + min(strip, VECTORS - 1) * DEPTH + k, 2);
+          PREFETCH(ahead + min(strip, VECTORS - 1) * WORDS + k, 2);
 #endif
           vector_t b_row[VECTORS];
           UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
           UNROLL for (int i = 0; i < STRIP; i++)
-            UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] += a_strip[A_AT(i, k)] * b_row[j];
+            UNROLL for (int j = 0; j < VECTORS; j++) MULTIPLY_ADD(sums[i][j], a_strip[A_AT(i, k)], b_row[j]);
         }
         if (slice > 0)
           UNROLL for (int i = 0; i < STRIP; i++)

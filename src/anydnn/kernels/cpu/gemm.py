@@ -40,6 +40,7 @@ _PANEL_BYTES = 24 * 1024
 # A thread's stack holds the totals, and some drivers' threads have small ones.
 _TOTALS_BYTES = 192 * 1024
 _WIDEST_VECTOR = 16
+_WORD = 4
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -57,10 +58,23 @@ def vector_width(problem: GemmProblem, site: Site) -> int:
     return max(site.vector_width(problem.total.dtype.itemsize), 2)
 
 
+def _dots(problem: GemmProblem, site: Site) -> str | None:
+    """The file of an instruction that multiplies bytes, if this product can use one."""
+    found = site.target.instruction_for(problem.a.dtype.name, problem.b.dtype.name)
+    fits = problem.total.dtype == int32 and problem.a.value and problem.b.weights
+    return found.file if found and fits else None
+
+
 def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[Side, int]:
     """An operand, and the width at which it is cheapest to copy."""
     options: list[tuple[float, Side, int]] = []
     width = vector_width(problem, site)
+    if _dots(problem, site) and problem.a.value:
+        if which == "a":
+            return Side(which, problem.a.value, problem.batch, problem.m, problem.k, True), width
+        return packed_side(
+            problem, which, site, outer_multiple=panel, k_multiple=_WORD, panels=True
+        ), 1
     while width >= 2 and not any(cost <= 1.2 / width for cost, _, _ in options):
         side = computed_side(problem, which, width, site)
         if side is None and which == "a":
@@ -123,6 +137,7 @@ class CpuGemm(GemmMember):
         for strip, vectors in _blocks(problem, m, n, k, site):
             panel = vectors * vector_width(problem, site)
             most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
+            most_depth *= _WORD if _dots(problem, site) else 1
             depth = site.present(even_share(k, most_depth, _WIDEST_VECTOR))
             # Rows are shared out evenly at run time, so a size that may change keeps the limit.
             is_fixed = isinstance(problem.m.extent, int)
@@ -144,6 +159,8 @@ class CpuGemm(GemmMember):
         width, cores = vector_width(problem, site), site.target.compute_units
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
         step = _step(strip, vectors)
+        if _dots(problem, site):
+            k, depth = math.ceil(k / _WORD), depth // _WORD
         blocks = math.ceil(m / strip) * math.ceil(n / (vectors * width))
         arithmetic = blocks * (k * step + math.ceil(k / depth) * (strip * vectors * 1.5 + 30))
         fetching = m * column_tiles * 0.3 + n * row_tiles * (0.25 if problem.b.weights else 0.5)
@@ -157,9 +174,9 @@ class CpuGemm(GemmMember):
         dtype, width, builder = problem.total.dtype, vector_width(problem, site), site.builder()
         a, a_width = _side(problem, "a", strip, site)
         b, b_width = _side(problem, "b", vectors * width, site)
-        total_type = c_type(dtype, width)
+        total_type, dots = c_type(dtype, width), _dots(problem, site)
         # A slice's sum of 8-bit products stays below 2^24, so floats, which are faster, are exact.
-        if problem.a.dtype in BYTES and problem.b.dtype in BYTES and dtype == int32:
+        if problem.a.dtype in BYTES and problem.b.dtype in BYTES and dtype == int32 and not dots:
             dtype = float32
             a, b = (replace(side, value=scalar.convert(side.value, dtype)) for side in (a, b))
         rows = even_share(problem.m.extent, most_rows, strip)
@@ -185,13 +202,20 @@ class CpuGemm(GemmMember):
             B_WIDTH=b_width,
             A_K_MAJOR=a.k_major,
             B_K_MAJOR=b.k_major,
-            B_PACKED=is_packed,
+            B_PACKED=is_packed or bool(dots),
+            WORD=_WORD if dots else 1,
         )
         last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
         builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
-        if is_packed:
+        if dots:
+            (weights,) = scalar.loads([b.value])
+            builder.pointer("address_b", b.walks(1), weights)
+            is_signed = [x.dtype.kind == "i" for x in (problem.a, problem.b)]
+            builder.define(FLIPS_A=is_signed[0] == is_signed[1], B_IS_SIGNED=is_signed[1])
+        elif is_packed:
             builder.address("address_b", b.walks(width), b.value)
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
-        return self.finish(builder, ["cpu/prefetch.cl", "cpu/gemm.cl"], problem, tile, site)
+        files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/gemm.cl"]
+        return self.finish(builder, files, problem, tile, site)

@@ -66,7 +66,7 @@ class _Share(NamedTuple):
 
 def _turn(problem: GemmProblem, target: Target) -> Turn | None:
     found = target.instruction_for(problem.a.dtype.name, problem.b.dtype.name)
-    fits = found and found.total_type == problem.total.dtype.name
+    fits = found and found.lanes > 1 and found.total_type == problem.total.dtype.name
     return Turn(found, problem.a.dtype.itemsize) if found and fits else None
 
 
@@ -137,13 +137,8 @@ class MatrixGemm(GemmMember):
             return "the device allows no group that is large enough"
         return super().refusal(problem, site)
 
-    def trial(self, kernel: Kernel, target: Target) -> str | None:
-        assert kernel.work
-        found = target.instruction_for(*(dtype.name for dtype in kernel.work.operand_types))
-        return found.title if found else None
-
     def needs(self, target: Target, dtype: DType) -> Needs | None:
-        if not target.instruction_for(dtype.name):
+        if target.kind == "cpu" or not target.instruction_for(dtype.name):
             return None
         return Needs(8 if dtype in dtypes.HALVES else 4, stored_operands=True)
 

@@ -1,4 +1,4 @@
-"""`gemm_matrix` on the CPU, over an emulation of each maker's instruction."""
+"""`gemm_matrix` over an emulation of each maker's instruction, and on a card that has one."""
 
 import numpy as np
 import pytest
@@ -8,7 +8,7 @@ from anydnn import ops
 from anydnn.kernels.matrix import gemm
 from anydnn.target.families import EXAMPLES, target_named
 from tests.support import Case, assert_alike, gemm_cases, noise
-from tests.support.emulation import emulating, with_a_wrong_lane
+from tests.support.emulation import emulating, unquestioned, with_a_wrong_lane
 from tests.support.packed_products import Quantised
 from tests.support.products import TOLERANCES, check_ragged_tiles, force, integers, wide
 
@@ -100,3 +100,13 @@ CHECKS = (
 @pytest.mark.parametrize("check", CHECKS)
 def test_what_every_member_must_pass(check, family, tmp_path):
     check(emulating(family, tmp_path), "gemm_matrix", "float16")
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_the_card_itself(check, device):
+    """NVIDIA's later cards have Turing's instruction too."""
+    target = device.target
+    target = target.portable().as_nvidia(75) if target.nvidia_sm >= 75 else target
+    if not target.instruction_for("float16"):
+        pytest.skip("it needs a GPU with a matrix instruction")
+    check(unquestioned(device, target), "gemm_matrix", "float16")
