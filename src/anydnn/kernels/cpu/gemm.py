@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from itertools import islice, product
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, ceil_divide, maximum
+from anydnn.expr.index import Coordinate, Index, ceil_divide, maximum
+from anydnn.expr.scalar import Scalar
 from anydnn.expr.signature import c_type
-from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES
+from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES, stride_of
 from anydnn.kernels.gemm import (
     GemmMember,
     Needs,
@@ -23,6 +25,7 @@ from anydnn.kernels.gemm import (
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
+from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import BYTES, DType, float32, int32
@@ -41,6 +44,7 @@ _PANEL_BYTES = 24 * 1024
 _TOTALS_BYTES = 192 * 1024
 _WIDEST_VECTOR = 16
 _WORD = 4
+_MOST_FETCHES = 3
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -117,6 +121,28 @@ def _blocks(problem: GemmProblem, m: int, n: int, k: int, site: Site) -> list[tu
 def _step(strip: int, vectors: int) -> float:
     """Two multiply-adds in a cycle, and four cycles before a total can be used again."""
     return max(strip * vectors / 2, 4) + (strip + vectors) / 8
+
+
+def _add_fetches(builder: KernelBuilder, problem: GemmProblem, a: Side | None) -> None:
+    """FETCH_ENDS lists the lines that the epilogue touches, and FETCH_A those of a plain matrix."""
+
+    def add(name: str, axes: Sequence[Coordinate], loads: Iterable[Scalar]) -> None:
+        walks = [Walk(x, (axis,)) for x, axis in zip(("batch", "row", "column"), axes, strict=True)]
+        plain = (x for x in loads if len(scalar.loads([x])) == 1 and len(x.indices) == 1)
+        by_rows = (x for x in plain if builder.target.prefetches and axes[1] in x.leaves)
+        streams = (x for x in by_rows if stride_of(x, axes[2]) == x.detail.dtype.itemsize)
+        calls = []
+        for number, load in enumerate(islice(streams, _MOST_FETCHES)):
+            builder.pointer(address := f"{name.lower()}{number}", walks, load)
+            calls.append(f"FETCH({address}(batch, row, column));")
+        builder.macro(f"{name}(batch, row, column)", f"{{ {' '.join(calls)} }}")
+
+    written = [scalar.load(x.buffer, x.offset) for x in problem.stores]
+    ends = scalar.loads([*written, *(x.value for x in problem.stores)])
+    add("FETCH_ENDS", (problem.batch, problem.m, problem.n), ends)
+    axes = (a.batch, a.outer, a.k) if a else (problem.batch, problem.m, problem.k)
+    add("FETCH_A", axes, scalar.loads([a.value] if a else []))
+    builder.define(MOST_FETCHES=_MOST_FETCHES)
 
 
 class CpuGemm(GemmMember):
@@ -216,6 +242,7 @@ class CpuGemm(GemmMember):
             builder.address("address_b", b.walks(width), b.value)
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
+        _add_fetches(builder, problem, a if columns == vectors * width else None)
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
         files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/gemm.cl"]
         return self.finish(builder, files, problem, tile, site)
