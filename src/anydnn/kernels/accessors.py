@@ -6,6 +6,7 @@ calls them with positions alone; a macro of the same name passes the kernel's ar
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,6 +66,14 @@ class KernelBuilder:
 
     def macro(self, head: str, text: str) -> None:
         self._macros.append(f"#define {head} {text}")
+
+    def shared(self, function: str, **constants: int | str | bool) -> None:
+        """Defines all the constants that a function depends on. Of the kernels in one build that
+        have the same, only the first has DEFINES_<function>."""
+        name = f"{function}_{hashlib.sha256(repr(constants).encode()).hexdigest()[:12]}"
+        self.define(**constants, **{function: name})
+        self._macros += [f"#ifndef SHARED_{name}", f"#define SHARED_{name}"]
+        self._macros += [f"#define DEFINES_{function}", "#endif"]
 
     def repetition(self, **counts: int) -> None:
         """`name(BODY)` is BODY(0), BODY(1) and so on. It is for a long body that indexes an array,

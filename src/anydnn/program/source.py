@@ -15,7 +15,8 @@ FOR_EVERY_DRIVER, _FOR_POCL = (
 )
 PRELUDE = FOR_EVERY_DRIVER + _FOR_POCL
 
-_MACRO = re.compile(r"^\s*#\s*define\s+(\w+)", re.MULTILINE)
+_MACRO = re.compile(r"^\s*#\s*define\s+(?!SHARED_)(\w+)", re.MULTILINE)
+"""One that starts with SHARED_ lasts, to tell later kernels that a function is there already."""
 _GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|typedef .* )(\w+)[(;]", re.MULTILINE)
 
 

@@ -1,20 +1,15 @@
 // Matrix product for CPU drivers. A group is one thread, which works in explicit vectors.
 //
-// The innermost loop keeps STRIP rows by VECTORS vectors of totals in registers. Around it, a slice
-// of A is copied once, a strip at a time, and one panel of B stays in the first-level cache while
-// every strip passes over it. Weights already lie in such panels. The loop also sends for what
-// comes next: the following panel, and a list of lines. It must hold no branch, or totals spill.
-//
-// With an instruction for bytes, a number is a WORD of four of them, along k.
+// A slice of A is copied once, a strip at a time, and one panel of B stays in the first-level cache
+// while every strip passes over it. Weights already lie in such panels. Meanwhile the next panel is
+// sent for, and in the last slice what the strip's epilogue will touch.
 
 #define PANEL (VECTORS * WIDTH)
 #define WORDS (DEPTH / WORD)
 #define K_WORDS ((K + WORD - 1) / WORD)
-// The spare line keeps a strip's rows out of each other's cache sets.
-#define A_PITCH (A_K_MAJOR ? WORDS + 16 : MOST_ROWS + 16)
-#define A_AT(row, k) (A_K_MAJOR ? (row) * A_PITCH + (k) : (k) * A_PITCH + (row))
-#define FOR_EACH_SUM UNROLL for (int i = 0; i < STRIP; i++) UNROLL for (int j = 0; j < VECTORS; j++)
 #define NO_UNROLL _Pragma("unroll 1")
+#define ROW_OF(at) (m + (int)(at / VECTORS))
+#define COLUMN_OF(at) (n + (int)(at % VECTORS) * WIDTH)
 #define LINE 64
 #define FETCH(address) lines[listed++] = (size_t)(address)
 
@@ -23,10 +18,8 @@
 // adds to each column is taken away first.
 #define FLIP (FLIPS_A ? 0x80808080 : 0)
 #define COPY(to, x) (*(uchar16 *)(to) = convert_uchar16(x) ^ (uchar)FLIP)
-#define MULTIPLY_ADD(sum, a, b) sum = B_IS_SIGNED ? add_dots(sum, (int16)(a), b) : add_dots(sum, b, (int16)(a))
 #else
 #define COPY(to, x) (*(a_vector_t *)(to) = x)
-#define MULTIPLY_ADD(sum, a, b) sum += a * b
 #endif
 
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
@@ -34,8 +27,8 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));
-  total_t totals[COLUMNS / PANEL][MOST_ROWS][VECTORS];
-  size_t lines[WORDS + MOST_FETCHES * STRIP * (VECTORS + DEPTH / WIDTH)];
+  total_t totals[COLUMNS / PANEL][MOST_ROWS * VECTORS];
+  size_t lines[WORDS + FETCHES * STRIP * VECTORS];
   NO_UNROLL for (int k = 0; k < WORDS; k++) lines[k] = (size_t)a;
 
   for (int slice = 0; slice < max(steps, 1); slice++) {
@@ -52,9 +45,10 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 #if B_PACKED
       __global const vector_t *b = (__global const vector_t *)address_b(batch, n, first);
       const index_t onwards = panel + 1 < panels ? K_WORDS : words - (is_last ? 0 : (index_t)panel * K_WORDS);
-      size_t ahead = (size_t)(b + onwards * VECTORS);
+      const size_t ahead = (size_t)(b + onwards * VECTORS);
       const size_t pace = min(((int)sizeof(vector_t) * VECTORS + strips - 1) / strips, LINE);
 #else
+      const size_t ahead = 0, pace = 0;
       vector_t b[(DEPTH + WIDTH) * VECTORS];
 #if B_K_MAJOR
       for (int column = 0; column < PANEL; column++)
@@ -72,7 +66,7 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 
       vector_t start[VECTORS];
       UNROLL for (int j = 0; j < VECTORS; j++) start[j] = 0;
-#if WORD > 1 && FLIPS_A
+#if FLIPS_A
       for (int k = 0; k < words; k++)
         UNROLL for (int j = 0; j < VECTORS; j++) MULTIPLY_ADD(start[j], FLIP, b[k * VECTORS + j]);
       UNROLL for (int j = 0; j < VECTORS; j++) start[j] = -start[j];
@@ -84,32 +78,13 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 #if A_K_MAJOR
         if (panel == 0)
           NO_UNROLL for (int k = 0; k < depth; k += A_WIDTH)
-            for (int i = 0; i < STRIP; i++) COPY(a_strip + A_AT(i, k / WORD), load_a(batch, m + i, first + k));
+            UNROLL_COPY for (int i = 0; i < STRIP; i++) COPY(a_strip + A_AT(i, k / WORD), load_a(batch, m + i, first + k));
 #endif
-        if (is_last) NO_UNROLL for (int i = 0; i < STRIP; i++)
-          NO_UNROLL for (int j = 0; j < VECTORS; j++) FETCH_ENDS(batch, m + i, n + j * WIDTH)
-        const bool wraps = strip + 1 == strips;
-        NO_UNROLL for (int i = 0; i < STRIP; i++)
-          NO_UNROLL for (int k = 0; k < DEPTH; k += WIDTH * WORD)
-            FETCH_A(batch, (wraps ? m0 : m + STRIP) + i, first + wraps * DEPTH + k)
-
-        vector_t sums[STRIP][VECTORS];
-        FOR_EACH_SUM sums[i][j] = start[j];
-        _Pragma("unroll 2") for (long k = 0; k < words; k++) {
-#if B_PACKED
-          PREFETCH(ahead, 2);
-          ahead += pace;
-#endif
-          PREFETCH(lines[k], 3);
-          vector_t b_row[VECTORS];
-          UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
-          FOR_EACH_SUM MULTIPLY_ADD(sums[i][j], a_strip[A_AT(i, k)], b_row[j]);
-        }
-        total_t(*kept)[VECTORS] = totals[panel] + strip * STRIP;
-        if (slice > 0) FOR_EACH_SUM kept[i][j] += AS_TOTAL(sums[i][j]);
-        else FOR_EACH_SUM kept[i][j] = AS_TOTAL(sums[i][j]);
-        if (is_last) NO_UNROLL for (int i = 0; i < min(STRIP, rows - strip * STRIP); i++)
-          NO_UNROLL for (int j = 0; j < VECTORS; j++) store(split, batch, m + i, n + j * WIDTH, &kept[i][j]);
+        if (is_last) NO_UNROLL for (uint at = 0; at < STRIP * VECTORS; at++) FETCH_ENDS(batch, ROW_OF(at), COLUMN_OF(at))
+        total_t *kept = totals[panel] + strip * STRIP * VECTORS;
+        multiply_strip(kept, slice > 0, start, a_strip, b, words, lines, ahead + strip * WORDS * pace, pace);
+        if (is_last) NO_UNROLL for (uint at = 0; at < min(STRIP, rows - strip * STRIP) * VECTORS; at++)
+          store(split, batch, ROW_OF(at), COLUMN_OF(at), kept + at);
       }
     }
   }

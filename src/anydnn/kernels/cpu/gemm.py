@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, product
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Coordinate, Index, ceil_divide, maximum
-from anydnn.expr.scalar import Scalar
+from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES, stride_of
@@ -123,26 +122,19 @@ def _step(strip: int, vectors: int) -> float:
     return max(strip * vectors / 2, 4) + (strip + vectors) / 8
 
 
-def _add_fetches(builder: KernelBuilder, problem: GemmProblem, a: Side | None) -> None:
-    """FETCH_ENDS lists the lines that the epilogue touches, and FETCH_A those of a plain matrix."""
-
-    def add(name: str, axes: Sequence[Coordinate], loads: Iterable[Scalar]) -> None:
-        walks = [Walk(x, (axis,)) for x, axis in zip(("batch", "row", "column"), axes, strict=True)]
-        plain = (x for x in loads if len(scalar.loads([x])) == 1 and len(x.indices) == 1)
-        by_rows = (x for x in plain if builder.target.prefetches and axes[1] in x.leaves)
-        streams = (x for x in by_rows if stride_of(x, axes[2]) == x.detail.dtype.itemsize)
-        calls = []
-        for number, load in enumerate(islice(streams, _MOST_FETCHES)):
-            builder.pointer(address := f"{name.lower()}{number}", walks, load)
-            calls.append(f"FETCH({address}(batch, row, column));")
-        builder.macro(f"{name}(batch, row, column)", f"{{ {' '.join(calls)} }}")
-
+def _add_fetches(builder: KernelBuilder, problem: GemmProblem) -> None:
+    """FETCH_ENDS lists the addresses that the epilogue reads or writes row after row."""
+    walks = [Walk("batch", (problem.batch,)), Walk("m", (problem.m,)), Walk("n", (problem.n,))]
     written = [scalar.load(x.buffer, x.offset) for x in problem.stores]
-    ends = scalar.loads([*written, *(x.value for x in problem.stores)])
-    add("FETCH_ENDS", (problem.batch, problem.m, problem.n), ends)
-    axes = (a.batch, a.outer, a.k) if a else (problem.batch, problem.m, problem.k)
-    add("FETCH_A", axes, scalar.loads([a.value] if a else []))
-    builder.define(MOST_FETCHES=_MOST_FETCHES)
+    touched = scalar.loads([*written, *(x.value for x in problem.stores)])
+    plain = (x for x in touched if len(scalar.loads([x])) == 1 and problem.m in x.leaves)
+    streams = (x for x in plain if stride_of(x, problem.n) == x.detail.dtype.itemsize)
+    calls = []
+    for number, load in enumerate(islice(streams, _MOST_FETCHES * builder.target.prefetches)):
+        builder.pointer(f"address{number}", walks, load)
+        calls.append(f"FETCH(address{number}(batch, m, n));")
+    builder.macro("FETCH_ENDS(batch, m, n)", f"{{ {' '.join(calls)} }}")
+    builder.define(FETCHES=len(calls))
 
 
 class CpuGemm(GemmMember):
@@ -210,39 +202,49 @@ class CpuGemm(GemmMember):
             rows = ceil_divide(rows, a_width) * a_width
             most_rows = _round_up(_round_up(most_rows, a_width), strip)
         is_packed = problem.b.weights is not None and problem.b.weights.dtype == dtype
-        builder.define(
+        word, held_rows = _WORD if dots else 1, _round_up(most_rows, _WIDEST_VECTOR)
+        is_signed = [x.dtype.kind == "i" for x in (problem.a, problem.b)]
+        builder.shared(
+            "multiply_strip",
             number_t=c_type(dtype),
             total_t=total_type,
             AS_TOTAL="" if dtype == problem.total.dtype else f"convert_{total_type}",
             vector_t=c_type(dtype, width),
+            STRIP=strip,
+            VECTORS=vectors,
+            WORD=word,
+            A_K_MAJOR=a.k_major,
+            # The spare line keeps a strip's rows out of each other's cache sets.
+            A_PITCH=(depth // word if a.k_major else held_rows) + _WIDEST_VECTOR,
+            B_PACKED=is_packed or bool(dots),
+            B_IS_SIGNED=bool(dots) and is_signed[1],
+        )
+        # Unrolling costs build time, and pays only where a window's addresses have much in common.
+        has_edges = any(len(load.indices) > 1 for load in scalar.loads([a.value]))
+        builder.define(
             a_vector_t=c_type(dtype, a_width),
             b_vector_t=c_type(dtype, b_width),
             M=problem.m.extent,
             N=problem.n.extent,
             K=problem.k.extent,
-            MOST_ROWS=_round_up(most_rows, _WIDEST_VECTOR),
-            STRIP=strip,
-            VECTORS=vectors,
+            MOST_ROWS=held_rows,
             WIDTH=width,
             A_WIDTH=a_width,
             B_WIDTH=b_width,
-            A_K_MAJOR=a.k_major,
             B_K_MAJOR=b.k_major,
-            B_PACKED=is_packed or bool(dots),
-            WORD=_WORD if dots else 1,
+            FLIPS_A=bool(dots) and is_signed[0] == is_signed[1],
+            UNROLL_COPY="" if has_edges else "NO_UNROLL",
         )
         last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
         builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
         if dots:
             (weights,) = scalar.loads([b.value])
             builder.pointer("address_b", b.walks(1), weights)
-            is_signed = [x.dtype.kind == "i" for x in (problem.a, problem.b)]
-            builder.define(FLIPS_A=is_signed[0] == is_signed[1], B_IS_SIGNED=is_signed[1])
         elif is_packed:
             builder.address("address_b", b.walks(width), b.value)
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
-        _add_fetches(builder, problem, a if columns == vectors * width else None)
+        _add_fetches(builder, problem)
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
-        files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/gemm.cl"]
+        files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/strip.cl", "cpu/gemm.cl"]
         return self.finish(builder, files, problem, tile, site)

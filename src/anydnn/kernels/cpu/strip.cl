@@ -1,0 +1,42 @@
+// The heart of gemm.cl: a strip of A times a panel of B, with STRIP by VECTORS vectors of sums in
+// registers. It takes long to build, so a batch of kernels shares one copy.
+//
+// With an instruction for bytes, a number is a WORD of four of them, along k.
+
+#define A_AT(row, k) (A_K_MAJOR ? (row) * A_PITCH + (k) : (k) * A_PITCH + (row))
+#define FOR_EACH_SUM UNROLL for (int i = 0; i < STRIP; i++) UNROLL for (int j = 0; j < VECTORS; j++)
+#if B_PACKED
+#define B_SPACE __global
+#else
+#define B_SPACE
+#endif
+#if WORD > 1
+#define MULTIPLY_ADD(sum, a, b) sum = B_IS_SIGNED ? add_dots(sum, (int16)(a), b) : add_dots(sum, b, (int16)(a))
+#else
+#define MULTIPLY_ADD(sum, a, b) sum += a * b
+#endif
+// PoCL builds each kernel by itself, and runs a function that it calls at half the speed.
+#ifdef POCL_DEVICE_ADDRESS_BITS
+#define APART INLINE
+#else
+#define APART static __attribute__((noinline))
+#endif
+
+#ifdef DEFINES_multiply_strip
+// Each step sends for two lines: the next of `lines`, and one that is `pace` bytes further `ahead`.
+APART void multiply_strip(total_t *totals, bool adds, const vector_t *start,
+    const number_t *a, B_SPACE const vector_t *b, long words, const size_t *lines, size_t ahead, size_t pace) {
+  vector_t sums[STRIP][VECTORS];
+  FOR_EACH_SUM sums[i][j] = start[j];
+  // A branch in this loop, or more unrolling, would spill the sums.
+  _Pragma("unroll 2") for (long k = 0; k < words; k++, ahead += pace) {
+    if (B_PACKED) { PREFETCH(ahead, 2); }
+    PREFETCH(lines[k], 3);
+    vector_t b_row[VECTORS];
+    UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
+    FOR_EACH_SUM MULTIPLY_ADD(sums[i][j], a[A_AT(i, k)], b_row[j]);
+  }
+  if (adds) FOR_EACH_SUM totals[i * VECTORS + j] += AS_TOTAL(sums[i][j]);
+  else FOR_EACH_SUM totals[i * VECTORS + j] = AS_TOTAL(sums[i][j]);
+}
+#endif
