@@ -21,7 +21,8 @@ def load(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Mod
     """Loads a path, bytes, a ModelProto or "hf://owner/repo/path.onnx".
 
     With `shapes`, by input name, the model is compiled now and not at its first run. A string
-    in a shape says that the axis varies: one program then serves every size.
+    in a shape says that the axis varies: one program then serves every size. `adapter=` names
+    a saved adapter to apply.
     """
     if "anydnn.onnx" not in sys.modules:
         lasting(_start)(source, options)

@@ -33,7 +33,6 @@ _LOSSES = {Kind.ONE: "cross_entropy", Kind.SEVERAL: "binary_cross_entropy", Kind
 _TABLE = "table"
 """In a tuned file's metadata: the columns that it learned from, and the kind of their labels."""
 _USUAL_TOKENS = 512
-"""Of the adapters for quantised layers, which cannot learn otherwise."""
 
 
 class TextSamples(LabelledSamples):
