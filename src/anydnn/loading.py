@@ -17,18 +17,24 @@ if TYPE_CHECKING:
     from anydnn.onnx.reading.source import Source
 
 
-def load(source: Source, *, shapes: Shapes | None = None, **options: Any) -> Model:
+def load(
+    source: Source,
+    *,
+    shapes: Shapes | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Model:
     """Loads a path, bytes, a ModelProto or "hf://owner/repo/path.onnx".
 
     With `shapes`, by input name, the model is compiled now and not at its first run. A string
-    in a shape says that the axis varies: one program then serves every size. `adapter=` names
-    a saved adapter to apply.
+    in a shape says that the axis varies: one program then serves every size.
+    `adapter` is a file that a Trainer's `save_adapter` wrote for this model.
     """
     if "anydnn.onnx" not in sys.modules:
         lasting(_start)(source, options)
     from anydnn.onnx import load
 
-    return load(source, shapes=shapes, **options)
+    return load(source, shapes=shapes, adapter=adapter, **options)
 
 
 def _start(source: Source, options: dict[str, Any]) -> None:

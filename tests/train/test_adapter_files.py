@@ -1,5 +1,8 @@
 """save_adapter, and load(adapter=)."""
 
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -153,3 +156,16 @@ def test_dropout_acts_on_the_adapters_input_in_steps_alone(form, tmp_path):
 def test_bad_options(options, message):
     with pytest.raises(anydnn.InputError, match=message):
         Trainer(load(perceptron(), "reference"), **options)
+
+
+def test_a_process_s_first_load_takes_an_adapter(tmp_path):
+    source, adapter = tmp_path / "model.onnx", tmp_path / "adapter.safetensors"
+    onnx.save(quantised_models.layers(), source)
+    wanted = tuned(source, adapter, (X, LABELS), lora=1)(np.ones_like(X)).sum()
+    script = (
+        "import sys, anydnn, numpy\n"
+        "model = anydnn.load(sys.argv[1], device='reference', adapter=sys.argv[2])\n"
+        f"print(model(numpy.ones({X.shape})).sum())"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", script, source, adapter])
+    assert np.float32(printed.decode()) == wanted

@@ -259,12 +259,7 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> Model:
-    """Loads a path, bytes, a ModelProto or "hf://owner/repo/path.onnx".
-
-    With `shapes`, by input name, the model is compiled now and not at its first run. A string
-    in a shape says that the axis varies: one program then serves every size.
-    `adapter` is a file that a Trainer's `save_adapter` wrote for this model.
-    """
+    """As `anydnn.load`."""
     model = Model(source, Options.parse(**options))
     if adapter is not None:
         model.edit(partial(adapters.apply, Path(adapter), model.original))
