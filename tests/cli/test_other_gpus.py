@@ -1,6 +1,7 @@
 """`anydnn inspect --target` and `anydnn devices --check`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -75,9 +76,10 @@ def test_a_check_covers_every_template_of_a_gpu(tmp_path):
     assert all(x.is_sound for x in found)
 
 
-def test_a_check_names_a_wrong_kernel(command, monkeypatch, tmp_path):
+def test_a_check_names_a_wrong_kernel(command, device, monkeypatch, tmp_path):
     monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(checkup, "TEMPLATES", [x for x in TEMPLATES if x.name == "gemm_portable"])
+    monkeypatch.setattr(device, "target", replace(device.target, untried=()))
     monkeypatch.setattr(roofline, "_seconds", lambda *arguments: 1.0)
     working = accessors.template_text
     monkeypatch.setattr(

@@ -8,6 +8,7 @@ import pytest
 
 import anydnn
 from anydnn import ops
+from anydnn.network.trials import Trials
 from anydnn.ops.shapes import along
 from tests.support import Case, convolve, kernels_of, members, noise, short_id
 from tests.support.guards import GuardedDevice, guarded
@@ -36,6 +37,10 @@ def test_sums_are_exact(device, member):
 def test_a_processor_s_instruction_for_bytes(each_device):
     if each_device.kind != "cpu" or not each_device.target.instruction_for("int8"):
         pytest.skip("it needs a processor with AVX-512 VNNI")
+    trials = Trials(each_device)
+    if "ended with status -" in (verdict := trials.hold(*trials.names)).summary:
+        pytest.skip("this driver aborts on the instruction")
+    assert not verdict.is_fault, verdict.summary
     case, signs = Case(), product(("int8", "uint8"), repeat=2)
     shapes = (70, 1617, 72), (1, 3, 5), (9, 130, 200), (33, 2050, 17)
     for (left, right), (m, k, n) in zip(signs, shapes, strict=True):

@@ -86,7 +86,8 @@ class Trials:
         """Those that have no verdict yet. It says if there were any."""
         waiting = [x for x in self.names if x in names and x not in self.verdicts]
         for name in waiting:
-            if (verdict := self.hold(name)).is_fault:
+            # A CPU's driver may well not know its processor's instruction.
+            if (verdict := self.hold(name)).is_fault and self._device.target.kind != "cpu":
                 message = f"{self._device.name}, {name}: {verdict.summary}. anydnn does without."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         return bool(waiting)
