@@ -36,7 +36,7 @@ def templates(device):
     for target, dtype in ((own, "float32"), (smallest_target(own), "float16"), (cpu, "float32")):
         network = every_template(dtype).check(device=OpenCLDevice(device._listing, target))
         used |= {kernel["kernel"] for kernel in network.plan()["kernels"]}
-    assert used == {template.name for template in TEMPLATES if not template.self_checks}, used
+    assert used == {x.name for x in TEMPLATES if not (x.self_checks or x.needs_a_trial)}, used
 
 
 def tiles(device):
