@@ -20,6 +20,7 @@ POISON = 0xFF
 """A NaN in every float type."""
 COMMENT = re.compile(r"//.*")
 EXTENSION = re.compile(r"asm|sub_group|EXTENSION (?!cl_khr_fp64)|atom_")
+VNNI = re.compile(r'__asm(__)?\("[\w.]*vpdpbusd')
 DOUBLE = re.compile(r"\bdouble|(?<![\w.])(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?(?![\w.])")
 
 
@@ -57,7 +58,7 @@ class GuardedDevice(OpenCLDevice):
         assert kernel.group_size <= target.max_group_size
         assert argument_bytes <= target.max_argument_bytes
         assert target.nvidia_sm or local_bytes <= target.local_bytes
-        assert target.matrix_instructions or not EXTENSION.search(text)
+        assert target.nvidia_sm or not EXTENSION.search(VNNI.sub("", text))
         assert target.float64 or not DOUBLE.search(text), DOUBLE.search(text)
 
     def with_guards(self, memory):

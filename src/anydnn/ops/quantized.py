@@ -31,13 +31,15 @@ def _require_bytes(**operands: Value) -> None:
 
 def _zero_point(zero: Value | None) -> Value | None:
     """As int32, or None if it is known to change nothing."""
-    if zero is not None and not dtypes.is_integer(zero.dtype):
+    if zero is None:
+        return None
+    if not dtypes.is_integer(zero.dtype):
         raise ShapeError(f"a zero point must be an integer, not {zero.dtype}")
     source = zero
-    while source is not None and isinstance(source.op, movement.Reshape):
+    while isinstance(source.op, movement.Reshape):
         (source,) = source.operands
-    is_zero = source is None or (isinstance(source.op, Constant) and not source.op.array.any())
-    return None if zero is None or is_zero else cast(zero, int32)
+    is_zero = isinstance(source.op, Constant) and not source.op.array.any()
+    return None if is_zero else cast(zero, int32)
 
 
 @primitive

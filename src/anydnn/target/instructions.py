@@ -50,13 +50,17 @@ class MatrixInstruction(NamedTuple):
         return f"{self.name} for {' and '.join(self.operand_types)}"
 
 
+def doubling(start: int, stop: int) -> list[int]:
+    """The powers of two from `start` to below `stop`."""
+    return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
+
+
 def _down(start: int, stop: int) -> Steps:
-    """Steps that double, from `start` rows to below `stop`."""
-    return tuple((1 << bit, 0) for bit in range(start.bit_length() - 1, stop.bit_length() - 1))
+    return tuple((step, 0) for step in doubling(start, stop))
 
 
 def _across(start: int, stop: int) -> Steps:
-    return tuple((0, step) for step, _ in _down(start, stop))
+    return tuple((0, step) for step in doubling(start, stop))
 
 
 def _described(

@@ -11,14 +11,10 @@ from dataclasses import dataclass
 
 from anydnn.kernels.chunks import CHUNK_BYTES
 from anydnn.target import Fragment, MatrixInstruction
-from anydnn.target.instructions import Steps
+from anydnn.target.instructions import Steps, doubling
 
 LINE_BYTES, _WORD_BYTES = 64, 4
 _NOWHERE = 0, 0
-
-
-def _doubling(start: int, stop: int) -> list[int]:
-    return [1 << bit for bit in range(start.bit_length() - 1, stop.bit_length() - 1)]
 
 
 def weighted_bits(x: str, weights: Sequence[int]) -> str:
@@ -66,10 +62,10 @@ class Turn:
         """Of a or b, over (line, k). The repeats come straight after a lane's own run."""
         b, end = self._own[1], self.run * self.repeats
         old = [k for _, k in (*b.element_steps, *b.lane_steps) if k]
-        new = dict(zip(old, _doubling(1, self.run) + _doubling(end, self.depth), strict=True))
+        new = dict(zip(old, doubling(1, self.run) + doubling(end, self.depth), strict=True))
         lanes, elements = ([(line, new.get(k, 0)) for line, k in x] for x in self._own[operand])
-        after_run = len(_doubling(1, self.run))
-        elements[after_run:after_run] = [(0, k) for k in _doubling(self.run, end)]
+        after_run = len(doubling(1, self.run))
+        elements[after_run:after_run] = [(0, k) for k in doubling(self.run, end)]
         return Fragment(tuple(lanes), tuple(elements))
 
     def words(self, operand: int) -> int:
@@ -98,14 +94,14 @@ class Arrangement:
     @property
     def _order(self) -> list[tuple[int, int]]:
         """The steps, from the fastest in local memory."""
-        turn, within = self.turn, len(_doubling(1, self._chunk))
+        turn, within = self.turn, len(doubling(1, self._chunk))
         elements = turn.fragment(self.operand).element_steps
-        turns = [(0, k) for k in _doubling(turn.depth, LINE_BYTES // turn.itemsize)]
-        others = [(n, 0) for n in _doubling(turn.instruction.shape[self.operand], self.lines)]
+        turns = [(0, k) for k in doubling(turn.depth, LINE_BYTES // turn.itemsize)]
+        others = [(n, 0) for n in doubling(turn.instruction.shape[self.operand], self.lines)]
         return [*elements[:within], *self._holders, *elements[within:], *turns, *others]
 
     def _along_source(self, start: int, stop: int) -> list[tuple[int, int]]:
-        return [(0, n) if self.k_major else (n, 0) for n in _doubling(start, stop)]
+        return [(0, n) if self.k_major else (n, 0) for n in doubling(start, stop)]
 
     @property
     def piece_bytes(self) -> int:
