@@ -1,8 +1,6 @@
 """What it costs to keep numbers that are not finite out of the weights."""
 
-import tempfile
 from contextlib import ExitStack
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -36,16 +34,15 @@ def steps(setting: Setting, report: Report) -> None:
     import torch
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    from benchmarks import plain_models
+    from benchmarks.plain_bert import Bert
     from benchmarks.resnet import ResNet
+    from benchmarks.vendor.architectures import exported
 
     on_gpu, batch = setting.device.kind == "gpu", setting.large_batch
     torch.manual_seed(0)
     x = torch.randint(30000, (batch, 128)) if on_gpu else torch.randn(batch, 3, 224, 224)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.onnx")
-        plain_models.export(plain_models.Bert() if on_gpu else ResNet(18), x[:1], path)
-        wide, narrow = onnx.load(path), onnx.load(path)
+    file = exported(Bert() if on_gpu else ResNet(18), x[:1], for_training=True)
+    wide, narrow = onnx.load_from_string(file), onnx.load_from_string(file)
     narrow = convert_float_to_float16(narrow, keep_io_types=True, disable_shape_infer=True)
     feed = [anydnn.to_device(y, setting.device) for y in (x.numpy(), np.arange(batch) % 2)]
 

@@ -11,16 +11,13 @@ from tests.support.elsewhere import differences_elsewhere, recorded
 pytestmark = pytest.mark.large
 
 
-def classifier(name, batch, folder):
-    import torch
+def classifier(name, batch):
+    from benchmarks.vendor.architectures import exported, inputs_for, seeded
 
-    from benchmarks import plain_models
-    from benchmarks.vendor.models import MODULES
-
-    torch.manual_seed(0)
-    x = torch.randint(30000, (batch, 128)) if name == "bert" else torch.randn(batch, 3, 224, 224)
-    plain_models.export(MODULES[name](), x[:1], folder / "model.onnx")
-    return folder / "model.onnx", x.numpy()
+    if name != "bert":
+        pytest.importorskip("torchvision")
+    module, x = seeded(name), inputs_for(name, batch)
+    return exported(module, x[:1], for_training=True), x.numpy()
 
 
 def half(device, precision="float16"):
@@ -34,16 +31,16 @@ def check(record, device):
 
 
 @pytest.mark.parametrize("name", ["resnet50", "bert", "vit", "mobilenet"])
-def test_inference(name, device, tmp_path):
+def test_inference(name, device):
     """At batch 1, where a GPU has chains."""
-    path, x = classifier(name, 1, tmp_path)
-    check(recorded(anydnn.load(path, **half(device)), x), device)
+    file, x = classifier(name, 1)
+    check(recorded(anydnn.load(file, **half(device)), x), device)
 
 
 @pytest.mark.parametrize("name", ["resnet50", "bert"])
-def test_a_training_step(name, device, tmp_path):
-    path, x = classifier(name, 8 if device.kind == "gpu" else 2, tmp_path)
-    model = anydnn.load(path, **half(device, "bfloat16"))
+def test_a_training_step(name, device):
+    file, x = classifier(name, 8 if device.kind == "gpu" else 2)
+    model = anydnn.load(file, **half(device, "bfloat16"))
     trainer = anydnn.Trainer(model, "cross_entropy", anydnn.Adam(1e-5))
     check(recorded(trainer.step, x, np.arange(len(x)) % 2), device)
 
