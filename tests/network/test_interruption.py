@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 
-from anydnn.runtime import select_device, to_device
+from anydnn.runtime import copying, select_device, staging, to_device
 from anydnn.runtime.staging import StagingRing
 from tests.support import interruption_cases as cases
 from tests.support.interrupting import at_every_point, points_in
@@ -82,12 +82,28 @@ def test_uploads_through_the_staging_ring_stay_whole(device):
 
     def upload(array, first):
         contents = first + np.arange(array.shape[0], dtype=np.int32)
-        ring.upload(array.memory.handle, 0, contents.ctypes.data, contents.nbytes)
+        ring.upload(array.memory.handle, 0, contents)
         return contents
 
     for number, where in enumerate(at_every_point(lambda: upload(arrays[0], -999))):
         wanted = [upload(array, number) for array in arrays]
         assert all(map(np.array_equal, arrays, wanted)), where
+
+
+def test_transfers_on_several_threads_stay_whole(device, monkeypatch):
+    monkeypatch.setattr(staging, "LARGE_BYTES", 512)
+    monkeypatch.setattr(copying, "_LEAST_PIECE", 256)
+    ring = StagingRing(device._session.queue, segment_bytes=1024, segments=2)
+    memory = device.allocate(2400)
+
+    def there_and_back(first):
+        contents, back = first + np.arange(600, dtype=np.int32), np.empty(600, np.int32)
+        ring.upload(memory.handle, 0, contents)
+        assert ring.download(memory.handle, 0, back) == 0
+        return contents, back
+
+    for number, where in enumerate(at_every_point(lambda: there_and_back(-999))):
+        assert np.array_equal(*there_and_back(number)), where
 
 
 @pytest.mark.large

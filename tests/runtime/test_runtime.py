@@ -87,12 +87,26 @@ def test_the_staging_ring_survives_wrapping_round(each_device):
     memory, start = each_device.allocate(expected.nbytes), 0
     for size in (1, 700, 700, 1024, 5000, 3, 12_572):
         piece = expected[start : start + size].copy()
-        ring.upload(memory.handle, start, piece.ctypes.data, size)
+        ring.upload(memory.handle, start, piece)
         piece[:] = 0
         start += size
     out = np.empty_like(expected)
     each_device.read(memory, out)
     np.testing.assert_array_equal(out, expected)
+
+
+def test_large_transfers_go_round_the_ring_in_pieces(each_device):
+    from anydnn.runtime.staging import StagingRing
+
+    ring = StagingRing(each_device._session.queue, segment_bytes=3 * 2**20, segments=2)
+    expected = np.random.default_rng(0).standard_normal((7, 700_001), np.float32)
+    memory, given, back = each_device.allocate(expected.nbytes + 8), expected.copy(), 0 * expected
+    ring.upload(memory.handle, 8, given)
+    given[:] = 0
+    assert ring.download(memory.handle, 8, back) == 0
+    np.testing.assert_array_equal(back, expected)
+    each_device.read(memory, given, 8)
+    np.testing.assert_array_equal(given, expected)
 
 
 def test_replay_uses_the_arguments_of_the_moment(each_device):

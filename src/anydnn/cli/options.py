@@ -10,7 +10,7 @@ import typer
 
 from anydnn.runtime import Device
 
-Precision = StrEnum("Precision", ["float16", "bfloat16"])
+Precision = StrEnum("Precision", ["float16", "bfloat16", "tf32"])
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/path.onnx.")
@@ -36,7 +36,8 @@ DeviceOption = Annotated[
     typer.Option("--device", "-d", help="A kind, an index or part of a name. Default: the best."),
 ]
 PrecisionOption = Annotated[
-    Precision | None, typer.Option("--precision", help="Store and multiply in 16 bits.")
+    Precision | None,
+    typer.Option("--precision", help="Store and multiply in 16 bits, or multiply as TF32."),
 ]
 PortableOption = Annotated[
     bool, typer.Option("--portable", help="Use only the plain OpenCL C 1.2 GPU kernels.")

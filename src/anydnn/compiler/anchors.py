@@ -106,6 +106,9 @@ class GemmGroup(Group):
         self.a = self._operand([a, *others[:1]], (batch, m, self.k), value)
         self.b = self._operand([b, *others[1:]], (batch, self.k, n), value)
         self.total = self._anchor(value, (batch, m, n))
+        self.allows_tf32 = value.dtype == float32 and self.region.settings.allows_tf32(
+            value.node.label
+        )
         self.twins: tuple[problems.Twin, ...] = ()
         self.row_sums: tuple[Reduction, ...] = ()
 
@@ -164,7 +167,13 @@ class GemmGroup(Group):
         elements, sums = self._apart(stores)
         product = batch, m, n, self.k, self.a, self.b, self.total
         return problems.GemmProblem(
-            elements, *product, sums, twins=self.twins, row_sums=self.row_sums, seam=self.seam
+            elements,
+            *product,
+            sums,
+            twins=self.twins,
+            row_sums=self.row_sums,
+            seam=self.seam,
+            allows_tf32=self.allows_tf32,
         )
 
 

@@ -22,6 +22,7 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
 from anydnn.kernels.custom import user_kernel
 from anydnn.kernels.problems import AttentionProblem, GemmProblem, Problem, Store
+from anydnn.kernels.roughness import roughened
 from anydnn.kernels.selector import Override, Selection, family_of, select
 from anydnn.kernels.template import Site
 from anydnn.program import (
@@ -161,6 +162,8 @@ class Emitter:
     def _outline(self, group: Group) -> Outline:
         with _blaming(group):
             problem = group.problem(self._stores[group])
+        if self.settings.target.has_rough_functions:
+            problem = roughened(problem)
         return Outline(problem, self.buffers.aliases, loose=group.is_in_a_crowd)
 
     def _kernels(self, group: Group) -> Sequence[Step]:

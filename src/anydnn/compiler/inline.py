@@ -125,12 +125,15 @@ class Inliner:
         return word
 
     def _redone(self, value: Value, at: At, conditions: Conditions) -> Scalar:
-        product, a, b = value.operands
-        summed = [Coordinate(f"term{n}", size) for n, size in enumerate(indices_of(b.shape[:-1]))]
-        k = tuple(axis.index for axis in summed)
-        left = self.element(a, (*at[:-1], *k), conditions)
-        term = scalar.call("multiply", left, self.element(b, (*k, at[-1]), conditions))
-        return scalar.redone(self.element(product, at, conditions), term, summed)
+        total, a, b = value.operands
+        shape = (*total.shape, *a.shape[total.ndim :])
+        summed = [Coordinate(f"term{n}", x) for n, x in enumerate(indices_of(shape[total.ndim :]))]
+        where = (*at, *(axis.index for axis in summed))
+        factors = (
+            self.element(x, broadcast_index(where, x.shape, shape), conditions) for x in (a, b)
+        )
+        term = scalar.call("multiply", *factors)
+        return scalar.redone(self.element(total, at, conditions), term, summed)
 
     def _either(
         self, value: Value, at: At, outer: Conditions, own: Conditions, otherwise: Scalar

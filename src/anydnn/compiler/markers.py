@@ -101,14 +101,16 @@ class Blanked(Unmoved):
 
 @dataclass(frozen=True)
 class Redone(CoreOp):
-    """A product that was computed by a shortcut, and then its two factors: a (..., k...) and
-    b (k..., n). Each element that came out NaN or infinite is summed again, term by term."""
+    """A sum of products that was computed by a shortcut, and then its two factors. They broadcast
+    to the sum's axes, followed by those that are summed. Each element that came out NaN or infinite
+    is summed again, term by term."""
 
-    def result_type(self, product: Value, a: Value, b: Value) -> TensorType:
-        return product.shape, product.dtype
+    def result_type(self, total: Value, a: Value, b: Value) -> TensorType:
+        return total.shape, total.dtype
 
-    def evaluate(self, product: Array, a: Array, b: Array) -> Array:
-        return np.where(np.isfinite(product), product, np.tensordot(a, b, b.ndim - 1))
+    def evaluate(self, total: Array, a: Array, b: Array) -> Array:
+        again = (a * b).sum(tuple(range(total.ndim, a.ndim)), total.dtype)
+        return np.where(np.isfinite(total), total, again)
 
 
 class TwoProducts(Matmul):

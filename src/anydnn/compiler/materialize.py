@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anydnn.compiler.formats import lie_alike
-from anydnn.compiler.markers import Weight, is_written_in_parts
+from anydnn.compiler.markers import Redone, Weight, is_written_in_parts
 from anydnn.compiler.rewrite import (
     ANCHORS,
     SEALED,
@@ -143,7 +143,7 @@ class _Materializer:
             if len(unused) == 1 and value in self.stored:
                 return value
             is_no_wider = self.types[value].itemsize <= self.types[end].itemsize
-            if len(unused) == 1 and isinstance(node.op, Elementwise) and is_no_wider:
+            if len(unused) == 1 and isinstance(node.op, Elementwise | Redone) and is_no_wider:
                 end = value
             for user in self.users[value]:
                 if user and self.places[user] not in waiting:
@@ -169,6 +169,8 @@ class _Materializer:
     def _consider_operand(self, node: Node, position: int, operand: Value) -> None:
         op, summary = node.op, self._summary(operand)
         is_trivial = summary.cost <= _CHEAP and summary.streams(operand) <= 1
+        if isinstance(op, Window | Unwindow) and summary.cost > 1 and len(summary.sources) > 3:
+            is_trivial = False  # Each tap would load a norm's statistics again.
         if any(operand is factor for factor in factors_of(node)):
             self._consider_factor(node, operand, is_trivial and len(summary.sources) <= 2)
         elif same(operand.size, 1) and not node.loops:

@@ -29,6 +29,7 @@ from anydnn.compiler.passes.fold_scales import fold_scales
 from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capacities
 from anydnn.compiler.passes.heads import join_heads
 from anydnn.compiler.passes.large_tensors import divide_large_tensors
+from anydnn.compiler.passes.narrow_groups import join_narrow_groups
 from anydnn.compiler.passes.narrowing import narrow_to_one_token
 from anydnn.compiler.passes.quotients import correct_quotients
 from anydnn.compiler.passes.replacements import lower_replacements
@@ -62,6 +63,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (simplify, WHEN_OPTIMIZING),
     (fold_scales, WHEN_OPTIMIZING),
     (drop_centres, WHEN_OPTIMIZING),
+    (join_narrow_groups, WHEN_OPTIMIZING),
     (widen_thin_inputs, WHEN_OPTIMIZING),
     (use_winograd, WHEN_OPTIMIZING),
     (lower_attention, ALWAYS),

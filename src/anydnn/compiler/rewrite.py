@@ -24,6 +24,9 @@ SEALED = (Loop, Cond, Custom)
 ANCHORS = (Matmul, Attend, Reduce, Scan, Sort, Scatter, Forest, *SEALED)
 """Ops that have a kernel's shape of their own. All others fuse into one of these, or into a map."""
 
+MOST_GROWTH = 4
+"""An op whose result is more times as large as its operands is not computed before the run."""
+
 _WITHOUT_RECIPE = (Attend, Recomputed, Blanked, Redone, KernelEnd)
 """A recipe is followed without the compiler, so it can hold none of the compiler's own ops."""
 _UNLABELLED = Label("", "data")
@@ -89,7 +92,8 @@ def known_before_the_run(graph: Graph) -> set[Value]:
             is_known = known.issuperset(node.operands) and (
                 is_light or from_constants.issuperset(node.operands)
             )
-            is_known = is_known and value.size <= 4 * sum(int(x.size) for x in node.operands) + 64
+            most = MOST_GROWTH * sum(int(x.size) for x in node.operands) + 64
+            is_known = is_known and value.size <= most
             is_known = is_known and is_concrete(node)
         if is_known:
             known.add(value)
@@ -107,6 +111,8 @@ def keeps_elements(node: Node, operand: Value) -> bool:
     """Whether each element of the result stands for exactly one element of this operand."""
     if isinstance(node.op, Elementwise):
         return same(operand.size, node.results[0].size)
+    if isinstance(node.op, Redone):
+        return operand is node.operands[0]
     return isinstance(node.op, Reshape | Permute | Arrange | Packed)
 
 

@@ -40,6 +40,8 @@ class Settings:
     """Bytes to keep within, each with the share of the work that may be repeated to that end."""
     wide_products: frozenset[str] = frozenset()
     """The ids of the products that the compiler has found to need float32."""
+    tf32: bool = False
+    """Whether float32 products may round their factors to TF32."""
     has_outsized_factor: bool = False
     """Whether a factor that is not known while planning has ever been too large to fold."""
 
@@ -47,11 +49,16 @@ class Settings:
     def forced_templates(self) -> set[str]:
         return {x if isinstance(x, str) else x[0] for x in self.kernels.values()}
 
-    def precision_of(self, label: Label | None) -> DType | None:
+    def _may_narrow(self, label: Label | None) -> bool:
         name = label.id.removesuffix(":grad") if label else ""
         is_kept = any(name == p or fnmatchcase(name, p) for p in self.keep_float32)
-        is_wide = label is not None and label.id in self.wide_products
-        return None if is_kept or is_wide else self.precision
+        return not (is_kept or (label is not None and label.id in self.wide_products))
+
+    def precision_of(self, label: Label | None) -> DType | None:
+        return self.precision if self._may_narrow(label) else None
+
+    def allows_tf32(self, label: Label | None) -> bool:
+        return self.tf32 and self._may_narrow(label)
 
     def forces_product(self, label: Label | None) -> bool:
         return "gemm" in self.kernels or (label is not None and label.id in self.kernels)

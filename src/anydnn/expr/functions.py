@@ -140,8 +140,12 @@ FUNCTIONS: dict[str, Function] = {
     ),
     "rsqrt": _builtin("rsqrt", lambda x: 1 / np.sqrt(x), DIVISION),
     "exp": _builtin("exp", np.exp),
-    # For a result that is rounded to 16 bits. The template that writes it also defines it.
-    "rough_exp": Function(np.exp, {"f": "rough_exp_{T}({0})"}),
+    # The compiler alone writes these three, for a target that has them.
+    "rough_exp": Function(np.exp, {"f": "rough_exp2_{T}({0} * M_LOG2E_F)"}),
+    "rough_reciprocal": Function(np.reciprocal, {"f": "rough_reciprocal_{T}({0})"}),
+    "rough_erf_plus_one": Function(
+        lambda x: _erf(x) + 1, {"f": "rough_erf_plus_one_{T}({0})"}, TRANSCENDENTAL
+    ),
     "expm1": _builtin("expm1", np.expm1),
     "log": _builtin("log", np.log),
     "log2": _builtin("log2", np.log2),

@@ -185,6 +185,7 @@ class KernelBuilder:
         lines += ["#define MAY_BE_CUT"] * self.target.has_watchdog
         lines += ["#define PREFETCHES"] * self.target.prefetches
         lines += [template_text(self.target.header)] if self.target.header else []
+        lines += [template_text("rough.cl")] * self.target.has_rough_functions
         text = "\n".join([*lines, *self._functions, *map(template_text, [*files, "entry.cl"])])
         return Kernel(
             Source(name, text),

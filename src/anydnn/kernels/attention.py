@@ -106,6 +106,11 @@ class AttentionForm(Template[AttentionProblem]):
         define_length(builder, problem)
         _define_mask(builder, problem, tile)
 
+    def define_edge_score(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile
+    ) -> None:
+        define_score(builder, "score", problem, tile, problem.column)
+
     def accessors(
         self, problem: AttentionProblem, tile: Tile, site: Site
     ) -> tuple[KernelBuilder, Index]:
@@ -132,7 +137,7 @@ class AttentionForm(Template[AttentionProblem]):
             )
         features = Walk("feature", (problem.feature,), width, tile=tile.features)
         self.define_operand(builder, "values", [*columns, features], problem.values, problem.dtype)
-        define_score(builder, "score", problem, tile, problem.column)
+        self.define_edge_score(builder, problem, tile)
         define_results(builder, problem, tile)
         return builder, problem.batch.extent * row_tiles
 

@@ -165,6 +165,7 @@ class GemmProblem(Problem):
     """Sums over k for each m, in order, as a norm has them. `a` uses their results."""
     seam: int = 0
     """If set, a multiple of `SEAM_MULTIPLE`: from this k on, the operands have other sources."""
+    allows_tf32: bool = False
 
     @property
     def right_operands(self) -> list[GemmOperand]:
@@ -189,9 +190,8 @@ class GemmProblem(Problem):
         key = self._key(
             [(self.batch, self.m, self.n, self.k)], factors, self.stores + self.block_sums
         )
-        return key and f"{key} in {self.a.dtype}" + " twin" * len(self.twins) + " sum" * len(
-            self.row_sums
-        )
+        extras = " twin" * len(self.twins) + " sum" * len(self.row_sums)
+        return key and f"{key} in {'tf32' if self.allows_tf32 else self.a.dtype}{extras}"
 
 
 @dataclass(frozen=True)

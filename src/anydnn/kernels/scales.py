@@ -38,6 +38,9 @@ def for_every_scale(
     ):
         return [member.kernels(problem, parameters, site)], []
     scales = [int(max(index.least(m), 32)) * _SCALE_STEP**power for power in range(_SCALES)]
+    seen = max(site.present(m), scales[0])  # Sizes near those that were met count for the most.
+    nearest = min(range(_SCALES), key=lambda s: abs(math.log(scales[s] / seen)))
+    scales[nearest] = seen
     problems = [replace(problem, planned_m=scale) for scale in scales]
     best = [choose(scaled) for scaled in problems]
     winners = list({tuple(p.items()): p for _, p in best}.values())
@@ -50,7 +53,10 @@ def for_every_scale(
     ]
     kept = min(
         combinations(range(len(winners)), min(_MOST_KERNELS, len(winners))),
-        key=lambda chosen: sum(min(regrets[w][s] for w in chosen) ** 4 for s in range(_SCALES)),
+        key=lambda chosen: sum(
+            min(regrets[w][s] for w in chosen) ** (16 if s == nearest else 4)
+            for s in range(_SCALES)
+        ),
     )
     ways, limits, start = [], [], 0
     if gemv and index.least(m) <= MOST_VECTORS:
@@ -62,7 +68,7 @@ def for_every_scale(
         chosen = {**winners[winner], "least_m": start + 1}
         own = replace(site, in_use=one_if_positive(m - start) if start else 1)
         if (last := max(run)) < _SCALES - 1:
-            limits.append(most := int(scales[last] * math.sqrt(_SCALE_STEP)))
+            limits.append(most := int(math.sqrt(scales[last] * scales[last + 1])))
             chosen, own, start = {**chosen, "most_m": most}, _up_to(most, m, own), most
         ways.append(member.kernels(problem, chosen, own))
     return ways, limits

@@ -18,6 +18,7 @@ from anydnn.kernels.gemm import GemmMember, Needs
 from anydnn.kernels.matrix.gemm import MatrixGemm
 from anydnn.kernels.nvidia.attention import MmaAttention, WgmmaAttention
 from anydnn.kernels.nvidia.few_rows import MmaGemv
+from anydnn.kernels.nvidia.float32 import MmaTf32, WgmmaSplit, WgmmaTf32
 from anydnn.kernels.nvidia.split_attention import MmaSplitAttention
 from anydnn.kernels.nvidia.unpacking import MmaMember, WgmmaMember
 from anydnn.kernels.portable.attention import PortableAttention, PortableSplitAttention
@@ -44,7 +45,8 @@ Choice: TypeAlias = "tuple[str, Parameters]"
 
 def _tiled_member(problem: GemmProblem, site: Site) -> GemmMember:
     members = (t for t in reversed(TEMPLATES) if isinstance(t, GemmMember) and t is not _GEMV)
-    return next(x for x in members if not (isinstance(x, FewRows) or x.refusal(problem, site)))
+    tiled = (x for x in members if not isinstance(x, FewRows))
+    return next(x for x in tiled if not (x.refusal(problem, site) or x.reluctance(problem, site)))
 
 
 def member_for_few_rows(problem: GemmProblem, site: Site) -> FewRows | None:
@@ -58,7 +60,7 @@ TEMPLATES: list[Template[Any]] = [
     *(Map(), Reduce(), Row(), Pooling(), Depthwise(), Scan(), Sort(), Scatter(), Forest()),
     *(PortableGemm(), _GEMV, PortableGemv(), PortableAttention(), PortableSplitAttention()),
     *(CpuGemm(), CpuGemv(), CpuAttention(), CpuSplitAttention()),
-    *(MatrixGemm(), MmaMember(), WgmmaMember(), MmaGemv()),
+    *(MatrixGemm(), MmaMember(), WgmmaMember(), MmaTf32(), WgmmaTf32(), WgmmaSplit(), MmaGemv()),
     *(MmaAttention(), WgmmaAttention(), MmaSplitAttention()),
 ]
 """The more special comes later. A template that is listed here needs no edit elsewhere."""
@@ -174,6 +176,8 @@ def rank(
         refusal = _refusal(template, problem, site)
         if refusal is None and forced not in (None, template.name):
             refusal = f"{forced} was asked for"
+        elif refusal is None and not forced:
+            refusal = template.reluctance(problem, site)
         found = [] if refusal else _candidates(template, problem, site, fixed)
         verdicts[template.name] = (
             f"refused: {refusal}" if refusal else f"estimated cost {min(c.cost for c in found):.3g}"
@@ -206,7 +210,9 @@ def select(
     if site.on_cpu:
         ways, limits = [template.kernels(problem, parameters, site)], list[int]()
     else:
-        gemv = None if override or few else _GEMV
+        member = template
+        assert isinstance(member, GemmMember)
+        gemv = None if override or few else Gemv(lambda *_: member)
         ways, limits = for_every_scale(template, problem, parameters, cheapest, site, gemv)
     first_ways, first_limits = for_few_rows(few, problem, site) if few else ([], [])
     return Selection(template.name, first_ways + ways, first_limits + limits, verdicts)

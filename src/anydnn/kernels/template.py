@@ -86,6 +86,10 @@ class Template(Generic[P]):
         """Why it cannot serve the problem, if it cannot."""
         return None
 
+    def reluctance(self, problem: P, site: Site) -> str | None:
+        """Why it serves the problem only if it is asked for."""
+        return None
+
     def candidates(self, problem: P, site: Site) -> Iterable[Parameters]:
         """The values of its tunable parameters that are worth considering."""
         return [{}]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import InputError
 from anydnn.runtime import Device, select_device
+from anydnn.target.instructions import TF32
 from anydnn.tensor import dtype as dtypes
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 
 USUAL_TUNING_SECONDS = 600
 
-_PRECISIONS = {None: None, "float32": None, "float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
+_STORED_AS = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
+_PRECISIONS = (None, "float32", "tf32", *_STORED_AS)
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,8 @@ class Options:
     device: str | int | Device | None = None
     """A kind, an index or part of a name. By default ANYDNN_DEVICE, or else the best device."""
     precision: str | None = None
-    """"float16" or "bfloat16" stores and multiplies float32 tensors in 16 bits."""
+    """"float16" or "bfloat16" stores and multiplies float32 tensors in 16 bits. "tf32" stores
+    float32, and rounds the factors of products to 11 bits where tensor cores take that."""
     optimize: bool = True
     """False turns off folding and fusion, so that each op has a kernel of its own."""
     tune: bool | float = False
@@ -63,7 +66,8 @@ class Options:
         parsed = Options(**options)
         if parsed.precision not in _PRECISIONS:
             raise InputError(
-                f"precision must be 'float32', 'float16' or 'bfloat16', not {parsed.precision!r}"
+                "precision must be 'float32', 'tf32', 'float16' or 'bfloat16', "
+                f"not {parsed.precision!r}"
             )
         for name in ("outputs", "keep_float32"):
             if isinstance(getattr(parsed, name), str):
@@ -93,7 +97,7 @@ class Options:
         from anydnn.compiler.settings import Settings  # A cached program needs no compiler.
 
         target = device.target.portable() if self.portable else device.target
-        precision = _PRECISIONS[self.precision]
+        precision = _STORED_AS.get(self.precision or "")
         chains = self.optimize and not self.profile
         return Settings(
             target,
@@ -102,5 +106,6 @@ class Options:
             dict(self.kernels),
             self.keep_float32,
             chains=chains,
+            tf32=self.precision == "tf32" and target.matrix_instruction("mma", TF32) is not None,
             memory_limits=[] if self.memory_limit is None else [(int(self.memory_limit), 1.0)],
         )

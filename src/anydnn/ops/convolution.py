@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import Shape, ceil_divide, count, maximum
+from anydnn.expr.size import Shape, Size, ceil_divide, count, maximum
 from anydnn.graph import compute, movement
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
@@ -17,6 +17,8 @@ from anydnn.ops.channels import per_channel
 from anydnn.ops.spatial import PerAxis, SpatialPadding
 from anydnn.tensor.dtype import BYTES, int32
 from anydnn.tensor.layout import Format, Padding
+
+_SHORTEST_RUN, _LONGEST_RUN, _MOST_LINES = 4, 8, 16
 
 
 @primitive
@@ -143,15 +145,32 @@ def correlate_with_gradient(
     patches = spatial.windows(spatial.channels_last(x), taps, stride, dilation, padding)
     (batch, features, *positions), depth = grad.shape, x.shape[1] // groups
     if groups > 1 and depth == 1:
-        by_group = grad.reshape(batch, groups, features // groups, *positions, *[1] * len(taps))
-        products = by_group * patches.reshape(batch, groups, 1, *positions, *taps)
-        return compute.reduce("add", products, [0, *range(3, 3 + len(taps))]).reshape(
-            features, 1, *taps
-        )
+        return _depthwise_with_gradient(patches, grad).reshape(features, 1, *taps)
     pixels = movement.move_axis(spatial.channels_last(grad), 1, 0)
     pixels = pixels.reshape(groups, features // groups, batch * count(positions))
     sums = compute.Matmul(x.dtype)(pixels, patch_matrix(patches, groups))
     return movement.move_axis(sums.reshape(features, *taps, depth), 1 + len(taps), 1)
+
+
+def _depthwise_with_gradient(patches: Value, grad: Value) -> Value:
+    """Blocks of pixels are summed first. Within one, the taps slide over the input just as a
+    convolution's outputs do, so neighbouring taps share their loads."""
+    (batch, features, *positions), groups = grad.shape, patches.shape[1]
+    taps, width = patches.shape[2 + len(positions) :], positions[-1]
+    run = _factor_up_to(width, _LONGEST_RUN)
+    lines = _factor_up_to(count(positions) // run, _MOST_LINES)
+    pixels = (count(positions) // (run * lines), lines, run)
+    by_group = grad.reshape(batch, groups, features // groups, *pixels, *[1] * len(taps))
+    products = by_group * patches.reshape(batch, groups, 1, *pixels, *taps)
+    if run < _SHORTEST_RUN:
+        return compute.reduce("add", products, [0, 3, 4, 5])
+    return compute.reduce(
+        "add", compute.reduce("add", compute.widen(products), [4, 5]), [0, 3]
+    ).astype(grad.dtype)
+
+
+def _factor_up_to(size: Size, most: int) -> int:
+    return max(n for n in range(1, most + 1) if size % n == 0) if isinstance(size, int) else 1
 
 
 def input_gradient(

@@ -30,14 +30,15 @@ def bandwidth(device: Device, portable: bool = False) -> float:
     return 2 * nbytes / _seconds(stream, device, portable)
 
 
-def product_rate(device: Device, dtype: str, portable: bool = False) -> float:
+def product_rate(device: Device, precision: str, portable: bool = False) -> float:
+    dtype, rounding = ("float32", precision) if precision == "tf32" else (precision, None)
     side, flops, seconds = 512, 0.0, 0.0
     while side < _LARGEST_SIDE and seconds < _LONG_ENOUGH:
         side *= 2
         product = Topology()
         weights = product.variable("w", _noise((side, side), dtype))
         product.output("y", product.input("x", (side, side), dtype) @ weights)
-        seconds = _seconds(product, device, portable)
+        seconds = _seconds(product, device, portable, rounding)
         flops = max(flops, 2 * side**3 / seconds)
     return flops
 
@@ -46,8 +47,10 @@ def _noise(shape: tuple[int, ...], dtype: object) -> np.ndarray:
     return np.resize(np.linspace(-1, 1, 1021).astype(str(dtype)), shape)
 
 
-def _seconds(topology: Topology, device: Device, portable: bool) -> float:
-    network = Network(topology, device=device, portable=portable, profile=True)
+def _seconds(
+    topology: Topology, device: Device, portable: bool, precision: str | None = None
+) -> float:
+    network = Network(topology, device=device, portable=portable, precision=precision, profile=True)
     x = topology.inputs["x"]
     shape = tuple(int(size or 0) for size in x.shape or ())
     feed, times = {"x": to_device(_noise(shape, x.dtype), device)}, []

@@ -19,7 +19,7 @@ from anydnn.runtime import Device
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
-_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02}
+_TOLERANCES = {"bfloat16": 0.1, "float16": 0.02, "tf32": 0.02}
 _TOLERANCE = 1e-4
 _LARGEST_HALF = 65504.0
 

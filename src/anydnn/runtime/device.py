@@ -92,7 +92,7 @@ class Device(ABC):
         array = np.asarray(array, order="C")
         memory.check_range(offset, array.nbytes)
         if array.nbytes:
-            self._write(memory.handle, memory.offset + offset, array.ctypes.data, array.nbytes)
+            self._write(memory.handle, memory.offset + offset, array)
 
     def post(self, memory: Memory, array: Array) -> None:
         """Writes a few bytes after all earlier work, and never waits for that work."""
@@ -104,7 +104,7 @@ class Device(ABC):
             raise ValueError("the array to read into must be contiguous and writeable")
         memory.check_range(offset, out.nbytes)
         if out.nbytes:
-            self._read(memory.handle, memory.offset + offset, out.ctypes.data, out.nbytes)
+            self._read(memory.handle, memory.offset + offset, out)
         else:
             self._wait()
 
@@ -217,10 +217,10 @@ class Device(ABC):
         """Runs the launches, and returns the seconds that the device spent on each."""
 
     @abstractmethod
-    def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None: ...
+    def _write(self, handle: int, offset: int, array: Array) -> None: ...
 
     @abstractmethod
-    def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None: ...
+    def _read(self, handle: int, offset: int, array: Array) -> None: ...
 
     @abstractmethod
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None: ...

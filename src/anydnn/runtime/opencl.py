@@ -27,7 +27,7 @@ from anydnn.runtime.locks import holding
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.probe import probe
 from anydnn.runtime.script import Script
-from anydnn.runtime.staging import Inbox, StagingRing
+from anydnn.runtime.staging import LARGE_BYTES, Inbox, StagingRing
 from anydnn.runtime.waiting import interruptibly
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array
@@ -64,11 +64,14 @@ class _Session:
     def inbox(self) -> Inbox:
         return Inbox(self.queue)
 
-    def post(self, handle: int, offset: int, address: int, nbytes: int) -> None:
-        self.small_staging.upload(handle, offset, address, nbytes)
+    def post(self, handle: int, offset: int, array: Array) -> None:
+        self.small_staging.upload(handle, offset, array)
 
-    def upload(self, handle: int, offset: int, address: int, nbytes: int) -> None:
-        self.staging.upload(handle, offset, address, nbytes)
+    def upload(self, handle: int, offset: int, array: Array) -> None:
+        self.staging.upload(handle, offset, array)
+
+    def download(self, handle: int, offset: int, array: Array) -> int:
+        return self.staging.download(handle, offset, array)
 
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
@@ -179,8 +182,7 @@ class OpenCLDevice(Device):
 
     def post(self, memory: Memory, array: Array) -> None:
         memory.check_range(0, array.nbytes)
-        transfer = memory.handle, memory.offset, array.ctypes.data, array.nbytes
-        holding(self._turn, self._session.post, *transfer)
+        holding(self._turn, self._session.post, memory.handle, memory.offset, array)
 
     def peek(self, memories: Sequence[Memory]) -> Peek:
         return holding(self._turn, self._peek, memories)
@@ -256,30 +258,34 @@ class OpenCLDevice(Device):
             raise
         return [(buffer, buffer.int_ptr) for buffer in buffers]
 
-    def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+    def _write(self, handle: int, offset: int, array: Array) -> None:
         session = self._session
         # A direct write waits for the queue, which is what marking it is meant to avoid.
         if self.kind == "gpu" or not self._latest_mark.done:
-            holding(self._turn, session.upload, handle, offset, address, nbytes)
+            holding(self._turn, session.upload, handle, offset, array)
         else:
-            write = self._api.clEnqueueWriteBuffer
-            api.check(self._transfer(write, handle, offset, address, nbytes), "uploading")
+            write = self._directly(self._api.clEnqueueWriteBuffer, handle, offset, array)
+            api.check(self._blocking(write), "uploading")
 
-    def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None:
-        read = self._api.clEnqueueReadBuffer
-        api.check(self._transfer(read, handle, offset, address, nbytes), "waiting for a result")
+    def _read(self, handle: int, offset: int, array: Array) -> None:
+        if self.kind == "gpu" and array.nbytes >= LARGE_BYTES:
+            read = partial(self._session.download, handle, offset, array)
+        else:
+            read = self._directly(self._api.clEnqueueReadBuffer, handle, offset, array)
+        api.check(self._blocking(read), "waiting for a result")
 
-    def _transfer(
-        self, call: Callable[..., int], handle: int, offset: int, address: int, nbytes: int
-    ) -> int:
+    def _directly(
+        self, call: Callable[..., int], handle: int, offset: int, array: Array
+    ) -> partial[int]:
+        span = offset, array.nbytes, array.ctypes.data
+        return partial(call, self._session.queue_handle, handle, True, *span, *_NO_EVENTS)
+
+    def _blocking(self, transfer: Callable[[], int]) -> int:
         """It holds up Ctrl-C and other threads, so a wait that may be long comes first."""
-        queue, position = self._session.queue_handle, self.backlog.queued
-        is_awaited = self.backlog.naps and self.backlog.is_busy
+        position, is_awaited = self.backlog.queued, self.backlog.naps and self.backlog.is_busy
         if is_awaited or self.backlog.is_long(position) or not self._latest_mark.done:
             self._wait()
-        status = holding(
-            self._turn, call, queue, handle, True, offset, nbytes, address, *_NO_EVENTS
-        )
+        status = holding(self._turn, transfer)
         self.backlog.reach(position)
         return status
 

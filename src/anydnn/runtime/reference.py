@@ -15,6 +15,7 @@ from anydnn.runtime.device import Device
 from anydnn.runtime.launch import Launch
 from anydnn.runtime.memory import Pool
 from anydnn.target import Target
+from anydnn.tensor.dtype import Array
 
 _ANYTHING = Target("reference", "reference", 1, max_buffer_bytes=sys.maxsize, float64=True)
 
@@ -41,11 +42,11 @@ class ReferenceDevice(Device):
     def kernel(self, source: Source) -> Launch:
         self._refuse()
 
-    def _write(self, handle: int, offset: int, address: int, nbytes: int) -> None:
-        ctypes.memmove(handle + offset, address, nbytes)
+    def _write(self, handle: int, offset: int, array: Array) -> None:
+        ctypes.memmove(handle + offset, array.ctypes.data, array.nbytes)
 
-    def _read(self, handle: int, offset: int, address: int, nbytes: int) -> None:
-        ctypes.memmove(address, handle + offset, nbytes)
+    def _read(self, handle: int, offset: int, array: Array) -> None:
+        ctypes.memmove(array.ctypes.data, handle + offset, array.nbytes)
 
     def _copy(self, source: int, destination: int, start: int, to: int, nbytes: int) -> None:
         ctypes.memmove(destination + to, source + start, nbytes)

@@ -12,11 +12,19 @@ import numpy as np
 import pyopencl as cl
 
 from anydnn.runtime import api
+from anydnn.runtime.copying import Copier
 from anydnn.runtime.device import Peek
 from anydnn.runtime.event import Event
 from anydnn.runtime.memory import Memory
 from anydnn.runtime.waiting import Backlog
 from anydnn.tensor.dtype import Array
+
+LARGE_BYTES = 2**20
+"""From this size on, a transfer is worth several threads."""
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
 
 
 def _pinned(queue: cl.CommandQueue, nbytes: int, use: Any) -> tuple[cl.Buffer, Array]:
@@ -39,19 +47,41 @@ class StagingRing:
         self._drained: list[Event | None] = [None] * segments
         self._segment = 0
         self._used = 0
-        self._buffer, self._mapping = _pinned(queue, segment_bytes * segments, cl.map_flags.WRITE)
+        use = cl.map_flags.READ | cl.map_flags.WRITE
+        self._buffer, self._mapping = _pinned(queue, segment_bytes * segments, use)
         self._address: int = self._mapping.ctypes.data
+        self._copier = Copier()
 
-    def upload(self, handle: int, offset: int, address: int, nbytes: int) -> None:
+    def upload(self, handle: int, offset: int, array: Array) -> None:
+        """The array is contiguous. Each segment travels while the next is being filled."""
         write, queue = api.library().clEnqueueWriteBuffer, self._queue.int_ptr
-        for start in range(0, nbytes, self._segment_bytes):
-            size = min(self._segment_bytes, nbytes - start)
-            staged = self._reserve(size)
-            ctypes.memmove(staged, address + start, size)
+        self._copier.finish()
+        for start in range(0, array.nbytes, self._segment_bytes):
+            size = min(self._segment_bytes, array.nbytes - start)
+            staged = self._address + (at := self._reserve(size))
+            if size < LARGE_BYTES:
+                ctypes.memmove(staged, array.ctypes.data + start, size)
+            else:
+                self._copier.start(self._mapping[at:], _bytes_of(array)[start : start + size])
+                self._copier.finish()
             status = write(queue, handle, False, offset + start, size, staged, 0, None, None)
             api.check(status, "uploading")
 
+    def download(self, handle: int, offset: int, array: Array) -> int:
+        """Each segment travels while the last is being emptied. It gives the driver's status."""
+        read, queue = api.library().clEnqueueReadBuffer, self._queue.int_ptr
+        self._copier.finish()
+        for start in range(0, array.nbytes, self._segment_bytes):
+            size = min(self._segment_bytes, array.nbytes - start)
+            staged = self._address + (at := self._reserve(size))
+            if status := read(queue, handle, True, offset + start, size, staged, 0, None, None):
+                return int(status)
+            self._copier.start(_bytes_of(array)[start:], self._mapping[at : at + size])
+        self._copier.finish()
+        return 0
+
     def _reserve(self, nbytes: int) -> int:
+        """Where in the ring there is room."""
         if self._used + nbytes > self._segment_bytes:
             following = (self._segment + 1) % len(self._drained)
             with api.translated("uploading"):
@@ -60,9 +90,9 @@ class StagingRing:
                 if (event := self._drained[following]) and not event.done:
                     event.wait()
             vars(self).update(_segment=following, _used=0)  # Both or neither.
-        address = self._address + self._segment * self._segment_bytes + self._used
+        place = self._segment * self._segment_bytes + self._used
         self._used += -(-nbytes // 256) * 256  # Copy engines are fastest from aligned addresses.
-        return address
+        return place
 
 
 class Inbox:

@@ -62,6 +62,8 @@ class Target:
     """What each kernel is declared with."""
     subgroup_width: int = 0
     """The most threads that can trade registers, or 0. A CPU's kernels need no subgroups."""
+    has_rough_functions: bool = False
+    """Whether it has a power of two and a reciprocal that are one instruction, and nearly exact."""
     groups_see_writes: bool = False
     """Whether a group can wait for another, and read what it wrote. OpenCL 1.2 promises neither."""
     matrix_instructions: tuple[MatrixInstruction, ...] = ()
@@ -136,6 +138,7 @@ class Target:
             header=None,
             attributes="",
             subgroup_width=0,
+            has_rough_functions=False,
             groups_see_writes=False,
             matrix_instructions=(),
             copy_engine=False,
@@ -156,6 +159,7 @@ class Target:
             card,
             header="nvidia/instructions.cl",
             subgroup_width=32,
+            has_rough_functions=True,
             groups_see_writes=True,
             matrix_instructions=tuple(tensor_cores(sm)),
             copy_engine=copy_engine,

@@ -9,6 +9,8 @@ Steps = tuple[tuple[int, int], ...]
 
 _HALF, _BFLOAT, _BYTES = ("float16",), ("bfloat16",), ("int8", "uint8")
 _IN_A_WORD = {_HALF: 2, _BFLOAT: 2, _BYTES: 4}
+TF32 = "tf32"
+"""The leading 19 bits of a float32."""
 _SAME: Steps = ((0, 0),)
 
 
@@ -77,7 +79,7 @@ def _described(
 def tensor_cores(sm: int) -> Iterator[MatrixInstruction]:
     """NVIDIA's from sm_80 take 32 bytes of k. Four neighbouring lanes share a line, a word each."""
     totals = Fragment(_across(2, 8) + _down(1, 8), ((0, 1), (8, 0)))
-    for types, word in _IN_A_WORD.items():
+    for types, word in (*_IN_A_WORD.items(), ((TF32,), 1)):
         lanes, within, far = _across(word, 4 * word) + _down(1, 8), _across(1, word), (0, 4 * word)
         a, b = Fragment(lanes, (*within, (8, 0), far)), Fragment(lanes, (*within, far))
         yield (mma := _described("mma", types, totals, a, b.transposed(), file=None))

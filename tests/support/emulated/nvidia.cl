@@ -33,7 +33,8 @@ INLINE uint picked_bytes(uint first, uint second, uint places) {
   return result;
 }
 
-#define rough_exp2 exp2
+#define rough_exp2_float exp2
+#define rough_reciprocal_float(x) (1 / (x))
 // A CPU driver's own may round differently in a chain than outside it, and tests compare the bits.
 #define rsqrt(x) (1 / sqrt(x))
 INLINE void prefetch_line(__global const void *line) {}
@@ -63,6 +64,7 @@ INLINE uint4 load_blocks(uint line, bool transposed) {
 }
 
 INLINE total_t number_in(uint word, int place, __constant char *type) {
+  if (type[0] == 't') return as_float(word & 0xFFFFE000u);
   if (type[0] == 'f') return from_half1((ushort)(word >> 16 * place));
   if (type[0] == 'b') return from_bfloat1((ushort)(word >> 16 * place));
   return type[0] == 's' ? (int)(char)(word >> 8 * place) : (int)(uchar)(word >> 8 * place);
@@ -70,7 +72,7 @@ INLINE total_t number_in(uint word, int place, __constant char *type) {
 
 INLINE void multiply_fragment(total_t *total, uint4 a, uint2 b) {
   publish((uint8)(a, b, 0, 0));
-  const int in_word = MMA_DEPTH[0] == '1' ? 2 : 4;
+  const int in_word = MMA_DEPTH[0] == '8' ? 1 : MMA_DEPTH[0] == '1' ? 2 : 4;
   for (int i = 0; i < 4; i++)
     for (int word = 0; word < 8; word++) {
       const uint x = SLOT(LANE / 4 * 4 + word % 4)[i / 2 + word / 4 * 2];

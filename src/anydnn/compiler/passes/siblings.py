@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from anydnn.compiler.rewrite import known_before_the_run, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
@@ -95,9 +97,8 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
             with labelled(family[0].product.node.label):
                 y = Matmul(family[0].product.dtype)(x, Concat(2)(*weights))
             if any(p.bias is not None for p in family):
-                zero = constant(0, y.dtype)
                 rows = [
-                    movement.broadcast(zero, [n])
+                    constant(np.zeros(int(n)), y.dtype)
                     if p.bias is None
                     else movement.reshape(next(biases), [n])
                     for p in family

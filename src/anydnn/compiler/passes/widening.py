@@ -99,7 +99,7 @@ def _with_whole_slots(values: set[Value], delicacy: Delicacy) -> set[Value]:
 
 def keep_delicate_values_wide(graph: Graph, settings: Settings) -> tuple[Graph, Settings]:
     """The settings then leave the products among them in float32, unless a kernel is forced."""
-    if not (settings.precision or has_halves(graph.nodes())):
+    if not (settings.precision or settings.tf32 or has_halves(graph.nodes())):
         return graph, settings
     delicacy = Delicacy(graph)
     products = delicacy.products | {

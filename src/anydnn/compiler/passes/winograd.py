@@ -94,7 +94,8 @@ def _convolve(x: Value, weights: Value, padding: Padding) -> Value:
     y = _outputs(products.reshape(4, 4, batch, down, across, features)).transpose(2, 3, 0, 4, 1, 5)
     y = y.reshape(batch, 2 * down, 2 * across, features)[:, :height, :width]
     patches = spatial.windows(x, (3, 3), (1, 1), (1, 1), padding).transpose(0, 2, 3, 4, 5, 1)
-    y = Redone()(y, patches, Arrange(Format.row_major(4), required=True)(taps))
+    taps = Arrange(Format.row_major(4), required=True)(taps).transpose(3, 0, 1, 2)
+    y = Redone()(y, patches[:, :, :, None], taps)
     return KernelEnd(Format.channels_last(4))(y.transpose(0, 3, 1, 2))
 
 

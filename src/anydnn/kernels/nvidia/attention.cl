@@ -7,11 +7,8 @@
 // attention_mma.cl or attention_wgmma.cl multiplies, and says where a line's chunks lie.
 
 #define RUNS (STEP / 32)
-#if BANDED  // A row beyond the edge, which is never stored, then has the last one's mask.
+// A row beyond the edge, which is never stored, has the last one's mask.
 #define CLEAR_ROW(row) min(row, (index_t)(ALL_ROWS - 1))
-#else
-#define CLEAR_ROW(row) (row)
-#endif
 #define LEFT(p) ((p) * ROWS * PITCH(DEPTH))
 #define STAGE(n) (LEFT(PRODUCTS) + (n) * (VALUES + STEP * PITCH(FEATURES)))
 #define RIGHT(p) ((p) * STEP * PITCH(DEPTH))
@@ -68,12 +65,13 @@ INLINE void take_step(PARAMETERS, uint base, uint turn, index_t batch, index_t r
       const index_t column = first + run * 32 + lane % 4 * 8;
       if (run >= runs) scores[run][0] = -INFINITY, scores[run][1] = 0;
       else if (is_clear) clear_score(batch, CLEAR_ROW(row + lower * 8), column, given, scores[run]);
-      else score(batch, row + lower * 8, column, given, scores[run]);
+      else score(batch, CLEAR_ROW(row + lower * 8), column, given, scores[run]);
     }
 #if SOFTMAX  // The powers' error vanishes when they round to 16 bits.
     const float next = fmax(highest[lower], across_row(false, across_runs(false, scores)));
-    const float decay = WEIGHT(rough_exp_float(highest[lower] - ORIGIN(next)));
-    UNROLL for (int run = 0; run < RUNS; run++) scores[run][0] = run < runs ? rough_exp_float8(scores[run][0] - ORIGIN(next)) : 0;
+    const float decay = WEIGHT(rough_exp2_float((highest[lower] - ORIGIN(next)) * M_LOG2E_F));
+    UNROLL for (int run = 0; run < RUNS; run++)
+      scores[run][0] = run < runs ? rough_exp2_float8((scores[run][0] - ORIGIN(next)) * M_LOG2E_F) : 0;
     highest[lower] = next, sums[lower] = sums[lower] * decay + across_runs(true, scores);
     UNROLL for (int i = 0; i < FEATURES / 2; i += 4) totals[i + lower * 2] *= decay, totals[i + lower * 2 + 1] *= decay;
 #endif

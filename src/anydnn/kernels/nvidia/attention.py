@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
-from anydnn.expr import scalar
+from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate, ceil_divide
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
@@ -27,10 +27,11 @@ from anydnn.kernels.nvidia.chunks import define_narrowing
 from anydnn.kernels.nvidia.instructions import define_fetch, ptx_types
 from anydnn.kernels.nvidia.skipping import banded, define_band
 from anydnn.kernels.problems import AttentionProblem
+from anydnn.kernels.roughness import rough
 from anydnn.kernels.template import Parameters, Site
 from anydnn.program import Kernel
 from anydnn.target import Target
-from anydnn.tensor.dtype import HALVES, float32
+from anydnn.tensor.dtype import HALVES
 
 _BAND_BYTES = 16
 _REGISTERS_BESIDE_FRAGMENTS = 40
@@ -38,9 +39,7 @@ _REGISTERS_BESIDE_FRAGMENTS = 40
 
 def _with_score(problem: AttentionProblem, score: Scalar) -> AttentionProblem:
     """A gradient computes the softmax's weights again, and they are rounded to 16 bits as well."""
-    powers = [x for x in scalar.operands_first([score]) if x.kind == "call" and x.detail == "exp"]
-    rough = {x: scalar.call("rough_exp", *x.operands) for x in powers if x.dtype == float32}
-    return replace(problem, score=score if problem.statistics else scalar.replaced(score, rough))
+    return replace(problem, score=score if problem.statistics else rough(score))
 
 
 class TensorCoreAttention(AttentionForm):
@@ -65,12 +64,28 @@ class TensorCoreAttention(AttentionForm):
 
     define_operand = staticmethod(define_fetch)
 
+    def define_edge_score(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile
+    ) -> None:
+        """Beyond the edge it repeats the last column, and drops that. No lane then goes apart."""
+        columns = problem.column.extent
+        whole = Coordinate("whole", ceil_divide(columns, tile.step) * tile.step)
+        last: index.Substitution = {problem.column: index.minimum(whole.index, columns - 1)}
+        inside = scalar.holds([columns - 1 - whole.index])
+
+        def blanked(x: Scalar, fill: float) -> Scalar:
+            (clamped,) = scalar.substitute([x], last)
+            return scalar.select(inside, clamped, scalar.literal(fill, x.dtype))
+
+        score = blanked(problem.score, -math.inf if problem.statistics else 0)
+        clamped = replace(
+            problem, score=score, factor=problem.factor and blanked(problem.factor, 0)
+        )
+        define_score(builder, "score", clamped, replace(tile, rows=1, step=1), whole)
+
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
         define_narrowing(builder, problem.dtype)
         define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
-        builder.macro("rough_exp_float(x)", "rough_exp2((x) * M_LOG2E_F)")
-        powers = ", ".join(f"rough_exp_float((x).s{n})" for n in range(8))
-        builder.macro("rough_exp_float8(x)", f"(float8)({powers})")
 
     def kernels(
         self, problem: AttentionProblem, parameters: Parameters, site: Site
@@ -78,18 +93,18 @@ class TensorCoreAttention(AttentionForm):
         tile, found = self.tile(problem, parameters, site), banded(problem)
         problem = _with_score(problem, problem.score)
         builder, tiles = self.accessors(problem, tile, site)
-        builder.define(BANDED=found is not None)
+        builder.define(BANDED=found is not None, ALL_ROWS=problem.row.extent)
         columns, earlier = problem.column.extent, []
+        inside = Coordinate("inside", ceil_divide(columns, tile.step) * tile.step)
         if found:
             earlier.append(define_band(builder, problem, found, tile, site))
-            inside = Coordinate("inside", ceil_divide(columns, tile.step) * tile.step)
-            clear, edgeless = _with_score(problem, found.clear), replace(tile, rows=1, step=1)
-            define_score(builder, "clear_score", clear, edgeless, inside)
+            clear = _with_score(problem, found.clear)
         else:
-            whole, rest = divmod(columns, tile.step) if isinstance(columns, int) else (0, tile.step)
-            builder.define(WHOLE_COLUMNS=whole * tile.step, LAST_RUNS=math.ceil(rest / 32))
-            inside = Coordinate("inside", whole * tile.step) if whole else problem.column
-            define_score(builder, "clear_score", problem, tile, inside)
+            clear, rest = problem, columns % tile.step if isinstance(columns, int) else tile.step
+            builder.define(
+                WHOLE_COLUMNS=columns // tile.step * tile.step, LAST_RUNS=math.ceil(rest / 32)
+            )
+        define_score(builder, "clear_score", clear, replace(tile, rows=1, step=1), inside)
         files = ["attention.cl", "nvidia/fragments.cl", *self.files, "nvidia/attention.cl"]
         return [*earlier, builder.kernel(self.name, files, tiles, tile.threads)]
 

@@ -33,6 +33,7 @@ INLINE void make_map(__global uchar *map, uint draft, __global const void *start
   if (get_local_id(0) % 32 == 0) {
     asm volatile(REPLACE("global_address", 64) "%1;" :: "r"(draft), "l"(start) : "memory");
     if (DEPTH == 64) SET("elemtype", 1);
+    if (DEPTH == 32) SET("elemtype", 11);  // It rounds float32 to TF32.
     SET("swizzle_mode", 3);
     SET_AXIS(0, length, DEPTH);
     SET_STRIDE(0, pitch);
@@ -40,11 +41,11 @@ INLINE void make_map(__global uchar *map, uint draft, __global const void *start
       SET("rank", 4);
       SET_AXIS(1, 2, 2);
       SET_AXIS(2, 4, 4);
-      SET_AXIS(3, 4, 4);
-      SET_AXIS(4, lines / 32, box / 32);
-      SET_STRIDE(1, 8 * pitch);
+      SET_AXIS(3, DEAL / 2, DEAL / 2);
+      SET_AXIS(4, lines / (4 * DEAL), box / (4 * DEAL));
+      SET_STRIDE(1, DEAL * pitch);
       SET_STRIDE(2, 2 * pitch);
-      SET_STRIDE(3, 32 * pitch);
+      SET_STRIDE(3, 4 * DEAL * pitch);
     } else {
       SET("rank", 1);
       SET_AXIS(1, lines, box);
@@ -63,7 +64,7 @@ INLINE void make_map(__global uchar *map, uint draft, __global const void *start
 
 INLINE void request(uint to, __global uchar *map, uint gate, int extent, bool k_major, bool is_dealt, int outer, int k) {
   if (is_dealt)
-    asm volatile(COPY_BOX("5d", "%3, %5, %5, %5, %4") :: "r"(to), "l"(map), "r"(gate), "r"(k), "r"(outer / 32), "r"(0) : "memory");
+    asm volatile(COPY_BOX("5d", "%3, %5, %5, %5, %4") :: "r"(to), "l"(map), "r"(gate), "r"(k), "r"(outer / (4 * DEAL)), "r"(0) : "memory");
   else if (k_major)
     asm volatile(COPY_BOX("2d", "%3, %4") :: "r"(to), "l"(map), "r"(gate), "r"(k), "r"(outer) : "memory");
   else

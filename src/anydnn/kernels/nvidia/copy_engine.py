@@ -19,6 +19,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
     PARAMETERS,
     WgmmaGemm,
+    define_deal,
     reading_first,
     slice_depth,
     stays_inside,
@@ -37,10 +38,16 @@ TILES = (
     (128, 192, THREADS, 5, 1),
     (128, 256, THREADS, 4, 1),
     (128, 64, THREADS, 8, 1),
+    (128, 160, THREADS, 6, 1),
+    (128, 96, THREADS, 7, 1),
+    (192, 96, THREADS, 6, 1),
+    (192, 64, THREADS, 6, 1),
+    (64, 192, THREADS, 6, 1),
+    (64, 128, THREADS, 8, 1),
 )
 
 _MULTIPLYING = 256
-_MOST_TOTALS = 128
+_MOST_TOTALS = 160
 _MAP_BYTES, _GATE_BYTES = 128, 8
 _DEALT_LINES = 32
 _SELF_CHECK = SelfCheck(partial(product, by_weights=True), {"form": FORM})
@@ -116,7 +123,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         yield from ({**p, "form": "pipeline"} for p in super().candidates(problem, site))
         for tile in TILES if self._may_copy(problem, site) else ():
             p = dict(zip(PARAMETERS, tile, strict=True))
-            if _local_bytes(problem, p) <= site.target.local_bytes:
+            is_whole = p["columns"] % 64 == 0 or problem.b.weights is not None
+            if is_whole and _local_bytes(problem, p) <= site.target.local_bytes:
                 yield p | {"splits": 1, "persistent": True, "form": FORM}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
@@ -157,7 +165,6 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         builder.define(
             MAPS=pointer(maps, writes=True),
             TEAMS=teams,
-            DEALT=b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None,
             LOCAL_BYTES=_local_bytes(problem, parameters),
             PERSISTENT=units,
         )
@@ -165,8 +172,10 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         self.define_multiplication(builder, problem, one_team, a, b)
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
         inside = stays_inside(problem, parameters, a, site)
-        tile = Tile(rows, columns, depth, 1, THREADS, 8, most_groups=units, stays_inside=inside)
-        files = [*self.files, "nvidia/copy_engine.cl"]
+        is_dealt = b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None
+        deal = define_deal(builder, problem, a, is_dealt, site)
+        tile = Tile(rows, columns, depth, 1, THREADS, deal, most_groups=units, stays_inside=inside)
+        files = self.files(parameters, "copy_engine")
         problem = reading_first(builder, problem, parameters, a, site)
         (kernel,) = self.finish(builder, files, problem, tile, site)
         return [replace(kernel, source=replace(kernel.source, form=FORM))]

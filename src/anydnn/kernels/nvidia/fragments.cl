@@ -1,8 +1,12 @@
 // How the tensor cores' fragments map to an accessor's vectors.
 //
 // A thread's totals are pairs of columns, 8 apart. Where each column has a line of its own, the lines
-// are dealt so that four such pairs are 8 neighbours, which an accessor takes as one vector.
-#define COLUMN_OF_LINE(line) ((line) / 32 * 32 + (line) % 8 / 2 * 8 + (line) % 32 / 8 * 2 + (line) % 2)
+// are dealt so that four such pairs are 8 neighbours, which an accessor takes as one vector. Or they
+// are twice 4, where those fill a store: then four threads write whole sectors of the cache.
+#ifndef DEAL
+#define DEAL 8
+#endif
+#define COLUMN_OF_LINE(line) ((line) / (4 * DEAL) * (4 * DEAL) + (line) % 8 / 2 * DEAL + (line) % (4 * DEAL) / 8 * 2 + (line) % 2)
 #define NEIGHBOURS(type, t) (type)((t)[0], (t)[1], (t)[4], (t)[5], (t)[8], (t)[9], (t)[12], (t)[13])
 
 // Of two numbers, a thread whose lane has this bit keeps the second, and trades the first for the

@@ -67,8 +67,13 @@ INLINE uint picked_bytes(uint first, uint second, uint places) {
   return result;
 }
 
-// The hardware's own, which is off by two steps of a float and gives no subnormal numbers.
-INLINE float rough_exp2(float x) {
+// The hardware's own, which are off by two steps of a float and know no subnormal numbers.
+INLINE float rough_reciprocal_float(float x) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(x));
+  return reciprocal;
+}
+INLINE float rough_exp2_float(float x) {
   float power;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
@@ -96,6 +101,12 @@ INLINE void copy_chunk(uint to, __global const void *from, uint count) {
 INLINE void put_chunk(uint to, uint4 bits) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};"
                :: "r"(to), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w) : "memory");
+}
+
+INLINE uint4 get_chunk(uint from) {
+  uint a, b, c, d;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(from) : "memory");
+  return (uint4)(a, b, c, d);
 }
 
 // Four blocks of 8 lines of 16 bytes. Each thread points at one line, and gets 4 bytes of each block.

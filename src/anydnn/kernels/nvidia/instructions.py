@@ -8,9 +8,10 @@ from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.chunks import source_of_chunk
 from anydnn.kernels.walk import Walk
-from anydnn.tensor.dtype import BYTES, DType
+from anydnn.target.instructions import TF32
+from anydnn.tensor.dtype import BYTES, DType, float32
 
-_PTX_NAMES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
+_PTX_NAMES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "float32": TF32}
 
 
 def ptx_types(a: DType, b: DType) -> str:
@@ -18,7 +19,9 @@ def ptx_types(a: DType, b: DType) -> str:
 
 
 def define_types(builder: KernelBuilder, a: DType, b: DType) -> None:
-    mma = builder.target.matrix_instruction("mma", a.name, b.name)
+    mma = builder.target.matrix_instruction(
+        "mma", *(TF32 if x == float32 else x.name for x in (a, b))
+    )
     assert mma is not None
     total, name, register = ("int", "s32", "r") if a in BYTES else ("float", "f32", "f")
     builder.define(

@@ -9,7 +9,8 @@
 INLINE uint4 blocks_at(uint operand, bool k_major, uint outer, uint k) {
   const uint line = get_local_id(0) % 8;
   const uint place = k_major ? CHUNK(outer + line, k / 8) : CHUNK(outer / 64 * 64 + k + line, outer % 64 / 8);
-  return load_blocks(operand + place, !k_major);
+  const uint4 blocks = load_blocks(operand + place, !k_major);
+  return DEPTH == 32 ? to_tf32(blocks) : blocks;
 }
 
 INLINE void publish_stage(void) {}

@@ -69,7 +69,6 @@ def define_band(
     step, line = Coordinate("step", ceil_divide(columns, tile.step)), Coordinate("line", tile.step)
     builder.define(
         BATCH=batch.extent,
-        ALL_ROWS=rows,
         STEPS=step.extent,
         PERIOD=found.period,
         REPEATS=found.period != columns,

@@ -37,6 +37,8 @@ from anydnn.tensor.dtype import DType
 
 LINE_BYTES, HALVES_IN_A_LINE = 128, 64
 PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
+Tiles = tuple[tuple[int, int, int, int, int], ...]
+"""(rows, columns, threads, stages, multiplications left in flight)"""
 
 _MOST_MERGED_SPLITS = 8
 _REGISTERS_BESIDE_TOTALS = 56
@@ -49,10 +51,6 @@ _AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 150, 900, 250
 _START_A_TILE, _SAVED_BY_PERSISTING = 2000, 1000
 _MERGE_SPLITS, _SECOND_LAUNCH = 2500, 6000
 _SUMMED_IN_A_CYCLE = 200
-
-
-def _registers(p: Parameters) -> int:
-    return int(p["rows"] * p["columns"] + _REGISTERS_BESIDE_TOTALS * p["threads"])
 
 
 def slice_depth(problem: GemmProblem) -> int:
@@ -118,6 +116,17 @@ def reading_first(
     return replace(problem, stores=(store._replace(value=problem.total),))
 
 
+def define_deal(
+    builder: KernelBuilder, problem: GemmProblem, a: Side, is_dealt: bool, site: Site
+) -> int:
+    """Gives the neighbours that a thread stores at once."""
+    is_wide = all(store.buffer.dtype.itemsize == 4 for store in problem.stores)
+    reads_first = not isinstance(problem.m.extent, int) and _overwrites(problem, a, site)
+    deal = 4 if is_dealt and is_wide and not (problem.block_sums or reads_first) else 8
+    builder.define(DEALT=is_dealt, DEAL=deal)
+    return deal
+
+
 def stays_inside(problem: GemmProblem, p: Parameters, a: Side, site: Site) -> tuple[bool, bool]:
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
     the same numbers, unless those are summed, or replace what either tile reads."""
@@ -140,10 +149,11 @@ class TensorCoreGemm(GemmMember):
     """Those that have it."""
     multiplying: ClassVar[tuple[str, ...]]
     """The files that use it."""
-    tiles: ClassVar[tuple[tuple[int, int, int, int, int], ...]]
-    """(rows, columns, threads, stages, multiplications left in flight)"""
+    tiles: ClassVar[Tiles]
     rate: ClassVar[float]
     """Multiply-adds in a cycle of one multiprocessor."""
+    parts: ClassVar[int] = 1
+    """Into which it splits each number."""
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         if not site.target.matrix_instruction(self.instruction):
@@ -166,7 +176,7 @@ class TensorCoreGemm(GemmMember):
     def sides(self, problem: GemmProblem, site: Site) -> Iterator[Side]:
         for which in OPERANDS:
             side = computed_side(problem, which, CHUNK_BYTES // problem.a.dtype.itemsize, site)
-            if side and problem.a.dtype in dtypes.BYTES:
+            if side and problem.a.dtype not in dtypes.HALVES:
                 side = replace(side, k_major=True)  # The hardware transposes 16-bit numbers alone.
             yield side or self.packed(problem, which, site)
 
@@ -179,11 +189,17 @@ class TensorCoreGemm(GemmMember):
     ) -> None:
         """Whatever it needs beyond instructions.cl."""
 
-    @property
-    def files(self) -> list[str]:
-        """All but the pipeline."""
-        names = ("fragments", "tensor_tiles", *self.multiplying, "tensor_epilogue")
+    def multiplying_files(self, parameters: Parameters) -> tuple[str, ...]:
+        return self.multiplying
+
+    def files(self, parameters: Parameters, pipeline: str) -> list[str]:
+        own = self.multiplying_files(parameters)
+        names = ("fragments", "tensor_tiles", *own, "tensor_epilogue", pipeline)
         return [f"nvidia/{name}.cl" for name in names]
+
+    def registers(self, p: Parameters) -> int:
+        """Those of a whole group."""
+        return int(self.parts * p["rows"] * p["columns"] + _REGISTERS_BESIDE_TOTALS * p["threads"])
 
     def define_multiplication(
         self, builder: KernelBuilder, problem: GemmProblem, p: Parameters, a: Side, b: Side
@@ -195,6 +211,8 @@ class TensorCoreGemm(GemmMember):
             B_K_MAJOR=b.k_major,
             run_t=c_type(problem.total.dtype, 8),
             AS_RUN=f"as_{c_type(problem.total.dtype, 8)}",
+            total4_t=c_type(problem.total.dtype, 4),
+            PARTS=self.parts,
             TEAM_THREADS=p["threads"],
             STAGES=p["stages"],
             IN_FLIGHT=p["in_flight"],
@@ -210,13 +228,13 @@ class TensorCoreGemm(GemmMember):
         if isinstance(problem.k.extent, int):
             steps = math.ceil(math.ceil(problem.k.extent / slice_depth(problem)) / p["splits"])
             stages = min(stages, max(steps, 1))
-        return int(stages * (p["rows"] + p["columns"]) * LINE_BYTES)
+        return int(stages * (p["rows"] + self.parts * p["columns"]) * LINE_BYTES)
 
     def _resident(self, problem: GemmProblem, p: Parameters, site: Site) -> int:
         """How many groups a multiprocessor has room for."""
         room, own = site.target.local_bytes, self._local_bytes(problem, p)
         by_memory = (room + _RESERVED_LOCAL_BYTES) // (own + _RESERVED_LOCAL_BYTES)
-        return max(min(by_memory, site.target.registers_per_unit // _registers(p)), 1)
+        return max(min(by_memory, site.target.registers_per_unit // self.registers(p)), 1)
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)
@@ -224,10 +242,10 @@ class TensorCoreGemm(GemmMember):
         is_fixed = isinstance(problem.planned_m or problem.m.extent, int)
         for tile in self.tiles:
             p = dict(zip(PARAMETERS, tile, strict=True))
-            if p["columns"] < 64 and problem.b.weights is None:
+            if p["columns"] % 64 and problem.b.weights is None:
                 continue  # an N-major operand comes in blocks of 64
             tiles = batch * math.ceil(m / p["rows"]) * math.ceil(n / p["columns"])
-            is_alone = 2 * _registers(p) > site.target.registers_per_unit
+            is_alone = 2 * self.registers(p) > site.target.registers_per_unit
             may_persist = is_alone and not problem.block_sums and (tiles > units or not is_fixed)
             for splits in split_counts(tiles, k // slice_depth(problem), units, 2):
                 fits = self._local_bytes(problem, p | {"splits": splits}) <= site.target.local_bytes
@@ -275,20 +293,19 @@ class TensorCoreGemm(GemmMember):
             )
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
         inside = stays_inside(problem, parameters, a, site)
-        tile = Tile(rows, columns, depth, splits, threads, 8, merges, most_groups, inside)
+        deal = define_deal(builder, problem, a, b.k_major, site)
+        tile = Tile(rows, columns, depth, splits, threads, deal, merges, most_groups, inside)
         for side, overrun, x in zip(sides, tile.overruns, (problem.a, problem.b), strict=True):
             _define_fetch(builder, side, problem.seam, overrun, depth, x.dtype)
         builder.define(
-            total4_t=c_type(total, 4),
             AS_TOTAL4=f"as_{c_type(total, 4)}",
             PERSISTENT=most_groups,
-            DEALT=b.k_major,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
             MERGES_SPLITS=merges,
             RESIDENT=self._resident(problem, parameters, site),
         )
         self.define_multiplication(builder, problem, parameters, a, b)
-        files = [*self.files, "nvidia/tensor_pipeline.cl"]
+        files = self.files(parameters, "tensor_pipeline")
         problem = reading_first(builder, problem, parameters, a, site)
         return self.finish(builder, files, problem, tile, site)
 
@@ -319,13 +336,18 @@ class MmaGemm(TensorCoreGemm):
 class WgmmaGemm(TensorCoreGemm):
     name, instruction, cards, rate = "gemm_wgmma", "wgmma", "of sm_90", 1900.0
     multiplying = ("wgmma_operands", "wgmma")
-    tiles = (
+    tiles: ClassVar[Tiles] = (
         (128, 256, 256, 4, 1),
         (256, 128, 512, 4, 1),
         (256, 128, 256, 4, 1),
         (128, 192, 256, 5, 1),
+        (128, 160, 256, 5, 1),
         (128, 128, 256, 3, 0),
         (128, 128, 256, 6, 1),
+        (128, 96, 256, 4, 0),
+        (192, 64, 128, 3, 0),
+        (64, 192, 128, 3, 0),
+        (64, 96, 128, 3, 0),
         (256, 64, 512, 4, 1),
         (128, 64, 256, 3, 0),
         (128, 64, 128, 3, 0),
@@ -350,6 +372,8 @@ class WgmmaGemm(TensorCoreGemm):
         types = ptx_types(problem.a.dtype, problem.b.dtype)
         if problem.a.dtype in dtypes.BYTES:
             kind, modifiers = f"k32.s32.{types}", "1"
+        elif problem.a.dtype == dtypes.float32:
+            kind, modifiers = f"k8.f32.{types}", "1, 1, 1"
         else:
             kind, modifiers = f"k16.f32.{types}", f"1, 1, 1, {1 - a.k_major}, {1 - b.k_major}"
         instruction = (

@@ -34,15 +34,22 @@ INLINE void store_tile(PARAMETERS, uint group, uint warp, const total_t *totals,
 #endif
   UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
     UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += 4) {
-      const uint row = FRAGMENT_ROW(warp, i), column = FIRST_COLUMN(warp) + j * 8 + lane % 4 * 8;
+      const uint row = FRAGMENT_ROW(warp, i), column = FIRST_COLUMN(warp) + j * 8 + lane % 4 * DEAL;
       const run_t runs[2] = {RUN_TO_STORE(i, j, 0), RUN_TO_STORE(i, j, 1)};
 #if SUMS
       float8 terms[2][SUMS];
       UNROLL for (int lower = 0; lower < 2; lower++)
         load_terms(batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower, terms[lower]);
 #endif
-      UNROLL for (int lower = 0; lower < 2; lower++)
+      UNROLL for (int lower = 0; lower < 2; lower++) {
+#if DEAL == 8
         store(split, batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower);
+#else
+        const total4_t halves[2] = {runs[lower].lo, runs[lower].hi};
+        UNROLL for (int far = 0; far < 2; far++)
+          store(split, batch, m0 + row + lower * 8 + lane / 4, n0 + column + far * 16, halves + far);
+#endif
+      }
 #if SUMS
       UNROLL for (int s = 0; s < SUMS; s++)
         fragment_sums[(row / 16 * SUMS + s) * COLUMNS + column + lane / 4] = down_columns(terms[0][s] + terms[1][s]);

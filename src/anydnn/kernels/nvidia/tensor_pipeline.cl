@@ -4,6 +4,9 @@
 // A PERSISTENT group therefore takes tile after tile, and asks for those slices before its epilogue.
 
 #define AHEAD (STAGES - 1 - IN_FLIGHT)
+#ifndef prepare_stage
+#define prepare_stage(stage)
+#endif
 
 INLINE void fetch(PARAMETERS, uint stage, index_t batch, index_t m0, index_t n0, index_t k0) {
   const uint thread = get_local_id(0), chunk = thread % 8;
@@ -55,12 +58,13 @@ INLINE void fetch_first_slices(PARAMETERS, uint base, uint group) {
 INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   const uint base = LOCAL_ADDRESS(stages), warp = get_local_id(0) / 32;
   FIND_TILE(group);
-  total_t totals[TOTALS];
-  UNROLL for (int i = 0; i < TOTALS; i++) totals[i] = 0;
+  total_t totals[PARTS * TOTALS];
+  UNROLL for (int i = 0; i < PARTS * TOTALS; i++) totals[i] = 0;
 
   uint present = 0, coming = AHEAD;
   _Pragma("unroll 1") for (int slice = 0; slice < steps; slice++) {
     AWAIT_COPIES(AHEAD - 1);
+    prepare_stage(base + present * STAGE_BYTES);
     publish_stage();
     barrier(CLK_LOCAL_MEM_FENCE);
     start_multiplying(base + present * STAGE_BYTES, totals);

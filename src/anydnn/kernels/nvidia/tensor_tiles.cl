@@ -5,6 +5,9 @@
 // chunks are swizzled, as wgmma expects and as keeps ldmatrix free of bank conflicts.
 
 #define LOCAL_MEMORY(ARRAY) ARRAY(int, stages, [LOCAL_BYTES / 4] ALIGNED(1024))
-#define STAGE_BYTES ((ROWS + COLUMNS) * 128)
+#define STAGE_BYTES ((ROWS + PARTS * COLUMNS) * 128)
 #define CHUNK(line, chunk) ((line) * 128 + (((chunk) ^ ((line) & 7)) << 4))
 #define TOTALS (FRAGMENT_ROWS * FRAGMENT_COLUMNS * 4)
+
+// Tensor cores ignore a float32's last 13 bits. After this, that rounds it.
+INLINE uint4 to_tf32(uint4 bits) { return fabs(as_float4(bits)) < 0x1.ffep127f ? bits + 0x1000u : bits; }

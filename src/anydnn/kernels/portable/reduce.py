@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -24,15 +25,21 @@ _SMALL_VECTORS = 2**18
 _MOST_UNROLLED_TRIPS, _LONG_TRIPS = 8, 128
 
 
-def _unit_strides(axes: Sequence[Coordinate], memory: Iterable[Access]) -> int:
-    """How many accesses step through memory one element at a time on the fastest of these axes."""
+def _unit_strides(axes: Sequence[Coordinate], memory: Iterable[Access], site: Site) -> int:
+    """The elements of the accesses that step through memory one at a time on the fastest axis."""
     if not axes:
         return 0
     step: dict[index.Atom, Index] = {axes[-1]: 1}
     origin: dict[index.Atom, Index] = {axes[-1]: 0}
     return sum(
-        index.substitute(a.offset, step) - index.substitute(a.offset, origin) == 1 for a in memory
+        math.prod(max(site.present(x.extent), 2) for x in _coordinates(a.offset))
+        for a in memory
+        if index.substitute(a.offset, step) - index.substitute(a.offset, origin) == 1
     )
+
+
+def _coordinates(offset: Index) -> list[Coordinate]:
+    return [leaf for leaf in index.leaves(offset) if isinstance(leaf, Coordinate)]
 
 
 def _memory(problem: ReduceProblem) -> list[Access]:
@@ -47,7 +54,7 @@ def _walks(problem: ReduceProblem, site: Site) -> tuple[Walk, Walk, bool]:
     """The rows, the columns, and whether neighbours in memory, and so vectors, lie across rows."""
     memory, streams = _memory(problem), _streams(problem)
     rows, columns = Walk("row", problem.rows), Walk("column", problem.columns)
-    along, across = _unit_strides(problem.columns, streams), _unit_strides(problem.rows, streams)
+    along, across = (_unit_strides(axes, streams, site) for axes in (problem.columns, problem.rows))
     is_short = isinstance(columns.elements, int) and columns.elements < 4
     if problem.rows and (across > along or is_short):
         return vector_walk("row", problem.rows, memory, site), columns, True

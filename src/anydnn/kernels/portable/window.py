@@ -56,7 +56,7 @@ class Pooling(Template[ReduceProblem]):
         assert axis is not None
         if axis == problem.rows[-1] or not isinstance(axis.extent, int):
             return [{"strip": 1}]
-        return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7) if axis.extent % strip == 0]
+        return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7, 8) if axis.extent % strip == 0]
 
     def estimate(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> float:
         """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""

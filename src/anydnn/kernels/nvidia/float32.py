@@ -1,0 +1,118 @@
+"""The members that multiply float32 on tensor cores: rounded to TF32, or split in two of those."""
+
+from __future__ import annotations
+
+import math
+
+from anydnn.kernels.accessors import KernelBuilder
+from anydnn.kernels.gemm import OPERANDS, Needs, Side, computed_side
+from anydnn.kernels.nvidia import HOPPER_MARK
+from anydnn.kernels.nvidia.copy_engine import FORM, WgmmaWithCopyEngine
+from anydnn.kernels.nvidia.tensor_cores import MmaGemm, TensorCoreGemm, WgmmaGemm, slice_depth
+from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.template import Parameters, Site
+from anydnn.target import Target
+from anydnn.target.instructions import TF32
+from anydnn.tensor.dtype import DType, float32
+
+_SHORTEST_AXIS, _FEWEST_TERMS = 32, 2**26
+_WIDTH = 4
+_GATHER_A_LINE = 12
+"""Cycles, for an operand that cannot be copied along k."""
+
+
+class _OfFloat32(TensorCoreGemm):
+    def refusal(self, problem: GemmProblem, site: Site) -> str | None:
+        if not site.target.matrix_instruction(self.instruction, TF32):
+            return f"it needs an NVIDIA GPU {self.cards}, and `portable` off"
+        types = {problem.a.dtype, problem.b.dtype, problem.total.dtype}
+        return None if types == {float32} else f"it multiplies float32, not {problem.a.dtype}"
+
+    def needs(self, target: Target, dtype: DType) -> Needs | None:
+        return None
+
+    def reluctance(self, problem: GemmProblem, site: Site) -> str | None:
+        return (
+            None if problem.allows_tf32 else "it rounds to TF32, which `precision` does not allow"
+        )
+
+    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
+        batch, m, n, k = self.sizes(problem, site)
+        rows, columns, splits = (parameters[key] for key in ("rows", "columns", "splits"))
+        sides = (computed_side(problem, which, _WIDTH, site) for which in OPERANDS)
+        gathered = sum(
+            lines
+            for lines, side in zip((rows, columns), sides, strict=True)
+            if side and not (side.k_major and side.cost(_WIDTH, site) < 1)
+        )
+        groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
+        steps = math.ceil(groups / site.target.compute_units) * k / slice_depth(problem) / splits
+        gathering: float = steps * gathered * _GATHER_A_LINE
+        return super().estimate(problem, parameters, site) + gathering
+
+
+class _FromRegisters(WgmmaGemm):
+    """wgmma_float32.cl, wherever the copy engine does not do the rounding."""
+
+    def multiplying_files(self, parameters: Parameters) -> tuple[str, ...]:
+        is_rounded = parameters.get("form") == FORM
+        return self.multiplying if is_rounded else ("wgmma_operands", "wgmma_float32")
+
+    def registers(self, p: Parameters) -> int:
+        return super().registers(p) + self.parts * int(p["rows"]) * 32
+
+    def define_instruction(
+        self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
+    ) -> None:
+        super().define_instruction(builder, problem, columns, a, b)
+        count = columns // 2
+        totals = ", ".join(f"%{n}" for n in range(count))
+        words = ", ".join(f"%{count + 1 + n}" for n in range(4))
+        given = ", ".join(['"l"(b)', *(f'"r"((a).s{n})' for n in range(4))])
+        for name, adds in (("SET_PRODUCTS", 0), ("ADD_PRODUCTS", 1)):
+            instruction = (
+                f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}k8.f32.tf32.tf32 "
+                f"{{{totals}}}, {{{words}}}, %{count}, {adds}, 1, 1;"
+            )
+            text = f'asm volatile("{instruction}" : REGISTERS(totals) : {given})'
+            builder.macro(f"{name}(totals, a, b)", text)
+
+
+class MmaTf32(_OfFloat32, MmaGemm):
+    name = "gemm_mma_tf32"
+
+
+class WgmmaTf32(_OfFloat32, _FromRegisters, WgmmaWithCopyEngine):
+    name = "gemm_wgmma_tf32"
+    tiles = (
+        (128, 256, 256, 4, 1),
+        (256, 128, 256, 4, 1),
+        (128, 192, 256, 5, 1),
+        (128, 128, 256, 3, 0),
+        (128, 128, 256, 6, 1),
+        (256, 64, 256, 2, 0),
+        (128, 64, 256, 3, 0),
+        (128, 64, 128, 3, 0),
+        (64, 128, 128, 3, 0),
+        (64, 64, 128, 4, 0),
+        (64, 32, 128, 8, 1),
+    )
+
+
+class WgmmaSplit(_OfFloat32, _FromRegisters):
+    name, parts, rate = "gemm_wgmma_split", 2, 550.0
+    tiles = (
+        (128, 128, 256, 4, 1),
+        (128, 96, 256, 5, 1),
+        (128, 64, 256, 6, 1),
+        (128, 64, 128, 3, 0),
+        (64, 128, 128, 2, 0),
+        (64, 64, 128, 3, 0),
+        (64, 32, 128, 6, 1),
+    )
+
+    def reluctance(self, problem: GemmProblem, site: Site) -> str | None:
+        """Weights are judged by their own sizes, so that one layout serves every batch."""
+        batch, m, n, k = self.sizes(problem, site)
+        is_large = problem.b.weights is not None or batch * m * n * k >= _FEWEST_TERMS
+        return None if is_large and min(n, k) >= _SHORTEST_AXIS else "it is for larger matrices"

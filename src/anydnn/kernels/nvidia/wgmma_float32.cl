@@ -1,0 +1,77 @@
+// Multiplies a stage of float32 with wgmma, which reads only TF32's 11 bits of each number.
+//
+// It would cut the others off, so numbers are rounded first: A's on their way into registers, and
+// B's in local memory, by the threads that fetched them.
+//
+// With two PARTS, what the rounding leaves over is multiplied too. Only the product of two such
+// rests is dropped, which is below float32's last bit. Tensor cores cut their sums off as well, so
+// each stage is summed from zero, smallest terms first, and added to the totals with rounding.
+
+#define FRAGMENT_ROW(warp, i) (((warp) / 4 * FRAGMENT_ROWS + (i)) * 64 + (warp) % 4 * 16)
+#define FIRST_COLUMN(warp) 0
+#define STAGE_SUMS(totals) ((totals) + (PARTS - 1) * TOTALS)
+#define RESTS (COLUMNS * 128)
+// Keeps the compiler from computing an operand among the multiplications.
+#define PIN(words) asm volatile("" : "+r"(words.s0), "+r"(words.s1), "+r"(words.s2), "+r"(words.s3))
+
+// An infinity goes into the rest whole, and leaves about 1 of its sign. So it meets no other rest,
+// which might be zero or have the wrong sign.
+INLINE uint4 leading_part(uint4 bits) {
+  if (PARTS == 1) return to_tf32(bits);
+  const float4 x = as_float4(bits), finite = fmin(fmax(x, -0x1.ffcp127f), 0x1.ffcp127f);
+  return as_uint4(finite) + 0x1000u & (fabs(x) == INFINITY ? (uint4)0xBFFFE000u : (uint4)0xFFFFE000u);
+}
+
+INLINE uint4 rest_of(uint4 bits, uint4 leading) { return as_uint4(as_float4(bits) - as_float4(leading)); }
+
+#define prepare_stage round_columns
+INLINE void round_columns(uint stage) {
+  const uint own = stage + ROWS * 128 + CHUNK(get_local_id(0) / 8, get_local_id(0) % 8);
+  uint4 chunks[COLUMNS * 8 / THREADS];
+  UNROLL for (int i = 0; i < COLUMNS * 8 / THREADS; i++) chunks[i] = get_chunk(own + i * THREADS * 16);
+  UNROLL for (int i = 0; i < COLUMNS * 8 / THREADS; i++) {
+    const uint4 leading = leading_part(chunks[i]);
+    put_chunk(own + i * THREADS * 16, leading);
+    if (PARTS > 1) put_chunk(own + RESTS + i * THREADS * 16, rest_of(chunks[i], leading));
+  }
+}
+
+// Naming the registers keeps the compiler from reading them before the wait.
+INLINE void collect(total_t *totals) {
+  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
+    asm volatile("//HOPPER wgmma.wait_group.sync.aligned 0;"
+                 : REGISTERS((STAGE_SUMS(totals) + i * FRAGMENT_COLUMNS * 4)) :: "memory");
+  if (PARTS > 1) UNROLL for (int i = 0; i < TOTALS; i++) totals[i] += totals[TOTALS + i];
+}
+
+INLINE void start_multiplying(uint stage, total_t *totals) {
+  const uint warp = get_local_id(0) / 32, lane = get_local_id(0) % 32, b = stage + ROWS * 128;
+  uint4 leading[FRAGMENT_ROWS][4], rests[FRAGMENT_ROWS][4];
+  if (IN_FLIGHT) collect(totals);  // Until then, the last stage's registers are being read.
+  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
+    UNROLL for (int k = 0; k < 4; k++) {
+      const uint4 bits = load_blocks(stage + CHUNK(FRAGMENT_ROW(warp, i) + lane % 16, 2 * k + lane / 16), false);
+      leading[i][k] = leading_part(bits), rests[i][k] = rest_of(bits, leading[i][k]);
+      PIN(leading[i][k]);
+      if (PARTS > 1) PIN(rests[i][k]);
+    }
+  PTX("//HOPPER wgmma.fence.sync.aligned;");
+  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++) {
+    total_t *sums = STAGE_SUMS(totals) + i * FRAGMENT_COLUMNS * 4;
+    UNROLL for (int k = 0; k < 4 * (PARTS - 1); k++) {
+      if (k == 0) SET_PRODUCTS(sums, rests[i][k], describe(b, true, 0));
+      else ADD_PRODUCTS(sums, rests[i][k], describe(b, true, 16 * k));
+      ADD_PRODUCTS(sums, leading[i][k], describe(b + RESTS, true, 16 * k));
+    }
+    UNROLL for (int k = 0; k < 4; k++) ADD_PRODUCTS(sums, leading[i][k], describe(b, true, 16 * k));
+  }
+  PTX("//HOPPER wgmma.commit_group.sync.aligned;");
+}
+
+INLINE void finish_multiplying(uint stage, total_t *totals) {
+  if (!IN_FLIGHT) collect(totals);
+}
+
+INLINE void drain(total_t *totals) {
+  if (IN_FLIGHT) collect(totals);
+}

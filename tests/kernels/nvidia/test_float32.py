@@ -1,0 +1,153 @@
+"""float32 on tensor cores, against float64 NumPy."""
+
+import numpy as np
+import pytest
+
+import anydnn
+from anydnn import ops
+from anydnn.kernels.nvidia import float32
+from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
+from tests.support import Case, error, gemm_cases, kernels_of, noise
+from tests.support.products import TOLERANCES, check_ragged_tiles, force, wide
+
+SPLIT = "gemm_wgmma_split"
+
+
+@pytest.fixture
+def hopper(device):
+    if not device.target.matrix_instruction("wgmma"):
+        pytest.skip("it needs a GPU with wgmma")
+    return device
+
+
+def products_of(network):
+    return [name for name in kernels_of(network) if name.startswith("gemm")]
+
+
+def product(a, b, device, **options):
+    topology = anydnn.Topology()
+    topology.output("y", topology.input("a", a.shape) @ b)
+    network = anydnn.Network(topology, device=device, **options)
+    return network.run({"a": a})["y"], products_of(network)
+
+
+def as_tf32(x):
+    mantissa, exponent = np.frexp(wide(x))
+    return np.ldexp(np.rint(mantissa * 2**11), exponent - 11)
+
+
+CHECKS = [
+    gemm_cases.check_either_axis,
+    gemm_cases.check_split_k,
+    gemm_cases.check_known_operands,
+    gemm_cases.check_convolutions,
+    gemm_cases.check_changing_sizes,
+    check_ragged_tiles,
+]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_split_numbers_pass_the_tests_of_float32(hopper, check):
+    check(hopper, SPLIT, "float32")
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_tf32_passes_them_with_the_tolerance_of_its_11_bits(hopper, check, monkeypatch):
+    monkeypatch.setitem(TOLERANCES, "float32", TOLERANCES["float16"])
+    check(hopper, "gemm_wgmma_tf32", "float32")
+
+
+@pytest.mark.parametrize(
+    ("member", "tolerance"), [(float32.WgmmaSplit, 5e-7), (float32.WgmmaTf32, 4e-4)]
+)
+def test_every_tile(hopper, member, tolerance):
+    case, a, b, kernels = Case(), noise(300, 840), noise(840, 288), {}
+    for tile in member.tiles:
+        case.expect(ops.matmul(case.input(a), b, name=str(tile)), wide(a) @ wide(b), tolerance)
+        kernels[str(tile)] = member.name, dict(zip(PARAMETERS, tile, strict=True))
+    case.check(device=hopper, kernels=kernels)
+
+
+def _spread(shape, decades, *axes):
+    sizes = [n if axis in axes else 1 for axis, n in enumerate(shape)]
+    return (
+        noise(*shape) * 10 ** np.random.default_rng(sizes).uniform(-decades, decades, sizes)
+    ).astype("f")
+
+
+FACTORS = {
+    "normal": lambda m, k, n: (noise(m, k), noise(k, n)),
+    "positive": lambda m, k, n: (abs(noise(m, k)), abs(noise(k, n))),
+    "rectified": lambda m, k, n: (np.maximum(noise(m, k), 0), noise(k, n)),
+    "tiny by huge": lambda m, k, n: (noise(m, k) * 1e-30, noise(k, n) * 1e30),
+    "huge by tiny": lambda m, k, n: (noise(m, k) * 1e37, noise(k, n) * 1e-30),
+    "rows and columns apart": lambda m, k, n: (_spread((m, k), 15, 0), _spread((k, n), 15, 1)),
+    "terms apart": lambda m, k, n: (_spread((m, k), 15, 1), noise(k, n)),
+    "elements apart": lambda m, k, n: (_spread((m, k), 8, 0, 1), _spread((k, n), 8, 0, 1)),
+}
+
+
+@pytest.mark.parametrize("k", [32, 256, 4096])
+@pytest.mark.parametrize("kind", FACTORS)
+def test_the_default_errs_at_most_four_times_as_much_as_float32_arithmetic(hopper, kind, k):
+    a, b = FACTORS[kind](512, k, 256)
+    exact, scale = wide(a) @ wide(b), np.sqrt(wide(a) ** 2 @ wide(b) ** 2)
+    (ours, kernels), (plain, _) = product(a, b, hopper), product(a, b, hopper, portable=True)
+    errors = [np.sqrt(np.mean(((x - exact) / scale) ** 2)) for x in (ours, plain)]
+    print(kind, k, *errors)
+    assert kernels == [SPLIT]
+    assert errors[0] <= 4 * errors[1]
+
+
+@pytest.mark.parametrize("precision", [None, "tf32"])
+def test_infinities_and_nans_reach_just_their_outputs(hopper, precision):
+    a, b = noise(200, 64) * 1e4, noise(64, 96) * 1e4
+    a[:50], b[:, :20] = np.rint(a[:50] / 1e4), np.rint(b[:, :20] / 1e4)  # With zeros, and no rests.
+    a[3, 5], a[70, 5], a[80, 9], b[5, 7], b[11, 30], b[12, 40] = [np.inf, -np.inf, np.nan] * 2
+    a[90], a[90, 0], b[0] = 0, np.finfo("f").max, noise(96) / 8
+    with np.errstate(invalid="ignore"):
+        wanted = (wide(a)[:, :, None] * wide(b)).sum(1)
+    got, (kernel,) = product(a, b, hopper, precision=precision)
+    assert kernel == ("gemm_wgmma_tf32" if precision else SPLIT)
+    is_finite = np.isfinite(wanted)
+    np.testing.assert_array_equal(np.where(is_finite, 0, got), np.where(is_finite, 0, wanted))
+    for rows in (slice(90), slice(90, 91), slice(91, None)):
+        kept = is_finite[rows]
+        assert error(got[rows][kept], wanted[rows][kept]) < (1e-3 if precision else 5e-7)
+
+
+@pytest.mark.parametrize("form", ["pipeline", "copy_engine"])
+def test_tf32_rounds_to_nearest(hopper, form):
+    """Cut off, as by the tensor cores alone, positive factors would come out 7e-4 low."""
+    case, a, b = Case(), abs(noise(300, 256)), abs(noise(256, 160))
+    case.expect(case.input(a) @ b, as_tf32(a) @ as_tf32(b), 1e-5)
+    force(case, hopper, "gemm_wgmma_tf32", form=form)
+
+
+def test_tf32_on_cards_without_wgmma(cores):
+    case, a, b = Case(), abs(noise(70, 72)), abs(noise(72, 40))
+    case.expect(case.input(a) @ b, as_tf32(a) @ as_tf32(b), 1e-5)
+    case.expect(case.input(a.T.copy()).T @ case.input(b), as_tf32(a) @ as_tf32(b), 1e-5)
+    force(case, cores[0], "gemm_mma_tf32", rows=64, columns=64, stages=3)
+
+
+def planned(device, rows, depth, **options):
+    topology = anydnn.Topology()
+    topology.output(
+        "y", ops.matmul(topology.input("a", (rows, depth)), noise(depth, 256), name="p")
+    )
+    return products_of(anydnn.Network(topology, device=device, **options))
+
+
+def test_tf32_serves_only_where_it_is_asked_for(pretended):
+    assert planned(pretended, 4096, 512) == [SPLIT]
+    assert planned(pretended, 4096, 512, precision="tf32") == ["gemm_wgmma_tf32"]
+    assert planned(pretended, 4096, 512, precision="tf32", keep_float32=["p"]) == [SPLIT]
+    assert planned(pretended, 4096, 512, precision="tf32", portable=True) == ["gemm_portable"]
+    assert planned(pretended, 4096, 8) == ["gemm_portable"]
+
+
+def test_tf32_changes_nothing_without_tensor_cores(device):
+    a, b = noise(40, 64), noise(64, 48)
+    got, _ = product(a, b, device, precision="tf32", portable=True)
+    np.testing.assert_array_equal(got, product(a, b, device, portable=True)[0])
