@@ -174,6 +174,12 @@ def test_workers_start_only_when_there_is_enough_to_do(kernels, has_worker, proc
     assert sorted(s.text for share in shares for s in share) == sorted(s.text for s in sources)
 
 
+def test_long_kernels_get_a_process_each():
+    sources = [Source("chain", str(n) * 200_000) for n in range(4)] + [storing(0)]
+    shares = build.share_out(sources, 8, has_worker=True)
+    assert max(sum(x.template == "chain" for x in share) for share in shares) == 1
+
+
 def test_no_copy_across_threads_is_built_for_a_group_of_one(each_device):
     if "Intel" not in each_device.driver or each_device.kind != "cpu":
         pytest.skip("only Intel's CPU runtime builds one")

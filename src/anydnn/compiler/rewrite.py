@@ -92,8 +92,8 @@ def known_before_the_run(graph: Graph) -> set[Value]:
             is_known = known.issuperset(node.operands) and (
                 is_light or from_constants.issuperset(node.operands)
             )
-            most = MOST_GROWTH * sum(int(x.size) for x in node.operands) + 64
-            is_known = is_known and value.size <= most
+            sizes = (int(x.size) for x in node.operands)
+            is_known = is_known and value.size <= MOST_GROWTH * sum(sizes) + 64
             is_known = is_known and is_concrete(node)
         if is_known:
             known.add(value)

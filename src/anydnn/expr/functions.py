@@ -143,9 +143,8 @@ FUNCTIONS: dict[str, Function] = {
     # The compiler alone writes these three, for a target that has them.
     "rough_exp": Function(np.exp, {"f": "rough_exp2_{T}({0} * M_LOG2E_F)"}),
     "rough_reciprocal": Function(np.reciprocal, {"f": "rough_reciprocal_{T}({0})"}),
-    "rough_erf_plus_one": Function(
-        lambda x: _erf(x) + 1, {"f": "rough_erf_plus_one_{T}({0})"}, TRANSCENDENTAL
-    ),
+    # For numbers from 0. Beyond 4 the fit falls away, as fast as it should or faster.
+    "rough_erfc": Function(lambda x: 1 - _erf(x), {"f": "rough_exp2_{T}(log2_erfc_{T}({0}))"}),
     "expm1": _builtin("expm1", np.expm1),
     "log": _builtin("log", np.log),
     "log2": _builtin("log2", np.log2),

@@ -1,13 +1,8 @@
-// The functions of roughness.py, from the two that the target's header has for single numbers.
+// Vectors of the two functions that the target's header has for single numbers.
 
-#define ROUGH(type, part)                                                                          \
-  INLINE type rough_exp2_##type(type x) { return (type)(rough_exp2_##part(x.lo), rough_exp2_##part(x.hi)); } \
-  INLINE type rough_reciprocal_##type(type x) {                                                    \
-    return (type)(rough_reciprocal_##part(x.lo), rough_reciprocal_##part(x.hi));                   \
-  }                                                                                                \
-  ERF_PLUS_ONE(rough_erf_plus_one, type, rough_exp2_##type)
-
-ERF_PLUS_ONE(rough_erf_plus_one, float, rough_exp2_float)
-ROUGH(float2, float)
-ROUGH(float4, float2)
-ROUGH(float8, float4)
+INLINE float2 rough_exp2_float2(float2 x) { return (float2)(rough_exp2_float(x.lo), rough_exp2_float(x.hi)); }
+INLINE float4 rough_exp2_float4(float4 x) { return (float4)(rough_exp2_float2(x.lo), rough_exp2_float2(x.hi)); }
+INLINE float8 rough_exp2_float8(float8 x) { return (float8)(rough_exp2_float4(x.lo), rough_exp2_float4(x.hi)); }
+INLINE float2 rough_reciprocal_float2(float2 x) { return (float2)(rough_reciprocal_float(x.lo), rough_reciprocal_float(x.hi)); }
+INLINE float4 rough_reciprocal_float4(float4 x) { return (float4)(rough_reciprocal_float2(x.lo), rough_reciprocal_float2(x.hi)); }
+INLINE float8 rough_reciprocal_float8(float8 x) { return (float8)(rough_reciprocal_float4(x.lo), rough_reciprocal_float4(x.hi)); }

@@ -13,7 +13,7 @@ from anydnn.expr.scalar import Scalar, call
 from anydnn.kernels.problems import GemmProblem, Problem, ReduceProblem, Store
 from anydnn.tensor.dtype import HALVES, float32, is_float
 
-_ONE, _TWO = (scalar.literal(x, float32) for x in (1, 2))
+_ZERO, _ONE, _TWO = (scalar.literal(x, float32) for x in range(3))
 # Below this, tanh(x) is x to within 2e-5, and its formula has cancelled as much.
 _NEARLY_LINEAR = scalar.literal(2.0**-7, float32)
 
@@ -37,8 +37,11 @@ def rough(root: Scalar) -> Scalar:
     for x in scalar.operands_first([root]):
         operands = [done[y] for y in x.operands]
         function = x.detail if x.kind == "call" and x.dtype == float32 else None
-        if function in ("exp", "erf_plus_one"):
-            done[x] = call(f"rough_{function}", *operands)
+        if function == "exp":
+            done[x] = call("rough_exp", *operands)
+        elif function == "erf_plus_one":
+            tail, is_high = call("rough_erfc", call("abs", *operands)), call("less", _ZERO, *operands)
+            done[x] = scalar.select(is_high, call("subtract", _TWO, tail), tail)
         elif function == "divide" and operands[0] == _ONE:
             done[x] = call("rough_reciprocal", operands[1])
         elif function == "divide" and _beside_one(x.operands[1], "exp"):

@@ -74,17 +74,18 @@ FIELD(16)
 
 // 1 + erf(x), the heart of GELU, to within 2e-7 and with no branch. The polynomial is a minimax fit
 // of log2(erfc(t)) / t up to 4, beyond which the tail is lost in rounding.
-#define ERF_PLUS_ONE(name, type, power_of_two)                                                     \
-  INLINE type name##_##type(type x) {                                                              \
-    const type t = fabs(x);                                                                        \
+#define ERF_PLUS_ONE(type)                                                                         \
+  INLINE type log2_erfc_##type(type t) {                                                           \
     const type high = ((-2.7334705e-05f * t + 3.07144452e-4f) * t - 1.07603136e-3f) * t - 1.38886052e-3f; \
-    const type fit = (((high * t + 2.87339333e-2f) * t - 0.14867343f) * t - 0.91838181f) * t - 1.62791061f; \
-    const type tail = t > 4.0f ? (type)0 : power_of_two(fit * t);                                  \
+    return ((((high * t + 2.87339333e-2f) * t - 0.14867343f) * t - 0.91838181f) * t - 1.62791061f) * t; \
+  }                                                                                                \
+  INLINE type erf_plus_one_##type(type x) {                                                        \
+    const type tail = fabs(x) > 4.0f ? (type)0 : exp2(log2_erfc_##type(fabs(x)));                  \
     return x > 0.0f ? 2.0f - tail : tail;                                                          \
   }
 
-ERF_PLUS_ONE(erf_plus_one, float, exp2)
-ERF_PLUS_ONE(erf_plus_one, float2, exp2)
-ERF_PLUS_ONE(erf_plus_one, float4, exp2)
-ERF_PLUS_ONE(erf_plus_one, float8, exp2)
-ERF_PLUS_ONE(erf_plus_one, float16, exp2)
+ERF_PLUS_ONE(float)
+ERF_PLUS_ONE(float2)
+ERF_PLUS_ONE(float4)
+ERF_PLUS_ONE(float8)
+ERF_PLUS_ONE(float16)

@@ -39,6 +39,7 @@ MAX_PROCESSES = 8
 """Each one holds a compiler and, on a GPU, a context of several hundred megabytes."""
 WORKER_START = 6
 """The time that a worker takes to start, in kernels compiled."""
+_USUAL_LENGTH = 40_000
 
 _log = logging.getLogger("anydnn.runtime")
 
@@ -245,11 +246,20 @@ def share_out(sources: list[Source], max_processes: int, has_worker: bool) -> li
     """Shares for this process and any worker that has started, which are ahead, and then one for
     each further worker that is worth starting."""
     ahead = 2 if has_worker and len(sources) > 2 else 1
-    head = ahead * WORKER_START
-    processes = max(ahead, min(max_processes, 2 * (len(sources) - head) // WORKER_START))
-    ordered = sorted(sources, key=lambda x: (x.template, len(x.text)))  # Deals alike costs evenly.
-    shares = [ordered[start:head:ahead] if start < ahead else [] for start in range(processes)]
-    return [share + ordered[head + start :: processes] for start, share in enumerate(shares)]
+    beyond = sum(map(_weight, sources)) - ahead * WORKER_START
+    processes = max(ahead, min(max_processes, 2 * beyond // WORKER_START))
+    shares: list[list[Source]] = [[] for _ in range(processes)]
+    ends = [0 if number < ahead else WORKER_START for number in range(processes)]
+    # Alike kernels follow each other, so each share gets some of every kind.
+    for source in sorted(sources, key=lambda x: (-_weight(x), x.template, len(x.text))):
+        shares[earliest := ends.index(min(ends))].append(source)
+        ends[earliest] += _weight(source)
+    return list(filter(None, shares))
+
+
+def _weight(source: Source) -> int:
+    """Its time to compile, in usual kernels. That of a long chain grows faster than its text."""
+    return max(len(source.text) // _USUAL_LENGTH, 1) ** 2
 
 
 def _key_of(batch: Batch) -> str:

@@ -33,8 +33,8 @@ INLINE uint picked_bytes(uint first, uint second, uint places) {
   return result;
 }
 
-#define rough_exp2_float exp2
-#define rough_reciprocal_float(x) (1 / (x))
+INLINE float rough_exp2_float(float x) { return exp2(x); }
+INLINE float rough_reciprocal_float(float x) { return 1 / x; }
 // A CPU driver's own may round differently in a chain than outside it, and tests compare the bits.
 #define rsqrt(x) (1 / sqrt(x))
 INLINE void prefetch_line(__global const void *line) {}

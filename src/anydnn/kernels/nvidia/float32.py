@@ -59,7 +59,7 @@ class _FromRegisters(WgmmaGemm):
         return self.multiplying if is_rounded else ("wgmma_operands", "wgmma_float32")
 
     def registers(self, p: Parameters) -> int:
-        return super().registers(p) + self.parts * int(p["rows"]) * 32
+        return super().registers(p) + int(32 * self.parts * p["rows"] - 16 * p["threads"])
 
     def define_instruction(
         self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
@@ -108,6 +108,7 @@ class WgmmaSplit(_OfFloat32, _FromRegisters):
         (128, 64, 128, 3, 0),
         (64, 128, 128, 2, 0),
         (64, 64, 128, 3, 0),
+        (64, 64, 128, 4, 1),
         (64, 32, 128, 6, 1),
     )
 

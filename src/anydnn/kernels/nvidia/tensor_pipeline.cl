@@ -4,7 +4,10 @@
 // A PERSISTENT group therefore takes tile after tile, and asks for those slices before its epilogue.
 
 #define AHEAD (STAGES - 1 - IN_FLIGHT)
-#ifndef prepare_stage
+#ifdef PREPARES_STAGES  // The next is prepared while this one's multiplication is in flight.
+#define ARRIVES_EARLY IN_FLIGHT
+#else
+#define ARRIVES_EARLY 0
 #define prepare_stage(stage)
 #endif
 
@@ -55,6 +58,13 @@ INLINE void fetch_first_slices(PARAMETERS, uint base, uint group) {
   }
 }
 
+INLINE void await_stage(uint stage) {
+  AWAIT_COPIES(AHEAD - 1);
+  prepare_stage(stage);
+  publish_stage();
+  barrier(CLK_LOCAL_MEM_FENCE);
+}
+
 INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   const uint base = LOCAL_ADDRESS(stages), warp = get_local_id(0) / 32;
   FIND_TILE(group);
@@ -62,17 +72,17 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   UNROLL for (int i = 0; i < PARTS * TOTALS; i++) totals[i] = 0;
 
   uint present = 0, coming = AHEAD;
+  if (ARRIVES_EARLY) await_stage(base);
   _Pragma("unroll 1") for (int slice = 0; slice < steps; slice++) {
-    AWAIT_COPIES(AHEAD - 1);
-    prepare_stage(base + present * STAGE_BYTES);
-    publish_stage();
-    barrier(CLK_LOCAL_MEM_FENCE);
+    const uint next = present + 1 == STAGES ? 0 : present + 1;
+    if (!ARRIVES_EARLY) await_stage(base + present * STAGE_BYTES);
     start_multiplying(base + present * STAGE_BYTES, totals);
     if (slice + AHEAD < steps)
       fetch(ARGUMENTS, base + coming * STAGE_BYTES, batch, m0, n0, k0 + (index_t)(slice + AHEAD) * DEPTH);
     COMMIT_COPIES;
+    if (ARRIVES_EARLY && slice + 1 < steps) await_stage(base + next * STAGE_BYTES);
     finish_multiplying(base + present * STAGE_BYTES, totals);
-    present = present + 1 == STAGES ? 0 : present + 1;
+    present = next;
     coming = coming + 1 == STAGES ? 0 : coming + 1;
   }
   drain(totals);

@@ -24,8 +24,8 @@ INLINE uint4 leading_part(uint4 bits) {
 
 INLINE uint4 rest_of(uint4 bits, uint4 leading) { return as_uint4(as_float4(bits) - as_float4(leading)); }
 
-#define prepare_stage round_columns
-INLINE void round_columns(uint stage) {
+#define PREPARES_STAGES
+INLINE void prepare_stage(uint stage) {
   const uint own = stage + ROWS * 128 + CHUNK(get_local_id(0) / 8, get_local_id(0) % 8);
   uint4 chunks[COLUMNS * 8 / THREADS];
   UNROLL for (int i = 0; i < COLUMNS * 8 / THREADS; i++) chunks[i] = get_chunk(own + i * THREADS * 16);
@@ -36,18 +36,9 @@ INLINE void round_columns(uint stage) {
   }
 }
 
-// Naming the registers keeps the compiler from reading them before the wait.
-INLINE void collect(total_t *totals) {
-  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
-    asm volatile("//HOPPER wgmma.wait_group.sync.aligned 0;"
-                 : REGISTERS((STAGE_SUMS(totals) + i * FRAGMENT_COLUMNS * 4)) :: "memory");
-  if (PARTS > 1) UNROLL for (int i = 0; i < TOTALS; i++) totals[i] += totals[TOTALS + i];
-}
-
 INLINE void start_multiplying(uint stage, total_t *totals) {
   const uint warp = get_local_id(0) / 32, lane = get_local_id(0) % 32, b = stage + ROWS * 128;
   uint4 leading[FRAGMENT_ROWS][4], rests[FRAGMENT_ROWS][4];
-  if (IN_FLIGHT) collect(totals);  // Until then, the last stage's registers are being read.
   UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
     UNROLL for (int k = 0; k < 4; k++) {
       const uint4 bits = load_blocks(stage + CHUNK(FRAGMENT_ROW(warp, i) + lane % 16, 2 * k + lane / 16), false);
@@ -68,10 +59,12 @@ INLINE void start_multiplying(uint stage, total_t *totals) {
   PTX("//HOPPER wgmma.commit_group.sync.aligned;");
 }
 
+// Naming the registers keeps the compiler from reading them before the wait.
 INLINE void finish_multiplying(uint stage, total_t *totals) {
-  if (!IN_FLIGHT) collect(totals);
+  UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
+    asm volatile("//HOPPER wgmma.wait_group.sync.aligned 0;"
+                 : REGISTERS((STAGE_SUMS(totals) + i * FRAGMENT_COLUMNS * 4)) :: "memory");
+  if (PARTS > 1) UNROLL for (int i = 0; i < TOTALS; i++) totals[i] += totals[TOTALS + i];
 }
 
-INLINE void drain(total_t *totals) {
-  if (IN_FLIGHT) collect(totals);
-}
+INLINE void drain(total_t *totals) {}
