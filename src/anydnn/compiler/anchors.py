@@ -17,7 +17,7 @@ from anydnn.graph.forest import Forest
 from anydnn.graph.movement import At, Conditions, Packed
 from anydnn.graph.node import Value, in_order, with_axis
 from anydnn.kernels import problems
-from anydnn.kernels.problems import BLOCK_ROWS, GemmOperand, Problem, Reduction, Store
+from anydnn.kernels.problems import GemmOperand, Problem, Reduction, Store, block_rows
 from anydnn.tensor.dtype import HALVES, float32, int64
 
 _MOST_BLOCK_SUMS = 3
@@ -151,14 +151,16 @@ class GemmGroup(Group):
             and is_narrow
             and len(self.unreadable) < _MOST_BLOCK_SUMS
             and batch.extent == 1
-            and indices_of(x.shape) == (m.extent // BLOCK_ROWS, BLOCK_ROWS, n.extent)
-            and self.locate(x, set()) == (m.index // BLOCK_ROWS, m.index % BLOCK_ROWS, n.index)
+            and (rows := block_rows(m.extent)) > 0
+            and indices_of(x.shape) == (m.extent // rows, rows, n.extent)
+            and self.locate(x, set()) == (m.index // rows, m.index % rows, n.index)
         )
 
     def add_reduction(self, value: Value) -> None:
         (x,), (_, m, n) = value.operands, self.axes
-        term = self._read(x, (m.index // BLOCK_ROWS, m.index % BLOCK_ROWS, n.index))
-        self._enter(value, Member((m.index // BLOCK_ROWS, 0, n.index), term))
+        rows = block_rows(m.extent)
+        term = self._read(x, (m.index // rows, m.index % rows, n.index))
+        self._enter(value, Member((m.index // rows, 0, n.index), term))
         self.unreadable.add(value)
         del self.aligned[value]
 

@@ -11,8 +11,12 @@ from anydnn.expr.index import Coordinate, Index
 from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first
 from anydnn.tensor.dtype import DType
 
-BLOCK_ROWS = 64
 SEAM_MULTIPLE = 64
+
+
+def block_rows(rows: Index) -> int:
+    """How many of a product's rows its epilogue sums together, or 0 if it cannot."""
+    return next((n for n in (64, 32, 16) if isinstance(rows, int) and rows % n == 0), 0)
 
 
 def _functions(roots: Iterable[Scalar]) -> int:
@@ -157,7 +161,7 @@ class GemmProblem(Problem):
     b: GemmOperand
     total: Scalar
     block_sums: tuple[Store, ...] = ()
-    """Each of these values is summed over every `BLOCK_ROWS` of m, and stored for the first."""
+    """Each of these values is summed over every `block_rows` of m, and stored for the first."""
     planned_m: int | None = None
     """If m may change: a size to choose a kernel for."""
     twins: tuple[Twin, ...] = ()

@@ -40,7 +40,10 @@ def rough(root: Scalar) -> Scalar:
         if function == "exp":
             done[x] = call("rough_exp", *operands)
         elif function == "erf_plus_one":
-            tail, is_high = call("rough_erfc", call("abs", *operands)), call("less", _ZERO, *operands)
+            tail, is_high = (
+                call("rough_erfc", call("abs", *operands)),
+                call("less", _ZERO, *operands),
+            )
             done[x] = scalar.select(is_high, call("subtract", _TWO, tail), tail)
         elif function == "divide" and operands[0] == _ONE:
             done[x] = call("rough_reciprocal", operands[1])

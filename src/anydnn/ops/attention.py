@@ -172,10 +172,8 @@ class Attention:
 
     @cached_property
     def _mean_of_weights(self) -> Value:
-        """Of their gradient. A row of NaN that the caller replaced sends nothing back."""
         assert self.grad is not None
-        terms = where(self.grad == 0, 0, widen(self.grad) * widen(self.result))
-        return compute.reduce("add", terms, [3])
+        return mean_of_weights(self.grad, self.result)
 
     @property
     def of_mask(self) -> Value:
@@ -207,6 +205,12 @@ class Attention:
     def of_value(self) -> Value:
         assert self.grad is not None
         return self._combined(self.value, self.weights, self.grad, True)
+
+
+def mean_of_weights(grad: Value, result: Value) -> Value:
+    """Of their gradient. A row of NaN that the caller replaced sends nothing back."""
+    terms = where(grad == 0, 0, widen(grad) * widen(result))
+    return compute.reduce("add", terms, [terms.ndim - 1])
 
 
 def _part(part: str, **operands: Any) -> Value:

@@ -59,6 +59,54 @@ def test_steps_outside_the_band_are_skipped(cores, monkeypatch, tmp_path):
     assert np.isfinite(y[128:, 0]).all() and np.isfinite(y[:128, 1]).all()
 
 
+def stored_masks(length=520):
+    """A causal one; and a window over a sample that is padded on the left, with some biases."""
+    row, column = np.ogrid[:length, :length]
+    visible = np.stack([column <= row, (column <= row) & (column > row - 150) & (column >= 70)])
+    bias = np.zeros(visible.shape, np.float32)
+    bias[1, 300:310] = noise(10, length)
+    return visible[:, None], bias[:, None]
+
+
+def masked(cores, mask, arrays):
+    """As exporters spell it out."""
+    t, (device, instruction) = anydnn.Topology(), cores
+    q, k, v = (t.input(name, x.shape) for name, x in zip("qkv", arrays, strict=True))
+    scores, given = q @ k.transpose(0, 1, 3, 2) * 0.25, t.input("mask", mask.shape, mask.dtype)
+    scores = ops.where(given, scores, -np.inf) if mask.dtype == bool else scores + given
+    t.output("y", ops.softmax(scores, -1) @ v)
+    forced = {"attention": f"attention_{instruction}"}
+    network = anydnn.Network(t, device=device, kernels=forced, precision="float16")
+    assert [x["kernel"] for x in network.plan()["kernels"]][-3:-1] == ["reduce"] * 2
+    return network.run({"mask": mask, **dict(zip("qkv", arrays, strict=True))})["y"]
+
+
+@pytest.mark.parametrize("hidden", [np.finfo("f").min, -np.inf, None])
+def test_a_stored_mask_changes_no_result(cores, hidden):
+    """Rows that the lowest float hides whole get the mean of all the values."""
+    (visible, bias), arrays = stored_masks(), noise(3, 2, 2, 520, 16, dtype="float16").astype("f")
+    arrays[2, 0, 1, 500, 3] = np.nan
+    mask = visible if hidden is None else np.where(visible, bias, np.float32(hidden))
+    wanted = by_formula(*arrays, np.where(visible, 0, -np.inf) if hidden is None else mask)
+    wanted[1, :, :70] = (
+        arrays[2, 1].mean(1, keepdims=True) if hidden and hidden > -np.inf else np.nan
+    )
+    np.testing.assert_allclose(masked(cores, mask, arrays), wanted, atol=4e-3)
+
+
+def test_steps_that_a_stored_mask_hides_are_skipped(cores, monkeypatch, tmp_path):
+    working = accessors.template_text
+    monkeypatch.setenv("ANYDNN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        accessors, "template_text", lambda f: working(f).replace("load_doubt(batch, step)", "0")
+    )
+    arrays = noise(3, 2, 2, 520, 16)
+    arrays[2, 0, :, 519, 0] = arrays[2, 1, :, 100, 0] = np.nan
+    y = masked(cores, np.where(stored_masks()[0], np.float32(0), np.finfo("f").min), arrays)
+    assert np.isfinite(y[0, :, :384]).all() and np.isnan(y[0, :, 519, 0]).all()
+    assert np.isfinite(y[1, :, 448:]).all() and np.isnan(y[1, :, 120, 0]).all()
+
+
 def test_an_added_mask_lets_a_hidden_key_spoil_its_rows(cores):
     scoring = replace(CAUSAL, hides_by_adding=True)
     feed = decoder_feed(130, 130, [130], (1, 1), 16, "bfloat16")

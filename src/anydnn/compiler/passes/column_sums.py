@@ -18,12 +18,12 @@ from anydnn.graph.leaves import constant
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
-from anydnn.kernels.problems import BLOCK_ROWS
+from anydnn.kernels.problems import block_rows
 from anydnn.ops.convolution import correlate
 from anydnn.ops.normalization import rough_mean
 from anydnn.tensor.dtype import float32
 
-_FEWEST_BLOCKS = 8
+_FEWEST_ROWS = 512
 
 
 def _is_call(node: Node, primitive: object) -> bool:
@@ -75,13 +75,13 @@ def split_column_sums(graph: Graph, settings: Settings) -> Graph:
             return None
         order = formats[x].order
         *slower, fastest = [axis for axis in order if x.shape[axis] != 1]
-        blocks, rest = divmod(x.size // sums.size, BLOCK_ROWS)
-        if sorted(slower) != list(node.op.axes) or rest or blocks < _FEWEST_BLOCKS:
+        rows = block_rows(height := x.size // sums.size)
+        if sorted(slower) != list(node.op.axes) or not rows or height < _FEWEST_ROWS:
             return None
         if not ends_a_product(x, int(x.shape[fastest])):
             return None
         matrix = movement.reshape(
-            movement.permute(operands[0], order), (blocks, BLOCK_ROWS, sums.size)
+            movement.permute(operands[0], order), (height // rows, rows, sums.size)
         )
         return movement.reshape(Reduce("add", (0,))(Reduce("add", (1,))(matrix)), sums.shape)
 

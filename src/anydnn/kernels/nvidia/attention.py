@@ -26,8 +26,10 @@ from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.chunks import define_narrowing
 from anydnn.kernels.nvidia.instructions import define_fetch, ptx_types
 from anydnn.kernels.nvidia.skipping import banded, define_band
+from anydnn.kernels.portable.reduce import finishing_kernel
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.roughness import rough
+from anydnn.kernels.stored_bands import StoredMask, measured_band
 from anydnn.kernels.template import Parameters, Site
 from anydnn.program import Kernel
 from anydnn.target import Target
@@ -90,12 +92,15 @@ class TensorCoreAttention(AttentionForm):
     def kernels(
         self, problem: AttentionProblem, parameters: Parameters, site: Site
     ) -> list[Kernel]:
-        tile, found = self.tile(problem, parameters, site), banded(problem)
+        tile, found = self.tile(problem, parameters, site), banded(problem, site)
         problem = _with_score(problem, problem.score)
         builder, tiles = self.accessors(problem, tile, site)
         builder.define(BANDED=found is not None, ALL_ROWS=problem.row.extent)
         columns, earlier = problem.column.extent, []
         inside = Coordinate("inside", ceil_divide(columns, tile.step) * tile.step)
+        if isinstance(found, StoredMask):
+            found, measuring = measured_band(problem, found, site)
+            earlier.append(finishing_kernel(measuring, site))
         if found:
             earlier.append(define_band(builder, problem, found, tile, site))
             clear = _with_score(problem, found.clear)
@@ -161,7 +166,7 @@ class WgmmaAttention(TensorCoreAttention):
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         """Over a few steps, its longer waits outweigh what it saves."""
         tile, columns = self.tile(problem, parameters, site), problem.column.extent
-        is_long = columns >= LONG_BAND if isinstance(columns, int) else banded(problem)
+        is_long = columns >= LONG_BAND if isinstance(columns, int) else banded(problem, site)
         cost = self.costs[parameters["warps"], parameters["step"]]
         if self._resident(problem, tile, site.target) < 2:
             cost *= 1.15  # A lone group's warps all wait at the same barriers.

@@ -19,6 +19,7 @@ from anydnn.kernels.attention import Tile, has_few_rows, padded
 from anydnn.kernels.bands import LONG_BAND, Banded, band_of, period_of
 from anydnn.kernels.portable.reduce import finishing_kernel
 from anydnn.kernels.problems import AttentionProblem, ReduceProblem, Reduction, Store
+from anydnn.kernels.stored_bands import StoredMask, stored_mask
 from anydnn.kernels.template import Site
 from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel
@@ -29,13 +30,14 @@ _OVERFLOWING = 2.0**72
 _ZERO, _ONE = (scalar.literal(x, float32) for x in (0, 1))
 
 
-def banded(problem: AttentionProblem) -> Banded | None:
-    """If skipping steps may save more than the launch that it takes."""
+def banded(problem: AttentionProblem, site: Site) -> Banded | StoredMask | None:
+    """If skipping steps may save more than the launches that it takes."""
     is_short = isinstance(columns := problem.column.extent, int) and columns < LONG_BAND
     if problem.factor is not None or is_short or has_few_rows(problem):
         return None
     products = [product.result for product in problem.products]
-    return band_of(problem.score, products, problem.row, problem.column)
+    solved = band_of(problem.score, products, problem.row, problem.column)
+    return solved or stored_mask(problem, site)
 
 
 def _doubts(

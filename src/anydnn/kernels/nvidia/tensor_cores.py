@@ -27,7 +27,7 @@ from anydnn.kernels.gemm import (
 )
 from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
-from anydnn.kernels.problems import BLOCK_ROWS, GemmProblem
+from anydnn.kernels.problems import GemmProblem, block_rows
 from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk
 from anydnn.program import COUNTERS, Kernel
@@ -61,7 +61,7 @@ def _define_block_sums(
     builder: KernelBuilder, problem: GemmProblem, rows: int, columns: int
 ) -> None:
     sums = problem.block_sums
-    builder.define(SUMS=len(sums), BLOCK_ROWS=BLOCK_ROWS)
+    builder.define(SUMS=len(sums), BLOCK_ROWS=block_rows(problem.m.extent) if sums else 1)
     if sums:
         batch, m = Walk("batch", (problem.batch,)), Walk("m", (problem.m,), tile=rows)
         terms = [store.value for store in sums]
@@ -129,13 +129,13 @@ def define_deal(
 
 def stays_inside(problem: GemmProblem, p: Parameters, a: Side, site: Site) -> tuple[bool, bool]:
     """Behind an edge's test, an epilogue's loads wait for each other. Two tiles may instead store
-    the same numbers, unless those are summed, or replace what either tile reads."""
+    the same numbers, unless those replace what either tile reads."""
 
     def moves(extent: Index, tile: int, multiple: int) -> bool:
         is_ragged = isinstance(extent, int) and extent > tile and extent % tile != 0
         return is_ragged and extent % multiple == 0
 
-    if problem.block_sums or _overwrites(problem, a, site):
+    if _overwrites(problem, a, site):
         return False, False
     has_a_whole_tile = a.k_major and p.get("least_m", 0) >= p["rows"]
     down = has_a_whole_tile or moves(problem.m.extent, p["rows"], 1 if a.k_major else 8)

@@ -15,6 +15,7 @@ from anydnn.graph.compute import Reduce, Select, cast, reduce
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
+from anydnn.ops.attention import mean_of_weights
 from anydnn.tensor.dtype import float32
 
 
@@ -67,7 +68,8 @@ def fuse_attention(graph: Graph, settings: Settings) -> Graph:
         if node in (attention.maximum, attention.total):
             return attention.forward.results
         if isinstance(node.op, Reduce):
-            return node.operands
+            grad = attention.gradient_behind(node)
+            return node.operands if grad is None else (grad, *attention.forward.results)
         side, scores, _ = attention.sides(node)
         return scores, node.operands[1 - side]
 
@@ -84,6 +86,8 @@ def fuse_attention(graph: Graph, settings: Settings) -> Graph:
             assert attention.forward is not None
             statistic = results[attention.forward][1 if node is attention.maximum else 2]
             return movement.reshape(statistic, value.shape)
+        if isinstance(node.op, Reduce) and len(operands) > 1:
+            return cast(movement.reshape(mean_of_weights(*operands), value.shape), value.dtype)
         if isinstance(node.op, Reduce):
             batch, _, columns = attention.shape
             ones = movement.broadcast(constant(1, attention.products[0].dtype), (batch, columns, 1))

@@ -189,6 +189,40 @@ class Match:
             and total.operands[0] is powers
         )
 
+    def gradient_behind(self, node: Node) -> Value | None:
+        """If this sum is the weights' mean of their gradient: the gradient of the result.
+
+        That mean is also the inner product of the result and its gradient, which needs no scores.
+        """
+        assert self.forward is not None
+        terms, (weights, values) = _unwrapped(node.operands[0]), self.forward.operands
+        has_factors = any(not isinstance(x.op, Reshape | Cast) for x, _ in self.after_softmax)
+        if has_factors or not _is(terms, "multiply"):
+            return None
+        of_weights, guarded = map(_unwrapped, terms.operands)
+        if not (isinstance(guarded.op, Select) and _unwrapped(guarded.operands[1]) is of_weights):
+            return None
+        softmax, weights = _unwrapped(guarded.operands[2]), _unwrapped(weights)
+        if self.zeroes_nan_rows:
+            if not (
+                isinstance(of_weights.op, Select) and single_number(of_weights.operands[1]) == 0
+            ):
+                return None
+            if of_weights.operands[0] is not weights.operands[0]:
+                return None
+            of_weights, weights = (
+                _unwrapped(of_weights.operands[2]),
+                _unwrapped(weights.operands[2]),
+            )
+        if (
+            softmax is not weights
+            or not _is_guard(*guarded.operands)
+            or of_weights not in set(self.products)
+        ):
+            return None
+        grad, other = of_weights.operands
+        return grad if _are_transposes(other, values) else None
+
     def forward_needs(self) -> list[Value]:
         assert self.forward is not None
         others = (
@@ -197,6 +231,28 @@ class Match:
             for x in (*node.operands[:n], *node.operands[n + 1 :])
         )
         return [self.maximum.operands[0], self.forward.operands[1], *others]
+
+
+def _unwrapped(x: Value) -> Value:
+    while isinstance(x.op, Reshape) or (isinstance(x.op, Cast) and is_float(x.operands[0].dtype)):
+        x = x.operands[0]
+    return x
+
+
+def _is_guard(condition: Value, grad: Value, weights: Value) -> bool:
+    """The one with which a softmax's gradient spares the rows that send nothing back."""
+    if not _is(condition, "and"):
+        return False
+    is_zero, is_nan = condition.operands
+    tests_zero = _is(is_zero, "equal") and single_number(is_zero.operands[1]) == 0
+    return tests_zero and is_zero.operands[0] is grad and _is_nan_test(is_nan, weights)
+
+
+def _are_transposes(a: Value, b: Value) -> bool:
+    (base, axes), (other, (batch, rows, columns)) = (
+        (x.operands[0], x.op.axes) if isinstance(x.op, Permute) else (x, (0, 1, 2)) for x in (a, b)
+    )
+    return base is other and axes == (batch, columns, rows)
 
 
 def _is_nan_test(condition: Value, x: Value) -> bool:
