@@ -92,12 +92,12 @@ def test_uploads_through_the_staging_ring_stay_whole(device):
 
 def test_transfers_on_several_threads_stay_whole(device, monkeypatch):
     monkeypatch.setattr(staging, "LARGE_BYTES", 512)
-    monkeypatch.setattr(copying, "_LEAST_PIECE", 256)
+    monkeypatch.setattr(copying, "_LEAST_PIECE", 600)
     ring = StagingRing(device._session.queue, segment_bytes=1024, segments=2)
-    memory = device.allocate(2400)
+    memory = device.allocate(1600)
 
     def there_and_back(first):
-        contents, back = first + np.arange(600, dtype=np.int32), np.empty(600, np.int32)
+        contents, back = first + np.arange(400, dtype=np.int32), np.empty(400, np.int32)
         ring.upload(memory.handle, 0, contents)
         assert ring.download(memory.handle, 0, back) == 0
         return contents, back

@@ -5,8 +5,9 @@ wherever they are used. A chosen value whose users all land in its own kernel ne
 from __future__ import annotations
 
 import heapq
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from anydnn.compiler.formats import lie_alike
 from anydnn.compiler.markers import Redone, Weight, is_written_in_parts
@@ -21,11 +22,20 @@ from anydnn.compiler.rewrite import (
 )
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
-from anydnn.expr.size import present, same
+from anydnn.expr.size import count, present, same
 from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Replace, Scatter, Select
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Iota, Stored
-from anydnn.graph.movement import Arrange, Broadcast, Concat, Unwindow, View, Window
+from anydnn.graph.movement import (
+    Arrange,
+    Broadcast,
+    Concat,
+    Permute,
+    Reshape,
+    Unwindow,
+    View,
+    Window,
+)
 from anydnn.graph.node import Node, Value, in_order
 from anydnn.graph.trace import Graph
 from anydnn.kernels.bands import LONG_BAND
@@ -219,13 +229,27 @@ class _Materializer:
             or any(isinstance(view.op, Window | Unwindow) for view in views)
         ):
             self._store_base(operand)
-        if wants_bytes and self.types[base] != wanted:
+        if wants_bytes and (flattened := self._scattering(views)) is not None:
+            self.stored.add(flattened)
+        elif wants_bytes and self.types[base] != wanted:
             for view in reversed(views[:-1]):
                 if isinstance(view.op, Window | Unwindow | Broadcast):
                     break
                 if self.types[view] == wanted:
                     self.stored.add(view)
                     break
+
+    def _scattering(self, views: Sequence[Value]) -> Value | None:
+        """The view that merges the fastest axis with later ones, as flattening features does."""
+        for view, x in pairwise(views):
+            if not isinstance(view.op, Reshape | Permute):
+                break
+            fastest = [a for a in self.formats[x].order if not same(x.shape[a], 1)][-1:]
+            inner = [count(x.shape[axis + 1 :]) for axis in fastest]
+            ends = (count(view.shape[axis:]) for axis in range(view.ndim + 1))
+            if isinstance(view.op, Reshape) and inner and not any(same(n, *inner) for n in ends):
+                return view
+        return None
 
     def _consider_result(self, node: Node) -> None:
         value = node.results[0]

@@ -51,6 +51,9 @@ def for_every_scale(
         ]
         for p in winners
     ]
+    for p, own_regrets in zip(winners, regrets, strict=True):
+        # The last range has no end, so its splits could not be summed in one launch.
+        own_regrets[-1] *= p.get("splits", 1) ** 2
     kept = min(
         combinations(range(len(winners)), min(_MOST_KERNELS, len(winners))),
         key=lambda chosen: sum(

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import InputError
 from anydnn.runtime import Device, select_device
-from anydnn.target.instructions import TF32
 from anydnn.tensor import dtype as dtypes
 
 if TYPE_CHECKING:
@@ -106,6 +105,6 @@ class Options:
             dict(self.kernels),
             self.keep_float32,
             chains=chains,
-            tf32=self.precision == "tf32" and target.matrix_instruction("mma", TF32) is not None,
+            tf32=self.precision == "tf32" and target.multiplies_tf32,
             memory_limits=[] if self.memory_limit is None else [(int(self.memory_limit), 1.0)],
         )

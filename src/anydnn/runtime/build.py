@@ -39,7 +39,7 @@ MAX_PROCESSES = 8
 """Each one holds a compiler and, on a GPU, a context of several hundred megabytes."""
 WORKER_START = 6
 """The time that a worker takes to start, in kernels compiled."""
-_USUAL_LENGTH = 40_000
+_USUAL_LENGTH = 25_000
 
 _log = logging.getLogger("anydnn.runtime")
 
@@ -258,8 +258,8 @@ def share_out(sources: list[Source], max_processes: int, has_worker: bool) -> li
 
 
 def _weight(source: Source) -> int:
-    """Its time to compile, in usual kernels. That of a long chain grows faster than its text."""
-    return max(len(source.text) // _USUAL_LENGTH, 1) ** 2
+    """Its time to compile, in usual kernels. A chain takes as long as all its links."""
+    return max(len(source.text) // _USUAL_LENGTH, 1)
 
 
 def _key_of(batch: Batch) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
-from anydnn.target.instructions import MatrixInstruction, tensor_cores, turing_cores
+from anydnn.target.instructions import TF32, MatrixInstruction, tensor_cores, turing_cores
 
 Kind = Literal["gpu", "cpu", "reference"]
 
@@ -99,6 +99,10 @@ class Target:
     def has_tensor_cores(self) -> bool:
         """Matrix instructions with templates of their own, for attention and a few rows too."""
         return any(x.file is None for x in self.matrix_instructions)
+
+    @property
+    def multiplies_tf32(self) -> bool:
+        return any(TF32 in x.operand_types for x in self.matrix_instructions)
 
     @property
     def tuning_table(self) -> str | None:

@@ -140,7 +140,7 @@ class MmaAttention(TensorCoreAttention):
 class WgmmaAttention(TensorCoreAttention):
     name, instruction, cards, spare_bytes = "attention_wgmma", "wgmma", "of sm_90", 0
     files = ("nvidia/wgmma_operands.cl", "nvidia/attention_wgmma.cl")
-    costs: ClassVar = {(8, 64): 0.78, (4, 64): 0.8, (4, 128): 0.81}
+    costs: ClassVar = {(8, 64): 0.7, (4, 64): 0.71, (4, 128): 0.72}
     """By warps and step: a long problem's time, as a share of attention_mma's."""
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
@@ -164,7 +164,7 @@ class WgmmaAttention(TensorCoreAttention):
         return min(by_memory, target.registers_per_unit // (registers * tile.threads))
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
-        """Over a few steps, its longer waits outweigh what it saves."""
+        """Unless its groups fill the GPU, their longer waits outweigh what a few steps save."""
         tile, columns = self.tile(problem, parameters, site), problem.column.extent
         is_long = columns >= LONG_BAND if isinstance(columns, int) else banded(problem, site)
         cost = self.costs[parameters["warps"], parameters["step"]]
@@ -172,7 +172,9 @@ class WgmmaAttention(TensorCoreAttention):
             cost *= 1.15  # A lone group's warps all wait at the same barriers.
         if not isinstance(problem.row.extent, int):
             tile = replace(tile, rows=64)  # A prompt has enough rows for any tile.
-        is_suited = is_long and not has_few_rows(problem)
+        groups = site.present(problem.batch.extent * ceil_divide(problem.row.extent, tile.rows))
+        is_busy = site.present(columns) > tile.step and groups >= 2 * site.target.compute_units
+        is_suited = (is_long or is_busy) and not has_few_rows(problem)
         return self.work(problem, tile, site) * cost * (1 if is_suited else 4) / 512
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar, NamedTuple
 
-from anydnn.expr import index, scalar
+from anydnn.expr import index
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.chunks import CHUNK_BYTES, as_stored
 from anydnn.kernels.examples import SelfCheck, product
 from anydnn.kernels.gemm import Needs, Side, Tile
 from anydnn.kernels.nvidia.tensor_cores import (
-    HALVES_IN_A_LINE,
     LINE_BYTES,
     PARAMETERS,
     WgmmaGemm,
@@ -40,7 +38,6 @@ TILES = (
     (128, 64, THREADS, 8, 1),
     (128, 160, THREADS, 6, 1),
     (128, 96, THREADS, 7, 1),
-    (192, 96, THREADS, 6, 1),
     (192, 64, THREADS, 6, 1),
     (64, 192, THREADS, 6, 1),
     (64, 128, THREADS, 8, 1),
@@ -51,9 +48,6 @@ _MOST_TOTALS = 160
 _MAP_BYTES, _GATE_BYTES = 128, 8
 _DEALT_LINES = 32
 _SELF_CHECK = SelfCheck(partial(product, by_weights=True), {"form": FORM})
-
-# The estimate's costs, in cycles of one multiprocessor.
-_RATE, _FETCH_A_LINE, _STORED_IN_A_CYCLE, _START = 2000, 2, 8, 4000
 
 
 class _Matrix(NamedTuple):
@@ -130,22 +124,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         if parameters["form"] != FORM:
             return super().estimate(problem, parameters, site)
-        _, m, n, k = self.sizes(problem, site)
-        rows, columns, teams = parameters["rows"], parameters["columns"], _teams(parameters)
-        tiles = math.ceil(m / rows) * math.ceil(n / columns)
-        each_unit = math.ceil(tiles / site.target.compute_units)
-        one_step = max(rows * columns * HALVES_IN_A_LINE / _RATE, _FETCH_A_LINE * (rows + columns))
-        multiplying = math.ceil(k / slice_depth(problem)) * one_step
-        # Few threads store at a time, so they wait for each further tensor that the epilogue reads.
-        loads = scalar.loads(store.value for store in problem.stores + problem.block_sums)
-        streams = sum({problem.m, problem.n} <= x.leaves for x in loads)
-        # If m may be less than a tile there is an edge, behind whose test the loads wait in turn.
-        has_edge = not isinstance(problem.m.extent, int) and m < 2 * rows
-        waits = streams * (4 if has_edge else 1)
-        storing = rows * columns / _STORED_IN_A_CYCLE * max(waits, 1)
-        both = multiplying + teams * storing
-        later_tiles = (each_unit - 1) * max(multiplying, both / teams)
-        return float(_START + both + later_tiles + site.target.launch_cycles)
+        costs = self.costs(problem, parameters, site)
+        return costs.of_copy_engine(_teams(parameters)) + site.target.launch_cycles
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         if parameters["form"] != FORM:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.gemm import OPERANDS, Needs, Side, computed_side
+from anydnn.kernels.gemm import Needs, Side
 from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.copy_engine import FORM, WgmmaWithCopyEngine
-from anydnn.kernels.nvidia.tensor_cores import MmaGemm, TensorCoreGemm, WgmmaGemm, slice_depth
+from anydnn.kernels.nvidia.tensor_cores import MmaGemm, TensorCoreGemm, WgmmaGemm
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
 from anydnn.target import Target
@@ -16,9 +14,6 @@ from anydnn.target.instructions import TF32
 from anydnn.tensor.dtype import DType, float32
 
 _SHORTEST_AXIS, _FEWEST_TERMS = 32, 2**26
-_WIDTH = 4
-_GATHER_A_LINE = 12
-"""Cycles, for an operand that cannot be copied along k."""
 
 
 class _OfFloat32(TensorCoreGemm):
@@ -36,19 +31,8 @@ class _OfFloat32(TensorCoreGemm):
             None if problem.allows_tf32 else "it rounds to TF32, which `precision` does not allow"
         )
 
-    def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
-        batch, m, n, k = self.sizes(problem, site)
-        rows, columns, splits = (parameters[key] for key in ("rows", "columns", "splits"))
-        sides = (computed_side(problem, which, _WIDTH, site) for which in OPERANDS)
-        gathered = sum(
-            lines
-            for lines, side in zip((rows, columns), sides, strict=True)
-            if side and not (side.k_major and side.cost(_WIDTH, site) < 1)
-        )
-        groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
-        steps = math.ceil(groups / site.target.compute_units) * k / slice_depth(problem) / splits
-        gathering: float = steps * gathered * _GATHER_A_LINE
-        return super().estimate(problem, parameters, site) + gathering
+    def rounded_lines(self, p: Parameters) -> int:
+        return int(self.parts * (p["rows"] + p["columns"]))
 
 
 class _FromRegisters(WgmmaGemm):

@@ -26,6 +26,7 @@ from anydnn.kernels.gemm import (
     split_counts,
 )
 from anydnn.kernels.nvidia import HOPPER_MARK
+from anydnn.kernels.nvidia.costs import MOST_MERGED_SPLITS, Costs
 from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
 from anydnn.kernels.problems import GemmProblem, block_rows
 from anydnn.kernels.template import Parameters, Site
@@ -40,17 +41,8 @@ PARAMETERS = ("rows", "columns", "threads", "stages", "in_flight")
 Tiles = tuple[tuple[int, int, int, int, int], ...]
 """(rows, columns, threads, stages, multiplications left in flight)"""
 
-_MOST_MERGED_SPLITS = 8
 _REGISTERS_BESIDE_TOTALS = 56
 _RESERVED_LOCAL_BYTES = 1024
-
-# The estimate's costs, in cycles of one multiprocessor.
-_FETCH_A_LINE = 3.0
-_STORED_IN_A_CYCLE = 12
-_AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 150, 900, 250
-_START_A_TILE, _SAVED_BY_PERSISTING = 2000, 1000
-_MERGE_SPLITS, _SECOND_LAUNCH = 2500, 6000
-_SUMMED_IN_A_CYCLE = 200
 
 
 def slice_depth(problem: GemmProblem) -> int:
@@ -249,33 +241,24 @@ class TensorCoreGemm(GemmMember):
             may_persist = is_alone and not problem.block_sums and (tiles > units or not is_fixed)
             for splits in split_counts(tiles, k // slice_depth(problem), units, 2):
                 fits = self._local_bytes(problem, p | {"splits": splits}) <= site.target.local_bytes
-                if fits and (splits <= _MOST_MERGED_SPLITS or not problem.block_sums):
+                if fits and (splits <= MOST_MERGED_SPLITS or not problem.block_sums):
                     yield p | {"splits": splits, "persistent": False}
                     if splits == 1 and may_persist:
                         yield p | {"splits": splits, "persistent": True}
 
+    def costs(self, problem: GemmProblem, parameters: Parameters, site: Site) -> Costs:
+        return Costs(problem, self.sizes(problem, site), parameters, site.target, self.rate)
+
+    def rounded_lines(self, p: Parameters) -> int:
+        """Those whose numbers its threads round, in each step."""
+        return 0
+
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
-        batch, m, n, k = self.sizes(problem, site)
-        rows, columns, threads, stages, in_flight = (parameters[key] for key in PARAMETERS)
-        splits, target = parameters["splits"], site.target
-        groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * splits
-        each_unit = math.ceil(groups / target.compute_units)
-        steps = math.ceil(k / slice_depth(problem) / splits)
-        resident = min(each_unit, self._resident(problem, parameters, site))
-        arithmetic = rows * columns * HALVES_IN_A_LINE / self.rate
-        fetching = _FETCH_A_LINE * (rows + columns)
-        epilogue = rows * columns / _STORED_IN_A_CYCLE
-        throughput = each_unit * (steps * max(arithmetic, fetching) + epilogue)
-        multiplying = arithmetic + _AWAIT_MULTIPLICATION * (not in_flight)
-        one_step = max(multiplying, _MEMORY_LATENCY / (stages - 1 - in_flight), _SHORTEST_STEP)
-        latency = math.ceil(each_unit / resident) * (_START_A_TILE + steps * one_step + epilogue)
-        latency -= _SAVED_BY_PERSISTING * (each_unit - 1) * parameters["persistent"]
-        cycles = (throughput**3 + latency**3) ** (1 / 3)
-        if splits > _MOST_MERGED_SPLITS:
-            cycles += _SECOND_LAUNCH + splits * batch * m * n / _SUMMED_IN_A_CYCLE
-        elif splits > 1:
-            cycles += _MERGE_SPLITS + (splits + 1) * rows * columns / _STORED_IN_A_CYCLE
-        return float(cycles + target.launch_cycles * (not fits_a_chain(groups, threads, target)))
+        costs, target = self.costs(problem, parameters, site), site.target
+        resident = self._resident(problem, parameters, site)
+        cycles = costs.of_pipeline(resident, self.rounded_lines(parameters))
+        is_chained = fits_a_chain(costs.groups, parameters["threads"], target)
+        return cycles + target.launch_cycles * (not is_chained)
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         rows, columns, threads = parameters["rows"], parameters["columns"], parameters["threads"]
@@ -284,7 +267,7 @@ class TensorCoreGemm(GemmMember):
         depth = slice_depth(problem)
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
-        merges = 1 < splits <= _MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
+        merges = 1 < splits <= MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
             aside = site.scratch(total, tiles * splits * rows * columns)
             builder.define(
@@ -344,10 +327,8 @@ class WgmmaGemm(TensorCoreGemm):
         (128, 160, 256, 5, 1),
         (128, 128, 256, 3, 0),
         (128, 128, 256, 6, 1),
-        (128, 96, 256, 4, 0),
         (192, 64, 128, 3, 0),
         (64, 192, 128, 3, 0),
-        (64, 96, 128, 3, 0),
         (256, 64, 512, 4, 1),
         (128, 64, 256, 3, 0),
         (128, 64, 128, 3, 0),

@@ -62,6 +62,11 @@ class Pooling(Template[ReduceProblem]):
         """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""
         strip, taps = parameters["strip"], site.present(problem.columns[-1].extent)
         threads = site.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
+        if self.weighted and not (site.on_cpu or site.target.saves_registers):
+            # A strip shares its weights too, which are most of the loads. Any fits the registers.
+            busy = site.target.compute_units * _THREADS_PER_UNIT
+            loads = (strip + 3 * taps - 1) * max(threads, busy)
+            return float(0.98 * loads / (3 * taps * max(threads * strip, busy)))
         starved = not site.on_cpu and threads < site.target.compute_units * _THREADS_PER_UNIT
         if strip > 1 and (starved or strip > _BEST_STRIP):
             return 0.99
