@@ -199,7 +199,7 @@ def test_what_tensor_cores_keep(device, monkeypatch, queries, depth, dtype, form
     monkeypatch.setattr(device, "target", target)
     monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
     monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
-    monkeypatch.setattr(self_check, "check_first_uses", lambda *arguments: None)
+    monkeypatch.setattr(self_check, "_pending", lambda *arguments: ())
     feed = decoder_feed(queries, 200, [200], depth=depth, dtype=dtype)
     kernels = Decoder(WINDOW, feed, {"device": device}).network.plan()["kernels"]
     (found,) = (x for x in kernels if x["kernel"] != "map")

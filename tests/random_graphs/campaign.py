@@ -33,7 +33,8 @@ def verdict(seed, arguments):
     with (
         plain_builds() if is_plain else nullcontext(),
         patch.object(build, "MAX_PROCESSES", 1),
-        patch("anydnn.network.self_check.check_first_uses"),  # Each empty cache would repeat them.
+        # Each empty cache would repeat the self-checks.
+        patch("anydnn.network.self_check._pending", return_value=()),
         tempfile.TemporaryDirectory() as os.environ["ANYDNN_CACHE_DIR"],
     ):
         device._session.builder._built.clear()

@@ -51,7 +51,7 @@ def pretended(device, monkeypatch):
     monkeypatch.setattr(device, "target", target.as_nvidia(90, copy_engine=True))
     monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
     monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
-    monkeypatch.setattr(self_check, "check_first_uses", lambda *arguments: None)
+    monkeypatch.setattr(self_check, "_pending", lambda *arguments: ())
     return device
 
 

@@ -66,7 +66,7 @@ CASES = {
         if f.form("f")
         and not f.is_predicate
         and not n.endswith(
-            ("_plus_one", "_to_nearest", "rough_exp", "rough_reciprocal", "rough_erfc")
+            ("_plus_one", "_to_nearest", "rough_exp", "rough_reciprocal", "rough_erfc", "_tf32")
         )  # which only the compiler writes
     },
     "broadcasts*": (lambda a, b, c: a * b - c / (2 + b * b), (2, 3, 5), (3, 1), (5,)),

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from anydnn.compiler.groups import Group, Member, MisalignedError, Region, position_of
 from anydnn.compiler.inline import Inliner
-from anydnn.compiler.markers import Attend, Recomputed, TwoProducts, Weight
+from anydnn.compiler.markers import Attend, Recomputed, RoundedProduct, TwoProducts, Weight
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, Index
@@ -109,6 +109,7 @@ class GemmGroup(Group):
         self.allows_tf32 = value.dtype == float32 and self.region.settings.allows_tf32(
             value.node.label
         )
+        self.is_rounded = isinstance(value.op, RoundedProduct)
         self.twins: tuple[problems.Twin, ...] = ()
         self.row_sums: tuple[Reduction, ...] = ()
 
@@ -176,6 +177,7 @@ class GemmGroup(Group):
             row_sums=self.row_sums,
             seam=self.seam,
             allows_tf32=self.allows_tf32,
+            is_rounded=self.is_rounded,
         )
 
 
@@ -320,6 +322,7 @@ def new_group(value: Value, region: Region) -> Group:
         Reduce: ReduceGroup,
         Matmul: GemmGroup,
         TwoProducts: GemmGroup,
+        RoundedProduct: GemmGroup,
         Attend: AttentionGroup,
         Forest: ForestGroup,
     }

@@ -113,6 +113,10 @@ class Redone(CoreOp):
         return np.where(np.isfinite(total), total, again)
 
 
+class RoundedProduct(Matmul):
+    """Its float32 factors have been rounded to TF32."""
+
+
 class TwoProducts(Matmul):
     """a @ b + c @ d, as one product along both inner axes."""
 

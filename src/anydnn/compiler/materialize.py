@@ -23,7 +23,16 @@ from anydnn.compiler.rewrite import (
 from anydnn.compiler.settings import Settings
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import count, present, same
-from anydnn.graph.compute import CheckIndex, Elementwise, Gather, Map, Replace, Scatter, Select
+from anydnn.graph.compute import (
+    CheckIndex,
+    Elementwise,
+    Gather,
+    Map,
+    Matmul,
+    Replace,
+    Scatter,
+    Select,
+)
 from anydnn.graph.control import Carried
 from anydnn.graph.leaves import Iota, Stored
 from anydnn.graph.movement import (
@@ -48,6 +57,8 @@ _CHEAP = 4
 _CHEAP_ENOUGH_TO_REPEAT = 24
 _CHEAP_FOR_ONE_NUMBER = 40
 _LONGEST_EPILOGUE = 64
+# From here, what the copy engine saves is more than storing an operand a second time takes.
+_LONG_SIDE = 512
 
 
 @dataclass(frozen=True)
@@ -229,7 +240,7 @@ class _Materializer:
             or any(isinstance(view.op, Window | Unwindow) for view in views)
         ):
             self._store_base(operand)
-        if wants_bytes and (flattened := self._scattering(views)) is not None:
+        if wants_bytes and (flattened := self._scattering(node, views)) is not None:
             self.stored.add(flattened)
         elif wants_bytes and self.types[base] != wanted:
             for view in reversed(views[:-1]):
@@ -239,16 +250,28 @@ class _Materializer:
                     self.stored.add(view)
                     break
 
-    def _scattering(self, views: Sequence[Value]) -> Value | None:
-        """The view that merges the fastest axis with later ones, as flattening features does."""
+    def _scattering(self, node: Node, views: Sequence[Value]) -> Value | None:
+        """The last reshape, if one merges axes that do not lie together. Then the operand is no
+        plain matrix, and if the fastest axis is among them, it has no vectors either."""
+        is_large = all(present(n) >= _LONG_SIDE for x in node.operands for n in x.shape[1:])
+        is_plain = type(node.op) is Matmul and self.decoded.isdisjoint(node.operands)
+        needs = self.settings.product_needs(self.types[views[0]])
+        wants_a_matrix = (
+            is_large and is_plain and needs.plain_matrices and same(views[0].shape[0], 1)
+        )
+        reshapes = []
         for view, x in pairwise(views):
             if not isinstance(view.op, Reshape | Permute):
                 break
-            fastest = [a for a in self.formats[x].order if not same(x.shape[a], 1)][-1:]
-            inner = [count(x.shape[axis + 1 :]) for axis in fastest]
-            ends = (count(view.shape[axis:]) for axis in range(view.ndim + 1))
-            if isinstance(view.op, Reshape) and inner and not any(same(n, *inner) for n in ends):
-                return view
+            if isinstance(view.op, Reshape):
+                reshapes.append(view)
+                order = [axis for axis in self.formats[x].order if not same(x.shape[axis], 1)]
+                ends = [count(view.shape[axis:]) for axis in range(view.ndim + 1)]
+                for axis, following in pairwise(sorted(order)):
+                    is_merged = not any(same(count(x.shape[following:]), n) for n in ends)
+                    is_apart = order.index(following) != order.index(axis) + 1
+                    if is_merged and is_apart and (wants_a_matrix or axis == order[-1]):
+                        return reshapes[0]
         return None
 
     def _consider_result(self, node: Node) -> None:

@@ -36,6 +36,7 @@ from anydnn.compiler.passes.replacements import lower_replacements
 from anydnn.compiler.passes.scatters import unsort_scatters
 from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
+from anydnn.compiler.passes.tf32 import round_factors
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.tied_tables import share_tied_tables
 from anydnn.compiler.passes.unpacking import unpack_before_loops
@@ -75,6 +76,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (join_heads, WHEN_OPTIMIZING),
     (merge_sibling_products, WHEN_OPTIMIZING),
     (split_column_sums, WHEN_OPTIMIZING),
+    (round_factors, WHEN_OPTIMIZING),
     (correct_quotients, ALWAYS),
     (share_tied_tables, WHEN_OPTIMIZING),
     (divide_large_tensors, ALWAYS),

@@ -1,6 +1,7 @@
 """The scalar functions that the `map` core op applies: each in NumPy and in OpenCL C.
 
-In the C forms `{0}`, `{1}` are the operands and `{T}` is their type, which may be a vector.
+In the C forms `{0}`, `{1}` are the operands and `{T}` is their type, which may be a vector
+of `{n}` lanes.
 """
 
 from __future__ import annotations
@@ -43,6 +44,11 @@ def _comparison(sign: str, numpy: Callable[..., Any], on_bools: str) -> Function
 
 def _erf(x: Any) -> Any:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), x.dtype)
+
+
+def _round_to_tf32(x: Any) -> Any:
+    rounded = ((x.view(np.uint32) + np.uint32(0x1000)) >> 13 << 13).view(np.float32)
+    return np.where(abs(x) < float.fromhex("0x1.ffep127"), rounded, x)
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -131,6 +137,11 @@ FUNCTIONS: dict[str, Function] = {
     "ceil": _rounding("ceil", np.ceil),
     "trunc": _rounding("trunc", np.trunc),
     "round": _rounding("rint", np.rint),
+    # The compiler alone writes this one, and only for float32. What would overflow stays as it is.
+    "round_to_tf32": Function(
+        _round_to_tf32,
+        {"f": "fabs({0}) < 0x1.ffep127f ? as_{T}((as_uint{n}({0}) + 0x1000u) >> 13 << 13) : {0}"},
+    ),
     "sqrt": _builtin("sqrt", np.sqrt, DIVISION),
     # As with "divide_to_nearest".
     "sqrt_to_nearest": Function(

@@ -239,7 +239,8 @@ class Printer:
         function = FUNCTIONS[x.detail]
         form = function.form(source.kind)
         assert form is not None
-        text = form.format(*operands, T=c_type(source, width), bits=8 * source.itemsize)
+        lanes = width if width > 1 else ""
+        text = form.format(*operands, T=c_type(source, width), n=lanes, bits=8 * source.itemsize)
         return f"convert_{result}({text})" if function.is_predicate else text
 
     def _size_as_data(self, size: Index, dtype: np.dtype[Any]) -> str:

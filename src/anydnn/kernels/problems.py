@@ -170,6 +170,8 @@ class GemmProblem(Problem):
     seam: int = 0
     """If set, a multiple of `SEAM_MULTIPLE`: from this k on, the operands have other sources."""
     allows_tf32: bool = False
+    is_rounded: bool = False
+    """Whether both operands are TF32 already."""
 
     @property
     def right_operands(self) -> list[GemmOperand]:

@@ -6,7 +6,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import combinations, groupby
+from itertools import combinations, groupby, pairwise
 
 from anydnn.expr import index
 from anydnn.expr.index import Index, one_if_positive
@@ -54,19 +54,21 @@ def for_every_scale(
     for p, own_regrets in zip(winners, regrets, strict=True):
         # The last range has no end, so its splits could not be summed in one launch.
         own_regrets[-1] *= p.get("splits", 1) ** 2
-    kept = min(
-        combinations(range(len(winners)), min(_MOST_KERNELS, len(winners))),
-        key=lambda chosen: sum(
-            min(regrets[w][s] for w in chosen) ** (16 if s == nearest else 4)
-            for s in range(_SCALES)
-        ),
-    )
+
+    def best_for(run: range) -> tuple[float, int]:
+        powers = [16 if scale == nearest else 4 for scale in run]
+        return min((sum(map(pow, own[run.start :], powers)), w) for w, own in enumerate(regrets))
+
+    cuts = combinations(range(1, _SCALES), _MOST_KERNELS - 1)
+    partitions = ([range(*ends) for ends in pairwise((0, *cut, _SCALES))] for cut in cuts)
+    runs = min(partitions, key=lambda runs: sum(best_for(run)[0] for run in runs))
+    serving = [best_for(run)[1] for run in runs for _ in run]
     ways, limits, start = [], [], 0
     if gemv and index.least(m) <= MOST_VECTORS:
         usual = next(iter(gemv.candidates(problem, site)))
         ways.append(gemv.kernels(problem, usual, _up_to(MOST_VECTORS, m, site)))
         limits.append(MOST_VECTORS)
-    for winner, run in groupby(range(_SCALES), lambda s: min(kept, key=lambda w: regrets[w][s])):
+    for winner, run in groupby(range(_SCALES), serving.__getitem__):
         # The first range starts from nothing, since in a chain it serves vectors too.
         chosen = {**winners[winner], "least_m": start + 1}
         own = replace(site, in_use=one_if_positive(m - start) if start else 1)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from anydnn.network.options import Options
 from anydnn.network.preparing import prepared, refresh
 from anydnn.network.store import WeightStore
 from anydnn.network.trials import Trials
-from anydnn.program import Program
+from anydnn.program import Program, Source
 from anydnn.program.plan import plan
 from anydnn.runtime import Background, Device
 from anydnn.runtime.cache import DiskCache
@@ -33,7 +33,7 @@ from anydnn.tensor.dtype import Array
 if TYPE_CHECKING:
     from anydnn.compiler.description import Results
     from anydnn.compiler.pipeline import Compilation
-    from anydnn.network.self_check import Evaluate
+    from anydnn.network.self_check import Apart
 
 SMALLEST_GROUP = 16
 """Every portable template has a form for groups of this size."""
@@ -52,9 +52,9 @@ class Building:
         store: WeightStore,
         arenas: Arenas,
         options: Options,
-        evaluate: Evaluate,
+        apart: Apart,
     ):
-        self._evaluate = evaluate
+        self._apart = apart
         self._device, self._store, self._arenas, self._options = device, store, arenas, options
         self._most_threads = device.target.max_group_size
         self.builds = 0
@@ -72,15 +72,15 @@ class Building:
         return Trials(self._device)
 
     def _executable(self, graph: Graph, results: Results) -> Executable:
-        from anydnn.network.self_check import check_first_uses
+        from anydnn.network.self_check import check_first_uses, sources_of_checks
 
         try:
             program, _, constants = self._compiled(graph, results)
-            if self._device.identity and not self._is_forced():
-                check_first_uses(
-                    [*program.kernels, *program.launches], self._device, self._evaluate
-                )
-            executable = self.bound(program, constants)
+            is_checked = self._device.identity and not self._is_forced()
+            kernels = [*program.kernels, *program.launches] if is_checked else []
+            checks = sources_of_checks(kernels, self._device, self._apart)
+            executable = self.bound(program, constants, checks)
+            check_first_uses(kernels, self._device, self._apart)
         except DeviceError as error:
             target = self._target()
             is_special = target.header or (target.kind == "gpu" and target.matrix_instructions)
@@ -148,11 +148,14 @@ class Building:
             dump.plan(plan(compiled.program, graph.scope))
         return compiled
 
-    def bound(self, program: Program, constants: Mapping[str, Array]) -> Executable:
+    def bound(
+        self, program: Program, constants: Mapping[str, Array], others: Sequence[Source] = ()
+    ) -> Executable:
+        """`others` are built along with its own kernels."""
         device, store = self._device, self._store
         packed = packed_for(program, device, store)
         # The driver builds while NumPy prepares the weights; neither holds the interpreter's lock.
-        building = Background(device.build, [packing.source for packing in packed.values()])
+        building = Background(device.build, [*(x.source for x in packed.values()), *others])
         weights = prepared(program, store, device, constants)
         refresh(weights.values(), store, device)
         while self.meanwhile:

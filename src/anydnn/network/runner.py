@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -63,8 +62,7 @@ class Runner:
         self.device, self.store, self.options = options.chosen_device(), store, options
         self.stats = Stats()
         self._arenas = Arenas(self.device)
-        run_apart = partial(_run_apart, self.device)
-        self.building = Building(self.device, store, self._arenas, options, run_apart)
+        self.building = Building(self.device, store, self._arenas, options, _apart)
         self.programs = Programs(define, self.device, store, options, self.building)
         self.inspection: Inspection | None = None
         """Of the last run, or before any, of the program that was prepared last."""
@@ -319,7 +317,5 @@ def _are_converted(tensors: Tensors, feed: Mapping[str, Any]) -> bool:
     return type(feed) is not dict or any(x is not feed[name] for name, x in tensors.items())
 
 
-def _run_apart(
-    device: Device, topology: Topology, feed: Mapping[str, Array], kernels: Mapping[str, Override]
-) -> dict[str, Any]:
-    return Runner.of(topology, Options(device, kernels=kernels)).run(feed)
+def _apart(device: Device, topology: Topology, kernels: Mapping[str, Override]) -> Runner:
+    return Runner.of(topology, Options(device, kernels=kernels))

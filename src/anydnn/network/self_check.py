@@ -10,41 +10,57 @@ import numpy as np
 
 from anydnn.errors import DeviceError
 from anydnn.graph.topology import Topology
-from anydnn.kernels.examples import SelfCheck, products_in_turn
+from anydnn.kernels.examples import Example, SelfCheck, products_in_turn
 from anydnn.kernels.gemm import GemmMember
 from anydnn.kernels.selector import TEMPLATES, Override, generator_version
 from anydnn.kernels.template import Template
-from anydnn.program import Kernel
+from anydnn.program import Kernel, Source
 from anydnn.runtime import Device
+from anydnn.runtime.absent import AbsentDevice
 from anydnn.runtime.cache import DiskCache
 from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
-from anydnn.tensor.dtype import Array
 
 _TOLERANCE = 1e-2
 
-Evaluate = Callable[[Topology, dict[str, Array], Mapping[str, Override]], dict[str, Any]]
-"""Runs a topology on a feed, with these kernels forced."""
+Apart = Callable[[Device, Topology, Mapping[str, Override]], Any]
+"""Gives a Runner of a topology, with these kernels forced."""
 
 
-def check_first_uses(kernels: Iterable[Kernel], device: Device, evaluate: Evaluate) -> None:
-    """Raises DeviceError for a wrong answer. Only success is remembered."""
-    passed = DiskCache("self-checks", f"{device.driver}|{device.target}|{generator_version()}")
+def _passed(device: Device) -> DiskCache:
+    return DiskCache("self-checks", f"{device.driver}|{device.target}|{generator_version()}")
+
+
+def _pending(
+    kernels: Iterable[Kernel], device: Device
+) -> Iterator[tuple[str, Example, Mapping[str, Override]]]:
+    passed = _passed(device)
     uses = (
         (k.source.template, k.source.form, k.work.operand_types if k.work else (dtypes.float16,))
         for k in kernels
     )
     for name, form, types in dict.fromkeys(uses):
         use = " ".join(filter(None, [name, form, "for", " by ".join(map(str, types))]))
-        if not (found := next(_checks(name, form, device.target), None)) or passed.get(use):
-            continue
-        template, check = found
-        topology, feed, wanted = check.example(*types)
-        forced = {template.family: (template.name, check.parameters)}
-        got = evaluate(topology, feed, forced)["y"].astype(np.float64)
+        if (found := next(_checks(name, form, device.target), None)) and not passed.get(use):
+            template, check = found
+            yield use, check.example(*types), {template.family: (template.name, check.parameters)}
+
+
+def sources_of_checks(kernels: Iterable[Kernel], device: Device, apart: Apart) -> list[Source]:
+    """Those that `check_first_uses` will need. Built with the program's, they take idle cores."""
+    absent = AbsentDevice(device.target)
+    for _, (topology, feed, _), forced in _pending(kernels, device):
+        apart(absent, topology, forced).prepare({name: x.shape for name, x in feed.items()})
+    return list(absent.sources)
+
+
+def check_first_uses(kernels: Iterable[Kernel], device: Device, apart: Apart) -> None:
+    """Raises DeviceError for a wrong answer. Only success is remembered."""
+    for use, (topology, feed, wanted), forced in _pending(kernels, device):
+        got = apart(device, topology, forced).run(feed)["y"].astype(np.float64)
         if not np.linalg.norm(got - wanted) <= _TOLERANCE * np.linalg.norm(wanted):
             raise DeviceError(f"the kernel {use} gave a wrong answer in its self-check")
-        passed.put(use, b"passed")
+        _passed(device).put(use, b"passed")
 
 
 def _checks(name: str, form: str, target: Target) -> Iterator[tuple[Template[Any], SelfCheck]]:

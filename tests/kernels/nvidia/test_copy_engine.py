@@ -16,9 +16,9 @@ from tests.support.products import TOLERANCES, by_formula, check_ragged_tiles, f
 
 FORCED = {"gemm": ("gemm_wgmma", {"threads": copy_engine.THREADS})}
 
-each_tile = pytest.mark.parametrize(
-    "tile", [dict(zip(PARAMETERS, tile, strict=True)) for tile in copy_engine.TILES], ids=str
-)
+TILES = [dict(zip(PARAMETERS, tile, strict=True)) for tile in copy_engine.TILES]
+FOR_ANY_OPERANDS = [tile for tile in TILES if tile["columns"] % 64 == 0]
+each_tile = pytest.mark.parametrize("tile", FOR_ANY_OPERANDS, ids=str)
 
 
 @pytest.fixture
@@ -31,6 +31,25 @@ def hopper(device):
 def copying(network):
     """For each launch, whether the copy engine feeds it."""
     return ["make_map" in kernel["source"] for kernel in network.plan()["kernels"]]
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(72, 40, 24), (4104, 2080, 456)])
+def test_each_tile_with_weights(hopper, tile, m, n, k):
+    """float32 results are stored in runs of four."""
+    case, a, b, rest = Case(), noise(m, k, dtype="f2"), noise(k, n, dtype="f2"), noise(m, n)
+    case.expect(case.input(a) @ b, wide(a) @ wide(b), TOLERANCES["float16"])
+    wanted = wide(a) @ wide(b) + rest
+    case.expect((case.input(a) @ b).astype("f") + case.input(rest), wanted, TOLERANCES["float16"])
+    assert all(copying(force(case, hopper, "gemm_wgmma", **tile)))
+
+
+def test_an_operand_whose_rows_are_permuted_is_stored_as_a_matrix(pretended):
+    t = anydnn.Topology()
+    x = ops.relu(t.input("x", (32, 200, 1024), "float16"))
+    t.output("x again", x)
+    t.output("y", x.transpose(1, 0, 2).reshape(6400, 1024) @ noise(1024, 1024, dtype="float16"))
+    assert copying(anydnn.Network(t, device=pretended)) == [False, True]
 
 
 def small_product():
@@ -193,6 +212,5 @@ def test_random_slices_of_any_size(hopper, seed):
         a, b = noise(m, k, dtype="float16"), noise(k, n, dtype="float16", seed=1)
         y = ops.matmul(among_nans(a), among_nans(b), name=name)
         case.expect(y, wide(a) @ wide(b), TOLERANCES["float16"], f"{m} x {n} x {k}")
-        tile = copy_engine.TILES[random.integers(len(copy_engine.TILES))]
-        overrides[name] = "gemm_wgmma", dict(zip(PARAMETERS, tile, strict=True))
+        overrides[name] = "gemm_wgmma", FOR_ANY_OPERANDS[random.integers(len(FOR_ANY_OPERANDS))]
     assert sum(copying(case.check(device=hopper, kernels=overrides))) == 10

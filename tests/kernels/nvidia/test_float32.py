@@ -7,7 +7,8 @@ import anydnn
 from anydnn import ops
 from anydnn.kernels.nvidia import float32
 from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
-from tests.support import Case, error, gemm_cases, kernels_of, noise
+from anydnn.target import Target
+from tests.support import Case, convolve, error, gemm_cases, kernels_of, noise
 from tests.support.products import TOLERANCES, check_ragged_tiles, force, wide
 
 SPLIT = "gemm_wgmma_split"
@@ -129,6 +130,16 @@ def test_tf32_on_cards_without_wgmma(cores):
     case.expect(case.input(a) @ b, as_tf32(a) @ as_tf32(b), 1e-5)
     case.expect(case.input(a.T.copy()).T @ case.input(b), as_tf32(a) @ as_tf32(b), 1e-5)
     force(case, cores[0], "gemm_mma_tf32", rows=64, columns=64, stages=3)
+
+
+def test_a_convolution_has_its_factors_rounded_beforehand(device, monkeypatch):
+    """With that done, any device's product is the one of tensor cores."""
+    monkeypatch.setattr(Target, "multiplies_tf32", True)
+    case, x, w = Case(), noise(2, 64, 9, 9), noise(40, 64, 3, 3)
+    y = ops.convolution(ops.relu(case.input(x)), w, None, 1, 1)
+    rounded = (((y.view("u4") + 0x1000) >> 13 << 13).view("f") for y in (np.maximum(x, 0), w))
+    case.expect(y, convolve(*rounded, (1, 1), ((1, 1), (1, 1)), (1, 1), 1), 5e-6)
+    case.check(device=device, precision="tf32")
 
 
 def planned(device, rows, depth, **options):

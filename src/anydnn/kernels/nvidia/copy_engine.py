@@ -17,6 +17,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
     PARAMETERS,
     WgmmaGemm,
+    define_block_sums,
     define_deal,
     reading_first,
     slice_depth,
@@ -155,7 +156,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         is_dealt = b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None
         deal = define_deal(builder, problem, a, is_dealt, site)
         tile = Tile(rows, columns, depth, 1, THREADS, deal, most_groups=units, stays_inside=inside)
-        files = self.files(parameters, "copy_engine")
+        define_block_sums(builder, problem, tile)
+        files = self.files(problem, parameters, "copy_engine")
         problem = reading_first(builder, problem, parameters, a, site)
         (kernel,) = self.finish(builder, files, problem, tile, site)
         return [replace(kernel, source=replace(kernel.source, form=FORM))]

@@ -31,16 +31,15 @@ class _OfFloat32(TensorCoreGemm):
             None if problem.allows_tf32 else "it rounds to TF32, which `precision` does not allow"
         )
 
-    def rounded_lines(self, p: Parameters) -> int:
-        return int(self.parts * (p["rows"] + p["columns"]))
+    def rounded_lines(self, problem: GemmProblem, p: Parameters) -> int:
+        is_left_to_do = self.parts > 1 or not (problem.is_rounded or p.get("form") == FORM)
+        return int(self.parts * (p["rows"] + p["columns"])) * is_left_to_do
 
 
-class _FromRegisters(WgmmaGemm):
-    """wgmma_float32.cl, wherever the copy engine does not do the rounding."""
-
-    def multiplying_files(self, parameters: Parameters) -> tuple[str, ...]:
-        is_rounded = parameters.get("form") == FORM
-        return self.multiplying if is_rounded else ("wgmma_operands", "wgmma_float32")
+class _WgmmaOfFloat32(_OfFloat32, WgmmaGemm):
+    def multiplying_files(self, problem: GemmProblem, parameters: Parameters) -> tuple[str, ...]:
+        rounds = self.rounded_lines(problem, parameters)
+        return ("wgmma_operands", "wgmma_float32") if rounds else self.multiplying
 
     def registers(self, p: Parameters) -> int:
         return super().registers(p) + int(32 * self.parts * p["rows"] - 16 * p["threads"])
@@ -66,7 +65,7 @@ class MmaTf32(_OfFloat32, MmaGemm):
     name = "gemm_mma_tf32"
 
 
-class WgmmaTf32(_OfFloat32, _FromRegisters, WgmmaWithCopyEngine):
+class WgmmaTf32(_WgmmaOfFloat32, WgmmaWithCopyEngine):
     name = "gemm_wgmma_tf32"
     tiles = (
         (128, 256, 256, 4, 1),
@@ -83,7 +82,7 @@ class WgmmaTf32(_OfFloat32, _FromRegisters, WgmmaWithCopyEngine):
     )
 
 
-class WgmmaSplit(_OfFloat32, _FromRegisters):
+class WgmmaSplit(_WgmmaOfFloat32):
     name, parts, rate = "gemm_wgmma_split", 2, 550.0
     tiles = (
         (128, 128, 256, 4, 1),

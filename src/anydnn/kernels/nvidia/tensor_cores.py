@@ -49,10 +49,8 @@ def slice_depth(problem: GemmProblem) -> int:
     return LINE_BYTES // problem.a.dtype.itemsize
 
 
-def _define_block_sums(
-    builder: KernelBuilder, problem: GemmProblem, rows: int, columns: int
-) -> None:
-    sums = problem.block_sums
+def define_block_sums(builder: KernelBuilder, problem: GemmProblem, tile: Tile) -> None:
+    sums, (rows, columns) = problem.block_sums, tile.overruns
     builder.define(SUMS=len(sums), BLOCK_ROWS=block_rows(problem.m.extent) if sums else 1)
     if sums:
         batch, m = Walk("batch", (problem.batch,)), Walk("m", (problem.m,), tile=rows)
@@ -181,11 +179,11 @@ class TensorCoreGemm(GemmMember):
     ) -> None:
         """Whatever it needs beyond instructions.cl."""
 
-    def multiplying_files(self, parameters: Parameters) -> tuple[str, ...]:
+    def multiplying_files(self, problem: GemmProblem, parameters: Parameters) -> tuple[str, ...]:
         return self.multiplying
 
-    def files(self, parameters: Parameters, pipeline: str) -> list[str]:
-        own = self.multiplying_files(parameters)
+    def files(self, problem: GemmProblem, parameters: Parameters, pipeline: str) -> list[str]:
+        own = self.multiplying_files(problem, parameters)
         names = ("fragments", "tensor_tiles", *own, "tensor_epilogue", pipeline)
         return [f"nvidia/{name}.cl" for name in names]
 
@@ -196,7 +194,6 @@ class TensorCoreGemm(GemmMember):
     def define_multiplication(
         self, builder: KernelBuilder, problem: GemmProblem, p: Parameters, a: Side, b: Side
     ) -> None:
-        _define_block_sums(builder, problem, p["rows"], p["columns"])
         fragment_rows, fragment_columns = self.fragments(p)
         builder.define(
             A_K_MAJOR=a.k_major,
@@ -249,14 +246,14 @@ class TensorCoreGemm(GemmMember):
     def costs(self, problem: GemmProblem, parameters: Parameters, site: Site) -> Costs:
         return Costs(problem, self.sizes(problem, site), parameters, site.target, self.rate)
 
-    def rounded_lines(self, p: Parameters) -> int:
+    def rounded_lines(self, problem: GemmProblem, p: Parameters) -> int:
         """Those whose numbers its threads round, in each step."""
         return 0
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         costs, target = self.costs(problem, parameters, site), site.target
         resident = self._resident(problem, parameters, site)
-        cycles = costs.of_pipeline(resident, self.rounded_lines(parameters))
+        cycles = costs.of_pipeline(resident, self.rounded_lines(problem, parameters))
         is_chained = fits_a_chain(costs.groups, parameters["threads"], target)
         return cycles + target.launch_cycles * (not is_chained)
 
@@ -287,8 +284,9 @@ class TensorCoreGemm(GemmMember):
             MERGES_SPLITS=merges,
             RESIDENT=self._resident(problem, parameters, site),
         )
+        define_block_sums(builder, problem, tile)
         self.define_multiplication(builder, problem, parameters, a, b)
-        files = self.files(parameters, "tensor_pipeline")
+        files = self.files(problem, parameters, "tensor_pipeline")
         problem = reading_first(builder, problem, parameters, a, site)
         return self.finish(builder, files, problem, tile, site)
 
