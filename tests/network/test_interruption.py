@@ -92,7 +92,7 @@ def test_uploads_through_the_staging_ring_stay_whole(device):
 
 def test_transfers_on_several_threads_stay_whole(device, monkeypatch):
     monkeypatch.setattr(staging, "LARGE_BYTES", 512)
-    monkeypatch.setattr(copying, "_LEAST_PIECE", 600)
+    monkeypatch.setattr(copying, "_LONGEST_PIECE", 600)
     ring = StagingRing(device._session.queue, segment_bytes=1024, segments=2)
     memory = device.allocate(1600)
 

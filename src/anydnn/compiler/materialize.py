@@ -260,6 +260,8 @@ class _Materializer:
             is_large and is_plain and needs.plain_matrices and same(views[0].shape[0], 1)
         )
         reshapes = []
+        if any(isinstance(view.op, Window | Unwindow | Broadcast) for view in views):
+            return None  # Stored, it would be many times as large.
         for view, x in pairwise(views):
             if not isinstance(view.op, Reshape | Permute):
                 break

@@ -13,7 +13,7 @@ import numpy as np
 from anydnn.runtime.locks import holding
 from anydnn.tensor.dtype import Array
 
-_MOST_THREADS, _LEAST_PIECE = 8, 2**19
+_MOST_THREADS, _LEAST_PIECE, _LONGEST_PIECE = 8, 2**19, 2**21
 _THREADS = min(os.cpu_count() or 1, _MOST_THREADS)
 
 
@@ -23,6 +23,7 @@ class Piece:
 
     def __init__(self, destination: Array, source: Array) -> None:
         self._arrays: tuple[Array, Array] | None = destination, source
+        self.nbytes = len(source)
         self._lock = threading.RLock()
 
     def finish(self) -> None:
@@ -42,29 +43,30 @@ def _helpers() -> SimpleQueue[Piece]:
         while True:
             waiting.get().finish()
 
-    for _ in range(_THREADS - 1):
+    for _ in range(_THREADS):
         _thread.start_new_thread(serve, ())
     return waiting
 
 
 class Copier:
-    """One copy of bytes at a time. Only one thread may use it at a time."""
+    """Only one thread may use it at a time."""
 
     def __init__(self) -> None:
         self._pieces: list[Piece] = []
 
-    def start(self, destination: Array, source: Array) -> None:
-        """The destination may be the longer."""
-        self.finish()
+    def start(self, destination: Array, source: Array) -> list[Piece]:
+        """Of bytes. The destination may be the longer."""
         destination = destination[: len(source)]
-        size = max(-(-len(source) // _THREADS), _LEAST_PIECE)
+        size = min(max(-(-len(source) // _THREADS), _LEAST_PIECE), _LONGEST_PIECE)
         spans = (slice(start, start + size) for start in range(0, len(source), size))
-        self._pieces = [Piece(destination[span], source[span]) for span in spans]
-        for piece in self._pieces[1:]:
+        pieces = [Piece(destination[span], source[span]) for span in spans]
+        self._pieces += pieces
+        for piece in pieces:
             _helpers().put(piece)
+        return pieces
 
     def finish(self) -> None:
-        """Also ends a copy that an exception left unfinished."""
+        """All that were started, even if an exception came between."""
         for piece in self._pieces:
             piece.finish()
         self._pieces = []

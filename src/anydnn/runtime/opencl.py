@@ -53,12 +53,12 @@ class _Session:
     def staging(self) -> StagingRing:
         """For the thread whose turn it is. A second ring would be freed while still being read."""
         # A device with little memory gets less of it pinned.
-        return StagingRing(self.queue, min(8 * 2**20, self.queue.device.global_mem_size // 512))
+        return StagingRing(self.queue, min(32 * 2**20, self.queue.device.global_mem_size // 128), 2)
 
     @cached_property
     def small_staging(self) -> StagingRing:
         """For what is posted. Going round the large ring would make all of it resident."""
-        return StagingRing(self.queue, 2**18)
+        return StagingRing(self.queue, 2**18, 8)
 
     @cached_property
     def inbox(self) -> Inbox:

@@ -39,9 +39,7 @@ class StagingRing:
     Only one thread may use it at a time.
     """
 
-    def __init__(
-        self, queue: cl.CommandQueue, segment_bytes: int = 8 * 2**20, segments: int = 8
-    ) -> None:
+    def __init__(self, queue: cl.CommandQueue, segment_bytes: int, segments: int) -> None:
         self._queue = queue
         self._segment_bytes = segment_bytes
         self._drained: list[Event | None] = [None] * segments
@@ -53,28 +51,37 @@ class StagingRing:
         self._copier = Copier()
 
     def upload(self, handle: int, offset: int, array: Array) -> None:
-        """The array is contiguous. Each segment travels while the next is being filled."""
-        write, queue = api.library().clEnqueueWriteBuffer, self._queue.int_ptr
+        """The array is contiguous. Each piece travels while later ones are being filled."""
         self._copier.finish()
         for start in range(0, array.nbytes, self._segment_bytes):
             size = min(self._segment_bytes, array.nbytes - start)
-            staged = self._address + (at := self._reserve(size))
+            at, to = self._reserve(size), offset + start
             if size < LARGE_BYTES:
-                ctypes.memmove(staged, array.ctypes.data + start, size)
-            else:
-                self._copier.start(self._mapping[at:], _bytes_of(array)[start : start + size])
-                self._copier.finish()
-            status = write(queue, handle, False, offset + start, size, staged, 0, None, None)
-            api.check(status, "uploading")
+                ctypes.memmove(self._address + at, array.ctypes.data + start, size)
+                self._send(at, handle, to, size)
+                continue
+            source = _bytes_of(array)[start : start + size]
+            for piece in self._copier.start(self._mapping[at:], source):
+                piece.finish()
+                self._send(at, handle, to, piece.nbytes)
+                at, to = at + piece.nbytes, to + piece.nbytes
+                api.check(api.library().clFlush(self._queue.int_ptr), "uploading")
+
+    def _send(self, at: int, handle: int, offset: int, nbytes: int) -> None:
+        transfer = handle, False, offset, nbytes, self._address + at, 0, None, None
+        api.check(api.library().clEnqueueWriteBuffer(self._queue.int_ptr, *transfer), "uploading")
 
     def download(self, handle: int, offset: int, array: Array) -> int:
-        """Each segment travels while the last is being emptied. It gives the driver's status."""
+        """Each part travels while earlier ones are being emptied. It gives the driver's status."""
         read, queue = api.library().clEnqueueReadBuffer, self._queue.int_ptr
-        self._copier.finish()
-        for start in range(0, array.nbytes, self._segment_bytes):
-            size = min(self._segment_bytes, array.nbytes - start)
-            staged = self._address + (at := self._reserve(size))
-            if status := read(queue, handle, True, offset + start, size, staged, 0, None, None):
+        part = max(self._segment_bytes // 4, 1)
+        for start in range(0, array.nbytes, part):
+            if start % (4 * part) == 0:  # Before any place in the ring comes round again.
+                self._copier.finish()
+            at = self._reserve(size := min(part, array.nbytes - start))
+            if status := read(
+                queue, handle, True, offset + start, size, self._address + at, 0, None, None
+            ):
                 return int(status)
             self._copier.start(_bytes_of(array)[start:], self._mapping[at : at + size])
         self._copier.finish()

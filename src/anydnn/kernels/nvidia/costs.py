@@ -131,7 +131,7 @@ class Costs:
         cycles = _together(throughput, latency, self._streaming)
         if (splits := p["splits"]) > MOST_MERGED_SPLITS:
             return float(cycles + _SECOND_LAUNCH + splits * self._results / _SUMMED_IN_A_CYCLE)
-        merging = _MERGE_SPLITS + (splits + 1) * self._tile * _MERGE_AN_ELEMENT
+        merging = _MERGE_SPLITS + (splits + each_unit) * self._tile * _MERGE_AN_ELEMENT
         return float(cycles + merging * (splits > 1))
 
     def of_copy_engine(self, teams: int) -> float:

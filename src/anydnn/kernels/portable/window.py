@@ -18,8 +18,8 @@ _THREADS_PER_UNIT = 512
 _BEST_STRIP = 4
 
 
-def _sliding_axis(problem: ReduceProblem) -> Coordinate | None:
-    """The output axis that moves through the input as the window's last axis does."""
+def _sliding(problem: ReduceProblem) -> tuple[Coordinate, int] | None:
+    """The output axis that moves through the input as the window's last axis does, and its step."""
     for load in scalar.loads([problem.reductions[0].term]):
         strides = {
             atoms[0]: step
@@ -28,9 +28,16 @@ def _sliding_axis(problem: ReduceProblem) -> Coordinate | None:
         }
         tap_stride = strides.get(problem.columns[-1], 0)
         for axis in problem.rows:
-            if tap_stride != 0 and index.divide_exactly(strides.get(axis, 0), tap_stride) in (1, 2):
-                return axis
+            step = index.divide_exactly(strides.get(axis, 0), tap_stride) if tap_stride else 0
+            if isinstance(step, int) and step in (1, 2):
+                return axis, step
     return None
+
+
+def _slide(problem: ReduceProblem) -> tuple[Coordinate, int]:
+    found = _sliding(problem)
+    assert found
+    return found
 
 
 class Pooling(Template[ReduceProblem]):
@@ -45,15 +52,14 @@ class Pooling(Template[ReduceProblem]):
             _MOST_LINES + 1
         ):
             return f"its windows are fixed, of at most {_MOST_LINES} lines of {_MOST_TAPS} taps"
-        if _sliding_axis(problem) is None:
+        if _sliding(problem) is None:
             return "the windows do not overlap or touch"
         if (len(scalar.loads([problem.reductions[0].term])) > 1) != self.weighted:
             return "the taps have no weights" if self.weighted else "the taps have weights"
         return None
 
     def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
-        axis = _sliding_axis(problem)
-        assert axis is not None
+        axis, _ = _slide(problem)
         if axis == problem.rows[-1] or not isinstance(axis.extent, int):
             return [{"strip": 1}]
         return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7, 8) if axis.extent % strip == 0]
@@ -62,7 +68,8 @@ class Pooling(Template[ReduceProblem]):
         """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""
         strip, taps = parameters["strip"], site.present(problem.columns[-1].extent)
         threads = site.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
-        if self.weighted and not (site.on_cpu or site.target.saves_registers):
+        overlaps = taps >= 2 * _slide(problem)[1]
+        if self.weighted and overlaps and not (site.on_cpu or site.target.saves_registers):
             # A strip shares its weights too, which are most of the loads. Any fits the registers.
             busy = site.target.compute_units * _THREADS_PER_UNIT
             loads = (strip + 3 * taps - 1) * max(threads, busy)
@@ -73,8 +80,7 @@ class Pooling(Template[ReduceProblem]):
         return float(0.98 * (strip + taps - 1) / (strip * taps))
 
     def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        (reduction,), strip, axis = problem.reductions, parameters["strip"], _sliding_axis(problem)
-        assert axis is not None
+        (reduction,), strip, (axis, _) = problem.reductions, parameters["strip"], _slide(problem)
         strips, within = Coordinate("strips", axis.extent // strip), Coordinate("within", strip)
         taps, dtype = problem.columns[-1], reduction.result.dtype
         assert isinstance(taps.extent, int)
