@@ -250,18 +250,22 @@ class _Materializer:
                     self.stored.add(view)
                     break
 
+    def _suits_a_copy_engine(self, node: Node, views: Sequence[Value]) -> bool:
+        return (
+            type(node.op) is Matmul
+            and self.settings.product_needs(self.types[views[0]]).plain_matrices
+            and same(views[0].shape[0], 1)
+            and all(present(n) >= _LONG_SIDE for x in node.operands for n in x.shape[1:])
+            and self.decoded.isdisjoint(node.operands)
+            and not any(isinstance(view.op, Window) for view in views)
+        )
+
     def _scattering(self, node: Node, views: Sequence[Value]) -> Value | None:
         """The last reshape, if one merges axes that do not lie together. Then the operand is no
         plain matrix, and if the fastest axis is among them, it has no vectors either."""
-        is_large = all(present(n) >= _LONG_SIDE for x in node.operands for n in x.shape[1:])
-        is_plain = type(node.op) is Matmul and self.decoded.isdisjoint(node.operands)
-        needs = self.settings.product_needs(self.types[views[0]])
-        wants_a_matrix = (
-            is_large and is_plain and needs.plain_matrices and same(views[0].shape[0], 1)
-        )
-        reshapes = []
-        if any(isinstance(view.op, Window | Unwindow | Broadcast) for view in views):
-            return None  # Stored, it would be many times as large.
+        if present(views[0].size) > present(views[-1].size):
+            return None  # Stored, it would be larger.
+        wants_a_matrix, reshapes = self._suits_a_copy_engine(node, views), []
         for view, x in pairwise(views):
             if not isinstance(view.op, Reshape | Permute):
                 break

@@ -54,12 +54,13 @@ class Demands(NamedTuple):
 
 
 def _fetching(side: Side, operand: GemmOperand, site: Site) -> float:
-    """Whoever decodes weights counts that apart."""
+    """The members that decode weights to 16 bits count that apart."""
+    is_counted = operand.is_decoded and operand.dtype in HALVES
     is_along = side.k_major or operand.dtype in HALVES
     is_whole = is_along and side.cost(CHUNK_BYTES // operand.dtype.itemsize, site) < 1
     is_copied = is_whole and as_stored(side.value, operand.dtype) is not None
     is_masked = any(len(load.indices) > 1 for load in scalar.loads([side.value]))
-    return _FETCH + _FETCH_MASKED * is_masked + _GATHER * (not (is_copied or operand.is_decoded))
+    return _FETCH + _FETCH_MASKED * is_masked + _GATHER * (not (is_copied or is_counted))
 
 
 @lru_cache(maxsize=4)

@@ -202,25 +202,14 @@ class Match:
         of_weights, guarded = map(_unwrapped, terms.operands)
         if not (isinstance(guarded.op, Select) and _unwrapped(guarded.operands[1]) is of_weights):
             return None
-        softmax, weights = _unwrapped(guarded.operands[2]), _unwrapped(weights)
-        if self.zeroes_nan_rows:
-            if not (
-                isinstance(of_weights.op, Select) and single_number(of_weights.operands[1]) == 0
-            ):
-                return None
-            if of_weights.operands[0] is not weights.operands[0]:
-                return None
-            of_weights, weights = (
-                _unwrapped(of_weights.operands[2]),
-                _unwrapped(weights.operands[2]),
-            )
-        if (
-            softmax is not weights
-            or not _is_guard(*guarded.operands)
-            or of_weights not in set(self.products)
-        ):
+        pair = of_weights, _unwrapped(weights)
+        found = _before_zeroing(*pair) if self.zeroes_nan_rows else pair
+        if not (found and _is_guard(*guarded.operands)):
             return None
-        grad, other = of_weights.operands
+        product, softmax = found
+        if softmax is not _unwrapped(guarded.operands[2]) or product not in set(self.products):
+            return None
+        grad, other = product.operands
         return grad if _are_transposes(other, values) else None
 
     def forward_needs(self) -> list[Value]:
@@ -237,6 +226,15 @@ def _unwrapped(x: Value) -> Value:
     while isinstance(x.op, Reshape) or (isinstance(x.op, Cast) and is_float(x.operands[0].dtype)):
         x = x.operands[0]
     return x
+
+
+def _before_zeroing(of_weights: Value, weights: Value) -> tuple[Value, Value] | None:
+    """If the gradient is zeroed by the same test as the weights."""
+    if not isinstance(of_weights.op, Select):
+        return None
+    (test, zero, product), (own_test, _, softmax) = of_weights.operands, weights.operands
+    is_alike = test is own_test and single_number(zero) == 0
+    return (_unwrapped(product), _unwrapped(softmax)) if is_alike else None
 
 
 def _is_guard(condition: Value, grad: Value, weights: Value) -> bool:
