@@ -19,8 +19,9 @@ def test_the_rows_means_come_from_the_result_unless_weights_are_scaled(device, f
         weights = ops.where(weights != weights, 0, weights)
     if form == "dropped":
         weights = weights * case.input(factor)
-    found = anydnn.grad(ops.sum(weights @ given[2] * case.input(grad)), given)
+    case.expect(result := weights @ given[2], by_formula(q, k, v, 0, factor), 1e-5)
+    found = anydnn.grad(ops.sum(result * case.input(grad)), given)
     for value, wanted in zip(found, by_formula(q, k, v, 0, factor, wide(grad)), strict=True):
         case.expect(value, wanted, 1e-5)
-    kernels = [x["kernel"] for x in case.check(device=device, portable=True).plan()["kernels"]]
+    kernels = [x["kernel"] for x in case.check(device=device).plan()["kernels"]]
     assert sum(name.startswith("attention") for name in kernels) == launches
