@@ -9,7 +9,7 @@ from anydnn.kernels.nvidia import float32
 from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
 from anydnn.target import Target
 from tests.support import Case, convolve, error, gemm_cases, kernels_of, noise
-from tests.support.products import TOLERANCES, check_ragged_tiles, force, wide
+from tests.support.products import TOLERANCES, check_ragged_tiles, force, integers, wide
 
 SPLIT = "gemm_wgmma_split"
 
@@ -98,6 +98,28 @@ def test_the_default_errs_at_most_four_times_as_much_as_float32_arithmetic(hoppe
     print(kind, k, *errors)
     assert kernels == [SPLIT]
     assert errors[0] <= 4 * errors[1]
+
+
+@pytest.mark.parametrize("width", [64, 512])
+def test_nor_does_its_error_mount_up_over_fifty_layers(hopper, width):
+    topology, x = anydnn.Topology(), noise(256, width)
+    y, exact = topology.input("x", x.shape), wide(x)
+    for seed in range(50):
+        weights = noise(width, width, seed=seed + 1) * np.float32(2 / width) ** 0.5
+        y, exact = ops.relu(y @ weights), np.maximum(exact @ wide(weights), 0)
+    topology.output("y", y)
+    ours, plain = (anydnn.Network(topology, device=hopper, portable=p) for p in (False, True))
+    errors = [error(network.run({"x": x})["y"], exact) for network in (ours, plain)]
+    print("layers", width, *errors)
+    assert products_of(ours) == [SPLIT]
+    assert errors[0] <= 4 * errors[1]
+
+
+def test_whole_numbers_stay_exact(hopper):
+    a, b = integers("uint8", 200, 256).astype("f"), integers("uint8", 256, 96).astype("f")
+    got, kernels = product(a, b, hopper)
+    assert kernels == [SPLIT]
+    np.testing.assert_array_equal(got, wide(a) @ wide(b))
 
 
 @pytest.mark.parametrize("precision", [None, "tf32"])

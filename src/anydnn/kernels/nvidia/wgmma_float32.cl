@@ -84,4 +84,9 @@ INLINE void finish_multiplying(uint stage, total_t *totals) {
   if (PARTS > 1) UNROLL for (int i = 0; i < TOTALS; i++) totals[i] += totals[TOTALS + i];
 }
 
-INLINE void drain(total_t *totals) {}
+// Cutting off shrinks a sum by 1.1e-7 on average, which would mount up from layer to layer. So that
+// is given back, except to a whole or a short number, which has most likely lost nothing.
+INLINE void drain(total_t *totals) {
+  UNROLL for (int i = 0; i < TOTALS * (PARTS - 1); i++)
+    if (as_uint(totals[i]) << 24 && totals[i] != rint(totals[i])) totals[i] = fma(totals[i], 1.1e-7f, totals[i]);
+}
