@@ -9,6 +9,7 @@ import anydnn
 from anydnn.compiler.memory import _Life, _pack
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import Scope
+from anydnn.network import self_check
 from anydnn.program import arena_offsets
 from anydnn.runtime.opencl import OpenCLDevice
 from tests.support.emulation import Unbuilt
@@ -19,6 +20,7 @@ from tests.support.light_models import light_model
 def planned(device, monkeypatch):
     monkeypatch.setattr(OpenCLDevice, "build", lambda self, sources: 0)
     monkeypatch.setattr(OpenCLDevice, "kernel", lambda self, source: Unbuilt())
+    monkeypatch.setattr(self_check, "_pending", lambda *arguments: ())
     return lambda proto, **options: anydnn.load(proto, device=device, **options)
 
 
