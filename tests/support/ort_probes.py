@@ -163,6 +163,18 @@ def with_folder(b):
     )
 
 
+def register_allocator(b):
+    return b.ort.create_and_register_allocator(b.memory, b.ort.OrtArenaCfg(0, -1, -1, -1))
+
+
+def empty_values(b):
+    register_allocator(b)  # onnxruntime allocates by a memory's description only after this.
+    return [
+        facts(b.V.ortvalue_from_shape_and_type([2, 0], kind, memory_info=memory))
+        for kind, memory in ((np.float16, None), (TensorProto.INT8, b.memory))
+    ]
+
+
 def seeded(b):
     draws = [(b.ort.set_seed(x), b.open(NOISE).run(None, {})[0].tolist()) for x in (3, 3, 4)]
     return draws[0] == draws[1], draws[0] == draws[2]
@@ -224,9 +236,7 @@ MODULE = {
         for name, x in vars(b.ort.capi.onnxruntime_pybind11_state).items()
         if isinstance(x, type) and issubclass(x, Exception)
     ),
-    "create_and_register_allocator": lambda b: b.run(
-        b.ort.create_and_register_allocator(b.memory, b.ort.OrtArenaCfg(0, -1, -1, -1))
-    ),
+    "create_and_register_allocator": lambda b: b.run(register_allocator(b)),
     "disable_telemetry_events": lambda b: b.ort.disable_telemetry_events(),
     "get_device": lambda b: b.ort.get_device() in ("CPU", "GPU"),
     "get_version_string": lambda b: b.ort.get_version_string().partition(".")[0],
@@ -378,10 +388,7 @@ VALUE = {
     "ortvalue_from_numpy_with_onnx_type": lambda b: facts(
         b.V.ortvalue_from_numpy_with_onnx_type(np.ones(2, np.uint16), TensorProto.BFLOAT16)
     ),
-    "ortvalue_from_shape_and_type": lambda b: [
-        facts(b.V.ortvalue_from_shape_and_type([2, 0], kind, memory_info=memory))
-        for kind, memory in ((np.float16, None), (TensorProto.INT8, b.memory))
-    ],
+    "ortvalue_from_shape_and_type": empty_values,
     "shape": lambda b: (b.value.shape(), b.failure(b.sequence.shape)),
     "tensor_size_in_bytes": lambda b: b.value.tensor_size_in_bytes(),
     "update_inplace": lambda b: (
