@@ -12,6 +12,7 @@ from tests.support import Case, convolve, error, gemm_cases, kernels_of, noise
 from tests.support.products import TOLERANCES, check_ragged_tiles, force, integers, wide
 
 SPLIT = "gemm_wgmma_split"
+SPLITTING = {"kernels": {"gemm": SPLIT}}
 
 
 @pytest.fixture
@@ -90,10 +91,11 @@ FACTORS = {
 
 @pytest.mark.parametrize("k", [32, 256, 4096])
 @pytest.mark.parametrize("kind", FACTORS)
-def test_the_default_errs_at_most_four_times_as_much_as_float32_arithmetic(hopper, kind, k):
+def test_the_split_errs_at_most_four_times_as_much_as_float32_arithmetic(hopper, kind, k):
     a, b = FACTORS[kind](512, k, 256)
     exact, scale = wide(a) @ wide(b), np.sqrt(wide(a) ** 2 @ wide(b) ** 2)
-    (ours, kernels), (plain, _) = product(a, b, hopper), product(a, b, hopper, portable=True)
+    ours, kernels = product(a, b, hopper, **SPLITTING)
+    plain, _ = product(a, b, hopper, portable=True)
     errors = [np.sqrt(np.mean(((x - exact) / scale) ** 2)) for x in (ours, plain)]
     print(kind, k, *errors)
     assert kernels == [SPLIT]
@@ -108,7 +110,8 @@ def test_nor_does_its_error_mount_up_over_fifty_layers(hopper, width):
         weights = noise(width, width, seed=seed + 1) * np.float32(2 / width) ** 0.5
         y, exact = ops.relu(y @ weights), np.maximum(exact @ wide(weights), 0)
     topology.output("y", y)
-    ours, plain = (anydnn.Network(topology, device=hopper, portable=p) for p in (False, True))
+    ours = anydnn.Network(topology, device=hopper, **SPLITTING)
+    plain = anydnn.Network(topology, device=hopper, portable=True)
     errors = [error(network.run({"x": x})["y"], exact) for network in (ours, plain)]
     print("layers", width, *errors)
     assert products_of(ours) == [SPLIT]
@@ -117,7 +120,7 @@ def test_nor_does_its_error_mount_up_over_fifty_layers(hopper, width):
 
 def test_whole_numbers_stay_exact(hopper):
     a, b = integers("uint8", 200, 256).astype("f"), integers("uint8", 256, 96).astype("f")
-    got, kernels = product(a, b, hopper)
+    got, kernels = product(a, b, hopper, **SPLITTING)
     assert kernels == [SPLIT]
     np.testing.assert_array_equal(got, wide(a) @ wide(b))
 
@@ -130,7 +133,7 @@ def test_infinities_and_nans_reach_just_their_outputs(hopper, precision):
     a[90], a[90, 0], b[0] = 0, np.finfo("f").max, noise(96) / 8
     with np.errstate(invalid="ignore"):
         wanted = (wide(a)[:, :, None] * wide(b)).sum(1)
-    got, (kernel,) = product(a, b, hopper, precision=precision)
+    got, (kernel,) = product(a, b, hopper, precision=precision, **({} if precision else SPLITTING))
     assert kernel == ("gemm_wgmma_tf32" if precision else SPLIT)
     is_finite = np.isfinite(wanted)
     np.testing.assert_array_equal(np.where(is_finite, 0, got), np.where(is_finite, 0, wanted))
@@ -172,10 +175,11 @@ def planned(device, rows, depth, **options):
     return products_of(anydnn.Network(topology, device=device, **options))
 
 
-def test_tf32_serves_only_where_it_is_asked_for(pretended):
-    assert planned(pretended, 4096, 512) == [SPLIT]
+def test_tensor_cores_take_float32_only_where_they_are_asked_to(pretended):
+    assert planned(pretended, 4096, 512) == ["gemm_portable"]
+    assert planned(pretended, 4096, 512, **SPLITTING) == [SPLIT]
     assert planned(pretended, 4096, 512, precision="tf32") == ["gemm_wgmma_tf32"]
-    assert planned(pretended, 4096, 512, precision="tf32", keep_float32=["p"]) == [SPLIT]
+    assert planned(pretended, 4096, 512, precision="tf32", keep_float32=["p"]) == ["gemm_portable"]
     assert planned(pretended, 4096, 512, precision="tf32", portable=True) == ["gemm_portable"]
     assert planned(pretended, 4096, 8) == ["gemm_portable"]
 

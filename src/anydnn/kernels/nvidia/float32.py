@@ -13,8 +13,6 @@ from anydnn.target import Target
 from anydnn.target.instructions import TF32
 from anydnn.tensor.dtype import DType, float32
 
-_SHORTEST_AXIS, _FEWEST_TERMS = 32, 2**26
-
 
 class _OfFloat32(TensorCoreGemm):
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
@@ -96,7 +94,4 @@ class WgmmaSplit(_WgmmaOfFloat32):
     )
 
     def reluctance(self, problem: GemmProblem, site: Site) -> str | None:
-        """Weights are judged by their own sizes, so that one layout serves every batch."""
-        batch, m, n, k = self.sizes(problem, site)
-        is_large = problem.b.weights is not None or batch * m * n * k >= _FEWEST_TERMS
-        return None if is_large and min(n, k) >= _SHORTEST_AXIS else "it is for larger matrices"
+        return "factors below 1e-33 would lose bits, since their second parts underflow"
