@@ -1,5 +1,7 @@
 """Fused attention and its gradients in every form, against float64 formulas."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,15 @@ def test_as_exporters_spell_it(device, form, dtype):
     wanted = by_formula(arrays[0], *(np.repeat(x, 2, 1) for x in arrays[1:]), future)
     case.expect(y + 1, wanted + 1, tolerance, "causal, with shared heads and an epilogue")
     fused(case, device, form, 3)
+
+
+def test_with_registers_to_spare_a_thread_takes_eight_rows(device, monkeypatch):
+    monkeypatch.setattr(device, "target", replace(device.target, registers_per_item=255))
+    case, arrays = Case(), operands(150, 200, 40, 56, "float32")
+    y = ops.scaled_dot_product_attention(*map(case.input, arrays), is_causal=True)
+    future = np.triu(np.full((150, 200), -np.inf), 1)
+    case.expect(y, by_formula(*arrays, future), TOLERANCES["float32"])
+    case.check(device=device, kernels={"attention": ("attention_portable", {"own_rows": 8})})
 
 
 @each_form

@@ -138,7 +138,9 @@ def _candidates(
         raise InputError(f"{template.name} has the parameters {list(declared[0])}, not {unknown}")
     # Any split is valid, while a tile's parameters must be among those that were declared together.
     matching = [
-        {**p, **fixed} for p in declared if all(p[k] == fixed[k] for k in fixed if k != "splits")
+        {**p, **fixed}
+        for p in declared
+        if all(p.get(k) == fixed[k] for k in fixed if k != "splits")
     ]
     if not matching:
         raise UnsupportedError(

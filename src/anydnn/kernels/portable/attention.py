@@ -25,25 +25,30 @@ class PortableAttention(AttentionForm):
         narrow = _NARROW_HEAD // 4 if target.has_few_registers else _NARROW_HEAD
         large = (16,) if padded([problem.feature], 1) > narrow else (16, 8)
         sides = large if is_roomy else (8,) if target.max_group_size >= 64 else (4,)
-        return ({"side": side} for side in sides)
+        is_light = len(problem.products) == 1 and padded([problem.feature], 1) <= _NARROW_HEAD // 2
+        if is_roomy and is_light and not target.saves_registers:
+            yield {"side": 16, "own_rows": 8}
+        yield from ({"side": side} for side in sides)
 
     def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
         side = parameters["side"]
         features = padded([problem.feature], 4 * side)
         rows = side * (2 if site.target.has_few_registers else 4)
-        return Tile(rows, 4 * side, padded_depth(problem, side), features, side * side, 4, 4)
+        threads = side * rows // parameters.get("own_rows", rows // side)
+        return Tile(rows, 4 * side, padded_depth(problem, side), features, threads, 4, 4)
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
         super().define_own(builder, problem, tile)
         saves = builder.target.saves_registers
-        builder.define(OWN_ROWS=4 * tile.rows // tile.step, SAVES_REGISTERS=saves)
+        builder.define(OWN_ROWS=tile.rows * tile.step // 4 // tile.threads, SAVES_REGISTERS=saves)
         builder.repetition(
             EACH_PRODUCT=len(problem.products), EACH_BLOCK=tile.features // tile.step
         )
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)
-        return self.work(problem, tile, site) * (1 + 32 / tile.rows) / (1e-3 if site.on_cpu else 64)
+        loads: float = 32 / tile.rows * 4 / parameters.get("own_rows", 4)
+        return self.work(problem, tile, site) * (1 + loads) / (1e-3 if site.on_cpu else 64)
 
 
 class PortableSplitAttention(SplitAttention):
