@@ -109,6 +109,25 @@ def test_large_transfers_go_round_the_ring_in_pieces(each_device):
     np.testing.assert_array_equal(given, expected)
 
 
+def test_an_upload_needs_no_helper(device, monkeypatch):
+    from anydnn.runtime import copying
+    from anydnn.runtime.staging import StagingRing
+
+    class LosingTheFirst:
+        def put(self, job):
+            piece, copied = job
+            if piece.start:
+                piece.finish(), copied.put(piece)
+
+    monkeypatch.setattr(copying, "_helpers", LosingTheFirst)
+    ring = StagingRing(device._session.queue, segment_bytes=2**23, segments=2)
+    expected = np.arange(1_500_001, dtype=np.int32)
+    memory, back = device.allocate(expected.nbytes), 0 * expected
+    ring.upload(memory.handle, 0, expected)
+    device.read(memory, back)
+    np.testing.assert_array_equal(back, expected)
+
+
 def test_replay_uses_the_arguments_of_the_moment(each_device):
     first, second = zeros(each_device), zeros(each_device)
     launch = adding(each_device, first.memory, -3, 2**40)

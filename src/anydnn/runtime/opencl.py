@@ -53,7 +53,7 @@ class _Session:
     def staging(self) -> StagingRing:
         """For the thread whose turn it is. A second ring would be freed while still being read."""
         # A device with little memory gets less of it pinned.
-        return StagingRing(self.queue, min(32 * 2**20, self.queue.device.global_mem_size // 128), 2)
+        return StagingRing(self.queue, min(64 * 2**20, self.queue.device.global_mem_size // 128), 2)
 
     @cached_property
     def small_staging(self) -> StagingRing:

@@ -21,6 +21,7 @@ from anydnn.tensor.dtype import Array
 
 LARGE_BYTES = 2**20
 """From this size on, a transfer is worth several threads."""
+_LONGEST_READ = 2**22
 
 
 def _bytes_of(array: Array) -> Array:
@@ -62,9 +63,7 @@ class StagingRing:
                 continue
             source = _bytes_of(array)[start : start + size]
             for piece in self._copier.start(self._mapping[at:], source):
-                piece.finish()
-                self._send(at, handle, to, piece.nbytes)
-                at, to = at + piece.nbytes, to + piece.nbytes
+                self._send(at + piece.start, handle, to + piece.start, piece.nbytes)
                 api.check(api.library().clFlush(self._queue.int_ptr), "uploading")
 
     def _send(self, at: int, handle: int, offset: int, nbytes: int) -> None:
@@ -74,9 +73,11 @@ class StagingRing:
     def download(self, handle: int, offset: int, array: Array) -> int:
         """Each part travels while earlier ones are being emptied. It gives the driver's status."""
         read, queue = api.library().clEnqueueReadBuffer, self._queue.int_ptr
-        part = max(self._segment_bytes // 4, 1)
-        for start in range(0, array.nbytes, part):
-            if start % (4 * part) == 0:  # Before any place in the ring comes round again.
+        part = max(min(self._segment_bytes // 4, _LONGEST_READ), 1)
+        for number, start in enumerate(range(0, array.nbytes, part)):
+            if (
+                number % (self._segment_bytes // part) == 0
+            ):  # Before any place in the ring comes round again.
                 self._copier.finish()
             at = self._reserve(size := min(part, array.nbytes - start))
             if status := read(

@@ -19,6 +19,11 @@ class HangError(Exception):
     """The other process did not end in time."""
 
 
+def usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
 def _started(module: str, *arguments: str) -> subprocess.Popen[bytes]:
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("this program has no Python interpreter to start")
