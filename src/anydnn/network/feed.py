@@ -73,7 +73,7 @@ def checked_feed(
     tensors: dict[str, Tensor] = {}
     for port in ports:
         x = tensors[port.name] = feed.get(port.name)  # type: ignore[assignment]
-        if type(x) is DeviceArray and x.device is device and x.layout.dtype == port.dtype:
+        if type(x) is DeviceArray and x.device is device and x.layout.dtype is port.dtype:
             continue
         if x is None:
             check_names(ports, feed)
@@ -81,7 +81,7 @@ def checked_feed(
             tensors[port.name] = converted(f"the input {port.name!r}", x, port.dtype)
         elif x.device is not device:
             raise elsewhere(port.name, x, device)
-        else:
+        elif x.dtype != port.dtype:
             raise InputError(f"the input {port.name!r} must be {port.dtype}, but it is {x.dtype}")
     return tensors
 

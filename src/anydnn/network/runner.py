@@ -281,8 +281,10 @@ class Runner:
             refusals.append((call, reason))
             call = self._serving(family, tensors, refusals)
         outputs = {name: run.outputs[name] for name in call.program.executable.program.outputs}
-        passing = {x.room.memory if isinstance(x, Extent) else x for x in memories.values()}
-        passing.update(run.given.values(), run.made.values())
+        passing: Iterable[Any] = memories.values()
+        if Extent in map(type, passing):
+            passing = [x.room.memory if isinstance(x, Extent) else x for x in passing]
+        passing = {*passing, *run.given.values(), *run.made.values()}
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
         self.stats.peak_bytes = self.stats.current_bytes + sum([x.nbytes for x in passing])
         self.stats.kernels = run.launches

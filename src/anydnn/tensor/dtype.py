@@ -36,7 +36,7 @@ def as_dtype(spec: DTypeLike) -> DType:
         dtype = np.dtype(object)
     if dtype not in ALL:
         raise UnsupportedError(f"the type {spec} is not one of {', '.join(map(str, ALL))}")
-    return dtype
+    return ALL[ALL.index(dtype)]  # An equal one that is another object is slow to compare.
 
 
 def is_float(dtype: DType) -> bool:
