@@ -11,6 +11,7 @@ from anydnn.compiler.description import Implementation
 from anydnn.compiler.fusion import BranchItem, CustomItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
 from anydnn.compiler.outlines import Outline
+from anydnn.compiler.reach import reach_of_product
 from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
 from anydnn.expr import scalar
@@ -194,9 +195,11 @@ class Emitter:
         if dtypes.float64 in types and not settings.target.float64:
             raise UnsupportedError(f"{settings.target.name} has no float64; cast to float32")
         stored_sizes = (count(homes[x].layout.physical_shape) for x in (*group.reads, *stores))
-        is_wide = any(
-            size >= NARROW_INDEX_LIMIT for size in dict.fromkeys([*group.sizes, *stored_sizes])
-        )
+        sizes = group.sizes
+        is_vast = any(isinstance(size, int) and size >= NARROW_INDEX_LIMIT for size in sizes)
+        if is_vast and isinstance(problem, GemmProblem) and settings.target.kind == "gpu":
+            sizes = set() if reach_of_product(problem, elements) < NARROW_INDEX_LIMIT else sizes
+        is_wide = any(size >= NARROW_INDEX_LIMIT for size in dict.fromkeys([*sizes, *stored_sizes]))
         site = Site(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
         ids = (*(label.id for label in group.labels), problem.family)
         # A node's views and casts may lie in other kernels, for which its template is not meant.
