@@ -138,7 +138,7 @@ class KernelBuilder:
         """Defines these if the value's vectors are aligned bytes in memory, and says if they are.
 
         `name(positions...)` points to a vector. `name_count(positions...)` is how many of its lanes
-        to read; the others are zeros.
+        to read; the others are zeros. Where that is none, the pointer may point anywhere.
         """
         lane, (load,) = _lane(walks), scalar.substitute([value], _coordinates(walks))
         load, ends = _before_zeros(load, lane)
@@ -160,7 +160,8 @@ class KernelBuilder:
         for suffix, result in (("_offset", load.indices[0] - lane.index), ("_count", count)):
             printer = Printer(self.signature, self._names(walks, ()), None)
             text = printer.index(result)
-            text = f"{printer.mask(conditions)[0]} ? {text} : 0" if conditions else text
+            if conditions and suffix == "_count":
+                text = f"{printer.mask(conditions)[0]} ? {text} : 0"
             self._function("index_t", name + suffix, walks, [], [*printer.lines, f"return {text};"])
         positions = ", ".join(walk.name for walk in walks)
         self.macro(f"{name}({positions})", f"({base} + {name}_offset({positions}))")

@@ -41,6 +41,19 @@ def product(a_type: DType, b_type: DType, by_weights: bool = False) -> Example:
     return topology, feed, left.astype(np.float64) @ right.astype(np.float64)
 
 
+def padded_product(a_type: DType, b_type: DType) -> Example:
+    """Its left operand is no plain matrix, as a convolution's is not."""
+    left, right = _numbers(a_type, _ROWS, _DEPTH), _numbers(b_type, _DEPTH, _COLUMNS)
+    topology, padding = Topology(), [(3, 2), (0, 0)]
+    a = ops.pad(topology.input("a", left.shape, a_type), padding)
+    topology.output("y", a @ right if dtypes.is_float(a_type) else ops.integer_matmul(a, right))
+    return (
+        topology,
+        {"a": left},
+        np.pad(left.astype(np.float64), padding) @ right.astype(np.float64),
+    )
+
+
 def few_rows(a_type: DType, b_type: DType) -> Example:
     left, right = _numbers(a_type, 5, 544), _numbers(b_type, 544, 250)
     topology = Topology()

@@ -11,7 +11,7 @@ from anydnn import ops
 from anydnn.kernels.nvidia import copy_engine
 from anydnn.kernels.nvidia.tensor_cores import PARAMETERS
 from anydnn.network.tuning import Tuner
-from tests.support import Case, error, noise
+from tests.support import Case, convolve, error, noise
 from tests.support.products import TOLERANCES, by_formula, check_ragged_tiles, force, integers, wide
 
 FORCED = {"gemm": ("gemm_wgmma", {"threads": copy_engine.THREADS})}
@@ -31,6 +31,11 @@ def hopper(device):
 def copying(network):
     """For each launch, whether the copy engine feeds it."""
     return ["make_map" in kernel["source"] for kernel in network.plan()["kernels"]]
+
+
+def gathering(network):
+    """For each launch, whether the copy engine leaves its left operand to threads."""
+    return ["#define GATHERS 1" in kernel["source"] for kernel in network.plan()["kernels"]]
 
 
 @pytest.mark.parametrize("tile", TILES, ids=str)
@@ -88,7 +93,8 @@ def test_a_tuned_choice_that_names_no_form_still_takes_it(pretended, monkeypatch
 def test_only_aligned_lines_at_a_fixed_pitch_are_copied(pretended, view, is_plain):
     t = anydnn.Topology()
     t.output("y", view(t.input("x", (8192, 2048), "float16")) @ t.input("w", (1024, 2048), "f2"))
-    assert any(copying(anydnn.Network(t, device=pretended))) == is_plain
+    network = anydnn.Network(t, device=pretended)
+    assert (any(copying(network)) and not any(gathering(network))) == is_plain
     pretended.target = replace(pretended.target, copy_engine=False)
     assert not any(copying(anydnn.Network(t, device=pretended)))
 
@@ -214,3 +220,46 @@ def test_random_slices_of_any_size(hopper, seed):
         case.expect(y, wide(a) @ wide(b), TOLERANCES["float16"], f"{m} x {n} x {k}")
         overrides[name] = "gemm_wgmma", FOR_ANY_OPERANDS[random.integers(len(FOR_ANY_OPERANDS))]
     assert sum(copying(case.check(device=hopper, kernels=overrides))) == 10
+
+
+def convolution_case(dtype, batch=9):
+    case, x, w = Case(), noise(batch, 72, 21, 19, dtype=dtype), noise(96, 72, 3, 3, dtype=dtype)
+    channels_last = case.input(np.ascontiguousarray(x.transpose(0, 2, 3, 1))).transpose(0, 3, 1, 2)
+    for stride, dilation in ((1, 1), (2, 3)):
+        y = ops.convolution(channels_last, w, None, stride, 1, dilation)
+        wanted = convolve(x, w, (stride,) * 2, ((1, 1),) * 2, (dilation,) * 2, 1)
+        case.expect(y, wanted, TOLERANCES[dtype])
+    return case
+
+
+def test_threads_gather_a_convolutions_windows(pretended):
+    network = anydnn.Network(convolution_case("float16").topology, device=pretended, kernels=FORCED)
+    assert gathering(network) == [True, True]
+
+
+@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("splits", [1, 4])
+def test_each_tile_with_windows(hopper, tile, splits):
+    network = force(convolution_case("float16"), hopper, "gemm_wgmma", **tile, splits=splits)
+    assert gathering(network) == [True, True]
+
+
+@pytest.mark.parametrize("tile", [TILES[0], TILES[2], TILES[-1]], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "k", "splits"), [("float16", 840, 4), ("float16", 72, 3), ("int8", 1040, 2)]
+)
+def test_tiles_that_are_cut_are_right_and_repeat_exactly(hopper, tile, dtype, k, splits):
+    """The rows make fewer tiles than there are groups, exactly as many, and several rounds."""
+    numbers = integers if dtype == "int8" else lambda dtype, *shape: noise(*shape, dtype=dtype)
+    t, weights = anydnn.Topology(), numbers(dtype, k, tile["columns"])
+    x = t.input("x", ("rows", k), dtype)
+    t.output("y", ops.integer_matmul(x, weights) if dtype == "int8" else x @ weights)
+    forced = {"gemm": ("gemm_wgmma", {**tile, "splits": splits})}
+    network = anydnn.Network(t, device=hopper, kernels=forced)
+    one_round = hopper.target.compute_units * tile["rows"]
+    for rows in (one_round + 1, 1, 700, one_round * 2 // 3, one_round, 3 * one_round + 999):
+        x = numbers(dtype, rows, k)
+        feed = {"x": anydnn.to_device(x, hopper)}
+        first, *others = [network.run(feed)["y"].numpy() for _ in range(10)]
+        assert error(first, wide(x) @ wide(weights)) <= TOLERANCES.get(dtype, 0), rows
+        assert {y.tobytes() for y in others} == {first.tobytes()}

@@ -12,7 +12,7 @@ from tests.support import Case, convolve, error, gemm_cases, kernels_of, noise
 from tests.support.products import TOLERANCES, check_ragged_tiles, force, integers, wide
 
 SPLIT = "gemm_wgmma_split"
-SPLITTING = {"kernels": {"gemm": SPLIT}}
+each_form = pytest.mark.parametrize("form", ["pipeline", "copy_engine"])
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_tf32_passes_them_with_the_tolerance_of_its_11_bits(hopper, check, monke
 )
 def test_every_tile(hopper, member, tolerance):
     case, a, b, kernels = Case(), noise(300, 840), noise(840, 288), {}
-    for tile in member.tiles:
+    for tile in member.tiles + member.engine_tiles:
         case.expect(ops.matmul(case.input(a), b, name=str(tile)), wide(a) @ wide(b), tolerance)
         kernels[str(tile)] = member.name, dict(zip(PARAMETERS, tile, strict=True))
     case.check(device=hopper, kernels=kernels)
@@ -83,6 +83,15 @@ FACTORS = {
     "rectified": lambda m, k, n: (np.maximum(noise(m, k), 0), noise(k, n)),
     "tiny by huge": lambda m, k, n: (noise(m, k) * 1e-30, noise(k, n) * 1e30),
     "huge by tiny": lambda m, k, n: (noise(m, k) * 1e37, noise(k, n) * 1e-30),
+    "least normal by huge": lambda m, k, n: (noise(m, k) * 2e-38, noise(k, n) * 1e20),
+    "huge by subnormal": lambda m, k, n: (noise(m, k) * 1e20, noise(k, n) * 1e-42),
+    "subnormal results": lambda m, k, n: (noise(m, k) * 1e-20, noise(k, n) * 1e-21),
+    "huge results": lambda m, k, n: (noise(m, k) * 1e12, noise(k, n) * 1e12),
+    "where scaling overflows": lambda m, k, n: (
+        noise(m, k) * 1e-30,
+        np.where(noise(k, n) > 2.5, 2.0**105, 2.0**70).astype("f")
+        * (1 + noise(k, n, seed=1) / 1e4),
+    ),
     "rows and columns apart": lambda m, k, n: (_spread((m, k), 15, 0), _spread((k, n), 15, 1)),
     "terms apart": lambda m, k, n: (_spread((m, k), 15, 1), noise(k, n)),
     "elements apart": lambda m, k, n: (_spread((m, k), 8, 0, 1), _spread((k, n), 8, 0, 1)),
@@ -91,58 +100,79 @@ FACTORS = {
 
 @pytest.mark.parametrize("k", [32, 256, 4096])
 @pytest.mark.parametrize("kind", FACTORS)
-def test_the_split_errs_at_most_four_times_as_much_as_float32_arithmetic(hopper, kind, k):
+@each_form
+def test_the_split_errs_at_most_four_times_as_much_as_float32_arithmetic(hopper, form, kind, k):
     a, b = FACTORS[kind](512, k, 256)
     exact, scale = wide(a) @ wide(b), np.sqrt(wide(a) ** 2 @ wide(b) ** 2)
-    ours, kernels = product(a, b, hopper, **SPLITTING)
+    ours, kernels = product(a, b, hopper, kernels={"gemm": (SPLIT, {"form": form})})
     plain, _ = product(a, b, hopper, portable=True)
     errors = [np.sqrt(np.mean(((x - exact) / scale) ** 2)) for x in (ours, plain)]
-    print(kind, k, *errors)
+    print(form, kind, k, *errors)
     assert kernels == [SPLIT]
     assert errors[0] <= 4 * errors[1]
 
 
 @pytest.mark.parametrize("width", [64, 512])
-def test_nor_does_its_error_mount_up_over_fifty_layers(hopper, width):
+@each_form
+def test_nor_does_its_error_mount_up_over_fifty_layers(hopper, form, width):
     topology, x = anydnn.Topology(), noise(256, width)
     y, exact = topology.input("x", x.shape), wide(x)
     for seed in range(50):
         weights = noise(width, width, seed=seed + 1) * np.float32(2 / width) ** 0.5
         y, exact = ops.relu(y @ weights), np.maximum(exact @ wide(weights), 0)
     topology.output("y", y)
-    ours = anydnn.Network(topology, device=hopper, **SPLITTING)
+    ours = anydnn.Network(topology, device=hopper, kernels={"gemm": (SPLIT, {"form": form})})
     plain = anydnn.Network(topology, device=hopper, portable=True)
     errors = [error(network.run({"x": x})["y"], exact) for network in (ours, plain)]
-    print("layers", width, *errors)
+    print("layers", form, width, *errors)
     assert products_of(ours) == [SPLIT]
     assert errors[0] <= 4 * errors[1]
 
 
+@pytest.mark.parametrize("splits", [1, 4])
+def test_the_copy_engine_takes_windows_and_any_right_operand(hopper, splits):
+    case, x, w = Case(), noise(9, 21, 19, 36), noise(70, 36, 3, 3)
+    x[1, 0, 0, 0] = 1e35  # Its neighbours are summed again.
+    y = ops.convolution(case.input(x).transpose(0, 3, 1, 2), w, None, 1, 1)
+    wanted = convolve(x.transpose(0, 3, 1, 2), w, (1, 1), ((1, 1), (1, 1)), (1, 1), 1)
+    sizes = np.maximum(abs(wanted), 100).astype("f")
+    case.expect(y / case.input(sizes), wanted / sizes, 2e-6)
+    a, b = noise(700, 300), noise(300, 192)
+    for right in (case.input(b), case.input(b.T.copy()).T):
+        case.expect(case.input(a) @ right, wide(a) @ wide(b), 5e-7)
+    force(case, hopper, SPLIT, form="copy_engine", rows=128, columns=64, splits=splits)
+
+
 def test_whole_numbers_stay_exact(hopper):
     a, b = integers("uint8", 200, 256).astype("f"), integers("uint8", 256, 96).astype("f")
-    got, kernels = product(a, b, hopper, **SPLITTING)
+    got, kernels = product(a, b, hopper)
     assert kernels == [SPLIT]
     np.testing.assert_array_equal(got, wide(a) @ wide(b))
 
 
-@pytest.mark.parametrize("precision", [None, "tf32"])
-def test_infinities_and_nans_reach_just_their_outputs(hopper, precision):
+@pytest.mark.parametrize("member", [SPLIT, "gemm_wgmma_tf32"])
+@pytest.mark.parametrize("splits", [1, 2])
+@each_form
+def test_infinities_and_nans_reach_just_their_outputs(hopper, form, splits, member):
     a, b = noise(200, 64) * 1e4, noise(64, 96) * 1e4
     a[:50], b[:, :20] = np.rint(a[:50] / 1e4), np.rint(b[:, :20] / 1e4)  # With zeros, and no rests.
     a[3, 5], a[70, 5], a[80, 9], b[5, 7], b[11, 30], b[12, 40] = [np.inf, -np.inf, np.nan] * 2
-    a[90], a[90, 0], b[0] = 0, np.finfo("f").max, noise(96) / 8
+    is_rounded_by_the_engine = form == "copy_engine" and member != SPLIT
+    largest = float.fromhex("0x1.ffcp127") if is_rounded_by_the_engine else np.finfo("f").max
+    a[90], a[90, 0], b[0] = 0, largest, noise(96) / 8
     with np.errstate(invalid="ignore"):
         wanted = (wide(a)[:, :, None] * wide(b)).sum(1)
-    got, (kernel,) = product(a, b, hopper, precision=precision, **({} if precision else SPLITTING))
-    assert kernel == ("gemm_wgmma_tf32" if precision else SPLIT)
+    forced = {"gemm": (member, {"form": form, "splits": splits})}
+    got, kernels = product(a, b, hopper, kernels=forced)
+    assert kernels == [member]
     is_finite = np.isfinite(wanted)
     np.testing.assert_array_equal(np.where(is_finite, 0, got), np.where(is_finite, 0, wanted))
     for rows in (slice(90), slice(90, 91), slice(91, None)):
         kept = is_finite[rows]
-        assert error(got[rows][kept], wanted[rows][kept]) < (1e-3 if precision else 5e-7)
+        assert error(got[rows][kept], wanted[rows][kept]) < (5e-7 if member == SPLIT else 1e-3)
 
 
-@pytest.mark.parametrize("form", ["pipeline", "copy_engine"])
+@each_form
 def test_tf32_rounds_to_nearest(hopper, form):
     """Cut off, as by the tensor cores alone, positive factors would come out 7e-4 low."""
     case, a, b = Case(), abs(noise(300, 256)), abs(noise(256, 160))
@@ -175,11 +205,10 @@ def planned(device, rows, depth, **options):
     return products_of(anydnn.Network(topology, device=device, **options))
 
 
-def test_tensor_cores_take_float32_only_where_they_are_asked_to(pretended):
-    assert planned(pretended, 4096, 512) == ["gemm_portable"]
-    assert planned(pretended, 4096, 512, **SPLITTING) == [SPLIT]
+def test_tf32_serves_only_where_it_is_asked_for(pretended):
+    assert planned(pretended, 4096, 512) == [SPLIT]
     assert planned(pretended, 4096, 512, precision="tf32") == ["gemm_wgmma_tf32"]
-    assert planned(pretended, 4096, 512, precision="tf32", keep_float32=["p"]) == ["gemm_portable"]
+    assert planned(pretended, 4096, 512, precision="tf32", keep_float32=["p"]) == [SPLIT]
     assert planned(pretended, 4096, 512, precision="tf32", portable=True) == ["gemm_portable"]
     assert planned(pretended, 4096, 8) == ["gemm_portable"]
 

@@ -1,16 +1,13 @@
-// The pipeline of wgmma for operands that are plain matrices, which sm_90's copy engine fetches.
+// The pipeline of wgmma in which sm_90's copy engine fetches the operands that are plain matrices.
 //
-// A group takes tile after tile. Its first 256 threads multiply, and one of the other 128 keeps the
-// ring of stages filled. Each stage has two gates, `full` and `empty`, whose phase flips on each lap.
-// With two TEAMS the tiles alternate between them, so one stores while the other multiplies.
+// A group takes piece after piece. Its first 256 threads multiply, and the other 128 keep the ring
+// of stages filled: one of them instructs the engine, and if A is no plain matrix, as a convolution's
+// windows are not, all of them gather it. Each stage has two gates, `full` and `empty`, whose phase
+// flips on each lap. With two TEAMS the pieces alternate, so one stores while the other multiplies.
 
 #define MULTIPLYING (TEAMS * TEAM_THREADS)
+#define FILLING (THREADS - MULTIPLYING)
 #define MAP_BYTES 128
-#ifdef SEAM  // From this k on, the left operand is another matrix.
-#define MAP_COUNT 3
-#else
-#define MAP_COUNT 2
-#endif
 // Behind the stages lie the drafts of the maps, the gates, and each team's sums.
 #define DRAFTS(base) ((base) + STAGES * STAGE_BYTES)
 #define FULL(base) (DRAFTS(base) + MAP_COUNT * MAP_BYTES)
@@ -33,7 +30,8 @@ INLINE void make_map(__global uchar *map, uint draft, __global const void *start
   if (get_local_id(0) % 32 == 0) {
     asm volatile(REPLACE("global_address", 64) "%1;" :: "r"(draft), "l"(start) : "memory");
     if (DEPTH == 64) SET("elemtype", 1);
-    if (DEPTH == 32) SET("elemtype", 11);  // It rounds float32 to TF32.
+    if (DEPTH == 32 && PARTS == 1) SET("elemtype", 11);  // It rounds float32 to TF32.
+    if (PARTS > 1) SET("elemtype", 2);
     SET("swizzle_mode", 3);
     SET_AXIS(0, length, DEPTH);
     SET_STRIDE(0, pitch);
@@ -83,31 +81,50 @@ INLINE void await_gate(uint gates, uint place) {
                :: "r"(GATE(gates, place)), "r"((uint)(place >= STAGES)) : "memory");
 }
 
-INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
-  __global uchar *a = MAPS + group_id * MAP_COUNT * MAP_BYTES, *b = a + MAP_BYTES;
-  make_map(a, DRAFTS(base), A_START, A_LENGTH, A_LINES, A_PITCH, A_K_MAJOR ? ROWS : DEPTH, false);
-  make_map(b, DRAFTS(base) + MAP_BYTES, B_START, B_LENGTH, B_LINES, B_PITCH, B_K_MAJOR ? COLUMNS : DEPTH, DEALT);
-#ifdef SEAM
-  __global uchar *beyond = b + MAP_BYTES;
-  make_map(beyond, DRAFTS(base) + 2 * MAP_BYTES, BEYOND_START, BEYOND_LENGTH, BEYOND_LINES, BEYOND_PITCH,
-           A_K_MAJOR ? ROWS : DEPTH, false);
+// The third map is of what A has from k = SEAM on, or of the second parts of B.
+#define MAP(n) (MAPS + (group_id * MAP_COUNT + (n)) * MAP_BYTES)
+#define MAKE_MAP(n, matrix, box, is_dealt)                                                         \
+  make_map(MAP(n), DRAFTS(base) + (n) * MAP_BYTES, matrix##_START, matrix##_LENGTH, matrix##_LINES, matrix##_PITCH, box, is_dealt)
+
+INLINE void make_maps(PARAMETERS, size_t group_id, uint base) {
+#if !GATHERS
+  MAKE_MAP(0, A, A_K_MAJOR ? ROWS : DEPTH, false);
 #endif
-  if (get_local_id(0) != MULTIPLYING) return;
+  MAKE_MAP(1, B, B_K_MAJOR ? COLUMNS : DEPTH, DEALT);
+#if SEAM
+  MAKE_MAP(2, BEYOND, A_K_MAJOR ? ROWS : DEPTH, false);
+#elif PARTS > 1
+  MAKE_MAP(2, RESTS, COLUMNS, DEALT);
+#endif
+}
+
+INLINE void request_stage(PARAMETERS, size_t group_id, uint stage, uint gate, int m0, int n0, int k) {
+  asm volatile("//HOPPER mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               :: "r"(gate), "n"(STAGE_BYTES - GATHERS * ROWS * 128) : "memory");
+  if (SEAM && k >= SEAM) request(stage, MAP(2), gate, ROWS, A_K_MAJOR, false, m0, k - SEAM);
+  else if (!GATHERS) request(stage, MAP(0), gate, ROWS, A_K_MAJOR, false, m0, k);
+  UNROLL for (int part = 0; part < PARTS; part++)
+    request(stage + (ROWS + part * COLUMNS) * 128, MAP(1 + part), gate, COLUMNS, B_K_MAJOR, DEALT, n0, k);
+}
+
+INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
+  const uint thread = get_local_id(0) % FILLING;
   uint place = STAGES;  // A new gate counts as having finished an odd lap.
-  _Pragma("unroll 1") for (uint group = group_id; group < TILES; group += PERSISTENT) {
-    FIND_TILE(group);
-    _Pragma("unroll 1") for (int slice = 0; slice < steps; slice++, place = NEXT(place)) {
+  _Pragma("unroll 1") for (uint turn = 0; HAS_TURN(turn); turn++) {
+    FIND_PIECE(turn);
+    _Pragma("unroll 1") for (int slice = first; slice < end; slice++, place = NEXT(place)) {
       const uint stage = base + STAGE(place) * STAGE_BYTES, gate = GATE(FULL(base), place);
       await_gate(EMPTY(base), place);
-      asm volatile("//HOPPER mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(gate), "n"(STAGE_BYTES) : "memory");
-#ifdef SEAM
-      if (slice * DEPTH >= SEAM) request(stage, beyond, gate, ROWS, A_K_MAJOR, false, m0, slice * DEPTH - SEAM);
-      else
+      if (thread == 0) request_stage(ARGUMENTS, group_id, stage, gate, m0, n0, slice * DEPTH);
+#if GATHERS
+      UNROLL for (uint line = 0; line < ROWS; line += FILLING / 8)
+        fetch_a(stage + line * 128 + CHUNK(thread / 8, thread % 8), batch, m0 + line + thread / 8,
+                (index_t)slice * DEPTH + thread % 8 * (DEPTH / 8));
+      asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(gate) : "memory");
 #endif
-      request(stage, a, gate, ROWS, A_K_MAJOR, false, m0, slice * DEPTH);
-      request(stage + ROWS * 128, b, gate, COLUMNS, B_K_MAJOR, DEALT, n0, slice * DEPTH);
     }
   }
+  if (GATHERS) PTX("cp.async.wait_all;");
 }
 
 INLINE void give_back(uint base, uint place) {
@@ -115,35 +132,43 @@ INLINE void give_back(uint base, uint place) {
     asm volatile("//HOPPER mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(GATE(EMPTY(base), place)) : "memory");
 }
 
-// The group's tile number `turn`. A gate tells only odd laps from even, so a team waits for its turn.
-INLINE void compute_tile(PARAMETERS, size_t group_id, __local int *stages, uint warp, uint turn) {
-  const uint group = group_id + turn * PERSISTENT, base = LOCAL_ADDRESS(stages);
-  FIND_TILE(group);
-  total_t totals[TOTALS];
-  UNROLL for (int i = 0; i < TOTALS; i++) totals[i] = 0;
+// A gate tells only odd laps from even, so a team waits for its turn.
+INLINE void compute_piece(PARAMETERS, size_t group_id, __local int *stages, uint warp, uint turn) {
+  const uint base = LOCAL_ADDRESS(stages);
+  FIND_PIECE(turn);
+  total_t totals[PARTS * TOTALS];
+  UNROLL for (int i = 0; i < PARTS * TOTALS; i++) totals[i] = 0;
 
-  uint place = turn % (2 * STAGES) * steps % (2 * STAGES), before = 0;
+  uint place = earlier_steps % (2 * STAGES), before = 0;
   if (TEAMS > 1 && turn > 0) asm volatile("//HOPPER bar.sync %0, %1;" :: "r"(1 + turn % 2), "n"(MULTIPLYING) : "memory");
-  _Pragma("unroll 1") for (int slice = 0; slice < steps; slice++, before = place, place = NEXT(place)) {
+  _Pragma("unroll 1") for (int slice = first; slice < end; slice++, before = place, place = NEXT(place)) {
     await_gate(FULL(base), place);
+    if (GATHERS && PARTS == 1) publish_stage();
     start_multiplying(base + STAGE(place) * STAGE_BYTES, totals);
     finish_multiplying(base + STAGE(place) * STAGE_BYTES, totals);
-    if (slice > 0) give_back(base, before);
+    if (!IN_FLIGHT || slice > first) give_back(base, IN_FLIGHT ? before : place);
   }
-  if (TEAMS > 1 && group + PERSISTENT < TILES)
+  if (TEAMS > 1 && HAS_TURN(turn + 1))
     asm volatile("//HOPPER bar.arrive %0, %1;" :: "r"(2 - turn % 2), "n"(MULTIPLYING) : "memory");
   drain(totals);
-  give_back(base, before);
+  if (IN_FLIGHT) give_back(base, before);
 
+#if PIECES > 1
+  if (end < steps) return hand_over(ARGUMENTS, group_id, warp, totals);
+  if (first > 0) take_over(ARGUMENTS, group_id, warp, tile, totals);
+#endif
+#if PARTS > 1
+  scale_back(ARGUMENTS, batch, m0, n0, 0, steps, warp, totals);
+#endif
   __local float *fragment_sums = (__local float *)stages + SUMS_AT / 4 + turn % TEAMS * SUMS * ROWS / 16 * COLUMNS;
-  store_tile(ARGUMENTS, group, warp, totals, fragment_sums, turn % TEAMS);
+  store_tile(ARGUMENTS, tile, warp, totals, fragment_sums, turn % TEAMS);
 }
 
 INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *stages) {
   KEEP_RESIDENT(1);
   const uint base = LOCAL_ADDRESS(stages), thread = get_local_id(0);
   if (thread < STAGES) {
-    asm volatile("//HOPPER mbarrier.init.shared::cta.b64 [%0], 1;" :: "r"(GATE(FULL(base), thread)) : "memory");
+    asm volatile("//HOPPER mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(GATE(FULL(base), thread)), "n"(1 + GATHERS * FILLING) : "memory");
     asm volatile("//HOPPER mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(GATE(EMPTY(base), thread)), "n"(TEAM_THREADS / 32) : "memory");
     PTX("//HOPPER fence.proxy.async;");
   }
@@ -152,11 +177,12 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *s
   uint warp = thread / 32;  // The shuffle shows the assembler that no warp diverges on it.
   asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(warp));
   if (warp >= MULTIPLYING / 32) {
-    PTX("//HOPPER setmaxnreg.dec.sync.aligned.u32 40;");
-    if (warp == MULTIPLYING / 32) keep_filling(ARGUMENTS, group_id, base);
+    asm volatile("//HOPPER setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(GATHERS ? 88 : 40) : "memory");
+    if (warp == MULTIPLYING / 32) make_maps(ARGUMENTS, group_id, base);
+    if (GATHERS || thread == MULTIPLYING) keep_filling(ARGUMENTS, group_id, base);
   } else {
-    PTX("//HOPPER setmaxnreg.inc.sync.aligned.u32 232;");
-    _Pragma("unroll 1") for (uint turn = warp / (TEAM_THREADS / 32); group_id + turn * PERSISTENT < TILES; turn += TEAMS)
-      compute_tile(ARGUMENTS, group_id, stages, warp % (TEAM_THREADS / 32), turn);
+    asm volatile("//HOPPER setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(GATHERS ? 208 : 232) : "memory");
+    _Pragma("unroll 1") for (uint turn = warp / (TEAM_THREADS / 32); HAS_TURN(turn); turn += TEAMS)
+      compute_piece(ARGUMENTS, group_id, stages, warp % (TEAM_THREADS / 32), turn);
   }
 }

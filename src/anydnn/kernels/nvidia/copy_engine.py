@@ -1,8 +1,8 @@
-"""Descriptor of copy_engine.cl, the form that gemm_wgmma takes for large, plain matrices."""
+"""Descriptor of copy_engine.cl, the form that gemm_wgmma takes for large products."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar, NamedTuple
@@ -10,27 +10,32 @@ from typing import ClassVar, NamedTuple
 from anydnn.expr import index
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
-from anydnn.kernels.chunks import CHUNK_BYTES, as_stored
-from anydnn.kernels.examples import SelfCheck, product
+from anydnn.kernels.chunks import CHUNK_BYTES, as_stored, source_of_chunk
+from anydnn.kernels.examples import SelfCheck, padded_product, product
 from anydnn.kernels.gemm import Needs, Side, Tile
+from anydnn.kernels.nvidia.costs import Costs
 from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
     PARAMETERS,
+    Tiles,
     WgmmaGemm,
     define_block_sums,
     define_deal,
+    define_merging,
+    define_side,
     reading_first,
     slice_depth,
     stays_inside,
 )
-from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.portable.map import Map
+from anydnn.kernels.problems import GemmProblem, MapProblem
 from anydnn.kernels.template import Parameters, Site, Workspace
-from anydnn.program import Kernel
+from anydnn.program import COUNTERS, Kernel
 from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
-FORM = "copy_engine"
+FORM, GATHERING = "copy_engine", "gathering"
 THREADS = 384
 TILES = (
     (128, 128, THREADS, 6, 1),
@@ -42,16 +47,17 @@ TILES = (
     (192, 64, THREADS, 6, 1),
     (64, 192, THREADS, 6, 1),
     (64, 128, THREADS, 8, 1),
+    (256, 64, THREADS, 5, 1),
 )
 
 _MULTIPLYING = 256
 _MOST_TOTALS = 160
 _MAP_BYTES, _GATE_BYTES = 128, 8
 _DEALT_LINES = 32
-_SELF_CHECK = SelfCheck(partial(product, by_weights=True), {"form": FORM})
+_MOST_PIECES, _FEWEST_STEPS_TO_CUT, _FEW_ROUNDS = 4, 8, 8
 
 
-class _Matrix(NamedTuple):
+class Matrix(NamedTuple):
     """`lines` of `length` neighbouring elements. `start` and `pitch` count elements too."""
 
     buffer: Buffer
@@ -61,7 +67,7 @@ class _Matrix(NamedTuple):
     pitch: Index
 
 
-def _as_matrix(side: Side, dtype: DType) -> _Matrix | None:
+def _as_matrix(side: Side, dtype: DType) -> Matrix | None:
     load = as_stored(side.value, dtype)
     if load is None or load.kind != "load" or len(load.indices) > 1:
         return None
@@ -75,89 +81,135 @@ def _as_matrix(side: Side, dtype: DType) -> _Matrix | None:
     )
     if not is_plain or index.least(pitch - along.extent) < 0:
         return None
-    return _Matrix(load.detail, start, along.extent, across.extent, pitch)
+    return Matrix(load.detail, start, along.extent, across.extent, pitch)
 
 
-def _matrices(problem: GemmProblem, sides: Iterable[Side]) -> Iterator[_Matrix | None]:
-    """a, b, and what a has beyond any seam."""
-    a, b = sides
-    before, *beyond = (_as_matrix(part, problem.a.dtype) for part in a.parts(problem.seam))
-    return iter([before, _as_matrix(b, problem.b.dtype), *beyond])
-
-
-def _map_bytes(problem: GemmProblem) -> int:
-    return (3 if problem.seam else 2) * _MAP_BYTES
-
-
-def _teams(p: Parameters) -> int:
-    """Two, if half of the threads that multiply can hold a whole tile."""
-    return 2 if p["rows"] * p["columns"] <= _MOST_TOTALS * _MULTIPLYING // 2 else 1
-
-
-def _local_bytes(problem: GemmProblem, p: Parameters) -> int:
-    stage = (p["rows"] + p["columns"]) * LINE_BYTES + 2 * _GATE_BYTES
-    sums = _teams(p) * len(problem.block_sums) * p["rows"] // 16 * p["columns"] * 4
-    return int(p["stages"] * stage + _map_bytes(problem) + sums)
+class Feeding(NamedTuple):
+    matrices: dict[str, Matrix]
+    """Under their names in the source. Without `A`, threads gather that operand."""
+    maps: tuple[MapProblem, ...] = ()
+    """Those that write them first."""
 
 
 class WgmmaWithCopyEngine(WgmmaGemm):
-    self_checks: ClassVar = {**WgmmaGemm.self_checks, FORM: _SELF_CHECK}
+    self_checks: ClassVar = {
+        **WgmmaGemm.self_checks,
+        FORM: SelfCheck(partial(product, by_weights=True), {"form": FORM}),
+        GATHERING: SelfCheck(padded_product, {"form": FORM, "splits": 2}),
+    }
+    engine_tiles: ClassVar[Tiles] = TILES
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         usual = super().needs(target, dtype)
         return usual and replace(usual, plain_matrices=target.copy_engine)
+
+    def right_feeding(self, problem: GemmProblem, b: Side, site: Site) -> Feeding | None:
+        matrix = _as_matrix(b, problem.b.dtype)
+        return matrix and Feeding({"B": matrix})
+
+    def may_gather(self, problem: GemmProblem, a: Side, site: Site) -> bool:
+        """Only what can be copied as it lies, since the threads never wait for it."""
+        depth = slice_depth(problem)
+        walks = a.walks(depth // 8, 1, depth)
+        source = source_of_chunk(site.builder(), "a", walks, a.value, problem.a.dtype)
+        return a.k_major and not problem.seam and not isinstance(source, str)
+
+    def _feeding(self, problem: GemmProblem, a: Side, b: Side, site: Site) -> Feeding | None:
+        if not (right := self.right_feeding(problem, b, site)):
+            return None
+        parts = [_as_matrix(part, problem.a.dtype) for part in a.parts(problem.seam)]
+        if not all(parts):
+            return right if self.may_gather(problem, a, site) else None
+        left = dict(zip(("A", "BEYOND"), filter(None, parts), strict=False))
+        return right._replace(matrices=left | right.matrices)
 
     def _may_copy(self, problem: GemmProblem, site: Site) -> bool:
         if not site.target.copy_engine or site.wide:
             return False
         if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
             return False
-        return all(_matrices(problem, self.sides(problem, replace(site, workspace=Workspace()))))
+        site = replace(site, workspace=Workspace())
+        a, b = self.sides(problem, site)
+        return self._feeding(problem, a, b, site) is not None
+
+    def _teams(self, p: Parameters) -> int:
+        """Two, if half of the threads that multiply can hold a whole tile. A team that waits for
+        each multiplication would leave the tensor cores idle."""
+        is_small = p["rows"] * p["columns"] <= _MOST_TOTALS * _MULTIPLYING // 2
+        return 2 if is_small and p["in_flight"] else 1
+
+    def _map_count(self, problem: GemmProblem) -> int:
+        return 1 + self.parts + bool(problem.seam)
+
+    def _engine_bytes(self, problem: GemmProblem, p: Parameters) -> int:
+        stage = (p["rows"] + self.parts * p["columns"]) * LINE_BYTES + 2 * _GATE_BYTES
+        sums = self._teams(p) * len(problem.block_sums) * p["rows"] // 16 * p["columns"] * 4
+        return int(p["stages"] * stage + self._map_count(problem) * _MAP_BYTES + sums)
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
+        """In this form, `splits` is the most pieces into which a tile is cut."""
         yield from ({**p, "form": "pipeline"} for p in super().candidates(problem, site))
-        for tile in TILES if self._may_copy(problem, site) else ():
+        (_, m, n, k), units = self.sizes(problem, site), site.target.compute_units
+        is_long = k >= _FEWEST_STEPS_TO_CUT * slice_depth(problem)
+        for tile in self.engine_tiles if self._may_copy(problem, site) else ():
             p = dict(zip(PARAMETERS, tile, strict=True))
             is_whole = p["columns"] % 64 == 0 or problem.b.weights is not None
-            if is_whole and _local_bytes(problem, p) <= site.target.local_bytes:
+            if is_whole and self._engine_bytes(problem, p) <= site.target.local_bytes:
                 yield p | {"splits": 1, "persistent": True, "form": FORM}
+                if is_long and m * n < _FEW_ROUNDS * units * p["rows"] * p["columns"]:
+                    yield p | {"splits": _MOST_PIECES, "persistent": True, "form": FORM}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         if parameters["form"] != FORM:
             return super().estimate(problem, parameters, site)
-        costs = self.costs(problem, parameters, site)
-        return costs.of_copy_engine(_teams(parameters)) + site.target.launch_cycles
+        whole = {**parameters, "splits": 1}
+        costs = Costs(problem, self.sizes(problem, site), whole, site.target, self.rate)
+        cycles = costs.of_copy_engine(self._teams(parameters), parameters["splits"], self.parts)
+        return cycles + site.target.launch_cycles
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         if parameters["form"] != FORM:
             return super().kernels(problem, parameters, site)
-        builder, units, teams = site.builder(), site.target.compute_units, _teams(parameters)
-        a, b = sides = list(self.sides(problem, site))
+        builder, units, teams = site.builder(), site.target.compute_units, self._teams(parameters)
+        a, b = self.sides(problem, site)
+        feeding = self._feeding(problem, a, b, site)
+        assert feeding is not None
         pointer, size = builder.signature.pointer, builder.signature.size
-        for name, matrix in zip(("A", "B", "BEYOND"), _matrices(problem, sides), strict=False):
-            assert matrix is not None
+        for name, matrix in feeding.matrices.items():
             builder.macro(f"{name}_START", f"({pointer(matrix.buffer)} + {size(matrix.start)})")
             builder.macro(f"{name}_LENGTH", size(matrix.length))
             builder.macro(f"{name}_LINES", size(matrix.lines))
             builder.macro(f"{name}_PITCH", size(matrix.pitch * matrix.buffer.dtype.itemsize))
-        maps = site.scratch(dtypes.as_dtype("uint8"), units * _map_bytes(problem))
-        if problem.seam:
-            builder.define(SEAM=problem.seam)
+        rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
+        pieces = parameters["splits"] if units * _MULTIPLYING // 32 <= COUNTERS else 1
+        if pieces > 1:
+            define_merging(builder, problem, units * rows * columns, site)
+        maps = site.scratch(dtypes.as_dtype("uint8"), units * self._map_count(problem) * _MAP_BYTES)
+        gathers = "A" not in feeding.matrices
         builder.define(
+            SEAM=problem.seam,
+            GATHERS=gathers,
+            PIECES=pieces,
             MAPS=pointer(maps, writes=True),
+            MAP_COUNT=self._map_count(problem),
             TEAMS=teams,
-            LOCAL_BYTES=_local_bytes(problem, parameters),
+            LOCAL_BYTES=self._engine_bytes(problem, parameters),
             PERSISTENT=units,
         )
         one_team = {**parameters, "threads": _MULTIPLYING // teams}
         self.define_multiplication(builder, problem, one_team, a, b)
-        rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
-        inside = stays_inside(problem, parameters, a, site)
+        # Tiles that overlap must give the same bits, and those that are cut differently do not.
+        inside = stays_inside(problem, parameters, a, site) if pieces == 1 else (False, False)
         is_dealt = b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None
         deal = define_deal(builder, problem, a, is_dealt, site)
-        tile = Tile(rows, columns, depth, 1, THREADS, deal, most_groups=units, stays_inside=inside)
+        tile = Tile(rows, columns, depth, 1, THREADS, deal, stays_inside=inside)
+        if gathers:
+            define_side(builder, a, 0, tile.overruns[0], depth, problem.a.dtype)
         define_block_sums(builder, problem, tile)
-        files = self.files(problem, parameters, "copy_engine")
+        files = self.files(problem, parameters, "pieces", "copy_engine")
         problem = reading_first(builder, problem, parameters, a, site)
         (kernel,) = self.finish(builder, files, problem, tile, site)
-        return [replace(kernel, source=replace(kernel.source, form=FORM))]
+        source = replace(kernel.source, form=GATHERING if gathers else FORM)
+        groups = index.minimum(kernel.groups * pieces, units)
+        before = [x for step in feeding.maps for x in Map().kernels(step, {}, site)]
+        return [*before, replace(kernel, source=source, groups=groups)]

@@ -1,6 +1,6 @@
 """Estimates the time of a tensor-core product, in cycles of one multiprocessor.
 
-The constants are a fit to the times of some 1,500 candidates, for the products of a dozen networks
+The constants are a fit to the times of some 2,000 candidates, for the products of a dozen networks
 and their gradients on an H200.
 """
 
@@ -26,17 +26,19 @@ _DEPTH = 64
 
 # For each of a step's lines of 128 bytes.
 _FETCH, _FETCH_MASKED, _GATHER, _PASS_LOCALLY, _ROUND = 0.86, 0.24, 12.0, 1.0, 2.0
-_ENGINE_FETCH = 2.0
+_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED = 1.6, 2.1, 1.2
 # For each element of a tile.
 _STORE, _STORE_BYTE, _LOAD_BYTE = 0.021, 0.0089, 0.0068
 _FUNCTION, _SUM, _TRADE = 0.0026, 0.02, 0.018
-_ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 2.0, 2.3, 4.0
+_ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 1.9, 2.8, 4.0
 # For each step, tile or launch.
 _AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 140.0, 1200.0, 340.0
-_START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 4900.0
+_START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 3200.0
 _MERGE_SPLITS, _MERGE_AN_ELEMENT, _SECOND_LAUNCH = 2500.0, 0.13, 6000.0
+_HAND_OVER, _TAKE_OVER, _SPLIT_FIRST, _SPLIT_AN_ELEMENT = 0.37, 0.06, 3800.0, 2.0
 _SUMMED_IN_A_CYCLE, _STREAMED_BYTE = 200.0, 0.074
-_OVERLAP = 1.9
+_WHOLE_PACE, _SPLIT_PACE, _SPLIT_A_LINE = 1.08, 0.89, 4.3
+_OVERLAP, _ENGINE_OVERLAP = 1.9, 4.2
 """The power by which two times that hide each other are added."""
 
 
@@ -85,8 +87,8 @@ def _demands(problem: GemmProblem, target: Target) -> Demands:
     )
 
 
-def _together(*times: float) -> float:
-    return float(sum(x**_OVERLAP for x in times) ** (1 / _OVERLAP))
+def _together(*times: float, power: float = _OVERLAP) -> float:
+    return float(sum(x**power for x in times) ** (1 / power))
 
 
 class Costs:
@@ -105,9 +107,11 @@ class Costs:
         rows, columns, itemsize = p["rows"], p["columns"], problem.a.dtype.itemsize
         self._results, self._tile, self._lines = batch * m * n, rows * columns, rows + columns
         self.groups = batch * math.ceil(m / rows) * math.ceil(n / columns) * p["splits"]
+        self._units, self._right_elements = target.compute_units, n * k
         self._each_unit = math.ceil(self.groups / target.compute_units)
         self._steps = math.ceil(k * itemsize / 128 / p["splits"])
         self._has_edge = not isinstance(problem.m.extent, int) and m < 2 * rows
+        self._is_ragged = not isinstance(problem.m.extent, int) or bool(m % rows or n % columns)
         # Each 64 rows read their own lines and all the columns', after those have been written.
         passing = _PASS_LOCALLY * (rows / 64 * (64 + columns) + self._lines)
         self._multiplying = max(self._tile * _DEPTH / rate, passing)
@@ -135,12 +139,26 @@ class Costs:
         merging = _MERGE_SPLITS + (splits + each_unit) * self._tile * _MERGE_AN_ELEMENT
         return float(cycles + merging * (splits > 1))
 
-    def of_copy_engine(self, teams: int) -> float:
+    def of_copy_engine(self, teams: int, pieces: int, parts: int) -> float:
         """Few threads store at a time, so they wait for whatever the epilogue reads. If m may be
         less than a tile there is an edge, behind whose test those loads wait in turn."""
-        multiplying = self._steps * max(self._multiplying, _ENGINE_FETCH * self._lines)
-        waits = _BEHIND_AN_EDGE if self._has_edge else 1
+        rows, columns, rounds = self._p["rows"], self._p["columns"], float(self._each_unit)
+        is_gathered = self._demands.fetching[0] > _FETCH
+        fetching = rows * (_ENGINE_FETCH + _ENGINE_GATHER * is_gathered)
+        fetching += _ENGINE_FETCH_SHARED * parts * columns
+        step = (
+            self._multiplying * _WHOLE_PACE
+            if parts == 1
+            else self._multiplying * _SPLIT_PACE + _SPLIT_A_LINE * rows
+        )
+        multiplying = self._steps * _together(step, fetching, power=_ENGINE_OVERLAP)
+        waits = _BEHIND_AN_EDGE if self._has_edge or (pieces > 1 and self._is_ragged) else 1
         storing = _ALONE_STORES * self._storing + _ALONE_WAITS * self._loading * waits
-        both = multiplying + teams * storing
-        later_tiles = (self._each_unit - 1) * max(multiplying, both / teams)
-        return _START_THE_ENGINE + _together(both + later_tiles, self._streaming)
+        both, extra = multiplying + teams * storing, 0.0
+        if pieces > 1:
+            rounds = max(self.groups / self._units, 1 / pieces)
+            extra = self._tile * (_HAND_OVER + _TAKE_OVER * math.ceil(1 / rounds))
+        if parts > 1:
+            extra += _SPLIT_FIRST + _SPLIT_AN_ELEMENT * self._right_elements / self._units
+        later_tiles = (rounds - 1) * (max(multiplying, both / teams) if rounds > 1 else multiplying)
+        return _START_THE_ENGINE + extra + _together(both + later_tiles, self._streaming)

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
+from anydnn.expr import scalar
+from anydnn.expr.index import ceil_divide
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.gemm import Needs, Side
 from anydnn.kernels.nvidia import HOPPER_MARK
-from anydnn.kernels.nvidia.copy_engine import FORM, WgmmaWithCopyEngine
-from anydnn.kernels.nvidia.tensor_cores import MmaGemm, TensorCoreGemm, WgmmaGemm
-from anydnn.kernels.problems import GemmProblem
+from anydnn.kernels.nvidia.copy_engine import (
+    FORM,
+    GATHERING,
+    THREADS,
+    Feeding,
+    Matrix,
+    WgmmaWithCopyEngine,
+)
+from anydnn.kernels.nvidia.tensor_cores import MmaGemm, TensorCoreGemm, slice_depth
+from anydnn.kernels.problems import GemmProblem, MapProblem, Store
 from anydnn.kernels.template import Parameters, Site
 from anydnn.target import Target
 from anydnn.target.instructions import TF32
 from anydnn.tensor.dtype import DType, float32
+
+_SHORTEST_AXIS, _FEWEST_TERMS = 32, 2**26
+_SCALE = 2.0**23
+_MOST_SPLIT_BEFORE = 2**25
+"""Elements of a matrix whose two parts are written to working memory."""
 
 
 class _OfFloat32(TensorCoreGemm):
@@ -34,7 +50,7 @@ class _OfFloat32(TensorCoreGemm):
         return int(self.parts * (p["rows"] + p["columns"])) * is_left_to_do
 
 
-class _WgmmaOfFloat32(_OfFloat32, WgmmaGemm):
+class _WgmmaOfFloat32(_OfFloat32, WgmmaWithCopyEngine):
     def multiplying_files(self, problem: GemmProblem, parameters: Parameters) -> tuple[str, ...]:
         rounds = self.rounded_lines(problem, parameters)
         return ("wgmma_operands", "wgmma_float32") if rounds else self.multiplying
@@ -63,8 +79,13 @@ class MmaTf32(_OfFloat32, MmaGemm):
     name = "gemm_mma_tf32"
 
 
-class WgmmaTf32(_WgmmaOfFloat32, WgmmaWithCopyEngine):
+class WgmmaTf32(_WgmmaOfFloat32):
     name = "gemm_wgmma_tf32"
+    # The other example's factors are not rounded beforehand, so they would not be gathered.
+    self_checks: ClassVar = {
+        **_WgmmaOfFloat32.self_checks,
+        GATHERING: _WgmmaOfFloat32.self_checks[FORM],
+    }
     tiles = (
         (128, 256, 256, 4, 1),
         (256, 128, 256, 4, 1),
@@ -79,6 +100,9 @@ class WgmmaTf32(_WgmmaOfFloat32, WgmmaWithCopyEngine):
         (64, 32, 128, 8, 1),
     )
 
+    def may_gather(self, problem: GemmProblem, a: Side, site: Site) -> bool:
+        return problem.is_rounded and super().may_gather(problem, a, site)
+
 
 class WgmmaSplit(_WgmmaOfFloat32):
     name, parts, rate = "gemm_wgmma_split", 2, 550.0
@@ -92,6 +116,47 @@ class WgmmaSplit(_WgmmaOfFloat32):
         (64, 64, 128, 4, 1),
         (64, 32, 128, 6, 1),
     )
+    engine_tiles = (
+        (128, 128, THREADS, 4, 0),
+        (128, 96, THREADS, 5, 0),
+        (128, 64, THREADS, 6, 0),
+    )
 
     def reluctance(self, problem: GemmProblem, site: Site) -> str | None:
-        return "factors below 1e-33 would lose bits, since their second parts underflow"
+        """Weights are judged by their own sizes, so that one layout serves every batch."""
+        batch, m, n, k = self.sizes(problem, site)
+        is_large = problem.b.weights is not None or batch * m * n * k >= _FEWEST_TERMS
+        return None if is_large and min(n, k) >= _SHORTEST_AXIS else "it is for larger matrices"
+
+    def right_feeding(self, problem: GemmProblem, b: Side, site: Site) -> Feeding | None:
+        """A map splits it once, where the other form's groups would for each tile of rows."""
+        lines, length, depth = b.outer.extent, b.k.extent, slice_depth(problem)
+        pitch = ceil_divide(length, depth) * depth
+        if (
+            problem.seam
+            or not isinstance(count := lines * pitch, int)
+            or count > _MOST_SPLIT_BEFORE
+        ):
+            return None
+        (value,) = scalar.substitute([b.value], {b.batch: 0})
+        # Rounding leaves alone what it would overflow, so the last doubling comes after it.
+        half = scalar.call("multiply", value, scalar.literal(_SCALE / 2, float32))
+        rounded = scalar.call("round_to_tf32", half)
+        halves = {"B": rounded, "RESTS": scalar.call("subtract", half, rounded)}
+        parts = {name: scalar.call("add", x, x) for name, x in halves.items()}
+        matrices = {
+            name: Matrix(site.scratch(float32, count), 0, length, lines, pitch) for name in parts
+        }
+        offset = b.outer.index * pitch + b.k.index
+        stores = tuple(Store(matrices[name].buffer, offset, x) for name, x in parts.items())
+        return Feeding(matrices, (MapProblem(stores, (b.outer, b.k)),))
+
+    def define_multiplication(
+        self, builder: KernelBuilder, problem: GemmProblem, p: Parameters, a: Side, b: Side
+    ) -> None:
+        super().define_multiplication(builder, problem, p, a, b)
+        builder.define(SCALE=f"{_SCALE}f")
+        for side, tile in ((a, p["rows"]), (b, p["columns"])):
+            builder.read(
+                f"terms_of_{side.which}", side.walks(4, tile, slice_depth(problem)), side.value
+            )

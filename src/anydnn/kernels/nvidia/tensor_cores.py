@@ -65,7 +65,7 @@ def define_block_sums(builder: KernelBuilder, problem: GemmProblem, tile: Tile) 
         builder.write("store_sums", [m, Walk("n", (problem.n,), tile=columns)], stores, given)
 
 
-def _define_fetch(
+def define_side(
     builder: KernelBuilder, side: Side, seam: int, overrun: Index, depth: int, dtype: DType
 ) -> None:
     """No slice crosses the seam, so either part may still be copied as plain bytes."""
@@ -78,6 +78,14 @@ def _define_fetch(
         # The slice's start, k0, is the same for all its chunks, which then share one branch.
         text = f"do {{ if (k0 < {seam}) {before}; else {beyond}; }} while (0)"
         builder.macro(f"fetch_{side.which}(to, batch, outer, k)", text)
+
+
+def define_merging(builder: KernelBuilder, problem: GemmProblem, totals: Index, site: Site) -> None:
+    """Room for groups to pass each other so many totals."""
+    builder.define(
+        ASIDE=builder.signature.pointer(site.scratch(problem.total.dtype, totals), writes=True),
+        COUNTERS=builder.signature.pointer(site.workspace.counters(), writes=True),
+    )
 
 
 def _overwrites(problem: GemmProblem, a: Side, site: Site) -> bool:
@@ -182,9 +190,9 @@ class TensorCoreGemm(GemmMember):
     def multiplying_files(self, problem: GemmProblem, parameters: Parameters) -> tuple[str, ...]:
         return self.multiplying
 
-    def files(self, problem: GemmProblem, parameters: Parameters, pipeline: str) -> list[str]:
+    def files(self, problem: GemmProblem, parameters: Parameters, *pipeline: str) -> list[str]:
         own = self.multiplying_files(problem, parameters)
-        names = ("fragments", "tensor_tiles", *own, "tensor_epilogue", pipeline)
+        names = ("fragments", "tensor_tiles", *own, "tensor_epilogue", *pipeline)
         return [f"nvidia/{name}.cl" for name in names]
 
     def registers(self, p: Parameters) -> int:
@@ -201,6 +209,7 @@ class TensorCoreGemm(GemmMember):
             run_t=c_type(problem.total.dtype, 8),
             AS_RUN=f"as_{c_type(problem.total.dtype, 8)}",
             total4_t=c_type(problem.total.dtype, 4),
+            AS_TOTAL4=f"as_{c_type(problem.total.dtype, 4)}",
             PARTS=self.parts,
             TEAM_THREADS=p["threads"],
             STAGES=p["stages"],
@@ -243,15 +252,13 @@ class TensorCoreGemm(GemmMember):
                     if splits == 1 and may_persist:
                         yield p | {"splits": splits, "persistent": True}
 
-    def costs(self, problem: GemmProblem, parameters: Parameters, site: Site) -> Costs:
-        return Costs(problem, self.sizes(problem, site), parameters, site.target, self.rate)
-
     def rounded_lines(self, problem: GemmProblem, p: Parameters) -> int:
         """Those whose numbers its threads round, in each step."""
         return 0
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
-        costs, target = self.costs(problem, parameters, site), site.target
+        target = site.target
+        costs = Costs(problem, self.sizes(problem, site), parameters, target, self.rate)
         resident = self._resident(problem, parameters, site)
         cycles = costs.of_pipeline(resident, self.rounded_lines(problem, parameters))
         is_chained = fits_a_chain(costs.groups, parameters["threads"], target)
@@ -259,26 +266,21 @@ class TensorCoreGemm(GemmMember):
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         rows, columns, threads = parameters["rows"], parameters["columns"], parameters["threads"]
-        splits, total, builder = parameters["splits"], problem.total.dtype, site.builder()
+        splits, builder = parameters["splits"], site.builder()
         a, b = sides = list(self.sides(problem, site))
         depth = slice_depth(problem)
         row_tiles = ceil_divide(parameters.get("most_m", problem.m.extent), rows)
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
-            aside = site.scratch(total, tiles * splits * rows * columns)
-            builder.define(
-                ASIDE=builder.signature.pointer(aside, writes=True),
-                COUNTERS=builder.signature.pointer(site.workspace.counters(), writes=True),
-            )
+            define_merging(builder, problem, tiles * splits * rows * columns, site)
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
         inside = stays_inside(problem, parameters, a, site)
         deal = define_deal(builder, problem, a, b.k_major, site)
         tile = Tile(rows, columns, depth, splits, threads, deal, merges, most_groups, inside)
         for side, overrun, x in zip(sides, tile.overruns, (problem.a, problem.b), strict=True):
-            _define_fetch(builder, side, problem.seam, overrun, depth, x.dtype)
+            define_side(builder, side, problem.seam, overrun, depth, x.dtype)
         builder.define(
-            AS_TOTAL4=f"as_{c_type(total, 4)}",
             PERSISTENT=most_groups,
             LOCAL_BYTES=self._local_bytes(problem, parameters),
             MERGES_SPLITS=merges,

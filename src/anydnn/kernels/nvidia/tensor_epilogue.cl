@@ -6,6 +6,19 @@ INLINE run_t run_in(const total_t *totals, int i, int j, int lower) {
   return DEALT ? run : AS_RUN(trade_pairs(as_int8(run)));
 }
 
+// How totals pass between groups. Each thread of a team has its own `place`, beside its neighbour's.
+INLINE void set_aside(__global uint4 *place, const total_t *totals) {
+  UNROLL for (int i = 0; i < TOTALS / 4; i++)
+    place[i * TEAM_THREADS] = as_uint4((total4_t)(totals[4 * i], totals[4 * i + 1], totals[4 * i + 2], totals[4 * i + 3]));
+}
+
+INLINE void add_set_aside(__global const uint4 *place, total_t *totals) {
+  UNROLL for (int i = 0; i < TOTALS / 4; i++) {
+    const total4_t x = AS_TOTAL4(load_past_cache(place + i * TEAM_THREADS));
+    totals[4 * i] += x.s0, totals[4 * i + 1] += x.s1, totals[4 * i + 2] += x.s2, totals[4 * i + 3] += x.s3;
+  }
+}
+
 INLINE void await_team(uint team) {
 #if TEAM_THREADS == THREADS
   barrier(CLK_LOCAL_MEM_FENCE);

@@ -28,11 +28,9 @@ INLINE void fetch(PARAMETERS, uint stage, index_t batch, index_t m0, index_t n0,
 #if MERGES_SPLITS
 // Each split sets its totals aside, and the last to arrive adds them all up, always in the same
 // order. That saves a launch, which at batch 1 costs more than the product.
-INLINE bool merge_splits(__global total4_t *aside, __global int *counter, uint split, total_t *totals, __local int *arrived) {
+INLINE bool merge_splits(__global uint4 *aside, __global int *counter, uint split, total_t *totals, __local int *arrived) {
   aside += get_local_id(0);
-  UNROLL for (int i = 0; i < TOTALS / 4; i++)
-    aside[(split * (TOTALS / 4) + i) * THREADS] =
-        (total4_t)(totals[4 * i], totals[4 * i + 1], totals[4 * i + 2], totals[4 * i + 3]);
+  set_aside(aside + split * (TOTALS / 4) * THREADS, totals);
   FENCE_DEVICE;
   barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
   if (get_local_id(0) == 0) *arrived = atomic_inc(counter);
@@ -41,11 +39,7 @@ INLINE bool merge_splits(__global total4_t *aside, __global int *counter, uint s
   FENCE_DEVICE;
   if (get_local_id(0) == 0) *counter = 0;
   UNROLL for (int i = 0; i < TOTALS; i++) totals[i] = 0;
-  UNROLL for (int part = 0; part < SPLITS; part++)
-    UNROLL for (int i = 0; i < TOTALS / 4; i++) {
-      const total4_t x = AS_TOTAL4(load_past_cache((__global uint4 *)aside + (part * (TOTALS / 4) + i) * THREADS));
-      totals[4 * i] += x.s0, totals[4 * i + 1] += x.s1, totals[4 * i + 2] += x.s2, totals[4 * i + 3] += x.s3;
-    }
+  UNROLL for (int part = 0; part < SPLITS; part++) add_set_aside(aside + part * (TOTALS / 4) * THREADS, totals);
   return true;
 }
 #endif
@@ -86,12 +80,15 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
     coming = coming + 1 == STAGES ? 0 : coming + 1;
   }
   drain(totals);
+#if PARTS > 1
+  scale_back(ARGUMENTS, batch, m0, n0, k0, steps, warp, totals);
+#endif
 
 #if PERSISTENT
   barrier(CLK_LOCAL_MEM_FENCE);
   if (group + PERSISTENT < TILES) fetch_first_slices(ARGUMENTS, base, group + PERSISTENT);
 #elif MERGES_SPLITS
-  __global total4_t *aside = (__global total4_t *)ASIDE + (size_t)tile * SPLITS * (TOTALS / 4) * THREADS;
+  __global uint4 *aside = (__global uint4 *)ASIDE + (size_t)tile * SPLITS * (TOTALS / 4) * THREADS;
   if (!merge_splits(aside, COUNTERS + tile, split, totals, stages)) return;
 #endif
 
