@@ -26,19 +26,19 @@ _DEPTH = 64
 
 # For each of a step's lines of 128 bytes.
 _FETCH, _FETCH_MASKED, _GATHER, _PASS_LOCALLY, _ROUND = 0.86, 0.24, 12.0, 1.0, 2.0
-_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED = 1.6, 2.1, 1.2
+_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED = 3.2, 1.0, 1.7
 # For each element of a tile.
 _STORE, _STORE_BYTE, _LOAD_BYTE = 0.021, 0.0089, 0.0068
 _FUNCTION, _SUM, _TRADE = 0.0026, 0.02, 0.018
-_ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 1.9, 2.8, 4.0
+_ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 1.5, 3.5, 4.0
 # For each step, tile or launch.
 _AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 140.0, 1200.0, 340.0
-_START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 3200.0
+_START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 3900.0
 _MERGE_SPLITS, _MERGE_AN_ELEMENT, _SECOND_LAUNCH = 2500.0, 0.13, 6000.0
-_HAND_OVER, _TAKE_OVER, _SPLIT_FIRST, _SPLIT_AN_ELEMENT = 0.37, 0.06, 3800.0, 2.0
+_HAND_OVER, _TAKE_OVER, _SPLIT_FIRST, _SPLIT_AN_ELEMENT = 0.52, 0.03, 3100.0, 2.2
 _SUMMED_IN_A_CYCLE, _STREAMED_BYTE = 200.0, 0.074
-_WHOLE_PACE, _SPLIT_PACE, _SPLIT_A_LINE = 1.08, 0.89, 4.3
-_OVERLAP, _ENGINE_OVERLAP = 1.9, 4.2
+_WHOLE_PACE, _SPLIT_PACE, _SPLIT_A_LINE = 1.14, 0.88, 4.5
+_OVERLAP = 1.9
 """The power by which two times that hide each other are added."""
 
 
@@ -87,8 +87,8 @@ def _demands(problem: GemmProblem, target: Target) -> Demands:
     )
 
 
-def _together(*times: float, power: float = _OVERLAP) -> float:
-    return float(sum(x**power for x in times) ** (1 / power))
+def _together(*times: float) -> float:
+    return float(sum(x**_OVERLAP for x in times) ** (1 / _OVERLAP))
 
 
 class Costs:
@@ -114,7 +114,8 @@ class Costs:
         self._is_ragged = not isinstance(problem.m.extent, int) or bool(m % rows or n % columns)
         # Each 64 rows read their own lines and all the columns', after those have been written.
         passing = _PASS_LOCALLY * (rows / 64 * (64 + columns) + self._lines)
-        self._multiplying = max(self._tile * _DEPTH / rate, passing)
+        self._arithmetic = self._tile * _DEPTH / rate
+        self._multiplying = max(self._arithmetic, passing)
         each = _STORE + _STORE_BYTE * demands.stored_bytes + _FUNCTION * demands.functions
         self._storing = self._tile * (each + _SUM * demands.sums + _TRADE * demands.trades)
         self._loading = self._tile * _LOAD_BYTE * demands.loaded_bytes
@@ -146,12 +147,8 @@ class Costs:
         is_gathered = self._demands.fetching[0] > _FETCH
         fetching = rows * (_ENGINE_FETCH + _ENGINE_GATHER * is_gathered)
         fetching += _ENGINE_FETCH_SHARED * parts * columns
-        step = (
-            self._multiplying * _WHOLE_PACE
-            if parts == 1
-            else self._multiplying * _SPLIT_PACE + _SPLIT_A_LINE * rows
-        )
-        multiplying = self._steps * _together(step, fetching, power=_ENGINE_OVERLAP)
+        step = _WHOLE_PACE * self._arithmetic if parts == 1 else _SPLIT_PACE * self._arithmetic + _SPLIT_A_LINE * rows
+        multiplying = self._steps * max(step, fetching)
         waits = _BEHIND_AN_EDGE if self._has_edge or (pieces > 1 and self._is_ragged) else 1
         storing = _ALONE_STORES * self._storing + _ALONE_WAITS * self._loading * waits
         both, extra = multiplying + teams * storing, 0.0
