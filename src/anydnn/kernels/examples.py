@@ -54,6 +54,21 @@ def padded_product(a_type: DType, b_type: DType) -> Example:
     )
 
 
+def convolution(a_type: DType, b_type: DType) -> Example:
+    """With three taps along lines of 34 pixels, whose features lie side by side."""
+    pixels, weights = _numbers(a_type, 4, 34, 64), _numbers(b_type, _COLUMNS, 64, 3)
+    topology = Topology()
+    x = topology.input("x", pixels.shape, a_type).transpose(0, 2, 1)
+    topology.output("y", ops.convolution(x, weights, padding=1).transpose(0, 2, 1))
+    padded = np.pad(pixels.astype(np.float64), [(0, 0), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, 3, 1)
+    return (
+        topology,
+        {"x": pixels},
+        np.tensordot(windows, weights.astype(np.float64), ((2, 3), (1, 2))),
+    )
+
+
 def few_rows(a_type: DType, b_type: DType) -> Example:
     left, right = _numbers(a_type, 5, 544), _numbers(b_type, 544, 250)
     topology = Topology()

@@ -142,11 +142,14 @@ class Tile:
     """If set, a group takes several tiles."""
     stays_inside: tuple[bool, bool] = (False, False)
     """For m and n: whether the last tile moves back over its neighbour, and so has no edge."""
+    covered_rows: Index | None = None
+    """If the tiles cover idle rows too. The template stores those beyond the edge."""
 
     @property
     def overruns(self) -> tuple[Index, Index]:
         """The `tile` of a walk along m, and along n."""
-        return 1 if self.stays_inside[0] else self.rows, 1 if self.stays_inside[1] else self.columns
+        down = self.rows if self.covered_rows is None else self.covered_rows + self.rows
+        return 1 if self.stays_inside[0] else down, 1 if self.stays_inside[1] else self.columns
 
 
 class GemmMember(Template[GemmProblem]):
@@ -187,7 +190,8 @@ class GemmMember(Template[GemmProblem]):
     ) -> list[Kernel]:
         """Adds the grid and the store. Splits are summed in order, here or by a second launch."""
         rows, columns, depth, splits = tile.rows, tile.columns, tile.depth, tile.splits
-        row_tiles = ceil_divide(problem.m.extent, rows)
+        covered = problem.m.extent if tile.covered_rows is None else tile.covered_rows
+        row_tiles = ceil_divide(covered, rows)
         column_tiles = ceil_divide(problem.n.extent, columns)
         steps = ceil_divide(problem.k.extent, depth)
         is_wide = isinstance(column_tiles, int) and column_tiles * 2 >= _BAND

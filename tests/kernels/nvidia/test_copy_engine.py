@@ -263,3 +263,67 @@ def test_tiles_that_are_cut_are_right_and_repeat_exactly(hopper, tile, dtype, k,
         first, *others = [network.run(feed)["y"].numpy() for _ in range(10)]
         assert error(first, wide(x) @ wide(weights)) <= TOLERANCES.get(dtype, 0), rows
         assert {y.tobytes() for y in others} == {first.tobytes()}
+
+
+def overlapping_case(shape, taps, padding, dtype="float16", **options):
+    """`shape` has its features last."""
+    case, x, w = Case(), noise(*shape, dtype=dtype), noise(96, shape[-1], *taps, dtype=dtype)
+    order, ones = (0, x.ndim - 1, *range(1, x.ndim - 1)), (1,) * len(taps)
+    stride, dilation = options.get("stride", ones), options.get("dilation", ones)
+    y = ops.convolution(case.input(x).transpose(*order), w, None, stride, padding, dilation)
+    wanted = convolve(x.transpose(order), w, stride, padding, dilation, 1)
+    rest = noise(*np.moveaxis(wanted, 1, -1).shape, dtype=dtype)
+    y, wanted = y + case.input(rest).transpose(*order), wanted + wide(rest).transpose(order)
+    case.expect(y, wanted, TOLERANCES[dtype])
+    return case
+
+
+OVERLAPPING = {
+    "padded": ((9, 21, 19, 128), (3, 3), ((1, 1), (1, 1))),
+    "one image": ((1, 8, 8, 64), (3, 3), ((1, 1), (1, 1))),
+    "not padded": ((3, 30, 17, 64), (3, 3), ((0, 0), (0, 0))),
+    "causal": ((5, 300, 192), (3,), ((2, 0),)),
+    "a volume": ((2, 5, 9, 20, 64), (2, 3, 3), ((1, 0), (1, 1), (1, 2))),
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_overlapping_windows_are_found(pretended, name):
+    topology, forced = overlapping_case(*OVERLAPPING[name]).topology, {"form": "overlapping"}
+    network = anydnn.Network(topology, device=pretended, kernels={"gemm": ("gemm_wgmma", forced)})
+    assert "#define TAPS 3" in network.plan()["kernels"][-1]["source"]
+
+
+@pytest.mark.parametrize(
+    ("taps", "options"),
+    [((3, 3), {"stride": (1, 2)}), ((3, 3), {"dilation": (1, 2)}), ((3, 2), {})],
+)
+def test_others_do_not_overlap_so(pretended, taps, options):
+    topology = overlapping_case((2, 20, 20, 64), taps, ((1, 1), (1, 1)), **options).topology
+    with pytest.raises(anydnn.UnsupportedError, match="no candidate"):
+        anydnn.Network(
+            topology, device=pretended, kernels={"gemm": ("gemm_wgmma", {"form": "overlapping"})}
+        )
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+@pytest.mark.parametrize("splits", [1, 3])
+def test_overlapping_windows(hopper, name, splits):
+    case = overlapping_case(*OVERLAPPING[name], dtype="bfloat16" if splits > 1 else "float16")
+    force(case, hopper, "gemm_wgmma", form="overlapping", splits=splits)
+
+
+@pytest.mark.parametrize("tile", copy_engine.OVERLAPPING_TILES, ids=str)
+def test_each_tile_keeps_a_nan_to_its_own_windows_as_the_batch_changes(hopper, tile):
+    t, w = anydnn.Topology(), noise(96, 64, 3, 3, dtype="float16")
+    x = t.input("x", ("batch", 13, 30, 64), "float16").transpose(0, 3, 1, 2)
+    t.output("y", ops.convolution(x, w, padding=1))
+    forced = {"gemm": ("gemm_wgmma", dict(zip(PARAMETERS, tile, strict=True), form="overlapping"))}
+    network = anydnn.Network(t, device=hopper, kernels=forced)
+    for batch in (2, 100, 1):
+        x = noise(batch, 13, 30, 64, dtype="float16")
+        x[0, 4, 0, 0] = x[-1, 12, 29, 5] = np.nan
+        wanted = convolve(x.transpose(0, 3, 1, 2), w, (1, 1), ((1, 1), (1, 1)), (1, 1), 1)
+        got = network.run({"x": x})["y"]
+        np.testing.assert_array_equal(np.isnan(got), np.isnan(wanted))
+        assert error(np.nan_to_num(got), np.nan_to_num(wanted)) <= TOLERANCES["float16"]

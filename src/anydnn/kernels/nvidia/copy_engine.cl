@@ -4,6 +4,7 @@
 // of stages filled: one of them instructs the engine, and if A is no plain matrix, as a convolution's
 // windows are not, all of them gather it. Each stage has two gates, `full` and `empty`, whose phase
 // flips on each lap. With two TEAMS the pieces alternate, so one stores while the other multiplies.
+// With several TAPS, a stage serves as many steps of k from one run of A's lines; see overlaps.py.
 
 #define MULTIPLYING (TEAMS * TEAM_THREADS)
 #define FILLING (THREADS - MULTIPLYING)
@@ -98,13 +99,21 @@ INLINE void make_maps(PARAMETERS, size_t group_id, uint base) {
 #endif
 }
 
+#define SLICE_OF_B(stage, n) ((stage) + BYTES_OF_A + (n) * COLUMNS * 128)
+#if TAPS > 1
+#define K_OF_TAP(k, tap) ((k) + ((k) / FEATURES * (TAPS - 1) + (tap)) * FEATURES)
+#else
+#define K_OF_TAP(k, tap) (k)
+#endif
+
 INLINE void request_stage(PARAMETERS, size_t group_id, uint stage, uint gate, int m0, int n0, int k) {
   asm volatile("//HOPPER mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-               :: "r"(gate), "n"(STAGE_BYTES - GATHERS * ROWS * 128) : "memory");
+               :: "r"(gate), "n"(STAGE_BYTES - GATHERS * BYTES_OF_A) : "memory");
   if (SEAM && k >= SEAM) request(stage, MAP(2), gate, ROWS, A_K_MAJOR, false, m0, k - SEAM);
   else if (!GATHERS) request(stage, MAP(0), gate, ROWS, A_K_MAJOR, false, m0, k);
   UNROLL for (int part = 0; part < PARTS; part++)
-    request(stage + (ROWS + part * COLUMNS) * 128, MAP(1 + part), gate, COLUMNS, B_K_MAJOR, DEALT, n0, k);
+    UNROLL for (int tap = 0; tap < TAPS; tap++)
+      request(SLICE_OF_B(stage, part + tap), MAP(1 + part), gate, COLUMNS, B_K_MAJOR, DEALT, n0, K_OF_TAP(k, tap));
 }
 
 INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
@@ -117,9 +126,10 @@ INLINE void keep_filling(PARAMETERS, size_t group_id, uint base) {
       await_gate(EMPTY(base), place);
       if (thread == 0) request_stage(ARGUMENTS, group_id, stage, gate, m0, n0, slice * DEPTH);
 #if GATHERS
-      UNROLL for (uint line = 0; line < ROWS; line += FILLING / 8)
-        fetch_a(stage + line * 128 + CHUNK(thread / 8, thread % 8), batch, m0 + line + thread / 8,
-                (index_t)slice * DEPTH + thread % 8 * (DEPTH / 8));
+      UNROLL for (uint line = 0; line < ROWS + TAPS - 1; line += FILLING / 8)
+        if (line < ROWS || thread / 8 < TAPS - 1)
+          fetch_a(stage + line * 128 + CHUNK(thread / 8, thread % 8), batch, m0 + line + thread / 8,
+                  (index_t)slice * DEPTH + thread % 8 * (DEPTH / 8));
       asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" :: "r"(gate) : "memory");
 #endif
     }
@@ -144,9 +154,12 @@ INLINE void compute_piece(PARAMETERS, size_t group_id, __local int *stages, uint
   _Pragma("unroll 1") for (int slice = first; slice < end; slice++, before = place, place = NEXT(place)) {
     await_gate(FULL(base), place);
     if (GATHERS && PARTS == 1) publish_stage();
-    start_multiplying(base + STAGE(place) * STAGE_BYTES, totals);
-    finish_multiplying(base + STAGE(place) * STAGE_BYTES, totals);
-    if (!IN_FLIGHT || slice > first) give_back(base, IN_FLIGHT ? before : place);
+    const uint stage = base + STAGE(place) * STAGE_BYTES;
+    UNROLL for (int tap = 0; tap < TAPS; tap++) {  // The swizzle goes by address, so A may start on any line.
+      start_multiplying(stage + tap * 128, SLICE_OF_B(stage, tap), totals);
+      finish_multiplying(stage, totals);
+      if (tap == 0 && (!IN_FLIGHT || slice > first)) give_back(base, IN_FLIGHT ? before : place);
+    }
   }
   if (TEAMS > 1 && HAS_TURN(turn + 1))
     asm volatile("//HOPPER bar.arrive %0, %1;" :: "r"(2 - turn % 2), "n"(MULTIPLYING) : "memory");

@@ -11,9 +11,10 @@ from anydnn.expr import index
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.chunks import CHUNK_BYTES, as_stored, source_of_chunk
-from anydnn.kernels.examples import SelfCheck, padded_product, product
+from anydnn.kernels.examples import SelfCheck, convolution, padded_product, product
 from anydnn.kernels.gemm import Needs, Side, Tile
 from anydnn.kernels.nvidia.costs import Costs
+from anydnn.kernels.nvidia.overlaps import TAPS, define_overlap, overlap_in
 from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
     PARAMETERS,
@@ -23,6 +24,7 @@ from anydnn.kernels.nvidia.tensor_cores import (
     define_deal,
     define_merging,
     define_side,
+    keeps_its_edge,
     reading_first,
     slice_depth,
     stays_inside,
@@ -35,7 +37,7 @@ from anydnn.target import Target
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
-FORM, GATHERING = "copy_engine", "gathering"
+FORM, GATHERING, OVERLAPPING = "copy_engine", "gathering", "overlapping"
 THREADS = 384
 TILES = (
     (128, 128, THREADS, 6, 1),
@@ -48,6 +50,13 @@ TILES = (
     (64, 192, THREADS, 6, 1),
     (64, 128, THREADS, 8, 1),
     (256, 64, THREADS, 5, 1),
+)
+OVERLAPPING_TILES = (
+    (128, 128, THREADS, 3, 1),
+    (128, 96, THREADS, 4, 1),
+    (192, 64, THREADS, 4, 1),
+    (128, 64, THREADS, 5, 1),
+    (256, 32, THREADS, 4, 1),
 )
 
 _MULTIPLYING = 256
@@ -96,6 +105,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         **WgmmaGemm.self_checks,
         FORM: SelfCheck(partial(product, by_weights=True), {"form": FORM}),
         GATHERING: SelfCheck(padded_product, {"form": FORM, "splits": 2}),
+        OVERLAPPING: SelfCheck(convolution, {"form": OVERLAPPING}),
     }
     engine_tiles: ClassVar[Tiles] = TILES
 
@@ -123,14 +133,22 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         left = dict(zip(("A", "BEYOND"), filter(None, parts), strict=False))
         return right._replace(matrices=left | right.matrices)
 
-    def _may_copy(self, problem: GemmProblem, site: Site) -> bool:
+    def _tiles(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         if not site.target.copy_engine or site.wide:
-            return False
+            return
         if problem.batch.extent != 1 or index.least(problem.k.extent) < 1:
-            return False
+            return
         site = replace(site, workspace=Workspace())
         a, b = self.sides(problem, site)
-        return self._feeding(problem, a, b, site) is not None
+        if not (feeding := self._feeding(problem, a, b, site)):
+            return
+        forms = {FORM: self.engine_tiles}
+        overlap = None if "A" in feeding.matrices else overlap_in(problem, site)
+        if overlap and self.may_gather(problem, overlap.lines, site):
+            forms[OVERLAPPING] = OVERLAPPING_TILES
+        for form, tiles in forms.items():
+            others = {"splits": 1, "persistent": True, "form": form}
+            yield from (dict(zip(PARAMETERS, tile, strict=True)) | others for tile in tiles)
 
     def _teams(self, p: Parameters) -> int:
         """Two, if half of the threads that multiply can hold a whole tile. A team that waits for
@@ -142,7 +160,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         return 1 + self.parts + bool(problem.seam)
 
     def _engine_bytes(self, problem: GemmProblem, p: Parameters) -> int:
-        stage = (p["rows"] + self.parts * p["columns"]) * LINE_BYTES + 2 * _GATE_BYTES
+        spare_lines, slices = (8, TAPS) if p["form"] == OVERLAPPING else (0, self.parts)
+        stage = (p["rows"] + spare_lines + slices * p["columns"]) * LINE_BYTES + 2 * _GATE_BYTES
         sums = self._teams(p) * len(problem.block_sums) * p["rows"] // 16 * p["columns"] * 4
         return int(p["stages"] * stage + self._map_count(problem) * _MAP_BYTES + sums)
 
@@ -151,24 +170,26 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         yield from ({**p, "form": "pipeline"} for p in super().candidates(problem, site))
         (_, m, n, k), units = self.sizes(problem, site), site.target.compute_units
         is_long = k >= _FEWEST_STEPS_TO_CUT * slice_depth(problem)
-        for tile in self.engine_tiles if self._may_copy(problem, site) else ():
-            p = dict(zip(PARAMETERS, tile, strict=True))
+        for p in self._tiles(problem, site):
             is_whole = p["columns"] % 64 == 0 or problem.b.weights is not None
             if is_whole and self._engine_bytes(problem, p) <= site.target.local_bytes:
-                yield p | {"splits": 1, "persistent": True, "form": FORM}
+                yield p
                 if is_long and m * n < _FEW_ROUNDS * units * p["rows"] * p["columns"]:
-                    yield p | {"splits": _MOST_PIECES, "persistent": True, "form": FORM}
+                    yield {**p, "splits": _MOST_PIECES}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
-        if parameters["form"] != FORM:
+        if parameters["form"] == "pipeline":
             return super().estimate(problem, parameters, site)
+        (batch, m, n, k), taps = self.sizes(problem, site), 1
+        if overlap := parameters["form"] == OVERLAPPING and overlap_in(problem, site):
+            m, taps = m * overlap.padded_width // overlap.width, TAPS
         whole = {**parameters, "splits": 1}
-        costs = Costs(problem, self.sizes(problem, site), whole, site.target, self.rate)
-        cycles = costs.of_copy_engine(self._teams(parameters), parameters["splits"], self.parts)
+        costs = Costs(problem, (batch, m, n, k), whole, site.target, self.rate)
+        cycles = costs.of_copy_engine(self._teams(whole), parameters["splits"], self.parts, taps)
         return cycles + site.target.launch_cycles
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        if parameters["form"] != FORM:
+        if parameters["form"] == "pipeline":
             return super().kernels(problem, parameters, site)
         builder, units, teams = site.builder(), site.target.compute_units, self._teams(parameters)
         a, b = self.sides(problem, site)
@@ -198,18 +219,29 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         )
         one_team = {**parameters, "threads": _MULTIPLYING // teams}
         self.define_multiplication(builder, problem, one_team, a, b)
-        # Tiles that overlap must give the same bits, and those that are cut differently do not.
-        inside = stays_inside(problem, parameters, a, site) if pieces == 1 else (False, False)
+        overlap = overlap_in(problem, site) if parameters["form"] == OVERLAPPING else None
+        # Two tiles that store one row must give it the same bits, so neither may be cut.
+        may_move = pieces == 1 and not overlap
+        inside = stays_inside(problem, parameters, a, site) if may_move else (False, False)
+        is_ragged = index.divide_exactly(problem.m.extent, rows) is None
+        reads_first = (
+            bool(overlap) or (pieces > 1 and is_ragged) or keeps_its_edge(problem, a, site)
+        )
         is_dealt = b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None
-        deal = define_deal(builder, problem, a, is_dealt, site)
+        deal = define_deal(builder, problem, is_dealt, reads_first)
         tile = Tile(rows, columns, depth, 1, THREADS, deal, stays_inside=inside)
+        if overlap:
+            define_overlap(builder, problem, overlap)
+            a, tile = overlap.lines, replace(tile, covered_rows=overlap.lines.outer.extent)
+            problem = replace(problem, k=a.k)
         if gathers:
-            define_side(builder, a, 0, tile.overruns[0], depth, problem.a.dtype)
+            overrun = tile.overruns[0] + (TAPS - 1) * bool(overlap)
+            define_side(builder, a, 0, overrun, depth, problem.a.dtype)
         define_block_sums(builder, problem, tile)
         files = self.files(problem, parameters, "pieces", "copy_engine")
-        problem = reading_first(builder, problem, parameters, a, site)
+        problem = reading_first(builder, problem, columns) if reads_first else problem
         (kernel,) = self.finish(builder, files, problem, tile, site)
-        source = replace(kernel.source, form=GATHERING if gathers else FORM)
+        form = OVERLAPPING if overlap else GATHERING if gathers else FORM
         groups = index.minimum(kernel.groups * pieces, units)
         before = [x for step in feeding.maps for x in Map().kernels(step, {}, site)]
-        return [*before, replace(kernel, source=source, groups=groups)]
+        return [*before, replace(kernel, source=replace(kernel.source, form=form), groups=groups)]

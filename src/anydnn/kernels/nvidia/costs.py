@@ -1,6 +1,6 @@
 """Estimates the time of a tensor-core product, in cycles of one multiprocessor.
 
-The constants are a fit to the times of some 2,000 candidates, for the products of a dozen networks
+The constants are a fit to the times of some 2,300 candidates, for the products of a dozen networks
 and their gradients on an H200.
 """
 
@@ -26,18 +26,21 @@ _DEPTH = 64
 
 # For each of a step's lines of 128 bytes.
 _FETCH, _FETCH_MASKED, _GATHER, _PASS_LOCALLY, _ROUND = 0.86, 0.24, 12.0, 1.0, 2.0
-_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED = 3.2, 1.0, 1.7
+_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED, _ENGINE_PASS = 3.2, 1.0, 1.7, 1.4
+_SPLIT_A_LINE = 4.5
 # For each element of a tile.
 _STORE, _STORE_BYTE, _LOAD_BYTE = 0.021, 0.0089, 0.0068
 _FUNCTION, _SUM, _TRADE = 0.0026, 0.02, 0.018
+_HAND_OVER = 0.55
 _ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 1.5, 3.5, 4.0
 # For each step, tile or launch.
 _AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 140.0, 1200.0, 340.0
 _START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 3900.0
 _MERGE_SPLITS, _MERGE_AN_ELEMENT, _SECOND_LAUNCH = 2500.0, 0.13, 6000.0
-_HAND_OVER, _TAKE_OVER, _SPLIT_FIRST, _SPLIT_AN_ELEMENT = 0.52, 0.03, 3100.0, 2.2
+_SPLIT_FIRST, _SPLIT_AN_ELEMENT = 3100.0, 2.2
 _SUMMED_IN_A_CYCLE, _STREAMED_BYTE = 200.0, 0.074
-_WHOLE_PACE, _SPLIT_PACE, _SPLIT_A_LINE = 1.14, 0.88, 4.5
+_WHOLE_PACE, _SPLIT_PACE = 1.14, 0.88
+"""The copy engine's form takes so many times what a member's rate says."""
 _OVERLAP = 1.9
 """The power by which two times that hide each other are added."""
 
@@ -111,7 +114,6 @@ class Costs:
         self._each_unit = math.ceil(self.groups / target.compute_units)
         self._steps = math.ceil(k * itemsize / 128 / p["splits"])
         self._has_edge = not isinstance(problem.m.extent, int) and m < 2 * rows
-        self._is_ragged = not isinstance(problem.m.extent, int) or bool(m % rows or n % columns)
         # Each 64 rows read their own lines and all the columns', after those have been written.
         passing = _PASS_LOCALLY * (rows / 64 * (64 + columns) + self._lines)
         self._arithmetic = self._tile * _DEPTH / rate
@@ -140,21 +142,25 @@ class Costs:
         merging = _MERGE_SPLITS + (splits + each_unit) * self._tile * _MERGE_AN_ELEMENT
         return float(cycles + merging * (splits > 1))
 
-    def of_copy_engine(self, teams: int, pieces: int, parts: int) -> float:
+    def of_copy_engine(self, teams: int, pieces: int, parts: int, taps: int) -> float:
         """Few threads store at a time, so they wait for whatever the epilogue reads. If m may be
         less than a tile there is an edge, behind whose test those loads wait in turn."""
         rows, columns, rounds = self._p["rows"], self._p["columns"], float(self._each_unit)
         is_gathered = self._demands.fetching[0] > _FETCH
-        fetching = rows * (_ENGINE_FETCH + _ENGINE_GATHER * is_gathered)
+        fetching = rows * (_ENGINE_FETCH + _ENGINE_GATHER * is_gathered) / taps
         fetching += _ENGINE_FETCH_SHARED * parts * columns
-        step = _WHOLE_PACE * self._arithmetic if parts == 1 else _SPLIT_PACE * self._arithmetic + _SPLIT_A_LINE * rows
-        multiplying = self._steps * max(step, fetching)
-        waits = _BEHIND_AN_EDGE if self._has_edge or (pieces > 1 and self._is_ragged) else 1
+        step = (
+            _WHOLE_PACE * self._arithmetic
+            if parts == 1
+            else _SPLIT_PACE * self._arithmetic + _SPLIT_A_LINE * rows
+        )
+        multiplying = self._steps * max(step, fetching, _ENGINE_PASS * rows / 64 * (64 + columns))
+        waits = _BEHIND_AN_EDGE if self._has_edge else 1
         storing = _ALONE_STORES * self._storing + _ALONE_WAITS * self._loading * waits
         both, extra = multiplying + teams * storing, 0.0
         if pieces > 1:
             rounds = max(self.groups / self._units, 1 / pieces)
-            extra = self._tile * (_HAND_OVER + _TAKE_OVER * math.ceil(1 / rounds))
+            extra = self._tile * _HAND_OVER
         if parts > 1:
             extra += _SPLIT_FIRST + _SPLIT_AN_ELEMENT * self._right_elements / self._units
         later_tiles = (rounds - 1) * (max(multiplying, both / teams) if rounds > 1 else multiplying)

@@ -14,7 +14,7 @@ INLINE uint4 blocks_at(uint operand, bool k_major, uint outer, uint k) {
 }
 
 INLINE void publish_stage(void) {}
-INLINE void start_multiplying(uint stage, total_t *totals) {}
+INLINE void start_multiplying(uint a, uint b, total_t *totals) {}
 INLINE void drain(total_t *totals) {}
 
 INLINE void finish_multiplying(uint stage, total_t *totals) {

@@ -94,32 +94,31 @@ def _overwrites(problem: GemmProblem, a: Side, site: Site) -> bool:
     return any(site.aliases.get(store.buffer, store.buffer) in read for store in problem.stores)
 
 
-def reading_first(
-    builder: KernelBuilder, problem: GemmProblem, p: Parameters, a: Side, site: Site
-) -> GemmProblem:
-    """The problem that is left to store. An epilogue that overwrites what it reads keeps its edge,
-    so it first works out all its results, with no test for the rows."""
-    is_single = len(problem.stores) == p["splits"] == 1 and not problem.block_sums
-    has_edge = not isinstance(problem.m.extent, int)
-    if not (is_single and has_edge and _overwrites(problem, a, site)):
+def keeps_its_edge(problem: GemmProblem, a: Side, site: Site) -> bool:
+    return not isinstance(problem.m.extent, int) and _overwrites(problem, a, site)
+
+
+def reading_first(builder: KernelBuilder, problem: GemmProblem, columns: int) -> GemmProblem:
+    """The problem that is left to store. An epilogue that has to keep its edge first works out all
+    its results, with no test for the rows."""
+    if len(problem.stores) > 1 or problem.block_sums:
         return problem
     (store,) = problem.stores
     checks = any(x.kind == "check" for x in scalar.operands_first([store.value]))
     if checks or store.value.dtype != problem.total.dtype:
         return problem
     walks = [Walk("batch", (problem.batch,)), Walk("m", (problem.m,))]
-    walks.append(Walk("n", (problem.n,), 8, tile=p["columns"]))
+    walks.append(Walk("n", (problem.n,), 8, tile=columns))
     builder.read_many("load_results", walks, [store.value], [0], [problem.total])
     builder.define(LAST_ROW=problem.m.extent - 1)
     return replace(problem, stores=(store._replace(value=problem.total),))
 
 
 def define_deal(
-    builder: KernelBuilder, problem: GemmProblem, a: Side, is_dealt: bool, site: Site
+    builder: KernelBuilder, problem: GemmProblem, is_dealt: bool, reads_first: bool
 ) -> int:
     """Gives the neighbours that a thread stores at once."""
     is_wide = all(store.buffer.dtype.itemsize == 4 for store in problem.stores)
-    reads_first = not isinstance(problem.m.extent, int) and _overwrites(problem, a, site)
     deal = 4 if is_dealt and is_wide and not (problem.block_sums or reads_first) else 8
     builder.define(DEALT=is_dealt, DEAL=deal)
     return deal
@@ -276,7 +275,8 @@ class TensorCoreGemm(GemmMember):
             define_merging(builder, problem, tiles * splits * rows * columns, site)
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
         inside = stays_inside(problem, parameters, a, site)
-        deal = define_deal(builder, problem, a, b.k_major, site)
+        reads_first = splits == 1 and keeps_its_edge(problem, a, site)
+        deal = define_deal(builder, problem, b.k_major, reads_first)
         tile = Tile(rows, columns, depth, splits, threads, deal, merges, most_groups, inside)
         for side, overrun, x in zip(sides, tile.overruns, (problem.a, problem.b), strict=True):
             define_side(builder, side, problem.seam, overrun, depth, x.dtype)
@@ -289,7 +289,7 @@ class TensorCoreGemm(GemmMember):
         define_block_sums(builder, problem, tile)
         self.define_multiplication(builder, problem, parameters, a, b)
         files = self.files(problem, parameters, "tensor_pipeline")
-        problem = reading_first(builder, problem, parameters, a, site)
+        problem = reading_first(builder, problem, columns) if reads_first else problem
         return self.finish(builder, files, problem, tile, site)
 
 

@@ -38,7 +38,7 @@ INLINE void store_tile(PARAMETERS, uint group, uint warp, const total_t *totals,
     UNROLL for (int j = 0; j < FRAGMENT_COLUMNS; j += 4)
       UNROLL for (int lower = 0; lower < 2; lower++) {
         const run_t run = run_in(totals, i, j, lower);
-        const index_t row = min((index_t)(m0 + FRAGMENT_ROW(warp, i) + lower * 8 + lane / 4), (index_t)LAST_ROW);
+        const index_t row = min((index_t)ROW_OF(m0 + FRAGMENT_ROW(warp, i) + lower * 8 + lane / 4), (index_t)LAST_ROW);
         load_results(batch, row, n0 + FIRST_COLUMN(warp) + j * 8 + lane % 4 * 8, &run, results[i][j / 4] + lower);
       }
 #define RUN_TO_STORE(i, j, lower) results[i][(j) / 4][lower]
@@ -56,11 +56,11 @@ INLINE void store_tile(PARAMETERS, uint group, uint warp, const total_t *totals,
 #endif
       UNROLL for (int lower = 0; lower < 2; lower++) {
 #if DEAL == 8
-        store(split, batch, m0 + row + lower * 8 + lane / 4, n0 + column, runs + lower);
+        store(split, batch, ROW_OF(m0 + row + lower * 8 + lane / 4), n0 + column, runs + lower);
 #else
         const total4_t halves[2] = {runs[lower].lo, runs[lower].hi};
         UNROLL for (int far = 0; far < 2; far++)
-          store(split, batch, m0 + row + lower * 8 + lane / 4, n0 + column + far * 16, halves + far);
+          store(split, batch, ROW_OF(m0 + row + lower * 8 + lane / 4), n0 + column + far * 16, halves + far);
 #endif
       }
 #if SUMS

@@ -70,7 +70,7 @@ INLINE void compute_tile(PARAMETERS, __local int *stages, uint group) {
   _Pragma("unroll 1") for (int slice = 0; slice < steps; slice++) {
     const uint next = present + 1 == STAGES ? 0 : present + 1;
     if (!ARRIVES_EARLY) await_stage(base + present * STAGE_BYTES);
-    start_multiplying(base + present * STAGE_BYTES, totals);
+    start_multiplying(base + present * STAGE_BYTES, base + present * STAGE_BYTES + ROWS * 128, totals);
     if (slice + AHEAD < steps)
       fetch(ARGUMENTS, base + coming * STAGE_BYTES, batch, m0, n0, k0 + (index_t)(slice + AHEAD) * DEPTH);
     COMMIT_COPIES;

@@ -5,7 +5,12 @@
 // chunks are swizzled, as wgmma expects and as keeps ldmatrix free of bank conflicts.
 
 #define LOCAL_MEMORY(ARRAY) ARRAY(int, stages, [LOCAL_BYTES / 4] ALIGNED(1024))
-#define STAGE_BYTES ((ROWS + PARTS * COLUMNS) * 128)
+#ifndef TAPS  // A stage may hold so many slices of B, each for A's lines from one further on.
+#define TAPS 1
+#define ROW_OF(line) (line)
+#endif
+#define BYTES_OF_A ((ROWS + (TAPS > 1) * 8) * 128)
+#define STAGE_BYTES (BYTES_OF_A + TAPS * PARTS * COLUMNS * 128)
 #define CHUNK(line, chunk) ((line) * 128 + (((chunk) ^ ((line) & 7)) << 4))
 #define TOTALS (FRAGMENT_ROWS * FRAGMENT_COLUMNS * 4)
 

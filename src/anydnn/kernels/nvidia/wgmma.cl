@@ -7,13 +7,13 @@
 #define FRAGMENT_ROW(warp, i) (((warp) / 4 * FRAGMENT_ROWS + (i)) * 64 + (warp) % 4 * 16)
 #define FIRST_COLUMN(warp) 0
 
-INLINE void start_multiplying(uint stage, total_t *totals) {
+INLINE void start_multiplying(uint a, uint b, total_t *totals) {
   const uint first_row = get_local_id(0) % TEAM_THREADS / 128 * FRAGMENT_ROWS * 64;
   PTX("//HOPPER wgmma.fence.sync.aligned;");
   UNROLL for (uint k = 0; k < 64; k += 16)
     UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++)
-      WGMMA((totals + i * FRAGMENT_COLUMNS * 4), describe(stage + (first_row + i * 64) * 128, A_K_MAJOR, k),
-            describe(stage + ROWS * 128, B_K_MAJOR, k));
+      WGMMA((totals + i * FRAGMENT_COLUMNS * 4), describe(a + (first_row + i * 64) * 128, A_K_MAJOR, k),
+            describe(b, B_K_MAJOR, k));
   PTX("//HOPPER wgmma.commit_group.sync.aligned;");
 }
 

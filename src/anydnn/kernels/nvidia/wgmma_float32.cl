@@ -40,13 +40,13 @@ INLINE void prepare_stage(uint stage) {
   }
 }
 
-INLINE void start_multiplying(uint stage, total_t *totals) {
-  const uint warp = get_local_id(0) / 32, lane = get_local_id(0) % 32, b = stage + ROWS * 128;
+INLINE void start_multiplying(uint a, uint b, total_t *totals) {
+  const uint warp = get_local_id(0) / 32, lane = get_local_id(0) % 32;
   uint4 leading[FRAGMENT_ROWS][4], rests[FRAGMENT_ROWS][4];
   UNROLL for (int i = 0; i < FRAGMENT_ROWS; i++) {
     uint4 blocks[4];
     UNROLL for (int k = 0; k < 4; k++)
-      blocks[k] = load_blocks(stage + CHUNK(FRAGMENT_ROW(warp, i) + lane % 16, 2 * k + lane / 16), false);
+      blocks[k] = load_blocks(a + CHUNK(FRAGMENT_ROW(warp, i) + lane % 16, 2 * k + lane / 16), false);
     UNROLL for (int k = 0; k < 4; k++) {
       split_chunk(blocks[k], leading[i] + k, rests[i] + k);
       PIN(leading[i][k]);
