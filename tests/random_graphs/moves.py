@@ -125,6 +125,23 @@ def concatenate(g, x, axis):
     return g.twin(value, lambda *arrays: np.concatenate(arrays, axis), *parts, is_exact=True)
 
 
+@move()
+def dense_block(g, x, axis):
+    """Each concatenation starts with the one before, and any may be used again."""
+    parts = [both(g, lambda a: a * 0.5, x) for _ in range(g.pick([1, 4]))]
+    whole, is_nested = x, g.pick([False, True])
+    for turn in range(3):
+        if not has_length(whole.value.shape[axis]):
+            return None
+        mean = ops.mean(whole.value, axis, True)
+        parts.append(g.twin(mean, lambda a: numpy_mean(a, axis), whole))
+        given = [whole, parts[-1]] if is_nested and turn else parts
+        value = ops.concatenate([part.value for part in given], axis)
+        whole = g.twin(value, lambda *arrays: np.concatenate(arrays, axis), *given)
+        g.offer(whole)
+    return both(g, lambda a: a + 1, whole)
+
+
 def indices_into(g, size, shape):
     dtype = g.pick(["int32", "int64"])
 

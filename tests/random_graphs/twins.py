@@ -54,8 +54,8 @@ class Twins:
             self.random = np.random.default_rng(seed)
             x = self.results[-1] if self.random.random() < 0.75 else self.pick(self.results)
             made = moves[name](self, x, int(self.random.integers(x.value.ndim)))
-            if made is not None and self._is_usable(made.value.shape):
-                self.results.append(made)
+            if made is not None:
+                self.offer(made)
         self.random = np.random.default_rng([recipe.seed, 1])
         chosen = [self.results[-1], *(self.pick(self.results) for _ in range(recipe.more_outputs))]
         self.outputs = {f"y{n}": twin for n, twin in enumerate(chosen)}
@@ -65,6 +65,11 @@ class Twins:
             self._add_gradients()
         else:
             self._add_updates()
+
+    def offer(self, twin):
+        """To later moves, and as an output."""
+        if self._is_usable(twin.value.shape):
+            self.results.append(twin)
 
     @staticmethod
     def _is_usable(shape):

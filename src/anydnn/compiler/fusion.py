@@ -6,7 +6,7 @@ one. Kernels can therefore run in the order in which they were started, and no c
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from anydnn.compiler.anchors import ReduceGroup, new_group
@@ -14,7 +14,8 @@ from anydnn.compiler.few_rows import add_twin
 from anydnn.compiler.groups import Group, MisalignedError, Region
 from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
-from anydnn.compiler.markers import Weight, is_written_in_parts
+from anydnn.compiler.markers import Part, Weight, is_written_in_parts
+from anydnn.compiler.prefixes import longer_concatenations
 from anydnn.compiler.rewrite import ANCHORS
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index, maximum
@@ -70,8 +71,10 @@ class Fusion:
     """Nothing joins a kernel before this one, since the host waits or steers in between."""
     _ready_after: dict[Value, int] = field(default_factory=dict)
     _last_reader: dict[Value, int] = field(default_factory=dict)
+    _parts_at: dict[Home, Value] = field(default_factory=dict)
 
-    def place(self, values: Iterable[Value]) -> None:
+    def place(self, values: Sequence[Value], shares_prefixes: bool = False) -> None:
+        """It may share them only if no later call has a value that needs a buffer of its own."""
         homes = self.region.homes
 
         def needs(node: Node) -> Sequence[Value]:
@@ -79,9 +82,11 @@ class Fusion:
 
         # The author's order frees a gradient's memory early; a depth-first one would not.
         nodes = in_written_order(values, needs)
+        unplaced = [node for node in nodes if node.results[0] not in homes] * shares_prefixes
+        longer = longer_concatenations(unplaced, self.region.buffers, set(values))
         for node in reversed(nodes):
             if node.results[0] not in homes and is_written_in_parts(node):
-                self._assign_parts(node)
+                self._assign_parts(node, longer.get(node.results[0]))
         for node in nodes:
             if node.results[0] in self.region.stored and node.results[0] not in homes:
                 self._place(node)
@@ -97,10 +102,12 @@ class Fusion:
     def _home(self, value: Value) -> Home:
         return self.assigned.pop(value, None) or self.region.buffers.new_home(value)
 
-    def _assign_parts(self, node: Node) -> None:
+    def _assign_parts(self, node: Node, longer: Value | None) -> None:
         assert isinstance(node.op, Concat)
-        axis = node.op.axis
-        whole = self.assigned[node.results[0]] = self._home(node.results[0])
+        axis, (value,) = node.op.axis, node.results
+        if longer is not None:
+            self.assigned[value] = self.assigned[longer].part(axis, 0, value.shape[axis])
+        whole = self.assigned[value] = self._home(value)
         sizes = [part.shape[axis] for part in node.operands]
         for part, start, size in zip(node.operands, running_totals(sizes), sizes, strict=False):
             self.assigned[part] = whole.part(axis, start, size)
@@ -117,6 +124,9 @@ class Fusion:
             self._close(
                 CustomItem(node, [homes[x].buffer for x in (*node.operands, *node.results)])
             )
+        elif (same_part := self._same_part(value)) is not value:
+            self.region.homes[value] = self._home(value)
+            self._ready_after[value] = self._ready_after[same_part]
         elif not node.operands or is_written_in_parts(node) or isinstance(node.op, Replace):
             self.region.homes[value] = self._home(value)
             self._ready_after[value] = max(
@@ -132,6 +142,11 @@ class Fusion:
             for x in node.results:
                 self.region.homes[x], self._ready_after[x] = self._home(x), place
             self._last_reader |= {x: max(place, self._last_reader.get(x, -1)) for x in group.reads}
+
+    def _same_part(self, value: Value) -> Value:
+        """The first to be placed where it lies, if it is a part."""
+        is_part = isinstance(value.op, Part) and value in self.assigned
+        return self._parts_at.setdefault(self.assigned[value], value) if is_part else value
 
     def _start(self, value: Value) -> Group:
         group = new_group(value, self.region)

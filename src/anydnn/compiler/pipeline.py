@@ -124,7 +124,8 @@ def compile_graph(
         fusion.updates[value] = buffers.variable(name, graph.variables[name])
     for reading in graph.readings:
         fusion.wait_for(reading.value, reading.meanings)
-    fusion.place(graph.roots)
+    # Recomputing takes a buffer to be whole before it is first read.
+    fusion.place(graph.roots, shares_prefixes=settings.optimize and not settings.memory_limits)
     for sequence in sequences(fusion):
         if settings.optimize:
             absorb_norms(sequence.items, graph.scope)

@@ -67,6 +67,7 @@ def _in_dependency_order(groups: list[Group], followers: Followers) -> list[Grou
             waiting[follower] -= 1
             if not waiting[follower]:
                 heapq.heappush(ready, places[follower])
+    assert len(order) == len(groups)
     return order
 
 
@@ -117,8 +118,11 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
     for group in groups:
         for value in group.reads:
             readers[homes[value].buffer].add(group)
+    # An earlier reader of a buffer reads only the start of a concatenation that goes on.
+    places = {group: place for place, group in enumerate(groups)}
     followers = {
-        g: {r for value in g.members for r in readers[homes[value].buffer]} - {g} for g in groups
+        g: {r for x in g.members for r in readers[homes[x].buffer] if places[r] > places[g]}
+        for g in groups
     }
     checkers = {group for group in groups if group.checks_indices and may_fault}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anydnn.compiler.markers import Delivery, Grown, KernelEnd, Part
+from anydnn.compiler.markers import Delivery, Grown, KernelEnd, Part, is_written_in_parts
 from anydnn.compiler.rewrite import ANCHORS, keeps_elements, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Replace
@@ -58,7 +58,8 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
     def parts_of(node: Node, operands: Sequence[Value]) -> list[Value]:
         parts: list[Value] = []
         for old, new in zip(node.operands, operands, strict=True):
-            is_nested = new.op == node.op and len(users[old]) == 1
+            is_shared_prefix = not parts and is_written_in_parts(new.node) and settings.optimize
+            is_nested = new.op == node.op and (len(users[old]) == 1 or is_shared_prefix)
             parts += (
                 [x.operands[0] if isinstance(x.op, Part) else x for x in new.operands]
                 if is_nested
