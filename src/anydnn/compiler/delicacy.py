@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Flag, auto
 from functools import cached_property
 
+from anydnn.compiler.gates import gates
 from anydnn.compiler.markers import Attend, Weight
 from anydnn.compiler.rewrite import factors_of, keeps_elements
 from anydnn.expr.functions import FUNCTIONS
@@ -327,11 +328,18 @@ class Delicacy:
         found = self._behind(ends, lambda x: not factors(x.node) or _terms(x.node) <= _FEW_TERMS)
         return (found | self._angles) - compared
 
+    @cached_property
+    def _gates(self) -> set[Value]:
+        return gates(self._values)
+
     def _grows(self, node: Node) -> bool:
         if _is_function(node, "multiply"):
             first, second = node.operands
             is_of_data = all(_Origin.DATA in self._origins[x] for x in node.operands)
-            return first is second or (is_of_data and same(first.size, second.size))
+            is_gated = not self._gates.isdisjoint(node.operands)
+            return first is second or (
+                is_of_data and same(first.size, second.size) and not is_gated
+            )
         if _is_function(node, *_DIVIDING):  # A square over a count, as in a mean of one term.
             square, divisor = node.operands
             return _is_square(square) and _Origin.DATA not in self._origins[divisor]

@@ -1,5 +1,5 @@
-"""Lets a concatenation lie at the start of a longer one, as each of a dense block's does. Every part
-is then written once, and not into each concatenation that follows it."""
+"""Lets a concatenation lie at the start of a longer one, as each of a dense block's does. Every
+part is then written once, and not into each concatenation that follows it."""
 
 from __future__ import annotations
 
