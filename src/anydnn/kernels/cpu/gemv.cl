@@ -17,7 +17,7 @@ INLINE void add_step(PARAMETERS, const float *a, index_t batch, index_t n, index
   PREFETCH_STEP(batch, n, step, 0);
   UNROLL_RUNS for (int run = 0; run < RUNS; run++, a += RUN) {
     PREFETCH_RUN(batch, n, step, run);
-    UNROLL for (int term = 0; term < RUN; term++)
+    UNROLL_TERMS for (int term = 0; term < RUN; term++)
       UNROLL for (int j = 0; j < VECTORS; j++) {
         load_factors(batch, n + j * WIDTH, step, run, term, b);
         UNROLL for (int i = 0; i < STRIP; i++)

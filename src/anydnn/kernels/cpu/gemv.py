@@ -23,7 +23,7 @@ _LINE_BYTES, _AHEAD_LINES = 64, 32
 # A thread's stack holds the rows, and some drivers' threads have small ones.
 _ROWS_BYTES = 128 * 1024
 _GROUPS_FOR_A_CORE, _MOST_GROUP_TERMS = 2, 1 << 21
-_UNROLL_NOT = '_Pragma("unroll 1")'
+_UNROLL_NOT, _IN_PAIRS = '_Pragma("unroll 1")', '_Pragma("unroll 2")'
 
 
 def _even_share(extent: int, most: int, multiple: int) -> int:
@@ -84,6 +84,8 @@ class CpuGemv(FewRows):
             STEP=step,
             CHAINS=max(4 // (strip * across), 1),
             UNROLL_RUNS="UNROLL" if strip * across <= 2 else _UNROLL_NOT,
+            # Terms take long to build. Only codes, and a few sums, need them all written out.
+            UNROLL_TERMS=_IN_PAIRS if problem.b.weights and strip * across >= 12 else "UNROLL",
         )
         self.define_sizes(builder, problem)
         self.add_stream(builder, stream, width)
