@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 from pathlib import Path
 from threading import get_native_id
 
@@ -11,8 +12,9 @@ import pytest
 from anydnn.errors import DeviceError, OutOfMemoryError
 from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.program import Source, translation_unit
-from anydnn.runtime import build, mappings, to_device
+from anydnn.runtime import batches, build, mappings, to_device
 from anydnn.runtime.binary import Module, retarget_to_sm90a
+from anydnn.runtime.workers import Worker, Workers
 
 
 def storing(value):
@@ -124,40 +126,75 @@ def test_a_failed_build_names_the_kernel_and_saves_its_source(each_device):
     assert broken.text in Path(saved).read_text()
 
 
+@pytest.fixture
+def workers(device, monkeypatch):
+    """The device's builder has two processes, and no worker yet."""
+    builder, workers = device._session.builder, Workers(device.identity, patience=60)
+    monkeypatch.setattr(builder, "workers", workers)
+    monkeypatch.setattr(builder, "_max_processes", lambda: 2)
+    yield workers
+    workers.dismiss_all()
+
+
+@pytest.fixture
+def replies(monkeypatch):
+    """For each batch that went to a worker: the worker, and whether it gave a binary."""
+    seen = []
+
+    def recorded(worker, unit, compile=Worker.compile):
+        seen.append((worker, bool(binary := compile(worker, unit))))
+        return binary
+
+    monkeypatch.setattr(Worker, "compile", recorded)
+    return seen
+
+
 @pytest.mark.parametrize("worker_starts", [True, False])
-def test_workers_share_the_compiling(device, monkeypatch, worker_starts):
-    binaries = []
-
-    def recorded(*arguments, compile=build.Worker.compile):
-        binaries.extend(compile(*arguments))
-        return binaries
-
-    monkeypatch.setattr(build.Worker, "compile", recorded)
-    monkeypatch.setattr(build, "WORKER_START", 1)
-    monkeypatch.setattr(build.Builder, "_max_processes", lambda self: 2)
+@pytest.mark.parametrize("kernels", [3, 60])
+def test_workers_share_the_compiling(device, monkeypatch, workers, replies, worker_starts, kernels):
+    monkeypatch.setattr(batches, "WORKER_START", 1)
     if not worker_starts:
         monkeypatch.setattr("sys.executable", "/no/such/python")
-    values = [100 + 10 * worker_starts + i for i in range(3)]
-    assert device.build(map(storing, values)) == 3
-    assert [bool(binary) for binary in binaries] == [worker_starts]
+    values = [1000 * kernels + 100 * worker_starts + i for i in range(kernels)]
+    assert device.build(map(storing, values)) == kernels
+    assert {has_binary for _, has_binary in replies} == {worker_starts}
     forget(device)
     assert device.build(map(storing, values)) == 0
     assert [stored_by(device, storing(value)) for value in values] == values
 
 
-@pytest.mark.parametrize("kernels", [0, 4])
-def test_an_early_worker_takes_a_share_or_is_dismissed(device, monkeypatch, kernels):
-    builder, own = device._session.builder, []
-    compile = builder._compile
-    monkeypatch.setattr(builder, "_compile", lambda batch: own.extend(batch) or compile(batch))
-    monkeypatch.setattr(builder, "_max_processes", lambda: 2)
-    values = [200 + i for i in range(kernels)]
-    with device.expecting_builds():
-        (worker,) = builder._waiting
-        device.build(map(storing, values))
-    assert worker._process.wait(30) == (0 if kernels else -signal.SIGKILL)
-    assert (len(own), builder._waiting) == (kernels // 2, [])
+def test_an_early_worker_serves_later_builds_until_it_dies(device, workers, replies):
+    values = list(range(200, 212))
+    for start in (0, 4, 8):
+        with device.expecting_builds():
+            device.build(map(storing, values[start : start + 4]))
+        if start == 4:
+            replies[0][0]._process.kill()
+            replies[0][0]._process.wait()
+    (first, second, third), have_binaries = zip(*replies, strict=True)
+    assert first is second is not third and all(have_binaries)
     assert [stored_by(device, storing(value)) for value in values] == values
+
+
+def test_a_broken_kernel_in_a_workers_batch_is_named(device, workers, replies):
+    broken = storing("nameless")
+    with device.expecting_builds(), pytest.raises(DeviceError, match=broken.entry):
+        device.build([storing("220 + 0 + 0 + 0"), broken, storing(221)])
+    assert [has_binary for _, has_binary in replies] == [False]
+
+
+def test_an_idle_worker_is_dismissed_unless_it_was_taken(device):
+    workers = Workers(device.identity, patience=0)
+    idle, busy = workers.take(), workers.take()
+    stale = workers.hold(busy)
+    assert workers.take() is busy
+    workers.release(stale)
+    workers.release(workers.hold(idle))
+    while idle._process.returncode is None:
+        time.sleep(0.01)
+    assert idle._process.returncode == -signal.SIGKILL
+    assert busy.is_running and not workers
+    busy.dismiss()
 
 
 @pytest.mark.parametrize(
@@ -168,16 +205,44 @@ def test_an_early_worker_takes_a_share_or_is_dismissed(device, monkeypatch, kern
     ],
 )
 def test_workers_start_only_when_there_is_enough_to_do(kernels, has_worker, processes):
-    sources = [storing(value) for value in range(kernels)]
-    shares = build.share_out(sources, 8, has_worker)
-    assert len(shares) == processes and all(shares)
-    assert sorted(s.text for share in shares for s in share) == sorted(s.text for s in sources)
+    count, shares = batches.share_out(list(map(storing, range(kernels))), 8, has_worker)
+    assert count == len(shares) == processes
+
+
+@pytest.mark.parametrize("processes", [1, 2, 8])
+@pytest.mark.parametrize("kernels", [1, 24, 25, 49, 400])
+def test_each_kernel_is_in_one_batch_of_bounded_size(kernels, processes):
+    sources = [Source("sized", f"{n} " * (n % 7 + 1) ** 4) for n in range(kernels)]
+    _, shares = batches.share_out(sources, processes, has_worker=processes > 1)
+    assert all(0 < len(share) <= batches.MAX_BATCH for share in shares)
+    assert sorted(x.text for share in shares for x in share) == sorted(x.text for x in sources)
+
+
+@pytest.mark.parametrize("kernels", [16, 96])
+def test_kernels_that_share_a_function_stay_together(kernels):
+    sources = [Source("gemm", f"#define SHARED_strip{n % 4}\n{n:03}") for n in range(kernels)]
+    _, shares = batches.share_out(sources, 2, has_worker=True)
+    assert sum(len({x.text.split()[1] for x in share}) for share in shares) <= len(shares) + 3
 
 
 def test_long_kernels_get_a_process_each():
     sources = [Source("chain", str(n) * 200_000) for n in range(4)] + [storing(0)]
-    shares = build.share_out(sources, 8, has_worker=True)
+    _, shares = batches.share_out(sources, 8, has_worker=True)
     assert max(sum(x.template == "chain" for x in share) for share in shares) == 1
+
+
+def test_intels_cpu_runtime_gets_no_lifetime_marks(each_device):
+    if "Intel" not in each_device.driver or each_device.kind != "cpu":
+        pytest.skip("only there do they cost much")
+    text = """INLINE int twice(int x) { const int y = 2 * x; return y; }
+KERNEL(1) ENTRY(__global int *out) {
+      for (int i = 0; i < 3; i++) { const int term = twice(i); *out += term; }
+    }"""
+    source, built = Source("sum", text), each_device._session.builder._built
+    each_device.build([source, storing(40)])
+    each_device.build([lone := Source("sum", f"{text}\n")])
+    assert [b"llvm.lifetime" in built[x.digest][0].binary() for x in (source, lone)] == [0, 1]
+    assert stored_by(each_device, source) == 5
 
 
 def test_no_copy_across_threads_is_built_for_a_group_of_one(each_device):

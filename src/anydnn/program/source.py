@@ -17,6 +17,7 @@ PRELUDE = FOR_EVERY_DRIVER + _FOR_POCL
 
 _MACRO = re.compile(r"^\s*#\s*define\s+(?!SHARED_)(\w+)", re.MULTILINE)
 """One that starts with SHARED_ lasts, to tell later kernels that a function is there already."""
+_SHARED = re.compile(r"#define SHARED_(\w+)")
 _GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|typedef .* )(\w+)[(;]", re.MULTILINE)
 
 
@@ -37,6 +38,11 @@ class Source:
     def entry(self) -> str:
         """The kernel's name in a translation unit."""
         return f"{self.template}_{self.digest[:12]}"
+
+    @property
+    def shared_function(self) -> str:
+        """The name of one that other kernels in its translation unit may use too, or nothing."""
+        return found[1] if (found := _SHARED.search(self.text)) else ""
 
 
 @dataclass(frozen=True)

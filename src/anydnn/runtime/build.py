@@ -8,38 +8,38 @@ import os
 import re
 import tempfile
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from anydnn.errors import DeviceError, InputError
 from anydnn.program import Source, UserSource, translation_unit
 from anydnn.progress import progress
+from anydnn.runtime.batches import Batch, share_out
 from anydnn.runtime.binary import OPTIONS, BuildError, Module
 from anydnn.runtime.cache import DiskCache, cache_directory, count_in
 from anydnn.runtime.drivers import Listing, Tier
 from anydnn.runtime.forecast import Forecast
 from anydnn.runtime.launch import Launch
+from anydnn.runtime.lifetimes import without_lifetime_marks
 from anydnn.runtime.locks import holding
 from anydnn.runtime.mappings import check_room_for
 from anydnn.runtime.waiting import Background
-from anydnn.runtime.workers import Worker
+from anydnn.runtime.workers import Worker, Workers
 
 if TYPE_CHECKING:
     import pyopencl as cl
 
-Batch = Sequence[Source]
+T = TypeVar("T")
 
 MAX_KERNELS_IN_MEMORY = 2048
-MAX_BATCH = 24
-"""Every build has a fixed cost, but whoever wants one cached kernel loads its whole batch."""
 MAX_PROCESSES = 8
 """Each one holds a compiler and, on a GPU, a context of several hundred megabytes."""
-WORKER_START = 6
-"""The time that a worker takes to start, in kernels compiled."""
-_USUAL_LENGTH = 25_000
+WORKER_PATIENCE = 4.0
+"""The seconds for which a CPU's worker waits for another build. A GPU's would hold its memory."""
 
 _log = logging.getLogger("anydnn.runtime")
 
@@ -57,8 +57,7 @@ class Builder:
         self._disk = DiskCache("kernels", f"{listing.identity}|{OPTIONS}")
         self._built: OrderedDict[str, tuple[Module, str]] = OrderedDict()
         self._lock = threading.RLock()
-        self._waiting: list[Worker] = []
-        """One that an exception leaves here serves the next build."""
+        self.workers = Workers(listing.identity, WORKER_PATIENCE * listing.is_cpu)
         self._forecast: Forecast | None = None
         self._early: dict[str, Module | None] = {}
         """The batches that were loaded on a forecast, until they are wanted."""
@@ -83,13 +82,12 @@ class Builder:
     @contextmanager
     def expecting_many(self) -> Iterator[None]:
         """A worker starts now, on a core that planning leaves idle, for a build inside."""
-        if self._max_processes() > 1 and not self._waiting:
-            self._waiting.append(Worker(self._listing.identity))
+        ticket = self.workers.hold(self.workers.take()) if self._max_processes() > 1 else None
         try:
             yield
         finally:
-            with suppress(IndexError):
-                Background(self._waiting.pop().dismiss)
+            if ticket:
+                self.workers.release(ticket)
 
     def build(self, sources: Iterable[Source]) -> int:
         self._has_been_asked = True
@@ -180,29 +178,48 @@ class Builder:
 
         Drivers compile one program at a time in a process, so more cores need more processes.
         """
-        shares = share_out(sources, self._max_processes(), has_worker=bool(self._waiting))
-        own, *others = map(_batches, shares)
-        _log.debug("compiling %d kernels, with %d workers", len(sources), len(others))
-        workers = [
-            Background(self._worker().compile, list(map(translation_unit, batches)))
-            for batches in others
+        processes, batches = share_out(sources, self._max_processes(), bool(self.workers))
+        _log.debug("compiling %d kernels, with %d workers", len(sources), processes - 1)
+        left = deque(batches[processes:])
+        done: deque[tuple[Batch, bytes]] = deque()
+        helpers = [
+            Background(self._delegate, self.workers.take(), chain([first], _taken(left)), done)
+            for first in batches[1:processes]
         ]
-        for batch in own:
-            self._compile(batch)
-            advance(len(batch))
-        for batches, worker in zip(others, workers, strict=True):
-            for batch, binary in zip(batches, worker.result(), strict=True):
+
+        def receive() -> None:
+            for batch, binary in _taken(done):
                 if module := self._load(binary):
                     self._keep(batch, module, binary)
                 else:
                     self._compile(batch)
                 advance(len(batch))
-        return [_key_of(batch) for batches in (own, *others) for batch in batches]
 
-    def _worker(self) -> Worker:
-        with suppress(IndexError):
-            return self._waiting.pop()
-        return Worker(self._listing.identity)
+        try:
+            for batch in chain(batches[:1], _taken(left)):
+                self._compile(batch)
+                advance(len(batch))
+                receive()
+        finally:
+            left.clear()
+        for helper in helpers:
+            helper.result()
+            receive()
+        return list(map(_key_of, batches))
+
+    def _delegate(
+        self, worker: Worker, batches: Iterable[Batch], done: deque[tuple[Batch, bytes]]
+    ) -> None:
+        for batch in batches:
+            done.append((batch, binary := worker.compile(self._unit(batch))))
+            if not binary:
+                return
+        self.workers.release(self.workers.hold(worker))
+
+    def _unit(self, batch: Batch) -> str:
+        """A lone kernel stays standard C, since that is what a failed batch comes down to."""
+        unit, is_intels = translation_unit(batch), self._listing.tier == Tier.INTEL_CPU_DRIVER
+        return without_lifetime_marks(unit) if is_intels and len(batch) > 1 else unit
 
     def _max_processes(self) -> int:
         # PoCL does most of its compiling at a kernel's first launch, where no worker can help.
@@ -212,7 +229,7 @@ class Builder:
         return min(MAX_PROCESSES, len(affinity(0)) if affinity else os.cpu_count() or 1)
 
     def _compile(self, batch: Batch) -> None:
-        unit = translation_unit(batch)
+        unit = self._unit(batch)
         try:
             module = Module.from_source(*self._where, unit)
         except BuildError as log:
@@ -242,34 +259,16 @@ class Builder:
             self._built.popitem(last=False)
 
 
-def share_out(sources: list[Source], max_processes: int, has_worker: bool) -> list[list[Source]]:
-    """Shares for this process and any worker that has started, which are ahead, and then one for
-    each further worker that is worth starting."""
-    ahead = 2 if has_worker and len(sources) > 2 else 1
-    beyond = sum(map(_weight, sources)) - ahead * WORKER_START
-    processes = max(ahead, min(max_processes, 2 * beyond // WORKER_START))
-    shares: list[list[Source]] = [[] for _ in range(processes)]
-    ends = [0 if number < ahead else WORKER_START for number in range(processes)]
-    # Alike kernels follow each other, so each share gets some of every kind.
-    for source in sorted(sources, key=lambda x: (-_weight(x), x.template, len(x.text))):
-        shares[earliest := ends.index(min(ends))].append(source)
-        ends[earliest] += _weight(source)
-    return list(filter(None, shares))
-
-
-def _weight(source: Source) -> int:
-    """Its time to compile, in usual kernels. A chain takes as long as all its links."""
-    return max(len(source.text) // _USUAL_LENGTH, 1)
+def _taken(shared: deque[T]) -> Iterator[T]:
+    """Each item goes to only one of the threads that take from it."""
+    with suppress(IndexError):
+        while True:
+            yield shared.popleft()
 
 
 def _key_of(batch: Batch) -> str:
     names = " ".join(source.digest + source.entry for source in batch)
     return f"batch-{hashlib.sha256(names.encode()).hexdigest()}"
-
-
-def _batches(sources: list[Source]) -> list[Batch]:
-    count = -(-len(sources) // MAX_BATCH)
-    return [sources[start::count] for start in range(count)]
 
 
 def _save_failed(entry: str, unit: str) -> str:

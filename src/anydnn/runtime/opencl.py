@@ -84,6 +84,7 @@ class _Session:
         is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         if not api.forked and (hasattr(sys, "ps1") or not is_interrupted):
             self.builder.wait()
+            self.builder.workers.dismiss_all()
             api.library().clFinish(self.queue_handle)
 
 

@@ -21,14 +21,13 @@ def main() -> None:
     context = cl.Context([device := listing.device])
     # A driver's first build loads its compiler, which is best done before the request comes.
     Module.from_source(context, device, "__kernel void first(void) {}")
-    units = json.loads(sys.stdin.readline())
-    binaries = [Module.from_source(context, device, unit).binary() for unit in units]
-    for binary in () if listing.is_cpu else binaries:
-        # NVIDIA assembles PTX as it loads it, and caches the result where the parent will find it.
-        Module.from_binary(context, device, binary)
-    with reply:
-        json.dump([base64.b64encode(binary).decode() for binary in binaries], reply)
-    os._exit(0)  # The parent is waiting, and a driver takes its time to unload.
+    for line in sys.stdin:
+        binary = Module.from_source(context, device, json.loads(line)).binary()
+        if not listing.is_cpu:
+            # NVIDIA assembles PTX as it loads it, and caches the result where the parent finds it.
+            Module.from_binary(context, device, binary)
+        print(json.dumps(base64.b64encode(binary).decode()), file=reply, flush=True)
+    os._exit(0)  # A driver takes its time to unload.
 
 
 if __name__ == "__main__":
