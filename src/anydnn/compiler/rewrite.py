@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from operator import is_
 
 from anydnn.compiler.markers import Attend, Blanked, KernelEnd, Recomputed, Redone, Weight
 from anydnn.expr.size import has_symbols, same
@@ -13,7 +14,7 @@ from anydnn.graph.custom import Custom
 from anydnn.graph.forest import Forest
 from anydnn.graph.leaves import Constant, Iota, Variable
 from anydnn.graph.movement import Arrange, Concat, Packed, Permute, Reshape, View
-from anydnn.graph.node import Label, Node, Value, in_order, labelled
+from anydnn.graph.node import Label, Node, Value, current_label, in_order, labelled
 from anydnn.graph.trace import Graph
 
 Rule = Callable[[Node, Sequence[Value]], "Value | Sequence[Value] | None"]
@@ -33,29 +34,31 @@ _UNLABELLED = Label("", "data")
 
 
 def rebuilt(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
-    if all(new is old for new, old in zip(operands, node.operands, strict=True)):
+    if len(operands) == len(node.operands) and all(map(is_, operands, node.operands)):
         return node.results
-    return Node(node.op, operands, ((x.shape, x.dtype) for x in node.results)).results
+    return Node(node.op, operands, [(x.shape, x.dtype) for x in node.results]).results
 
 
 def rewrite(
-    graph: Graph, rule: Rule, needs: Callable[[Node], Sequence[Value]] = lambda node: node.operands
+    graph: Graph, rule: Rule, needs: Callable[[Node], Sequence[Value]] | None = None
 ) -> Graph:
-    """Rebuilds the graph from its roots, so whatever they do not need is gone."""
+    """Rebuilds the graph from its roots, so whatever they do not need is gone. Unless `needs` says
+    otherwise, a node needs its operands."""
     replaced: dict[Value, Value] = {}
-    for node in in_order(graph.roots, needs):
-        operands = [replaced[value] for value in needs(node)]
-        with labelled(node.label or _UNLABELLED):
+    with labelled(_UNLABELLED):
+        for node in in_order(graph.roots, needs) if needs else graph.nodes():
+            operands = [*map(replaced.__getitem__, needs(node) if needs else node.operands)]
+            current_label.set(node.label or _UNLABELLED)  # A block for each costs more than a rule.
             results = rule(node, operands)
             if results is None:
                 results = rebuilt(node, operands)
-        for old, new in zip(
-            node.results, [results] if isinstance(results, Value) else results, strict=True
-        ):
-            assert old.dtype == new.dtype and old.ndim == new.ndim, (
-                f"{node.label}: {old} became {new}"
-            )
-            replaced[old] = new
+            elif isinstance(results, Value):
+                results = [results]
+            for old, new in zip(node.results, results, strict=True):
+                assert old is new or (old.dtype == new.dtype and old.ndim == new.ndim), (
+                    f"{node.label}: {old} became {new}"
+                )
+                replaced[old] = new
     return graph.with_roots(replaced.__getitem__)
 
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import lru_cache, reduce
+from functools import cache, lru_cache, reduce
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -127,9 +127,10 @@ class Scope:
 
 def _arithmetic(apply: Callable[[Index, Index], Index]) -> Callable[[SymbolicSize, Size], Size]:
     def method(self: SymbolicSize, other: Size) -> Size:
-        if not isinstance(other, int | np.integer | SymbolicSize):
+        if type(other) is not int and not isinstance(other, np.integer | int | SymbolicSize):
             return NotImplemented
-        return self.scope.size(apply(self.expression, index_of(other)))
+        result = apply(self.expression, index_of(other))
+        return self if result is self.expression else self.scope.size(result)
 
     return method
 
@@ -297,9 +298,20 @@ def evaluate(expression: Index, values: Mapping[str, Size]) -> Size:
 
 
 def has_symbols(tree: Any) -> bool:
-    found: list[Size] = []
-    map_sizes(tree, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
-    return bool(found)
+    """In whatever `map_sizes` reaches."""
+    kind: type = type(tree)
+    if kind in (tuple, list):
+        return any(map(has_symbols, tree))
+    if kind is int or isinstance(tree, SymbolicSize):
+        return kind is not int
+    if isinstance(tree, slice):
+        return has_symbols((tree.start, tree.stop, tree.step))
+    return any(has_symbols(getattr(tree, name)) for name in _compared_fields(kind))
+
+
+@cache
+def _compared_fields(kind: type) -> tuple[str, ...]:
+    return tuple(x.name for x in fields(kind) if x.compare) if is_dataclass(kind) else ()
 
 
 def map_sizes(tree: T, change: Callable[[SymbolicSize], Size]) -> T:

@@ -109,11 +109,13 @@ class Node:
 
     def __init__(self, op: Op, operands: Sequence[Value], types: Iterable[TensorType]) -> None:
         self.op, self.operands = op, tuple(operands)
-        self.results = tuple(Value(self, shape, dtype) for shape, dtype in types)
+        self.results = tuple([Value(self, shape, dtype) for shape, dtype in types])
         self.label = current_label.get()
-        self.loops: frozenset[object] = op.enclosing_loops(
-            loops_of(vars(op).values()).union(*(x.node.loops for x in operands))
-        )
+        inherited = loops_of(vars(op).values())
+        for operand in self.operands:
+            if operand.node.loops:
+                inherited |= operand.node.loops
+        self.loops: frozenset[object] = op.enclosing_loops(inherited)
         """The loops from whose steps its results differ."""
         self.topology: Topology | None = None
         self.expansion: tuple[Value, ...] = ()

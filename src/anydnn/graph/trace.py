@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import is_
 
 import numpy as np
 
@@ -48,15 +50,20 @@ class Graph:
         return [*read, *self.outputs.values(), *self.updates.values()]
 
     def nodes(self) -> list[Node]:
+        return list(self._nodes)
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
         return in_order(self.roots)
 
     def with_roots(self, change: Callable[[Value], Value]) -> Graph:
-        return replace(
+        changed = replace(
             self,
             outputs={name: change(value) for name, value in self.outputs.items()},
             updates={name: change(value) for name, value in self.updates.items()},
             readings=[replace(reading, value=change(reading.value)) for reading in self.readings],
         )
+        return self if all(map(is_, changed.roots, self.roots)) else changed
 
 
 def _are_computed_alike(first: Value, second: Value) -> bool:

@@ -97,19 +97,21 @@ def to_bytes(whole: Program | tuple[Any, ...]) -> bytes:
     values: list[_Plain] = []
 
     def place(x: Any) -> int:
+        if found := seen.get(id(x)):
+            return found[0]
         if isinstance(x, np.generic):
             x = x.item()
         if isinstance(x, _Plain) and not (isinstance(x, int) and x.bit_length() > 63):
             key = type(x), x.hex() if isinstance(x, float) else x  # 0.0 equals -0.0
-            if key not in plain:
-                plain[key] = ~len(values)
+            if (number := plain.get(key)) is None:
+                number = plain[key] = ~len(values)
                 values.append(x)
-            return plain[key]
-        if id(x) not in seen:
+        else:
             kind = type(dtypes.as_dtype(x.name) if isinstance(x, np.dtype) else x)
             record = _NUMBERS[kind], *map(place, _KINDS[kind].split(x))
-            seen[id(x)] = records.setdefault(record, len(records)), x
-        return seen[id(x)][0]
+            number = records.setdefault(record, len(records))
+        seen[id(x)] = number, x
+        return number
 
     place(whole)
     return msgspec.msgpack.encode(_Tables(values, list(records)))

@@ -132,7 +132,7 @@ class Layout:
     def margins(self) -> Padding:
         return self.padding or ((0, 0),) * len(self.shape)
 
-    @property
+    @cached_property
     def physical_shape(self) -> Shape:
         blocks = dict(self.format.blocks)
         padded = [size + a + b for size, (a, b) in zip(self.shape, self.margins, strict=True)]
