@@ -99,14 +99,22 @@ class Primitive(Generic[R]):
         self.body, self.whole, self.name = body, whole, name or body.__name__
         self.gradient: Callable[..., Mapping[str, Value | None]] | None = None
         self.info: Callable[..., dict[str, Any]] | None = None
-        self._signature = inspect.signature(body)
-        parameters = self._signature.parameters
-        self._annotations = {name: str(p.annotation) for name, p in parameters.items()}
+
+    @functools.cached_property
+    def _signature(self) -> inspect.Signature:
+        return inspect.signature(self.body)
+
+    @functools.cached_property
+    def _annotations(self) -> dict[str, str]:
+        return {name: str(p.annotation) for name, p in self._signature.parameters.items()}
+
+    @functools.cached_property
+    def __signature__(self) -> inspect.Signature:
         name_parameter = inspect.Parameter(
             "name", inspect.Parameter.KEYWORD_ONLY, default=None, annotation="str | None"
         )
-        in_order = sorted([*parameters.values(), name_parameter], key=lambda p: p.kind)
-        self.__signature__ = self._signature.replace(parameters=in_order)
+        parameters = [*self._signature.parameters.values(), name_parameter]
+        return self._signature.replace(parameters=sorted(parameters, key=lambda p: p.kind))
 
     def __repr__(self) -> str:
         return f"<primitive {self.name}>"

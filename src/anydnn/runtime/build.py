@@ -66,11 +66,13 @@ class Builder:
     def anticipate(self, occasion: str) -> None:
         """Until the first build, loads in the background what the same occasion last called for."""
         self._forecast = Forecast(self._disk, occasion)
-        Background(list, (holding(self._lock, self._load_early, x) for x in self._forecast.batches))
+        # Reading them later, while a model is parsed, would mean many waits for Python's lock.
+        saved = [(key, self._disk.get(key)) for key in self._forecast.batches]
+        Background(list, (holding(self._lock, self._load_early, *batch) for batch in saved))
 
-    def _load_early(self, batch_key: str) -> None:
+    def _load_early(self, batch_key: str, saved: bytes | None) -> None:
         if not self._has_been_asked:
-            module = self._early[batch_key] = self._load(self._disk.get(batch_key))
+            module = self._early[batch_key] = self._load(saved)
             if module and self._reads_binaries_twice:
                 Launch(module, module.kernel_names()[0])
 
@@ -174,7 +176,7 @@ class Builder:
         self._remember(source, module, source.entry)
 
     def _compile_all(self, sources: list[Source], advance: Callable[[int], None]) -> list[str]:
-        """Gives the batches' keys.
+        """Gives the batches' keys, the smallest first: a wrong forecast then holds up little.
 
         Drivers compile one program at a time in a process, so more cores need more processes.
         """
@@ -205,7 +207,7 @@ class Builder:
         for helper in helpers:
             helper.result()
             receive()
-        return list(map(_key_of, batches))
+        return list(map(_key_of, reversed(batches)))
 
     def _delegate(
         self, worker: Worker, batches: Iterable[Batch], done: deque[tuple[Batch, bytes]]

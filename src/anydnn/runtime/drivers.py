@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_uint32
 from dataclasses import dataclass
@@ -67,12 +67,14 @@ def listings() -> tuple[Listing, ...]:
     return tuple(sorted(found.values(), key=lambda listing: listing.tier))
 
 
-def load_during(work: Callable[[], object]) -> None:
+def load_during(steps: Iterable[object]) -> None:
     """The drivers load on another thread, which runs no Python, and has ended when this does."""
     with _unregistered_drivers_visible():
         loading = Background(api.library().clGetPlatformIDs, 0, None, byref(c_uint32()))
         try:
-            work()
+            for _ in steps:
+                if loading.is_done:
+                    break
         finally:
             loading.result()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -68,12 +68,10 @@ def select_device(spec: str | int | Device | None = None) -> Device:
     raise DeviceError("\n".join(lines if len(devices()) > 1 else [*lines, INSTALL_ADVICE]))
 
 
-def while_drivers_load(spec: str | int | Device | None, work: Callable[[], object]) -> None:
-    """Does the work. Meanwhile the drivers load, if selecting this device would load them."""
-    if isinstance(spec, Device) or api.forked or _normalized(spec) in _NAMES_OF_REFERENCE:
-        work()
-    else:
-        holding(_lock, load_during, work)
+def while_drivers_load(spec: str | int | Device | None, steps: Iterable[object]) -> None:
+    """Loads the drivers, if selecting this device would, and takes steps until that is done."""
+    if not (isinstance(spec, Device) or api.forked or _normalized(spec) in _NAMES_OF_REFERENCE):
+        holding(_lock, load_during, steps)
 
 
 def to_device(

@@ -40,6 +40,11 @@ class Background(Generic[T]):
             self._error = error
         self._running.release()
 
+    @property
+    def is_done(self) -> bool:
+        """Until its result has been asked for."""
+        return not self._running.locked()
+
     def result(self) -> T:
         """Waits for it. This can be asked only once."""
         # On Windows, before Python 3.14, Ctrl-C cannot end the wait for a lock.
