@@ -78,6 +78,25 @@ print("pyopencl" in sys.modules, model.device.kind, dict(os.environ) == before)
     assert python(script).stdout.split() == ["False", str(on_opencl), kind, "True"]
 
 
+@pytest.mark.parametrize(
+    ("name", "spec", "error"),
+    [("model.onnx", "no such card", "DeviceError"), ("missing.onnx", None, "ModelError")],
+)
+def test_a_first_load_that_fails_says_why_and_the_next_one_works(tmp_path, name, spec, error):
+    path = tmp_path / "model.onnx"
+    path.write_bytes(parse("g (float[1] x) => (float[1] y) { y = Neg(x) }").SerializeToString())
+    script = f"""
+import anydnn, numpy
+try:
+    anydnn.load({str(tmp_path / name)!r}, device={spec!r})
+except anydnn.Error as error:
+    print(type(error).__name__)
+print(anydnn.load({str(path)!r})(numpy.float32([2]))[0])
+"""
+    done = python(script, ANYDNN_CACHE_DIR=str(tmp_path / "cache"))
+    assert (done.stdout.split(), done.stderr) == ([error, "-2.0"], "")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="hides the drivers from Linux's loader")
 def test_with_no_driver_the_reference_serves_after_one_warning(tmp_path):
     script = """

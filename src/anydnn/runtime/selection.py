@@ -59,7 +59,7 @@ def select_device(spec: str | int | Device | None = None) -> Device:
         spec, origin = os.environ.get("ANYDNN_DEVICE", ""), " (from ANYDNN_DEVICE)"
     wanted = _normalized(spec)
     if not wanted:
-        return next(_working(_listings()), None) or _fall_back()
+        return next(_working(_listings()), None) or holding(_lock, _fall_back)
     if device := next(_matching(wanted), None):
         return device
     lines = [f"no working device matches {spec!r}{origin}. There are:"]
@@ -158,6 +158,6 @@ def _fall_back() -> Device:
         f"no working OpenCL device was found, so anydnn is running slowly on NumPy.{skipped} "
         + INSTALL_ADVICE,
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=4,
     )
     return _REFERENCE
