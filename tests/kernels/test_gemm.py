@@ -39,6 +39,21 @@ def test_known_operands_vectors_and_prologues(device, member, dtype):
 
 
 @each_member
+def test_left_operands_that_are_views_of_a_matrix(device, member, dtype):
+    case, a, b = Case(), noise(2, 70, 256, dtype=dtype), noise(224, 48, dtype=dtype)
+    views = {
+        "every other row": np.s_[:, 1::2, 32:],
+        "rows backwards": np.s_[:, ::-1, :224],
+        "off a vector's start": np.s_[0, :, 3:227],
+        "some rows of each matrix": np.s_[:, 5:44, 16:240],
+    }
+    for name, view in views.items():
+        product = ops.matmul(case.input(a)[view], b)
+        case.expect(product, wide(a[view]) @ wide(b), TOLERANCES[dtype], name)
+    case.check(device=device, kernels={"gemm": member})
+
+
+@each_member
 def test_convolutions(device, member, dtype):
     gemm_cases.check_convolutions(device, member, dtype)
 

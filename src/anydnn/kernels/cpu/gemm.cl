@@ -11,7 +11,8 @@
 #define ROW_OF(at) (m + (int)(at / VECTORS))
 #define COLUMN_OF(at) (n + (int)(at % VECTORS) * WIDTH)
 #define LINE 64
-#define FETCH(address) lines[listed++] = (size_t)(address)
+#define FETCH(number, address)                                                                     \
+  list_lines(lines + number * EIGHTS, address(batch, m, n), address(batch, m + 1, n), address(batch, m, n + WIDTH));
 
 #if WORD > 1
 // One operand must be signed and the other not. Else the top bits of A are flipped, and what that
@@ -28,8 +29,8 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));
   total_t totals[COLUMNS / PANEL][MOST_ROWS * VECTORS];
-  size_t lines[WORDS + FETCHES * STRIP * VECTORS];
-  NO_UNROLL for (int k = 0; k < WORDS; k++) lines[k] = (size_t)a;
+  ulong8 lines[(WORDS + 7) / 8 + FETCHES * EIGHTS];
+  clear_lines(lines, (WORDS + 7) / 8);
 
   for (int slice = 0; slice < max(steps, 1); slice++) {
     const index_t first = k0 + (index_t)slice * DEPTH;
@@ -74,15 +75,18 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
       for (int strip = 0; strip < strips; strip++) {
         const index_t m = m0 + strip * STRIP;
         number_t *a_strip = a + A_AT(A_K_MAJOR && COLUMNS == PANEL ? 0 : strip * STRIP, 0);
-        int listed = 0;
-#if A_K_MAJOR
+#ifdef A_STRIDE
+        if (panel == 0)
+          copy_rows((a_vector_t *)a_strip, A_PITCH / A_WIDTH, (__global const a_vector_t *)address_a(batch, m, first),
+                    A_STRIDE, M - m, STRIP, (depth + A_WIDTH - 1) / A_WIDTH);
+#elif A_K_MAJOR
         if (panel == 0)
           NO_UNROLL for (int k = 0; k < depth; k += A_WIDTH)
             UNROLL_COPY for (int i = 0; i < STRIP; i++) COPY(a_strip + A_AT(i, k / WORD), load_a(batch, m + i, first + k));
 #endif
-        if (is_last) NO_UNROLL for (uint at = 0; at < STRIP * VECTORS; at++) FETCH_ENDS(batch, ROW_OF(at), COLUMN_OF(at))
+        if (is_last) { FETCH_ENDS }
         total_t *kept = totals[panel] + strip * STRIP * VECTORS;
-        multiply_strip(kept, slice > 0, start, a_strip, b, words, lines, ahead + strip * WORDS * pace, pace);
+        multiply_strip(kept, slice > 0, start, a_strip, b, words, (ulong *)lines, ahead + strip * WORDS * pace, pace);
         if (is_last) NO_UNROLL for (uint at = 0; at < min(STRIP, rows - strip * STRIP) * VECTORS; at++)
           store(split, batch, ROW_OF(at), COLUMN_OF(at), kept + at);
       }

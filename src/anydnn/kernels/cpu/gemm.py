@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import islice, product
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, ceil_divide, maximum
+from anydnn.expr.index import Index, by_coordinate, ceil_divide, divide_exactly, leaves, maximum
 from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES, stride_of
@@ -132,9 +132,20 @@ def _add_fetches(builder: KernelBuilder, problem: GemmProblem) -> None:
     calls = []
     for number, load in enumerate(islice(streams, _MOST_FETCHES * builder.target.prefetches)):
         builder.pointer(f"address{number}", walks, load)
-        calls.append(f"FETCH(address{number}(batch, m, n));")
-    builder.macro("FETCH_ENDS(batch, m, n)", f"{{ {' '.join(calls)} }}")
-    builder.define(FETCHES=len(calls))
+        calls.append(f"FETCH({number}, address{number})")
+    builder.define(FETCH_ENDS=" ".join(calls), FETCHES=len(calls))
+
+
+def _plain_stride(a: Side, width: int, dtype: DType) -> Index | None:
+    """The vectors from row to row, if it lies in memory as evenly spaced rows of whole ones."""
+    if not a.k_major or a.value.kind != "load" or a.value.detail.dtype != dtype:
+        return None
+    offset, *conditions = a.value.indices
+    stride = by_coordinate(offset).get((a.outer,), 0)
+    start = offset - a.outer.index * stride - a.k.index
+    is_even = leaves(start).isdisjoint((a.outer, a.k)) and len(scalar.loads([a.value])) == 1
+    is_whole = None not in (divide_exactly(x, width) for x in (start, a.k.extent))
+    return divide_exactly(stride, width) if is_even and is_whole and not conditions else None
 
 
 class CpuGemm(GemmMember):
@@ -235,8 +246,13 @@ class CpuGemm(GemmMember):
             FLIPS_A=bool(dots) and is_signed[0] == is_signed[1],
             UNROLL_COPY="" if has_edges else "NO_UNROLL",
         )
-        last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
-        builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
+        if dots or (stride := _plain_stride(a, a_width, dtype)) is None:
+            last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
+            builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
+        else:
+            builder.shared("copy_rows", a_vector_t=c_type(dtype, a_width))
+            builder.define(A_STRIDE=stride)
+            builder.pointer("address_a", a.walks(1), a.value)
         if dots:
             (weights,) = scalar.loads([b.value])
             builder.pointer("address_b", b.walks(1), weights)
@@ -245,6 +261,9 @@ class CpuGemm(GemmMember):
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
         _add_fetches(builder, problem)
+        builder.shared("list_lines", STRIP=strip, VECTORS=vectors)
+        builder.shared("clear_lines")
         tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
-        files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/strip.cl", "cpu/gemm.cl"]
+        files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/strip.cl"]
+        files += ["cpu/chores.cl", "cpu/gemm.cl"]
         return self.finish(builder, files, problem, tile, site)

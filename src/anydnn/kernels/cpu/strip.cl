@@ -25,7 +25,7 @@
 #ifdef DEFINES_multiply_strip
 // Each step sends for two lines: the next of `lines`, and one that is `pace` bytes further `ahead`.
 APART void multiply_strip(total_t *totals, bool adds, const vector_t *start,
-    const number_t *a, B_SPACE const vector_t *b, long words, const size_t *lines, size_t ahead, size_t pace) {
+    const number_t *a, B_SPACE const vector_t *b, long words, const ulong *lines, size_t ahead, size_t pace) {
   vector_t sums[STRIP][VECTORS];
   FOR_EACH_SUM sums[i][j] = start[j];
   // A branch in this loop, or more unrolling, would spill the sums.
