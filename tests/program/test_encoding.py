@@ -64,7 +64,7 @@ def test_it_loads_neither_the_compiler_nor_the_graph_nor_the_runtime():
 print(*{name.split(".")[1] for name in sys.modules if name.startswith("anydnn.")})
 assert not {"pyopencl", "onnx"} & sys.modules.keys()"""
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert set(loaded) == {"errors", "expr", "program", "tensor"}
+    assert set(loaded) == {"errors", "expr", "program", "records", "tensor"}
 
 
 def test_another_process_gives_the_same_bits_and_the_same_report(device):

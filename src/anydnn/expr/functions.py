@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from anydnn.records import record
+
 CHEAP, DIVISION, TRANSCENDENTAL = 1, 4, 12
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     numpy: Callable[..., Any]
     forms: Mapping[str, str]

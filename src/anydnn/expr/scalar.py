@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from anydnn.expr import index
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.index import Atom, Index, Substitution
+from anydnn.records import record
 
 Kind = Literal[
     "literal",
@@ -38,7 +38,7 @@ def in_registers(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return _FLOAT32 if is_half(dtype) else dtype
 
 
-@dataclass(frozen=True)
+@record
 class Buffer:
     """Device memory, as a kernel sees it."""
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer, is_half
+from anydnn.records import record
 
 OFFSET_UNIT = 256
 """A buffer is an allocation and an offset into it, counted in units of this many bytes."""
@@ -42,7 +42,7 @@ def stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(f"u{dtype.itemsize}") if is_half(dtype) or dtype.kind == "b" else dtype
 
 
-@dataclass(frozen=True)
+@record
 class SizeArgument:
     """A size that the host evaluates, or a half of its int64 or of the recipe to divide by it."""
 

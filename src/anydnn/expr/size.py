@@ -16,6 +16,7 @@ import numpy as np
 from anydnn.expr import index
 from anydnn.expr.evaluation import compile_sizes, symbols_in
 from anydnn.expr.index import Index, Polynomial, Symbol
+from anydnn.records import record
 
 Size: TypeAlias = "int | SymbolicSize"
 Shape: TypeAlias = "tuple[Size, ...]"
@@ -31,7 +32,7 @@ RELATIONS: dict[Relation, Callable[[int, int], bool]] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Guard:
     """A fact about sizes that a graph or a program relies on."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import reduce as fold
 from typing import Any, Literal
 
@@ -15,6 +14,7 @@ from anydnn.expr.size import Size, count, same
 from anydnn.graph.leaves import Iota, as_value, is_weak
 from anydnn.graph.movement import broadcast_shapes
 from anydnn.graph.node import CoreOp, TensorType, Value, with_axis
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
@@ -35,7 +35,7 @@ class Elementwise(CoreOp):
     """Each result element depends on the same element of each operand, after broadcasting."""
 
 
-@dataclass(frozen=True)
+@record
 class Map(Elementwise):
     """One of the scalar functions. The operands are all computed in one type."""
 
@@ -51,7 +51,7 @@ class Map(Elementwise):
         return np.asarray(FUNCTIONS[self.function].numpy(*arrays))
 
 
-@dataclass(frozen=True)
+@record
 class Select(Elementwise):
     dtype: DType
 
@@ -62,7 +62,7 @@ class Select(Elementwise):
         return np.where(condition, chosen, other)
 
 
-@dataclass(frozen=True)
+@record
 class Cast(Elementwise):
     """Always rounds. Floats become integers toward zero, saturating; a NaN becomes 0."""
 
@@ -80,7 +80,7 @@ class Cast(Elementwise):
         return x.astype(self.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Bitcast(Elementwise):
     source: DType
     dtype: DType
@@ -94,7 +94,7 @@ class Bitcast(Elementwise):
         return x.astype(self.source).view(self.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Words(CoreOp):
     """The four bytes on the last axis as one uint32. The first is lowest."""
 
@@ -105,7 +105,7 @@ class Words(CoreOp):
         return np.ascontiguousarray(x).view("<u4")[..., 0]
 
 
-@dataclass(frozen=True)
+@record
 class CheckIndex(Elementwise):
     """Wraps a negative index once. One that is still outside `size` is a fault."""
 
@@ -125,7 +125,7 @@ class CheckIndex(Elementwise):
         return np.where(indices < 0, indices + size, indices)
 
 
-@dataclass(frozen=True)
+@record
 class Reduce(CoreOp):
     """The reduced axes stay, with size 1."""
 
@@ -142,7 +142,7 @@ class Reduce(CoreOp):
         return np.asarray(ufunc.reduce(x, self.axes, wide, keepdims=True, initial=start), x.dtype)
 
 
-@dataclass(frozen=True)
+@record
 class Matmul(CoreOp):
     """(batch, m, k) times (batch, k, n)."""
 
@@ -158,7 +158,7 @@ class Matmul(CoreOp):
         return np.asarray(a.astype(wide, copy=False) @ b.astype(wide, copy=False))
 
 
-@dataclass(frozen=True)
+@record
 class Gather(CoreOp):
     """NumPy's `take`, with the indices clamped to the axis."""
 
@@ -175,7 +175,7 @@ class Gather(CoreOp):
         return np.asarray(np.take(x, indices, self.axis, mode="clip"))
 
 
-@dataclass(frozen=True)
+@record
 class Scatter(CoreOp):
     """Combines `updates[i]` into row `keys[i]` of a matrix, in order of i.
 
@@ -202,7 +202,7 @@ class Scatter(CoreOp):
         return result
 
 
-@dataclass(frozen=True)
+@record
 class Replace(CoreOp):
     """x with `part` in place of its slice from `start`, an int64 that is clamped to fit."""
 
@@ -237,7 +237,7 @@ class Replace(CoreOp):
         return select(is_new, Gather(self.axis)(part, source.reshape(size)), x)
 
 
-@dataclass(frozen=True)
+@record
 class Scan(CoreOp):
     """The running combination along each row of a matrix, the element itself included."""
 
@@ -251,7 +251,7 @@ class Scan(CoreOp):
         return np.asarray(ufunc.accumulate(x, 1, np.float64 if x.dtype.kind == "f" else x.dtype))
 
 
-@dataclass(frozen=True)
+@record
 class Sort(CoreOp):
     """The positions that sort each row of a matrix. It is stable, and a NaN counts as greatest."""
 

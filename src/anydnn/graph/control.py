@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar
 
 from anydnn.errors import ShapeError
@@ -31,11 +31,12 @@ from anydnn.graph.node import (
 )
 from anydnn.graph.primitive import primitive
 from anydnn.graph.trace import Trace
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
 
-@dataclass(frozen=True)
+@record
 class Carried(CoreOp):
     """What a loop hands to each step: at position 0 the step's number, then the carried values."""
 
@@ -51,7 +52,7 @@ class Carried(CoreOp):
         return frozenset([self.loop])
 
 
-@dataclass(frozen=True)
+@record
 class Resizing:
     """The sizes that a loop carries. The first counts its steps. After the loop, they stay."""
 
@@ -71,7 +72,7 @@ class Resizing:
         return tuple(name for x in self.symbols for name in symbols_in([x.expression]))
 
 
-@dataclass(frozen=True)
+@record
 class Loop(Op):
     """Operands: the initial carried values, their next values, then each step's outputs.
 
@@ -130,7 +131,7 @@ class Loop(Op):
         return [*node.operands[: self.carried], *self.read_by_body(node)]
 
 
-@dataclass(frozen=True)
+@record
 class Cond(Op):
     """Operands: a bool, the results if it is true, then the results if it is false."""
 

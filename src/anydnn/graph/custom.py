@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,12 @@ import numpy as np
 from anydnn.errors import ShapeError, UnsupportedError
 from anydnn.expr.size import Shape
 from anydnn.graph.node import Node, Op, TensorType, Value
+from anydnn.records import record
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
 
 
-@dataclass(frozen=True)
+@record
 class Custom(Op):
     """The compiler sees nothing of it but the layouts that it reads and writes."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,14 @@ import numpy as np
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.graph.compute import Combine, identity_of
 from anydnn.graph.node import CoreOp, TensorType, Value
+from anydnn.records import record
 from anydnn.tensor.dtype import Array
 
 WIDEST_LEAF = 2048
 """A row's totals lie in local memory."""
 
 
-@dataclass(frozen=True)
+@record
 class Forest(CoreOp):
     """Each row of `keys` descends every tree, and the leaves that it reaches are combined in order.
 

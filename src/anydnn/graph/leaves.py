@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from anydnn.errors import InputError
 from anydnn.expr.size import Size, SymbolicSize
 from anydnn.graph.node import CoreOp, TensorType, Value
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import Layout
@@ -23,7 +24,7 @@ MOST_LITERAL_ELEMENTS = 4096
 A program names it, and does not hold it."""
 
 
-@dataclass(frozen=True)
+@record
 class Stored(CoreOp):
     """A named tensor that exists before the graph runs."""
 
@@ -38,7 +39,7 @@ class Input(Stored):
     """Given by the caller for each run."""
 
 
-@dataclass(frozen=True)
+@record
 class Variable(Stored):
     """State that outlives a run: a weight, or an optimiser's moment."""
 
@@ -74,7 +75,7 @@ class Constant(CoreOp):
         return np.asarray(self.array)
 
 
-@dataclass(frozen=True)
+@record
 class SizeValue(CoreOp):
     """A size as an int64 scalar."""
 
@@ -87,7 +88,7 @@ class SizeValue(CoreOp):
         return np.asarray(int(self.size), np.int64)
 
 
-@dataclass(frozen=True)
+@record
 class Iota(CoreOp):
     """0, 1, ... `size` - 1."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,6 +21,7 @@ from anydnn.expr.size import (
     same_shape,
 )
 from anydnn.graph.node import CoreOp, TensorType, Value, with_axis
+from anydnn.records import record
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Format, Padding
 
@@ -62,7 +62,7 @@ def reshape_index(at: At, shape: Sequence[Index], target: Sequence[Index]) -> At
     return (*result, *unflatten(flatten(at[start:], shape[start:]), target[len(result) :]))
 
 
-@dataclass(frozen=True)
+@record
 class Reshape(View):
     shape: Shape
 
@@ -78,7 +78,7 @@ class Reshape(View):
         return reshape_index(at, indices_of(self.shape), indices_of(shape))
 
 
-@dataclass(frozen=True)
+@record
 class Permute(View):
     axes: tuple[int, ...]
 
@@ -118,7 +118,7 @@ def broadcast_index(at: At, shape: Shape, result: Shape) -> At:
     )
 
 
-@dataclass(frozen=True)
+@record
 class Broadcast(View):
     shape: Shape
 
@@ -134,7 +134,7 @@ class Broadcast(View):
         return broadcast_index(at, shape, self.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Slice(View):
     """`size` elements of one axis, from `start` in steps of `step`."""
 
@@ -154,7 +154,7 @@ class Slice(View):
         return with_axis(at, self.axis, at[self.axis] * self.step + index_of(self.start))
 
 
-@dataclass(frozen=True)
+@record
 class Pad(View):
     padding: Padding
     fill: float = 0
@@ -180,7 +180,7 @@ class Pad(View):
         return tuple(conditions)
 
 
-@dataclass(frozen=True)
+@record
 class Window(View):
     """Slides along one axis, which then counts positions. The taps become a new last axis."""
 
@@ -207,7 +207,7 @@ class Window(View):
         return with_axis(at[:-1], self.axis, position)
 
 
-@dataclass(frozen=True)
+@record
 class Unwindow(View):
     """Puts each tap back where Window took it, on an axis of `size`, with zeros in between.
 
@@ -255,7 +255,7 @@ class Unmoved(View):
         return at
 
 
-@dataclass(frozen=True)
+@record
 class Arrange(Unmoved):
     """The operand itself, lying in memory in the given format and padding."""
 
@@ -265,12 +265,12 @@ class Arrange(Unmoved):
     """Otherwise it is advice, which costs nothing where the operand's axes already lie so."""
 
 
-@dataclass(frozen=True)
+@record
 class Packed(Unmoved):
     """The operand itself. What follows from it is not folded, so it stays small on the device."""
 
 
-@dataclass(frozen=True)
+@record
 class Concat(CoreOp):
     axis: int
 

@@ -8,7 +8,6 @@ and its caller goes on with another. Each such loop is a stretch.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from anydnn.errors import ShapeError
@@ -18,6 +17,7 @@ from anydnn.graph.leaves import as_value, constant
 from anydnn.graph.movement import Concat, narrow
 from anydnn.graph.node import Value, loops_of
 from anydnn.graph.trace import Trace
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 
 Place = tuple[int, int]
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
     is_finished: bool
 
 
-@dataclass(frozen=True)
+@record
 class Stretch:
     op: Loop
     results: Sequence[Value]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from anydnn.graph.node import Label, Node, Value, in_order, labelled
 from anydnn.graph.operators import reorder
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph, Trace
+from anydnn.records import record
 from anydnn.tensor.dtype import Array, DType, as_dtype, is_float
 from anydnn.tensor.layout import Format, Layout, Padding, PaddingLike, parse_padding
 
@@ -29,7 +29,7 @@ from anydnn.tensor.layout import Format, Layout, Padding, PaddingLike, parse_pad
 _FIRST_STAND_IN, _STAND_IN_STEP = 1_000_003, 30_030
 
 
-@dataclass(frozen=True)
+@record
 class Port:
     """An input or output as declared. A string in the shape names a dimension; None is unnamed."""
 

@@ -16,6 +16,7 @@ from anydnn.expr.size import Scope, Size
 from anydnn.graph import compute
 from anydnn.graph.ambient import setting
 from anydnn.graph.node import CoreOp, Label, Node, Value, in_order, labelled
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 from anydnn.tensor.layout import Layout
@@ -31,7 +32,7 @@ class Reading:
     """For each element, the symbol that it defines, or the number that it must be."""
 
 
-@dataclass(frozen=True)
+@record
 class Graph:
     outputs: Mapping[str, Value]
     updates: Mapping[str, Value] = field(default_factory=dict)

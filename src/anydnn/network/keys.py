@@ -6,7 +6,6 @@ import hashlib
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
 from types import FunctionType
@@ -18,6 +17,7 @@ import numpy as np
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import Primitive
 from anydnn.graph.trace import Graph, Trace
+from anydnn.records import record
 from anydnn.tensor.lazy import LazyArray
 
 _PACKAGE = Path(__file__).parents[1]
@@ -27,7 +27,7 @@ class NoKeyError(Exception):
     """Something has a say in the graph that no digest covers, such as a user's own function."""
 
 
-@dataclass(frozen=True)
+@record
 class Keyed:
     """Builds a graph, and can say without doing so which graph that would be."""
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from anydnn.errors import InputError
+from anydnn.records import record
 from anydnn.runtime import Device, select_device
 from anydnn.tensor import dtype as dtypes
 
@@ -22,7 +23,7 @@ _STORED_AS = {"float16": dtypes.float16, "bfloat16": dtypes.bfloat16}
 _PRECISIONS = (None, "float32", "tf32", *_STORED_AS)
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     device: str | int | Device | None = None
     """A kind, an index or part of a name. By default ANYDNN_DEVICE, or else the best device."""

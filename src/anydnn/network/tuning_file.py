@@ -6,13 +6,14 @@ import hashlib
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from anydnn.errors import Error, InputError, UnsupportedError
 from anydnn.files import replacing
+from anydnn.records import record
 from anydnn.runtime import Device, cache_directory
 from anydnn.target import Target
 
@@ -21,7 +22,7 @@ FORMAT = 1
 _log = logging.getLogger("anydnn")
 
 
-@dataclass(frozen=True)
+@record
 class Result:
     kernel: str
     parameters: dict[str, Any]

@@ -17,10 +17,11 @@ from anydnn.ops.elementwise import exp, logical_and, rsqrt, tanh, where
 from anydnn.ops.normalization import softmax
 from anydnn.ops.reductions import logsumexp
 from anydnn.ops.shapes import along, concatenate, flatten, positions, stack, swapaxes
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 
 
-@dataclass(frozen=True)
+@record
 class Scoring:
     """How a query scores the keys, and which of them it sees."""
 

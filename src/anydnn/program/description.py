@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from anydnn.expr.size import Scope, index_of
+from anydnn.records import record
 from anydnn.tensor.layout import Layout
 
 
-@dataclass(frozen=True)
+@record
 class NodeDescription:
     id: str
     type: str

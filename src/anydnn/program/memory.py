@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import OFFSET_UNIT
+from anydnn.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Tenant:
     buffer: Buffer
     nbytes: Index

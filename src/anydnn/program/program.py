@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
@@ -13,10 +12,11 @@ from anydnn.program.growth import Growth
 from anydnn.program.memory import Arena
 from anydnn.program.recipe import Recipe
 from anydnn.program.steps import Kernel, Step, kernels_in
+from anydnn.records import record
 from anydnn.tensor.layout import Layout
 
 
-@dataclass(frozen=True)
+@record
 class Stage:
     """Steps whose sizes are all known when they start. Every stage but the last ends in a Read."""
 
@@ -25,7 +25,7 @@ class Stage:
     steps: tuple[Step, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Program:
     stages: tuple[Stage, ...]
     inputs: Mapping[str, Buffer]

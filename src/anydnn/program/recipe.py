@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from anydnn.records import record
 from anydnn.tensor.dtype import Array
 
 VARIABLE, CONSTANT, LITERAL = "variable", "constant", "literal"
@@ -21,7 +21,7 @@ def is_outsized(factors: Array) -> bool:
     return bool((abs(factors) > _LARGEST_FACTOR).any())
 
 
-@dataclass(frozen=True)
+@record
 class Operation:
     kind: str
     """A source's, or the name of a core op."""
@@ -32,7 +32,7 @@ class Operation:
     """The id and type of the user's node, if the operation can fail."""
 
 
-@dataclass(frozen=True)
+@record
 class Recipe:
     """The last operation gives the weight."""
 

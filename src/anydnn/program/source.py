@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from functools import cached_property
 from importlib import resources
+
+from anydnn.records import record
 
 FOR_EVERY_DRIVER, _FOR_POCL = (
     resources.files("anydnn.program").joinpath(name).read_text(encoding="utf-8")
@@ -21,7 +23,7 @@ _SHARED = re.compile(r"#define SHARED_(\w+)")
 _GLOBAL_NAME = re.compile(r"^(?:INLINE\s+\w+\s+|typedef .* )(\w+)[(;]", re.MULTILINE)
 
 
-@dataclass(frozen=True)
+@record
 class Source:
     """OpenCL C that defines one kernel, called `ENTRY`, and relies on the prelude."""
 
@@ -45,7 +47,7 @@ class Source:
         return found[1] if (found := _SHARED.search(self.text)) else ""
 
 
-@dataclass(frozen=True)
+@record
 class UserSource(Source):
     """A whole program by the user. Its kernel takes bare pointers, and has a grid of its own."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import field
 from math import inf
 from typing import NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ from anydnn.expr.scalar import Buffer
 from anydnn.expr.signature import SizeArgument
 from anydnn.expr.size import Guard
 from anydnn.program.source import Source, UserSource
+from anydnn.records import record
 from anydnn.tensor.dtype import DType
 
 COUNTERS = 4096
@@ -23,7 +24,7 @@ MOST_STEPS = 2**31 - 1
 Step: TypeAlias = "Kernel | Choose | Read | Repeat | Branch"
 
 
-@dataclass(frozen=True)
+@record
 class Work:
     """What is kept of a problem once its kernels are written. They all share one."""
 
@@ -38,7 +39,7 @@ class Work:
     """A product's prepared factor."""
 
 
-@dataclass(frozen=True)
+@record
 class Kernel:
     """One launch. Its arguments are each buffer's memory and offset, and then the sizes."""
 
@@ -64,7 +65,7 @@ class Kernel:
         return not isinstance(self.source, UserSource)
 
 
-@dataclass(frozen=True)
+@record
 class Choose:
     """Takes the first way whose limit the size does not exceed, or else the last. Nothing waits."""
 
@@ -73,7 +74,7 @@ class Choose:
     ways: tuple[tuple[Step, ...], ...]
 
 
-@dataclass(frozen=True)
+@record
 class Read:
     """The host waits for integers. Each gives a symbol its value, or must be the number given."""
 
@@ -81,7 +82,7 @@ class Read:
     meanings: tuple[str | int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class CarriedSizes:
     """Symbols that a loop gives new values after each step. The last ones stay."""
 
@@ -94,7 +95,7 @@ class CarriedSizes:
     """Those whose sizes follow them. They lie in no arena, and keep their contents as they grow."""
 
 
-@dataclass(frozen=True)
+@record
 class Repeat:
     count: Index
     counter: str
@@ -115,7 +116,7 @@ class Repeat:
         return f"{self.counter} allowed"
 
 
-@dataclass(frozen=True)
+@record
 class Branch:
     predicate: Buffer
     if_true: tuple[Step, ...]

@@ -8,12 +8,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_uint32
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from anydnn.records import record
 from anydnn.runtime import api
 from anydnn.runtime.waiting import Background
 
@@ -32,7 +32,7 @@ class Tier(IntEnum):
     SIMULATOR = 4
 
 
-@dataclass(frozen=True)
+@record
 class Listing:
     """A device that a driver offers, which is not yet a device that works."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, replace
 from typing import Literal
 
+from anydnn.records import record
 from anydnn.target.instructions import TF32, MatrixInstruction, tensor_cores, turing_cores
 
 Kind = Literal["gpu", "cpu", "reference"]
@@ -20,7 +21,7 @@ _UNCOUNTED_BUFFERS = 4
 _OPERATIONS_OF_A_LANE = 5 * 10**7
 
 
-@dataclass(frozen=True)
+@record
 class Target:
     """The defaults describe a modest OpenCL 1.2 GPU."""
 

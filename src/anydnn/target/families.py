@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from anydnn.errors import InputError
+from anydnn.records import record
 from anydnn.target.description import SUBGROUPS, TILES, Target
 from anydnn.target.instructions import dot_products, dpas, mfma, vnni, wmma
 
@@ -21,7 +22,7 @@ _COPY_ENGINE_DRIVER = 580
 _LEAST_FOR_TENSOR_CORES = 48 * 1024
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     """A driver's answers."""
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
@@ -15,6 +14,7 @@ from anydnn.errors import ShapeError
 from anydnn.expr import index
 from anydnn.expr.index import Index
 from anydnn.expr.size import Shape, Size, ceil_divide, count, index_of, indices_of
+from anydnn.records import record
 from anydnn.tensor.dtype import Array, DType, as_dtype
 
 Padding: TypeAlias = "tuple[tuple[Size, Size], ...]"
@@ -27,7 +27,7 @@ _AXIS_LETTERS = {1: "b", 2: "bf", 3: "bfx", 4: "bfyx", 5: "bfzyx", 6: "bfwzyx"}
 _BLOCK = re.compile(r"_([a-z])sv([1-9]\d*)")
 
 
-@dataclass(frozen=True)
+@record
 class Format:
     """Axes from slowest to fastest, then blocks: `(axis, n)` puts n neighbours on it innermost."""
 
@@ -94,7 +94,7 @@ def parse_padding(spec: PaddingLike, rank: int) -> Padding:
     return tuple((int(a), int(b)) for a, b in pairs) if any(map(any, pairs)) else ()
 
 
-@dataclass(frozen=True)
+@record
 class Layout:
     """A tensor as it is stored. Padding is space around the data, which kernels never read."""
 

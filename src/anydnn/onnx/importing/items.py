@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -17,6 +16,7 @@ from anydnn.graph.node import Value
 from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.importing.randomness import Stream
 from anydnn.onnx.reading.limits import Budget
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
@@ -25,7 +25,7 @@ UNUSED = "_Unused"
 """What the standard's encoders give for an unknown key, unless told otherwise."""
 
 
-@dataclass(frozen=True)
+@record
 class Narrow:
     """A tensor of a type that devices lack, as int4 or float8: its numbers in a type they have.
 
@@ -51,7 +51,7 @@ Item: TypeAlias = "Value | Narrow | list[Value] | Ragged | None"
 """A tensor, a sequence of tensors, or an empty optional."""
 
 
-@dataclass(frozen=True)
+@record
 class Subgraph:
     """A graph in an attribute, with what the import around it keeps count of."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import accumulate
 
 from anydnn import ops
@@ -12,9 +11,10 @@ from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value, with_axis
 from anydnn.graph.trace import Trace
 from anydnn.onnx.importing.folding import from_sizes
+from anydnn.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Ragged:
     joined: Value
     """The elements, flattened and end to end."""

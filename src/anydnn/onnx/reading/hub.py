@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from anydnn.errors import InputError, ModelError
+from anydnn.records import record
 
 SCHEME = "hf://"
 
@@ -20,7 +21,7 @@ class UnreachableError(ModelError):
     """The hub did not answer, and the download cache does not know whether it has the file."""
 
 
-@dataclass(frozen=True)
+@record
 class Address:
     kind: str
     repository: str

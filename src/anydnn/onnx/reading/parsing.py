@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 import numpy as np
@@ -18,13 +18,14 @@ from anydnn.onnx.reading.angles import with_long_angles
 from anydnn.onnx.reading.schemas import check_node, check_ranges, schema_of
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.registry import CONVERTERS, ON_HOST, TRAINING, Converter
+from anydnn.records import record
 from anydnn.tensor.dtype import Array
 
 OLDEST_OPSET = 7
 _LARGEST_REPEATED_BYTES = 1024
 
 
-@dataclass(frozen=True)
+@record
 class StandardFunction:
     """An operator that the standard defines by other operators, once its input types are known."""
 
@@ -32,7 +33,7 @@ class StandardFunction:
     node: NodeProto
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     name: str
     operator: str
@@ -55,7 +56,7 @@ class Step:
         return [*filter(None, self.inputs), *(name for body in bodies for name in body.captures)]
 
 
-@dataclass(frozen=True)
+@record
 class Body:
     """A graph or a function, with its steps in an order that can run."""
 
@@ -67,7 +68,7 @@ class Body:
     """Each name that it uses without defining it, and the first node that does."""
 
 
-@dataclass(frozen=True)
+@record
 class Nesting:
     opsets: Mapping[str, int]
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)

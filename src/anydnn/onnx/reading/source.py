@@ -6,7 +6,7 @@ import os
 import uuid
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from onnx import ModelProto
 from anydnn.errors import InputError, ModelError
 from anydnn.onnx.reading import hub, wire
 from anydnn.onnx.reading.opened import OpenedFile
+from anydnn.records import record
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | ModelProto"
 
@@ -36,7 +37,7 @@ _IMPOSTORS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Origin:
     """Where a model came from, and so where its external data lies."""
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -42,6 +42,7 @@ from anydnn.onnx.importing.keys import key_of
 from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading.parsing import Body
 from anydnn.onnx.reading.tensors import NOT_A_TENSOR, tensor_port
+from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
@@ -63,7 +64,7 @@ def _summary(shapes: Sequence[tuple[int, ...]]) -> list[int]:
     return [len(shapes), -1 - len(common), *common, *[0] * (_MOST_AXES - len(common))]
 
 
-@dataclass(frozen=True)
+@record
 class Crossing:
     """One input or output of a model."""
 

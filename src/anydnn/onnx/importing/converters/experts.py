@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from anydnn.onnx.importing.items import Tensor, numbers_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.ops.experts import by_experts, expert_product
 from anydnn.ops.packed import dequantized, from_float4, in_panels
+from anydnn.records import record
 from anydnn.tensor.dtype import DType, bfloat16
 
 _FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
 _SPARSE_MIXER_MARGIN = 0.02
 
 
-@dataclass(frozen=True)
+@record
 class _Projection:
     matrices: Callable[[int, int], Value]
     """From the counts of outputs and inputs to weights of the shape (experts, outputs, inputs)."""

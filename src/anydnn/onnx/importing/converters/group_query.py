@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -25,13 +24,14 @@ from anydnn.onnx.reading.tensors import code_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.ops.attention import Scoring, attend
 from anydnn.ops.shapes import along
+from anydnn.records import record
 from anydnn.tensor.dtype import DType
 
 _IS_QUANTISED = {"NONE": False, "PER_TENSOR": True, "PER_CHANNEL": True}
 _STAGES = {1: "scores", 2: "weights"}
 
 
-@dataclass(frozen=True)
+@record
 class _Coding:
     """How a cache holds keys or values: as they are, or in steps of a scale."""
 
@@ -64,7 +64,7 @@ class _Coding:
         return (steps.astype(self.scale.dtype) * self.scale).astype(dtype)
 
 
-@dataclass(frozen=True)
+@record
 class _Window:
     """A cache of a fixed capacity that holds the latest tokens, in order and from its first row.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from anydnn.graph.node import Value
 from anydnn.onnx.importing.parameters import Floats
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops.recurrent import IS_BACKWARD, Cell, Direction, over_time
+from anydnn.records import record
 
 Activation = Callable[[Value], Value]
 
@@ -33,7 +33,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class _Activation:
     function: Callable[..., Value]
     parameters: tuple[float, ...]

@@ -7,7 +7,6 @@ others, as each node asks. Every kind of test is then made of "is the key at mos
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +19,7 @@ from anydnn.graph.node import Value
 from anydnn.onnx.importing.converters.ml.scores import LARGEST_TABLE
 from anydnn.onnx.importing.lookups import key_type, keys_of, keys_of_array
 from anydnn.onnx.reading import limits
+from anydnn.records import record
 from anydnn.tensor.dtype import Array, DType
 
 MODES = LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(7)
@@ -28,7 +28,7 @@ _DEEPEST = 1 << 14
 _UFUNCS = {"add": np.add, "minimum": np.minimum, "maximum": np.maximum}
 
 
-@dataclass(frozen=True)
+@record
 class Branches:
     """One entry for each interior node. A child is a node, or the complement of a leaf's number."""
 
@@ -42,7 +42,7 @@ class Branches:
     """The set of each node whose mode is MEMBER, in order."""
 
 
-@dataclass(frozen=True)
+@record
 class Votes:
     """One entry for each weight that a leaf gives to a target."""
 
@@ -108,7 +108,7 @@ def _decisions(branches: Branches, dtype: DType) -> tuple[Array, Array]:
     return whole, np.pad(missing_is_high, (0, len(added)))
 
 
-@dataclass(frozen=True)
+@record
 class Ensemble:
     branches: Branches
     roots: Array
