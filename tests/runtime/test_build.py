@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 import time
 from pathlib import Path
 from threading import get_native_id
@@ -14,6 +15,7 @@ from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.program import Source, translation_unit
 from anydnn.runtime import batches, build, mappings, to_device
 from anydnn.runtime.binary import Module, retarget_to_sm90a
+from anydnn.runtime.waiting import in_short_turns
 from anydnn.runtime.workers import Worker, Workers
 
 
@@ -78,6 +80,16 @@ def test_a_builder_loads_ahead_what_the_occasion_last_called_for(each_device, mo
     assert later.build([*first, *second]) == 0
     assert [stored_by(each_device, x) for x in (*first, *second)] == [30, 31, 32]
     assert len(loads) == 2
+
+
+def test_short_turns_end_with_their_work_unless_someone_has_chosen_others():
+    usual = sys.getswitchinterval()
+    assert in_short_turns(sys.getswitchinterval) < usual == sys.getswitchinterval()
+    try:
+        in_short_turns(sys.setswitchinterval, 0.25)
+        assert sys.getswitchinterval() == pytest.approx(0.25)
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def test_pocl_is_stopped_before_it_runs_out_of_mappings(each_device, tmp_path, monkeypatch):

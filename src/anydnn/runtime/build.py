@@ -27,7 +27,7 @@ from anydnn.runtime.launch import Launch
 from anydnn.runtime.lifetimes import without_lifetime_marks
 from anydnn.runtime.locks import holding
 from anydnn.runtime.mappings import check_room_for
-from anydnn.runtime.waiting import Background
+from anydnn.runtime.waiting import Background, in_short_turns
 from anydnn.runtime.workers import Worker, Workers
 
 if TYPE_CHECKING:
@@ -66,13 +66,12 @@ class Builder:
     def anticipate(self, occasion: str) -> None:
         """Until the first build, loads in the background what the same occasion last called for."""
         self._forecast = Forecast(self._disk, occasion)
-        # Reading them later, while a model is parsed, would mean many waits for Python's lock.
-        saved = [(key, self._disk.get(key)) for key in self._forecast.batches]
-        Background(list, (holding(self._lock, self._load_early, *batch) for batch in saved))
+        loads = (holding(self._lock, self._load_early, key) for key in self._forecast.batches)
+        Background(in_short_turns, list, loads)
 
-    def _load_early(self, batch_key: str, saved: bytes | None) -> None:
+    def _load_early(self, batch_key: str) -> None:
         if not self._has_been_asked:
-            module = self._early[batch_key] = self._load(saved)
+            module = self._early[batch_key] = self._load(self._disk.get(batch_key))
             if module and self._reads_binaries_twice:
                 Launch(module, module.kernel_names()[0])
 

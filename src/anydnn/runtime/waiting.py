@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -16,6 +17,7 @@ T = TypeVar("T")
 
 _SHORT_SECONDS = 0.25
 _MOST_GROWTH = 4
+_SHORT_TURN_SECONDS = 0.0003
 
 
 class Background(Generic[T]):
@@ -77,6 +79,19 @@ def _line() -> SimpleQueue[Callable[[], None]]:
 def finalising_in_line(work: Callable[[], None]) -> Finaliser:
     """For a finaliser that needs Python. No signal is handled on that thread."""
     return finaliser(_line().put, work)
+
+
+def in_short_turns(function: Callable[..., T], *arguments: Any) -> T:
+    """For a thread that makes many calls into C. After each, it would else wait 5 ms for a thread
+    that runs Python to hand over the interpreter."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SHORT_TURN_SECONDS))
+    short = sys.getswitchinterval()
+    try:
+        return function(*arguments)
+    finally:
+        if sys.getswitchinterval() == short != usual:
+            sys.setswitchinterval(usual)
 
 
 def interruptibly(function: Callable[..., T], *arguments: Any) -> T:
