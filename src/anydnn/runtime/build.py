@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import os
 import re
 import tempfile
 import threading
@@ -28,7 +27,7 @@ from anydnn.runtime.lifetimes import without_lifetime_marks
 from anydnn.runtime.locks import holding
 from anydnn.runtime.mappings import check_room_for
 from anydnn.runtime.waiting import Background, in_short_turns
-from anydnn.runtime.workers import Worker, Workers
+from anydnn.runtime.workers import Worker, Workers, usable_cores
 
 if TYPE_CHECKING:
     import pyopencl as cl
@@ -226,8 +225,7 @@ class Builder:
         # PoCL does most of its compiling at a kernel's first launch, where no worker can help.
         if self._listing.is_pocl or self._listing.tier == Tier.SIMULATOR:
             return 1
-        affinity = getattr(os, "sched_getaffinity", None)
-        return min(MAX_PROCESSES, len(affinity(0)) if affinity else os.cpu_count() or 1)
+        return min(MAX_PROCESSES, usable_cores())
 
     def _compile(self, batch: Batch) -> None:
         unit = self._unit(batch)
