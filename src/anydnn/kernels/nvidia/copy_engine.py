@@ -63,7 +63,8 @@ _MULTIPLYING = 256
 _MOST_TOTALS = 160
 _MAP_BYTES, _GATE_BYTES = 128, 8
 _DEALT_LINES = 32
-_MOST_PIECES, _FEWEST_STEPS_TO_CUT, _FEW_ROUNDS = 4, 8, 8
+# Groups that are at different steps share little in the cache, which many rounds do not repay.
+_MOST_PIECES, _FEWEST_STEPS_TO_CUT, _FEW_ROUNDS = 4, 8, 5
 
 
 class Matrix(NamedTuple):
