@@ -133,8 +133,9 @@ def dense_block(g, x, axis):
     for turn in range(3):
         if not has_length(whole.value.shape[axis]):
             return None
-        mean = ops.mean(whole.value, axis, True)
-        parts.append(g.twin(mean, lambda a: numpy_mean(a, axis), whole))
+        scale = damping(whole, [axis])  # A mean would be NaN where the axis is empty.
+        total = ops.sum(whole.value * scale, axis, True)
+        parts.append(g.twin(total, lambda a, s=scale: np.sum(a * s, axis, keepdims=True), whole))
         given = [whole, parts[-1]] if is_nested and turn else parts
         value = ops.concatenate([part.value for part in given], axis)
         whole = g.twin(value, lambda *arrays: np.concatenate(arrays, axis), *given)
