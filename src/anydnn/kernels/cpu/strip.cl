@@ -28,8 +28,9 @@ APART void multiply_strip(total_t *totals, bool adds, const vector_t *start,
     const number_t *a, B_SPACE const vector_t *b, long words, const ulong *lines, size_t ahead, size_t pace) {
   vector_t sums[STRIP][VECTORS];
   FOR_EACH_SUM sums[i][j] = start[j];
-  // A branch in this loop, or more unrolling, would spill the sums.
-  _Pragma("unroll 2") for (long k = 0; k < words; k++, ahead += pace) {
+  // A branch in this loop would spill the sums. So would unrolling a long step, which gains nothing by it:
+  // for AMD's processors, the compiler then moves the loads of two steps ahead of both.
+  _Pragma("unroll (STRIP * VECTORS > 16 ? 1 : 2)") for (long k = 0; k < words; k++, ahead += pace) {
     if (B_PACKED) { PREFETCH(ahead, 2); }
     PREFETCH(lines[k], 3);
     vector_t b_row[VECTORS];
