@@ -53,6 +53,16 @@ def test_left_operands_that_are_views_of_a_matrix(device, member, dtype):
     case.check(device=device, kernels={"gemm": member})
 
 
+def test_a_template_that_is_forced_on_one_product_spares_another_of_the_same_input():
+    device = anydnn.runtime.select_device("cpu")
+    case, a = Case(), noise(70, 64)
+    x = case.input(a)
+    for name, b in (("first", noise(64, 48)), ("second", noise(64, 40))):
+        case.expect(ops.matmul(x, b, name=name), wide(a) @ wide(b))
+    nodes = case.check(device=device, kernels={"first": "gemm_portable"}).describe()
+    assert [x["id"] for x in nodes if x["implementation"] == "gemm_portable"] == ["first"]
+
+
 @each_member
 def test_convolutions(device, member, dtype):
     gemm_cases.check_convolutions(device, member, dtype)

@@ -19,6 +19,7 @@ from anydnn.expr.evaluation import symbols_in
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.expr.size import count, indices_of
+from anydnn.graph.compute import Matmul
 from anydnn.graph.custom import Custom
 from anydnn.graph.node import Label, Value
 from anydnn.kernels.custom import user_kernel
@@ -89,6 +90,10 @@ def _labels(group: Group) -> list[Label]:
     return sorted(group.labels, key=lambda label: label.serial)
 
 
+def _products(group: Group) -> set[str]:
+    return {x.node.label.id for x in group.members if isinstance(x.op, Matmul) and x.node.label}
+
+
 @contextmanager
 def _blaming(group: Group) -> Iterator[None]:
     try:
@@ -110,6 +115,7 @@ class Emitter:
         groups = (x for each in sequences(fusion) for x in each.items if isinstance(x, Group))
         self._stores = {group: group.stores(self.needed) for group in groups}
         self._outlines = {x: self._outline(x) for x, stores in self._stores.items() if stores}
+        self._products = {name for group in self._outlines for name in _products(group)}
         self._selections = Selections(self._outlines.values(), self.settings.cache)
 
     def steps(self, fusion: Fusion) -> tuple[Step, ...]:
@@ -201,11 +207,12 @@ class Emitter:
             sizes = set() if reach_of_product(problem, elements) < NARROW_INDEX_LIMIT else sizes
         is_wide = any(size >= NARROW_INDEX_LIMIT for size in dict.fromkeys([*sizes, *stored_sizes]))
         site = Site(settings.target, self.scope, self.buffers, is_wide, self.buffers.aliases)
-        ids = (*(label.id for label in group.labels), problem.family)
         # A node's views and casts may lie in other kernels, for which its template is not meant.
+        own = _products(group)
+        ids = (x.id for x in group.labels if not own or x.id in own or x.id not in self._products)
         keys = [
             k
-            for k in ids
+            for k in (*ids, problem.family)
             if k in settings.kernels
             and (k == problem.family or family_of(settings.kernels[k]) == problem.family)
         ]
