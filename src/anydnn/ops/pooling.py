@@ -21,6 +21,7 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Padding
 
 Mode = Literal["max", "average", "average_no_padding", "max_with_argmax"]
+_SHORT_WINDOW = 16
 
 
 def with_overhang(x: Value, taps: Sequence[Size], windows: Geometry) -> Geometry:
@@ -31,6 +32,20 @@ def with_overhang(x: Value, taps: Sequence[Size], windows: Geometry) -> Geometry
         last = sizes.minimum(last, sizes.maximum((size + lower - 1) // s, last - 1))
         extended.append((lower, sizes.maximum(last * s + spatial.span(k, d) - size - lower, 0)))
     return windows._replace(padding=tuple(extended))
+
+
+def reaching_data(x: Value, taps: Sequence[Size], windows: Geometry) -> tuple[Shape, Geometry]:
+    """The same windows, less the last taps of a long one if those meet nothing but padding. Some
+    networks spell their global pool as a window of a thousand pixels each way."""
+    kept, padding = [], []
+    for extent, k, _, (lower, upper), d in zip(x.shape[2:], taps, *windows, strict=True):
+        idle: Size = 0
+        if isinstance(k, int) and k > _SHORT_WINDOW:
+            reaching = sizes.maximum(sizes.ceil_divide(lower + extent, d), 1)
+            idle = sizes.minimum(sizes.maximum(k - reaching, 0), upper // d)
+        kept.append(k - idle)
+        padding.append((lower, upper - idle * d))
+    return tuple(kept), windows._replace(padding=tuple(padding))
 
 
 def _taps_within(
@@ -113,7 +128,7 @@ class Maxima(NamedTuple):
 
 def first_maxima(x: Value, places: Value, taps: Sequence[Size], windows: Geometry) -> Maxima:
     """Each window's maximum, and the least of the ascending `places` that holds it or a NaN."""
-    stride, padding, dilation = windows
+    taps, (stride, padding, dilation) = reaching_data(x, taps, windows)
     maxima, nowhere = (
         _first_maximum(x, taps, stride, dilation, padding),
         dtypes.highest(places.dtype),
@@ -167,12 +182,13 @@ def pooling(
     def counted(y: Value) -> Value:
         return y if output_size is None else y[(..., *map(slice, positions))]
 
-    if mode == "max":
-        return counted(_first_maximum(x, taps, strides, dilations, extended))
     if mode == "max_with_argmax":
         places, windows = Iota(x.size)().reshape(x.shape), windows._replace(padding=extended)
         return Maxima(*map(counted, first_maxima(x, places, taps, windows)))
-    patches = spatial.windows(_summable(x), taps, strides, dilations, extended)
+    live, (_, margins, _) = reaching_data(x, taps, windows._replace(padding=extended))
+    if mode == "max":
+        return counted(_first_maximum(x, live, strides, dilations, margins))
+    patches = spatial.windows(_summable(x), live, strides, dilations, margins)
     shape = patches.shape[: x.ndim]
     sums = compute.reduce("add", patches, range(x.ndim, patches.ndim)).reshape(shape)
     return counted(sums / window_areas(mode, extents, shape[2:], taps, windows, extended))

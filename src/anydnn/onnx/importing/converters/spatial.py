@@ -15,7 +15,7 @@ from anydnn.graph.node import Value
 from anydnn.onnx.importing.parameters import Ints, Sizes
 from anydnn.onnx.registry import choose, converts
 from anydnn.ops import spatial
-from anydnn.ops.pooling import first_maxima, with_overhang
+from anydnn.ops.pooling import first_maxima, reaching_data, with_overhang
 from anydnn.ops.spatial import Geometry
 from anydnn.tensor.layout import Padding
 
@@ -157,8 +157,8 @@ def max_unpool(
 @converts("LpPool", forwards_to=pool_geometry)
 def lp_pool(x: Value, *, p: int = 2, **attributes: Any) -> Value:
     pool = pool_geometry(x, **attributes)
-    stride, padding, dilation = pool.with_overhang
-    patches = spatial.windows(abs(widen(pool.x)) ** p, pool.taps, stride, dilation, padding)
+    taps, (stride, padding, dilation) = reaching_data(pool.x, pool.taps, pool.with_overhang)
+    patches = spatial.windows(abs(widen(pool.x)) ** p, taps, stride, dilation, padding)
     return typed_like(ops.sum(patches, range(x.ndim, patches.ndim)) ** (1 / p), x)
 
 
