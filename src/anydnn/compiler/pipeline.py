@@ -21,6 +21,7 @@ from anydnn.compiler.overwriting import overwrite_gates
 from anydnn.compiler.passes.adapters import join_adapters, remake_gated_inputs
 from anydnn.compiler.passes.attention.fusing import fuse_attention
 from anydnn.compiler.passes.attention.lowering import lower_attention
+from anydnn.compiler.passes.codes import multiply_codes
 from anydnn.compiler.passes.column_sums import drop_centres, split_column_sums
 from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
@@ -108,6 +109,8 @@ def compile_graph(
     after_pass("as_written", graph)
     graph = expand_primitives(graph, settings)
     after_pass("expand_primitives", graph)
+    graph = multiply_codes(graph, settings)
+    after_pass("multiply_codes", graph)
     graph, settings = keep_delicate_values_wide(graph, settings)
     after_pass("keep_delicate_values_wide", graph)
     for run_pass, is_required in PASSES:

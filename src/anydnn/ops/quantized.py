@@ -11,7 +11,7 @@ from anydnn.graph.compute import cast, elementwise, widen
 from anydnn.graph.leaves import Constant, Iota, constant
 from anydnn.graph.node import Value
 from anydnn.graph.operators import multiply_matrices
-from anydnn.graph.primitive import primitive
+from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import one_or_per_channel, per_channel
 from anydnn.ops.convolution import checked_geometry, correlate
@@ -102,6 +102,17 @@ def integer_convolution(
         sums = per_channel("", sums.reshape(features), y)
         y = -x_zero.reshape(()) * (sums if weights_zero is None else sums - weights_zero * taps) + y
     return y
+
+
+@whole_primitive
+def decoded_from(y: Value, codes: Value, scale: Value, zero: Value) -> Value:
+    """y itself, which is (codes - zero) * scale. A product may then take the bytes instead."""
+    return y
+
+
+@decoded_from.define_gradient
+def _(grad: Value, result: Value, **operands: Value) -> dict[str, Value]:
+    return {"y": grad}
 
 
 def _rescaled(

@@ -155,7 +155,8 @@ class CpuGemm(GemmMember):
         return super().refusal(problem, site) if site.on_cpu else "it is written for a CPU"
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
-        return Needs(load_width=8, aligned_loads=False) if target.kind == "cpu" else None
+        width = _WIDEST_VECTOR if target.instruction_for(dtype.name) else 8
+        return Needs(load_width=width, aligned_loads=False) if target.kind == "cpu" else None
 
     def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
         return _side(problem, which, shared_panel(problem, site), site)[0]

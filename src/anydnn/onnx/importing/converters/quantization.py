@@ -11,7 +11,7 @@ from anydnn.errors import ShapeError
 from anydnn.expr.size import ceil_divide, same
 from anydnn.graph import movement
 from anydnn.graph.compute import widen
-from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant
+from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant, constant
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.onnx.importing.converters.casts import convert
 from anydnn.onnx.importing.converters.spatial import conv_geometry
@@ -28,6 +28,7 @@ from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import MICROSOFT, converts
 from anydnn.ops.channels import per_channel
 from anydnn.ops.packed import dequantized, joined
+from anydnn.ops.quantized import decoded_from
 from anydnn.ops.shapes import along
 from anydnn.tensor import dtype as dtypes
 
@@ -165,8 +166,15 @@ def dequantize_linear(
     dtype = dtype_of(output_dtype) if output_dtype else numbers_of(scale).dtype
     is_matrix = isinstance(numbers.op, Constant) and numbers.ndim == 2
     if is_matrix and numbers.dtype in dtypes.BYTES and numbers.size > MOST_LITERAL_ELEMENTS:
-        return _decoded_matrix(x, scale, zero_point, axis, block_size, outputs_axis, dtype)
-    return decoded(kept_packed(x, outputs_axis), scale, zero_point, axis, block_size).astype(dtype)
+        y = _decoded_matrix(x, scale, zero_point, axis, block_size, outputs_axis, dtype)
+    else:
+        y = decoded(kept_packed(x, outputs_axis), scale, zero_point, axis, block_size).astype(dtype)
+    if block_size or x.dtype not in dtypes.BYTES:
+        return y
+    zero = constant(0, x.dtype) if zero_point is None else zero_point
+    parameters = (_spread(parameter, numbers, axis) for parameter in (scale, zero))
+    ranked = (p.reshape([1] * (y.ndim - p.ndim) + [*p.shape]) for p in parameters)
+    return decoded_from(y, numbers, *ranked)
 
 
 @converts("DynamicQuantizeLinear")
