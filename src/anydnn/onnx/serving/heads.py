@@ -14,7 +14,7 @@ from onnx import NodeProto, helper, numpy_helper
 from anydnn.errors import InputError, ModelError
 from anydnn.onnx.reading.parsing import Body, opsets_of
 from anydnn.onnx.reading.tensors import tensor_port
-from anydnn.onnx.serving.editing import Draft, graphs_in
+from anydnn.onnx.serving.editing import Draft, graphs_within
 from anydnn.tensor.dtype import Array, is_float
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
@@ -351,9 +351,9 @@ def _cut(draft: Draft, gone: Collection[str], kept: str) -> None:
         known = len(needed)
         for node in reversed(graph.node):
             if needed.intersection(node.output):
-                inner = [g for a in node.attribute if a.HasField("g") for g in graphs_in(a.g)]
+                inner = [other for g in graphs_within(node) for other in g.node]
                 needed.update(filter(None, (*node.input, *node.output)))
-                needed.update(x for g in inner for other in g.node for x in other.input if x)
+                needed.update(x for other in inner for x in other.input if x)
     unused = draft.weights.keys() - needed
     _remove(graph.node, lambda node: needed.isdisjoint(node.output))
     _remove(graph.value_info, lambda info: info.name not in needed)
