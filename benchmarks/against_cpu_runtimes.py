@@ -38,16 +38,27 @@ def vit(setting: Setting, report: Report) -> None:
 
 def int8(setting: Setting, report: Report) -> None:
     """MiniLM's published int8 file at 128 tokens, against onnxruntime and OpenVINO on the CPU."""
+    minilm = setting.minilm
+    _quantised(setting, report, "int8 MiniLM", minilm.int8_path, minilm.inputs(1, 128), INT8_GOAL)
+
+
+def qdq(setting: Setting, report: Report) -> None:
+    """ResNet-50 after onnxruntime's static quantiser, against it and OpenVINO on the CPU."""
+    resnet = setting.resnet
+    _quantised(setting, report, "QDQ ResNet-50", resnet.qdq_path, resnet.inputs(1), None)
+
+
+def _quantised(
+    setting: Setting, report: Report, what: str, path: Path, inputs: Inputs, goal: float | None
+) -> None:
     import onnxruntime
 
-    path, inputs = setting.minilm.int8_path, setting.minilm.inputs(1, 128)
     model, options = setting.load(path), onnxruntime.SessionOptions()
-    # Its rewrites move this file's result by 14%. Without them, only some roundings fall otherwise.
+    # Its rewrites move MiniLM's result by 14%. Without them, only some roundings fall otherwise.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     (wanted,) = onnxruntime.InferenceSession(path, options).run(None, inputs)
-    if report.agrees("int8 MiniLM", model(**inputs), wanted, 0.03):
-        ours = setting.contender(model, inputs)
-        _time(report, "int8 MiniLM", ours, _peers(path, inputs), INT8_GOAL)
+    if report.agrees(what, model(**inputs), wanted, 0.03):
+        _time(report, what, setting.contender(model, inputs), _peers(path, inputs), goal)
 
 
 def session_for(path: Path) -> Any:

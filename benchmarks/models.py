@@ -6,6 +6,7 @@ import logging
 import warnings
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,18 @@ class ResNet50:
         path = FOLDER / f"resnet50-{hashlib.sha256(self._source.encode()).hexdigest()[:8]}.onnx"
         if not path.exists():
             _export(self.module(), self.inputs(2), {0: "batch"}, "logits", path)
+        return path
+
+    @cached_property
+    def qdq_path(self) -> Path:
+        """With unsigned activations, which suit onnxruntime best, and a scale for each feature."""
+        from onnxruntime import quantization
+
+        if not (path := self.path.with_suffix(".qdq.onnx")).exists():
+            feeds = iter([self.inputs(8)])
+            samples = SimpleNamespace(get_next=lambda: next(feeds, None))
+            options = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
+            quantization.quantize_static(self.path, path, samples, **options)
         return path
 
     def inputs(self, batch: int) -> Inputs:
