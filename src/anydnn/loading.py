@@ -24,7 +24,8 @@ _PLAIN_PYTHON = (
     *("anydnn.graph.movement", "anydnn.graph.compute", "anydnn.graph.evaluate"),
     *("anydnn.network.runner", "anydnn.ops"),
 )
-"""onnx's libraries could not load while a driver does."""
+"""No library can load while a driver does, so these come meanwhile, and onnx's afterwards."""
+_THEIR_LIBRARIES = ("json", "subprocess")
 
 
 def load(
@@ -62,6 +63,8 @@ def _start(source: Source, options: dict[str, Any]) -> Background[None]:
                 device.anticipate(str(Path(source).absolute()))
 
     parsed = Options.parse(**options)
+    for name in _THEIR_LIBRARIES:
+        import_module(name)
     while_drivers_load(parsed.device, map(import_module, _PLAIN_PYTHON))
     opening = Background(open_device)
     import_module("anydnn.onnx")

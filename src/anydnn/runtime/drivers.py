@@ -108,6 +108,7 @@ def _unregistered_drivers_visible() -> Iterator[None]:
                 os.environ[name] = value
 
 
+@cache
 def _intel_cpu_runtime() -> str | None:
     """The library of the `cpu` extra, whose own .icd file names a path that does not exist."""
     from importlib import metadata
