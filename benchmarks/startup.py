@@ -8,8 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -29,6 +30,7 @@ CACHE_VARIABLES = (
     "POCL_CACHE_DIR",
     "XDG_CACHE_HOME",
 )
+LATER_PROCESSES = 5
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 # Batch, height and width, as RapidOCR gives them: pages in steps of 32, and lines 48 high.
 RAPIDOCR = {
@@ -131,19 +133,25 @@ def _cases(setting: Setting) -> Iterator[tuple[str, Path, list[Inputs], float | 
         yield title, path, [_printed(*shape) for shape in shapes], None
 
 
+def _all_outputs(runs: Iterable[tuple[list[np.ndarray], object]]) -> np.ndarray:
+    return np.concatenate([x for outputs, _ in runs for x in outputs], None)
+
+
 def changing_shapes(setting: Setting, report: Report) -> None:
     """From `load` to the last of six calls of changing shapes, in a new process."""
     for name, path, feeds, allowance in _cases(setting):
         with tempfile.TemporaryDirectory() as folder:
             processes = Processes(setting.device, folder, path, feeds)
             for is_later in (False, True):
-                wanted, theirs = processes.run("with_onnxruntime")
-                outputs, ours = processes.run("with_anydnn")
                 what = f"{name}, {'a later process' if is_later else 'empty caches'}"
-                joined = (np.concatenate(arrays, None) for arrays in (outputs, wanted))
-                if not report.agrees(what, *joined, 1e-3):
+                pairs = [
+                    (processes.run("with_onnxruntime"), processes.run("with_anydnn"))
+                    for _ in range(LATER_PROCESSES if is_later else 1)
+                ]
+                theirs, ours = zip(*pairs, strict=True)
+                if not report.agrees(what, _all_outputs(ours), _all_outputs(theirs), 1e-3):
                     continue
-                peer = theirs["seconds"]
+                seconds, peer = (median(x["seconds"] for _, x in side) for side in (ours, theirs))
                 goal = 1.25 + 0.4 / peer if is_later else allowance and 1 + allowance / peer
-                report.compare(what, ours["seconds"], "onnxruntime", peer, at_most=goal)
-                _report_work(report, what, ours, is_later=is_later)
+                report.compare(what, seconds, "onnxruntime", peer, at_most=goal)
+                _report_work(report, what, ours[0][1], is_later=is_later)
