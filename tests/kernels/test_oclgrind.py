@@ -25,8 +25,9 @@ def complaints(folder, *arguments):
         "ANYDNN_CACHE_DIR": str(folder),
         "OCLGRIND_DATA_RACES": "1",
         "OCLGRIND_MAX_ERRORS": "5",
-        # It cannot interpret these two hints, and once optimised, a vector's `(a < b) & 1` is 255.
-        "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable -Drestrict= -D__builtin_prefetch=(void)",
+        # It cannot interpret a prefetch, nor what inlining makes of `restrict`. And once optimised,
+        # a vector's `(a < b) & 1` is 255.
+        "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable -Dalways_inline= -D__builtin_prefetch=(void)",
     }
     done = subprocess.run(
         [sys.executable, "-m", *arguments],
