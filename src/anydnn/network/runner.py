@@ -83,25 +83,29 @@ class Runner:
         self, feed: Mapping[str, Any], variant: object = None, on_device: bool = False
     ) -> dict[str, Any]:
         """The outputs by name: arrays, or at once device arrays if asked, or if all inputs are."""
-        may_play = variant is None and not on_device
-        is_recorded = self._shortcut and may_play and type(feed) is dict
-        if is_recorded and (played := self.store.in_turn(self._play, feed)):
+        may_play = variant is None and not on_device and type(feed) is dict
+        tried = self._shortcut if may_play else None
+        if tried and (played := self.store.in_turn(self._play, feed)):
             return played
         family = self.store.in_turn(self.programs.family, variant)
         tensors = checked_feed(family.inputs, feed, self.device)
-        is_recorded = self._shortcut and may_play and _are_converted(tensors, feed)
-        if is_recorded and (played := self.store.in_turn(self._play, tensors)):
-            return played
-        stays_on_device = on_device or set(map(type, tensors.values())) == {DeviceArray}
-        outputs, doubts = self.store.in_turn(self._run, family, tensors, not stays_on_device)
-        if stays_on_device:
-            return self._on_device(outputs)
+        if on_device or set(map(type, tensors.values())) == {DeviceArray}:
+            return self._on_device(self.store.in_turn(self._run, family, tensors)[0])
+        tried = None if tried and _are_converted(tensors, feed) else tried
+        outputs, doubts = self.store.in_turn(self._play_or_run, family, tensors, tried)
         if not outputs:
             Pending({}, doubts, self.device.mark()).result()
         return {name: x.numpy() if isinstance(x, DeviceArray) else x for name, x in outputs.items()}
 
     def _play(self, feed: Mapping[str, Any]) -> dict[str, Array] | None:
         return self._shortcut.play(feed) if self._shortcut else None
+
+    def _play_or_run(self, family: Family, tensors: Tensors, tried: Shortcut | None) -> _Results:
+        """In one turn, or a waiting thread would drop the recording that another has just made."""
+        is_untried = self._shortcut not in (None, tried) and family is self.programs.usual
+        if is_untried and (played := self._play(tensors)):
+            return played, ()
+        return self._run(family, tensors, is_awaited=True)
 
     def _note(self, call: Call, run: Run, family: Family, tensors: Tensors) -> None:
         """Records a call that has come often enough in a row."""
@@ -316,7 +320,7 @@ class Runner:
 
 
 def _are_converted(tensors: Tensors, feed: Mapping[str, Any]) -> bool:
-    return type(feed) is not dict or any(x is not feed[name] for name, x in tensors.items())
+    return any(x is not feed[name] for name, x in tensors.items())
 
 
 def _apart(device: Device, topology: Topology, kernels: Mapping[str, Override]) -> Runner:
