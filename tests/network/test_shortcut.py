@@ -8,12 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 import anydnn
 from anydnn import ops
 from anydnn.network.shortcut import FIRST_PATIENCE
-from anydnn.runtime.script import Script
+from anydnn.runtime.script import Script, immediate_queue
 from tests.support import error, noise
 from tests.support.onnx_helpers import parse
 
@@ -111,7 +112,31 @@ def test_threads_share_a_recording(device, plays):
     for worker in workers:
         worker.join()
     assert len(ended) == 3
-    assert any(plays)
+    assert plays.count(True) > 300 - ENOUGH
+
+
+@pytest.mark.parametrize("is_tiny", [False, True])
+def test_a_script_comes_after_queued_work(each_device, is_tiny):
+    queue, script = each_device.queue, each_device.script(is_tiny=is_tiny)
+    array = anydnn.to_device(np.zeros(4, np.uint8), each_device)
+    script.expect(array.memory, 0, b"\7" * 4)
+    assert not script.play()
+
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_fill_buffer(queue, array.buffer, np.uint8(7), 0, 4, wait_for=[gate])
+    threading.Timer(0.2, gate.set_status, [cl.command_execution_status.COMPLETE]).start()
+    assert script.play()
+
+
+def test_an_immediate_queue_has_done_a_command_when_it_takes_it(device):
+    if "cl_intel_exec_by_local_thread" not in device.queue.device.extensions:
+        pytest.skip("the driver has no such queue")
+    array = anydnn.to_device(np.zeros(2**26, np.uint8), device)
+    device.synchronize()
+    event = cl.enqueue_fill_buffer(
+        immediate_queue(device.queue), array.buffer, np.uint8(7), 0, 2**26
+    )
+    assert event.command_execution_status == cl.command_execution_status.COMPLETE
 
 
 def test_threads_caps_a_cpu(each_device):

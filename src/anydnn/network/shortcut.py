@@ -23,8 +23,8 @@ FIRST_PATIENCE = 4
 """So many calls in a row must be alike. It doubles whenever a recording was not worth making."""
 # Ctrl-C waits for a recording, so it must be short. A longer call would gain little.
 _MOST_OPERATIONS = 10**8
-# Where a waiting thread would be one core too many, only what is too small to share out.
-_MOST_OPERATIONS_IF_CAPPED = 4 * 10**6
+# Too few to share out. Where a waiting thread would be one core too many, no more are recorded.
+_TINY_OPERATIONS = 4 * 10**6
 _MOST_BYTES = 1 << 18
 
 
@@ -32,7 +32,7 @@ class Shortcut:
     def __init__(self, executable: Executable, run: Run, tensors: Tensors) -> None:
         """`run` must be the executable's last."""
         self._store, self._version = executable.store, executable.store.version
-        self._script = script = executable.device.script()
+        self._script = script = executable.device.script(is_tiny=run.operations <= _TINY_OPERATIONS)
         self.plays = 0
 
         def exchanged(x: Any, is_input: bool) -> tuple[Memory, Array]:
@@ -73,7 +73,7 @@ class Shortcut:
 
 def can_record(executable: Executable, run: Run, tensors: Tensors) -> bool:
     program = executable.program
-    most = _MOST_OPERATIONS_IF_CAPPED if executable.device.backlog.naps else _MOST_OPERATIONS
+    most = _TINY_OPERATIONS if executable.device.backlog.naps else _MOST_OPERATIONS
     if program.variables or program.growths or run.has_looped:
         return False
     if not run.outputs or run.operations > most:

@@ -172,8 +172,8 @@ class Device(ABC):
         self._by_thread.words.add(word := FaultWord(memory, self, messages))
         return word
 
-    def script(self) -> Script:
-        """An empty one."""
+    def script(self, *, is_tiny: bool) -> Script:
+        """An empty one. It is tiny if its work will be too small to share out among cores."""
         raise InputError(f"{self!r} runs no kernels")
 
     def with_threads(self, threads: int | None) -> Device:

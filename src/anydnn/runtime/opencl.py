@@ -26,7 +26,7 @@ from anydnn.runtime.launch import Effects, Launch, enqueue
 from anydnn.runtime.locks import holding
 from anydnn.runtime.memory import Memory, Pool
 from anydnn.runtime.probe import probe
-from anydnn.runtime.script import Script
+from anydnn.runtime.script import Script, immediate_queue
 from anydnn.runtime.staging import LARGE_BYTES, Inbox, StagingRing
 from anydnn.runtime.waiting import interruptibly
 from anydnn.target import Target
@@ -72,6 +72,10 @@ class _Session:
 
     def download(self, handle: int, offset: int, array: Array) -> int:
         return self.staging.download(handle, offset, array)
+
+    @cached_property
+    def immediate_queue(self) -> cl.CommandQueue:
+        return immediate_queue(self.queue)
 
     @cached_property
     def profiling_queue(self) -> cl.CommandQueue:
@@ -129,8 +133,9 @@ class OpenCLDevice(Device):
         """pyopencl's own object. Work that is added to it runs in order with anydnn's."""
         return self._session.queue
 
-    def script(self) -> Script:
-        return Script(self.queue, self._pool, self._is_free)
+    def script(self, *, is_tiny: bool) -> Script:
+        queue = self._session.immediate_queue if is_tiny else self.queue
+        return Script(queue, self.queue, self._pool, self._is_free)
 
     def _is_free(self) -> bool:
         if api.forked or self._timing or self.backlog.is_long(self.backlog.queued):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from ctypes import c_void_p
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,19 +22,32 @@ if TYPE_CHECKING:
 
 _NO_EVENTS = (0, None, None)
 _ALIGNMENT = 128
+_THREAD_LOCAL_EXEC_ENABLE_INTEL: Any = 1 << 31
 
 
 class Script:
-    """It ends by waiting, so the device uses its arrays only while it plays."""
+    """It ends by waiting, so the device uses its arrays only while it plays.
 
-    def __init__(self, queue: cl.CommandQueue, pool: Pool, is_free: Callable[[], bool]) -> None:
+    On a queue of its own, it also starts by waiting, for the one that it is `behind`.
+    """
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        behind: cl.CommandQueue,
+        pool: Pool,
+        is_free: Callable[[], bool],
+    ) -> None:
         self._queue, self._pool, self._is_free = queue, pool, is_free
         self._api, self._handle = api.library(), c_void_p(queue.int_ptr)
         self._finish = partial(self._api.clFinish, self._handle)
+        self._opening: list[Callable[[], int]] = []
+        if behind is not queue:
+            self._opening.append(partial(self._api.clFinish, c_void_p(behind.int_ptr)))
         self._commands: list[Callable[[], int]] = []
         self._closing: list[Callable[[], int]] = [self._finish]
         self._shares_memory = shares_memory(queue.device)
-        self._kept: list[object] = []
+        self._kept: list[object] = [behind]
 
     def exchange(self, nbytes: int, *, sends: bool, receives: bool) -> tuple[Memory, Array]:
         """A memory, and the host's bytes for it. Where they can be the same, nothing is copied."""
@@ -52,7 +65,7 @@ class Script:
             (memory,), array = self._pool.allocate([nbytes]), np.empty(nbytes, np.uint8)
             transfer = self._handle, memory.handle, False, 0, nbytes, array.ctypes.data, *_NO_EVENTS
             if sends:
-                self._commands.insert(0, partial(self._api.clEnqueueWriteBuffer, *transfer))
+                self._opening.append(partial(self._api.clEnqueueWriteBuffer, *transfer))
             if receives:
                 self._closing.insert(0, partial(self._api.clEnqueueReadBuffer, *transfer))
         self._kept += memory, array
@@ -80,10 +93,23 @@ class Script:
     def _play(self) -> bool:
         if not self._is_free():
             return False
-        if any(map(operator.call, self._commands + self._closing)):
+        if any(map(operator.call, self._opening + self._commands + self._closing)):
             self._finish()
             return False
         return True
+
+
+def immediate_queue(queue: cl.CommandQueue) -> cl.CommandQueue:
+    """One whose commands the calling thread carries out, or else the same.
+
+    Handing small kernels to a driver's thread can take longer than they do, if its core is far off.
+    """
+    import pyopencl as cl
+
+    if "cl_intel_exec_by_local_thread" in queue.device.extensions.split():
+        with suppress(cl.Error):
+            return cl.CommandQueue(queue.context, queue.device, _THREAD_LOCAL_EXEC_ENABLE_INTEL)
+    return queue
 
 
 def shares_memory(device: cl.Device) -> bool:
