@@ -43,7 +43,6 @@ from anydnn.runtime.rooms import Extent
 from anydnn.runtime.script import Script
 from anydnn.tensor.layout import Layout
 
-_PLACE = attrgetter("serial", "offset")
 _ROOM_MEMORY, _SERIAL = attrgetter("room.memory"), attrgetter("serial")
 
 
@@ -265,12 +264,12 @@ class Executable:
         self._use_own_fault_word()
         if word := self._word:
             word.is_awaited = run.is_awaited and word.queued == word.cleared
-        inputs: list[Any] = list(map(run.inputs.__getitem__, self._inputs))
-        if Extent in map(type, inputs):
-            inputs = [x.own_memory() if isinstance(x, Extent) else x for x in inputs]
-        run.given.update(zip(self._inputs.values(), inputs, strict=True))
-        if (places := list(map(_PLACE, inputs))) != self._input_places:
-            self._bind(self._inputs.values(), inputs)
+        inputs: Any = run.inputs
+        run.given = [
+            x if type(x := inputs[name]) is Memory else x.own_memory() for name in self._inputs
+        ]
+        if (places := [x.start for x in run.given]) != self._input_places:
+            self._bind(self._inputs.values(), run.given)
             self._input_places = places
         made: list[tuple[str, Layout, Memory | Extent]] = []
         for number, stage in enumerate(self._stages):
@@ -335,7 +334,7 @@ class Executable:
             self._bind([self.program.fault_word.id], [word])
         self._are_notes_sound = True
         steps = [*(step for stage in self._stages for step in stage.steps), Bound(self._closing)]
-        given = {buffer: inputs[name] for name, buffer in self._inputs.items()}
+        given = [inputs[name] for name in self._inputs]
         record(
             self, script, steps, Run(last.values, {}, given=given, made=made), iter(last.numbers)
         )
@@ -365,4 +364,5 @@ class Executable:
     def location(self, buffer: int, run: Run) -> tuple[Memory, int]:
         if buffer in self._homes:
             return self.arenas.get(*self._homes[buffer], 0), self._offsets[buffer]
-        return run.made.get(buffer) or self.fixed.get(buffer) or run.given[buffer], 0
+        own = run.made.get(buffer) or self.fixed.get(buffer)
+        return own or run.given[list(self._inputs.values()).index(buffer)], 0

@@ -68,15 +68,14 @@ def checked_feed(
     ports: Sequence[Port], feed: Mapping[str, Any], device: Device
 ) -> dict[str, Tensor]:
     """An optimiser's has hundreds of inputs, so one that is plainly right costs a single test."""
-    if type(feed) is not dict or len(feed) != len(ports):
+    names = [port.name for port in ports]
+    if type(feed) is not dict or list(feed) != names:
         check_names(ports, feed)
-    tensors: dict[str, Tensor] = {}
-    for port in ports:
-        x = tensors[port.name] = feed.get(port.name)  # type: ignore[assignment]
+        feed = {name: feed[name] for name in names}
+    tensors = feed.copy()
+    for port, x in zip(ports, feed.values(), strict=True):
         if type(x) is DeviceArray and x.device is device and x.layout.dtype is port.dtype:
             continue
-        if x is None:
-            check_names(ports, feed)
         if not isinstance(x, DeviceArray):
             tensors[port.name] = converted(f"the input {port.name!r}", x, port.dtype)
         elif x.device is not device:

@@ -274,7 +274,7 @@ class Runner:
             assert call.program.graph
             return call, Run({}, {}), self._evaluate(call.program.graph, tensors, receipt)
         memories = uploaded(family.inputs, tensors, self.device)
-        theirs = [x.doubts for x in tensors.values() if type(x) is DeviceArray]
+        theirs = [x.doubts for x in tensors.values() if type(x) is DeviceArray and x.doubts]
         doubts = tuple(chain.from_iterable(dict.fromkeys(theirs)))
         while True:
             assert call.program.executable
@@ -285,10 +285,8 @@ class Runner:
             refusals.append((call, reason))
             call = self._serving(family, tensors, refusals)
         outputs = {name: run.outputs[name] for name in call.program.executable.program.outputs}
-        passing: Iterable[Any] = memories.values()
-        if Extent in map(type, passing):
-            passing = [x.room.memory if isinstance(x, Extent) else x for x in passing]
-        passing = {*passing, *run.given.values(), *run.made.values()}
+        passing = {x.room.memory if type(x) is Extent else x for x in memories.values()}
+        passing.update(run.given, run.made.values())
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
         self.stats.peak_bytes = self.stats.current_bytes + sum([x.nbytes for x in passing])
         self.stats.kernels = run.launches

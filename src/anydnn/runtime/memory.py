@@ -45,22 +45,24 @@ class Block(SimpleNamespace):
 class Memory:
     """Bytes on a device, of undefined contents. They return to the pool with the last reference."""
 
-    __slots__ = ("__weakref__", "_block", "handle", "nbytes", "offset", "serial", "whole")
+    __slots__ = ("__weakref__", "_block", "handle", "nbytes", "offset", "serial", "start", "whole")
 
-    def __init__(self, block: Block, nbytes: int) -> None:
+    def __init__(self, block: Block, nbytes: int, offset: int = 0) -> None:
         self._block = block
         self.nbytes = nbytes
         self.handle = block.handle
         self.serial = block.serial
         self.whole: Memory | None = None
-        self.offset = 0
+        self.offset = offset
         """Where it starts in the driver's buffer."""
+        self.start = block.serial, offset
+        """Equal for two memories if a kernel takes the same arguments for both."""
 
     def part(self, offset: int, nbytes: int) -> Memory:
         """Some of its bytes, which keep them all alive."""
         self.check_range(offset, nbytes)
-        part = Memory(self._block, nbytes)
-        part.whole, part.offset = self.whole or self, self.offset + offset
+        part = Memory(self._block, nbytes, self.offset + offset)
+        part.whole = self.whole or self
         return part
 
     @property
