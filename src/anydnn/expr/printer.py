@@ -31,6 +31,15 @@ def access_pattern(offset: Index, lane: Coordinate | None) -> Pattern:
     return "contiguous" if index.divide_exactly(first, lane.extent) is None else "aligned"
 
 
+def aligned_lanes(offset: Index, lane: Coordinate) -> int:
+    """The lanes in each of a vector's aligned pieces, or 0 if it is scattered."""
+    first, lanes = offset - lane.index, lane.extent
+    assert isinstance(lanes, int)
+    while index.divide_exactly(first, lanes) is None:
+        lanes //= 2
+    return 0 if lane in index.leaves(first) else lanes
+
+
 def without_lane(condition: Index, lane: Coordinate | None) -> Index:
     """The same condition with no lane in it, if it holds for whole vectors or not at all."""
     if lane is None or lane not in index.leaves(condition):
@@ -303,17 +312,27 @@ class Printer:
         elif pattern in ("uniform", "scattered"):
             text = lane_by_lane()
         else:
-            assert self.lane is not None
-            first = f"{pointer} + {self.index(offset - self.lane.index)}"
-            is_aligned = pattern == "aligned"
-            text = (
-                f"*(__global const {vector} *)({first})"
-                if is_aligned
-                else f"vload{width}(0, {first})"
-            )
+            first, pieces = self._pieces(pointer, offset, buffer.dtype, "__global const")
+            text = ", ".join(pieces.values()) or f"vload{width}(0, {first})"
+            text = f"({vector})({text})" if len(pieces) > 1 else text
             if mask_width > 1:
                 text = f"all({mask}) ? {text} : {lane_by_lane()}"
         return f"({mask} ? {text} : {zero})" if mask and mask_width == 1 else f"({text})"
+
+    def _pieces(
+        self, pointer: str, offset: Index, dtype: np.dtype[Any], space: str
+    ) -> tuple[str, dict[str, str]]:
+        """A contiguous vector's address, and its aligned pieces by their lanes. A GPU takes any
+        other vector number by number, which for 16 bits wastes most of each access."""
+        assert self.lane is not None
+        first = f"{pointer} + {self.index(offset - self.lane.index)}"
+        lanes = aligned_lanes(offset, self.lane)
+        place = f"*({space} {c_type(stored_dtype(dtype), lanes)} *)"
+        if lanes == self.width:
+            return first, {"": f"{place}({first})"}
+        starts = range(0, self.width, lanes) if lanes > 1 and is_half(dtype) else ()
+        digits = "0123456789abcdef"
+        return first, {f".s{digits[n : n + lanes]}": f"{place}({first} + {n})" for n in starts}
 
     def stores(self, stores: Sequence[tuple[Buffer, Index, Scalar]]) -> None:
         """Every value is computed before any is written, since a buffer may be read as well."""
@@ -338,9 +357,6 @@ class Printer:
                 f"{pointer}[{offsets}.s{n:x}] = {bits}.s{n:x};" for n in range(self.width)
             ]
         else:
-            first = f"{pointer} + {self.index(offset - self.lane.index)}"
-            vector = c_type(stored_dtype(buffer.dtype), self.width)
-            aligned = f"*(__global {vector} *)({first}) = {bits};"
-            self.lines.append(
-                aligned if pattern == "aligned" else f"vstore{self.width}({bits}, 0, {first});"
-            )
+            first, pieces = self._pieces(pointer, offset, buffer.dtype, "__global")
+            writes = [f"{place} = {bits}{lanes};" for lanes, place in pieces.items()]
+            self.lines += writes or [f"vstore{self.width}({bits}, 0, {first});"]

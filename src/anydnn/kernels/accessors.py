@@ -13,7 +13,7 @@ from typing import Any
 from anydnn.expr import index, scalar
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.index import Atom, Coordinate, Index
-from anydnn.expr.printer import Printer, access_pattern, c_literal, mask_dtype, spread, without_lane
+from anydnn.expr.printer import Printer, aligned_lanes, c_literal, mask_dtype, spread, without_lane
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.signature import Signature, c_type
 from anydnn.kernels.problems import Store
@@ -21,7 +21,7 @@ from anydnn.kernels.source import template_text
 from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel, Source
 from anydnn.target import Target
-from anydnn.tensor.dtype import DType
+from anydnn.tensor.dtype import DType, float32
 
 
 def _lane(walks: Sequence[Walk]) -> Coordinate | None:
@@ -87,6 +87,9 @@ class KernelBuilder:
         for which, combine in enumerate(combines):
             form = "{1}" if combine == "replace" else FUNCTIONS[combine].form(dtype.kind)
             assert form is not None
+            if combine == "maximum" and dtype == float32 and self.target.has_maximum:
+                lanes = [f".s{lane:x}" for lane in range(width)] if width > 1 else [""]
+                form = f"({vector})({', '.join(f'greater(a{x}, b{x})' for x in lanes)})"
             cases.append(f"if (which == {which}) return {form.format('a', 'b', T=vector)};")
         header = f"INLINE {vector} {name}(int which, {vector} a, {vector} b) {{"
         self._functions += [header, *_indented([*cases, "return a;"]), "}"]
@@ -134,8 +137,9 @@ class KernelBuilder:
         body = self._within_edges(walks, given or (), lambda printer, _: printer.stores(placed))
         self._function("void", name, walks, self._given(walks, given), body)
 
-    def address(self, name: str, walks: Sequence[Walk], value: Scalar) -> bool:
-        """Defines these if the value's vectors are aligned bytes in memory, and says if they are.
+    def address(self, name: str, walks: Sequence[Walk], value: Scalar, fewest: int = 0) -> int:
+        """Defines these if the value's vectors are bytes in memory, aligned as a whole or else in
+        pieces of at least the `fewest` lanes. It gives the lanes of a piece, or 0 if they are not.
 
         `name(positions...)` points to a vector. `name_count(positions...)` is how many of its lanes
         to read; the others are zeros. Where that is none, the pointer may point anywhere.
@@ -144,13 +148,13 @@ class KernelBuilder:
         load, ends = _before_zeros(load, lane)
         # Behind an edge, an index that comes from data would itself be read out of bounds.
         if load.kind != "load" or lane is None or len(scalar.loads([load])) > 1:
-            return False
+            return 0
         edges = [without_lane(edge, lane) for walk in walks for edge in walk.edges] + ends
         masks = [without_lane(condition, lane) for condition in load.indices[1:]]
-        if access_pattern(load.indices[0], lane) != "aligned" or any(
-            lane in index.leaves(c) for c in masks
-        ):
-            return False
+        piece = aligned_lanes(load.indices[0], lane)
+        is_aligned = piece == lane.extent or 0 < fewest <= piece
+        if not is_aligned or any(lane in index.leaves(c) for c in masks):
+            return 0
         conditions = [index.substitute(condition, {lane: 0}) for condition in (*edges, *masks)]
         count = lane.extent
         for ragged in (edge for edge in edges if lane in index.leaves(edge)):
@@ -165,7 +169,7 @@ class KernelBuilder:
             self._function("index_t", name + suffix, walks, [], [*printer.lines, f"return {text};"])
         positions = ", ".join(walk.name for walk in walks)
         self.macro(f"{name}({positions})", f"({base} + {name}_offset({positions}))")
-        return True
+        return piece
 
     def pointer(self, name: str, walks: Sequence[Walk], load: Scalar) -> None:
         """`name(positions...)` points to the load's first byte. It heeds no edge or condition."""

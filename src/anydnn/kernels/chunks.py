@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from anydnn.expr import scalar
 from anydnn.expr.printer import encode
@@ -12,6 +13,13 @@ from anydnn.kernels.walk import Walk
 from anydnn.tensor.dtype import BYTES, DType
 
 CHUNK_BYTES = 16
+
+
+class InMemory(NamedTuple):
+    address: str
+    numbers: str
+    """How many to read."""
+    aligned_bytes: int
 
 
 def as_stored(value: Scalar, dtype: DType) -> Scalar | None:
@@ -27,12 +35,19 @@ def narrowed(numbers: str, dtype: DType) -> str:
 
 
 def source_of_chunk(
-    builder: KernelBuilder, name: str, walks: Sequence[Walk], value: Scalar, dtype: DType
-) -> tuple[str, str] | str:
-    """C for its address and its count of numbers, if it lies in memory; or else for its bits."""
+    builder: KernelBuilder,
+    name: str,
+    walks: Sequence[Walk],
+    value: Scalar,
+    dtype: DType,
+    alignment: int = CHUNK_BYTES,
+) -> InMemory | str:
+    """C for where it lies, if that is on a multiple of so many bytes; or else for its bits."""
     positions, raw = ", ".join(walk.name for walk in walks), as_stored(value, dtype)
-    if raw is not None and builder.address(f"address_{name}", walks, raw):
-        return f"address_{name}({positions})", f"address_{name}_count({positions})"
+    address, fewest = f"address_{name}", alignment // dtype.itemsize
+    if raw is not None and (lanes := builder.address(address, walks, raw, fewest)):
+        count = f"{address}_count({positions})"
+        return InMemory(f"{address}({positions})", count, lanes * dtype.itemsize)
     builder.read(f"load_{name}", walks, value)
     return narrowed(f"load_{name}({positions})", dtype)
 
@@ -42,5 +57,5 @@ def define_chunk(
 ) -> None:
     """`chunk_name(positions...)` gives its bits, through the template's own `chunk_at`."""
     source = source_of_chunk(builder, name, walks, value, dtype)
-    text = source if isinstance(source, str) else f"chunk_at({', '.join(source)})"
+    text = source if isinstance(source, str) else f"chunk_at({source.address}, {source.numbers})"
     builder.macro(f"chunk_{name}({', '.join(walk.name for walk in walks)})", text)

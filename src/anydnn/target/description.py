@@ -63,6 +63,8 @@ class Target:
     """What each kernel is declared with."""
     subgroup_width: int = 0
     """The most threads that can trade registers, or 0. A CPU's kernels need no subgroups."""
+    has_maximum: bool = False
+    """Whether the header defines `greater`, one instruction that passes a NaN on."""
     has_rough_functions: bool = False
     """Whether it has a power of two and a reciprocal that are one instruction, and nearly exact."""
     groups_see_writes: bool = False
@@ -143,6 +145,7 @@ class Target:
             header=None,
             attributes="",
             subgroup_width=0,
+            has_maximum=False,
             has_rough_functions=False,
             groups_see_writes=False,
             matrix_instructions=(),
@@ -164,6 +167,7 @@ class Target:
             card,
             header="nvidia/instructions.cl",
             subgroup_width=32,
+            has_maximum=True,
             has_rough_functions=True,
             groups_see_writes=True,
             matrix_instructions=tuple(tensor_cores(sm)),

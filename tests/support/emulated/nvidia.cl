@@ -33,6 +33,7 @@ INLINE uint picked_bytes(uint first, uint second, uint places) {
   return result;
 }
 
+INLINE float greater(float a, float b) { return isnan(a) || isnan(b) ? NAN : fmax(a, b); }
 INLINE float rough_exp2_float(float x) { return exp2(x); }
 INLINE float rough_reciprocal_float(float x) { return 1 / x; }
 // A CPU driver's own may round differently in a chain than outside it, and tests compare the bits.
@@ -44,8 +45,9 @@ INLINE void await_count(__global int *counter, int wanted) {
 }
 
 #ifdef MMA_TYPES
-INLINE void copy_chunk(uint to, __global const void *from, uint count) {
-  for (uint i = 0; i < 16; i++) REGION[to + i] = i < count ? ((__global const uchar *)from)[i] : 0;
+INLINE void copy_chunk(uint to, __global const void *from, int count, int aligned_bytes) {
+  const uchar spoilt = (size_t)from % aligned_bytes ? 0xFF : 0;  // where a GPU would fault
+  for (int i = 0; i < 16; i++) REGION[to + i] = spoilt | (i < count ? ((__global const uchar *)from)[i] : 0);
 }
 #define COMMIT_COPIES
 #define AWAIT_COPIES(spared) SYNCHRONIZE

@@ -67,6 +67,12 @@ INLINE uint picked_bytes(uint first, uint second, uint places) {
   return result;
 }
 
+INLINE float greater(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 // The hardware's own, which are off by two steps of a float and know no subnormal numbers.
 INLINE float rough_reciprocal_float(float x) {
   float reciprocal;
@@ -91,9 +97,14 @@ INLINE void await_count(__global int *counter, int wanted) {
 }
 
 #ifdef MMA_TYPES
-// Starts to copy `count` bytes, which zeros fill up to 16.
-INLINE void copy_chunk(uint to, __global const void *from, uint count) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(count) : "memory");
+// Starts to copy `count` bytes, which zeros fill up to 16. Only whole chunks can go past the first cache.
+#define COPY_PIECE(cache, bytes, at, count)                                                                     \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], " #bytes ", %2;"                                   \
+               :: "r"(to + at), "l"((__global const uchar *)from + at), "r"(count) : "memory")
+INLINE void copy_chunk(uint to, __global const void *from, int count, int aligned_bytes) {
+  if (aligned_bytes == 16) COPY_PIECE("cg", 16, 0, count);
+  else if (aligned_bytes == 8) UNROLL for (int at = 0; at < 16; at += 8) COPY_PIECE("ca", 8, at, clamp(count - at, 0, 8));
+  else UNROLL for (int at = 0; at < 16; at += 4) COPY_PIECE("ca", 4, at, clamp(count - at, 0, 4));
 }
 #define COMMIT_COPIES PTX("cp.async.commit_group;")
 #define AWAIT_COPIES(spared) asm volatile("cp.async.wait_group %0;" :: "n"(spared) : "memory")

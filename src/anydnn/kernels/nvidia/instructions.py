@@ -12,6 +12,7 @@ from anydnn.target.instructions import TF32
 from anydnn.tensor.dtype import BYTES, DType, float32
 
 _PTX_NAMES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8", "float32": TF32}
+_SMALLEST_COPY = 4
 
 
 def ptx_types(a: DType, b: DType) -> str:
@@ -40,9 +41,10 @@ def define_fetch(
 
     Plain bytes are copied in the background; anything else passes through registers.
     """
-    source = source_of_chunk(builder, name, walks, value, dtype)
+    source = source_of_chunk(builder, name, walks, value, dtype, _SMALLEST_COPY)
     if isinstance(source, str):
         text = f"put_chunk(to, {source})"
     else:
-        text = f"copy_chunk(to, {source[0]}, {dtype.itemsize} * {source[1]})"
+        count = f"{dtype.itemsize} * {source.numbers}"
+        text = f"copy_chunk(to, {source.address}, {count}, {source.aligned_bytes})"
     builder.macro(f"fetch_{name}(to, {', '.join(walk.name for walk in walks)})", text)

@@ -22,6 +22,7 @@ _WARPS, _THREADS_FOR_A_UNIT = (16, 8, 4), 512
 _UNSPLIT_STEPS = 2
 """Merging the splits takes longer than another step."""
 _WORDS_OF_A_PART = 12
+_FEW_COLUMNS, _FEW_ROUNDS = 64, 2
 
 
 class MmaSplitAttention(SplitAttention):
@@ -38,6 +39,14 @@ class MmaSplitAttention(SplitAttention):
         if refusal := super().refusal(problem, site):
             return refusal
         return None if list(self.candidates(problem, site)) else "it lacks the local memory"
+
+    def reluctance(self, problem: AttentionProblem, site: Site) -> str | None:
+        """As for a batch of short sentences. Its large groups would run in many rounds."""
+        columns, joined = problem.column.extent, with_heads_as_rows(problem)
+        tiles = joined.batch.extent * ceil_divide(joined.row.extent, rows_of_a_tile(joined))
+        is_short = isinstance(columns, int) and columns <= _FEW_COLUMNS
+        is_many = site.present(tiles) > _FEW_ROUNDS * site.target.compute_units
+        return "most of its warps would have no column" if is_short and is_many else None
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
         for warps in _WARPS:
