@@ -11,6 +11,7 @@ import anydnn
 from anydnn.kernels.cpu import gemm
 
 _BUILDS_EVERY_BLOCK = """
+from itertools import product
 import numpy as np
 import anydnn
 from anydnn.kernels.cpu import gemm
@@ -18,10 +19,11 @@ from anydnn.runtime import build
 
 build.MAX_PROCESSES = 1
 t, kernels = anydnn.Topology(), {}
-for strip, vectors in gemm._BLOCKS_32:
-    kernels[name := f"{strip} by {vectors}"] = "gemm_cpu", {"strip": strip, "vectors": vectors}
-    weights = np.full((200, 384), strip, "f")
-    t.output(f"y {name}", anydnn.ops.matmul(t.input(f"x {name}", (840, 200)), weights, name=name))
+for (strip, vectors), depth in product(gemm._BLOCKS_32, (201, 208)):  # copied, and in place
+    name = f"{strip} by {vectors}, {depth}"
+    kernels[name] = "gemm_cpu", {"strip": strip, "vectors": vectors}
+    weights = np.full((depth, 384), strip, "f")
+    t.output(f"y {name}", anydnn.ops.matmul(t.input(name + "x", (840, depth)), weights, name=name))
 anydnn.Network(t, kernels=kernels).describe()
 """
 _STRIP = re.compile(r"^multiply_strip\w*:.*?^\.Lfunc_end", re.MULTILINE | re.DOTALL)

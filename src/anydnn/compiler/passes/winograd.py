@@ -49,7 +49,7 @@ def _partners(tiles: Value, axis: int) -> Value:
 
 
 def _transformed_inputs(tiles: Value) -> Value:
-    """From (4, 4, batch, down, across, depth). They are stored a row of tiles at a time."""
+    """From (4, 4, batch, down, across, depth). Tile by tile, each factor is a plain matrix."""
     below = _partners(tiles, 0)
     terms = [
         tiles,
@@ -57,7 +57,7 @@ def _transformed_inputs(tiles: Value) -> Value:
         _signed(_partners(tiles, 1), across=_INPUT_SIGNS),
         _signed(_partners(below, 1), _INPUT_SIGNS, _INPUT_SIGNS),
     ]
-    return Arrange(Format((2, 3, 0, 1, 4, 5)), required=True)(reduce(add, terms))
+    return Arrange(Format((2, 3, 4, 0, 1, 5)), required=True)(reduce(add, terms))
 
 
 def _transformed_taps(taps: Value) -> Value:

@@ -1,8 +1,8 @@
 // Matrix product for CPU drivers. A group is one thread, which works in explicit vectors.
 //
-// A slice of A is copied once, a strip at a time, and one panel of B stays in the first-level cache
-// while every strip passes over it. Weights already lie in such panels. Meanwhile the next panel is
-// sent for, and in the last slice what the strip's epilogue will touch.
+// A slice of A is read in place, or else copied once, a strip at a time. One panel of B stays in the
+// first-level cache while every strip passes over it. Weights already lie in such panels. Meanwhile
+// the next panel is sent for, and in the last slice what the strip's epilogue will touch.
 
 #define PANEL (VECTORS * WIDTH)
 #define WORDS (DEPTH / WORD)
@@ -27,7 +27,9 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   FIND_TILE(group_id);
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
+#if !A_IN_PLACE
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));
+#endif
   total_t totals[COLUMNS / PANEL][MOST_ROWS * VECTORS];
   ulong8 lines[(WORDS + 7) / 8 + FETCHES * EIGHTS];
   clear_lines(lines, (WORDS + 7) / 8);
@@ -74,6 +76,10 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 #endif
       for (int strip = 0; strip < strips; strip++) {
         const index_t m = m0 + strip * STRIP;
+#if A_IN_PLACE
+#define A_STRIP (__global const number_t *)address_a(batch, m, first), A_STRIDE * A_WIDTH, M - m
+#else
+#define A_STRIP a_strip
         number_t *a_strip = a + A_AT(A_K_MAJOR && COLUMNS == PANEL ? 0 : strip * STRIP, 0);
 #ifdef A_STRIDE
         if (panel == 0)
@@ -84,9 +90,10 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
           NO_UNROLL for (int k = 0; k < depth; k += A_WIDTH)
             UNROLL_COPY for (int i = 0; i < STRIP; i++) COPY(a_strip + A_AT(i, k / WORD), load_a(batch, m + i, first + k));
 #endif
+#endif
         if (is_last) { FETCH_ENDS }
         total_t *kept = totals[panel] + strip * STRIP * VECTORS;
-        multiply_strip(kept, slice > 0, start, a_strip, b, words, (ulong *)lines, ahead + strip * WORDS * pace, pace);
+        multiply_strip(kept, slice > 0, start, A_STRIP, b, words, (ulong *)lines, ahead + strip * WORDS * pace, pace);
         if (is_last) NO_UNROLL for (uint at = 0; at < min(STRIP, rows - strip * STRIP) * VECTORS; at++)
           store(split, batch, ROW_OF(at), COLUMN_OF(at), kept + at);
       }

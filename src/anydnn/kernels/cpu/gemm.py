@@ -44,6 +44,8 @@ _TOTALS_BYTES = 192 * 1024
 _WIDEST_VECTOR = 16
 _WORD = 4
 _MOST_FETCHES = 3
+# Read in place, each row of a strip takes a register, and all may fall into one set of the cache.
+_LONGEST_IN_PLACE = 6
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -94,12 +96,8 @@ def _usual_blocks(site: Site) -> tuple[tuple[int, int], ...]:
 
 
 def _shared_block(problem: GemmProblem, site: Site) -> tuple[int, int]:
-    """Of blocks that are as good, the longest strip: 8 divides more counts of rows than 6."""
     vectors = CpuGemm().sizes(problem, site)[2] / vector_width(problem, site)
-    costs = {x: _step(*x) / x[0] * math.ceil(vectors / x[1]) for x in _usual_blocks(site)}
-    best = min(costs, key=costs.__getitem__)
-    rivals = (x for x in costs if costs[x] <= 1.01 * costs[best] and vectors % x[1] == 0)
-    return max([best, *rivals])
+    return min(_usual_blocks(site), key=lambda x: _step(*x) / x[0] * math.ceil(vectors / x[1]))
 
 
 def shared_panel(problem: GemmProblem, site: Site) -> int:
@@ -216,6 +214,10 @@ class CpuGemm(GemmMember):
         is_packed = problem.b.weights is not None and problem.b.weights.dtype == dtype
         word, held_rows = _WORD if dots else 1, _round_up(most_rows, _WIDEST_VECTOR)
         is_signed = [x.dtype.kind == "i" for x in (problem.a, problem.b)]
+        stride = None if dots else _plain_stride(a, a_width, dtype)
+        is_in_place = stride is not None and strip <= _LONGEST_IN_PLACE
+        # The spare line keeps a strip's rows out of each other's cache sets.
+        pitch = (depth // word if a.k_major else held_rows) + _WIDEST_VECTOR
         builder.shared(
             "multiply_strip",
             number_t=c_type(dtype),
@@ -226,8 +228,8 @@ class CpuGemm(GemmMember):
             VECTORS=vectors,
             WORD=word,
             A_K_MAJOR=a.k_major,
-            # The spare line keeps a strip's rows out of each other's cache sets.
-            A_PITCH=(depth // word if a.k_major else held_rows) + _WIDEST_VECTOR,
+            A_IN_PLACE=is_in_place,
+            A_PITCH=0 if is_in_place else pitch,
             B_PACKED=is_packed or bool(dots),
             B_IS_SIGNED=bool(dots) and is_signed[1],
         )
@@ -247,11 +249,12 @@ class CpuGemm(GemmMember):
             FLIPS_A=bool(dots) and is_signed[0] == is_signed[1],
             UNROLL_COPY="" if has_edges else "NO_UNROLL",
         )
-        if dots or (stride := _plain_stride(a, a_width, dtype)) is None:
+        if stride is None:
             last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
             builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
         else:
-            builder.shared("copy_rows", a_vector_t=c_type(dtype, a_width))
+            if not is_in_place:
+                builder.shared("copy_rows", a_vector_t=c_type(dtype, a_width))
             builder.define(A_STRIDE=stride)
             builder.pointer("address_a", a.walks(1), a.value)
         if dots:

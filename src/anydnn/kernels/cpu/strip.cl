@@ -10,6 +10,13 @@
 #else
 #define B_SPACE
 #endif
+#if A_IN_PLACE
+#define A_PARAMETERS __global const number_t *a, long pitch, long rows
+#define A_OF(i, k) a[min((long)i, rows - 1) * pitch + k]  // Rows beyond the last repeat it.
+#else
+#define A_PARAMETERS const number_t *a
+#define A_OF(i, k) a[A_AT(i, k)]
+#endif
 #if WORD > 1
 #define MULTIPLY_ADD(sum, a, b) sum = B_IS_SIGNED ? add_dots(sum, (int16)(a), b) : add_dots(sum, b, (int16)(a))
 #else
@@ -25,7 +32,7 @@
 #ifdef DEFINES_multiply_strip
 // Each step sends for two lines: the next of `lines`, and one that is `pace` bytes further `ahead`.
 APART void multiply_strip(total_t *totals, bool adds, const vector_t *start,
-    const number_t *a, B_SPACE const vector_t *b, long words, const ulong *lines, size_t ahead, size_t pace) {
+    A_PARAMETERS, B_SPACE const vector_t *b, long words, const ulong *lines, size_t ahead, size_t pace) {
   vector_t sums[STRIP][VECTORS];
   FOR_EACH_SUM sums[i][j] = start[j];
   // A branch in this loop would spill the sums. So would unrolling a long step, which gains nothing by it:
@@ -35,7 +42,7 @@ APART void multiply_strip(total_t *totals, bool adds, const vector_t *start,
     PREFETCH(lines[k], 3);
     vector_t b_row[VECTORS];
     UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
-    FOR_EACH_SUM MULTIPLY_ADD(sums[i][j], a[A_AT(i, k)], b_row[j]);
+    FOR_EACH_SUM MULTIPLY_ADD(sums[i][j], A_OF(i, k), b_row[j]);
   }
   if (adds) FOR_EACH_SUM totals[i * VECTORS + j] += AS_TOTAL(sums[i][j]);
   else FOR_EACH_SUM totals[i * VECTORS + j] = AS_TOTAL(sums[i][j]);
