@@ -53,6 +53,7 @@ def serve(source: Path, name: str, kind: str, parent: Connection) -> None:
     device = select_device(kind)
     race = (cpu_rows.RACES | primitives.RACES | models.RACES)[name]({"device": device})
     result = *map(to_numpy, race.check()), race.tolerance
+    torch.cuda.empty_cache()  # All the rows share the card.
     ours = Contender(race.ours, device.synchronize)
     ours.seconds_per_run(3)
     parent.send(result)

@@ -142,7 +142,7 @@ class KernelBuilder:
         pieces of at least the `fewest` lanes. It gives the lanes of a piece, or 0 if they are not.
 
         `name(positions...)` points to a vector. `name_count(positions...)` is how many of its lanes
-        to read; the others are zeros. Where that is none, the pointer may point anywhere.
+        to read; the others are zeros.
         """
         lane, (load,) = _lane(walks), scalar.substitute([value], _coordinates(walks))
         load, ends = _before_zeros(load, lane)
@@ -164,8 +164,7 @@ class KernelBuilder:
         for suffix, result in (("_offset", load.indices[0] - lane.index), ("_count", count)):
             printer = Printer(self.signature, self._names(walks, ()), None)
             text = printer.index(result)
-            if conditions and suffix == "_count":
-                text = f"{printer.mask(conditions)[0]} ? {text} : 0"
+            text = f"{printer.mask(conditions)[0]} ? {text} : 0" if conditions else text
             self._function("index_t", name + suffix, walks, [], [*printer.lines, f"return {text};"])
         positions = ", ".join(walk.name for walk in walks)
         self.macro(f"{name}({positions})", f"({base} + {name}_offset({positions}))")
