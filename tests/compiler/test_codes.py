@@ -88,4 +88,4 @@ def test_one_copy_of_the_weights_serves_every_batch(device):
     for rows in (1, 40, 3, 1):
         feed = {"a": codes(rows, 1024)}
         assert relative_error(model(**feed), *by_onnxruntime(proto, feed)) < 2e-6
-    assert model.stats.current_bytes < 1.3 * 2**20
+    assert 2**20 <= model.runner.programs.nbytes < 1.3 * 2**20
