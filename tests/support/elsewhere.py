@@ -17,6 +17,7 @@ from anydnn.network.store import WeightStore
 from anydnn.program import from_bytes, to_bytes
 from anydnn.program.description import describe
 from anydnn.program.plan import plan
+from anydnn.runtime.rooms import Extent
 from tests.support import ROOT
 
 
@@ -32,13 +33,16 @@ class Record:
     outcome: dict = field(default_factory=dict)
 
 
-def _bytes_in(memory, device):
+def _bytes_in(place, device):
+    memory = place.packed() if isinstance(place, Extent) else place
     device.read(memory, contents := np.empty(memory.nbytes, np.uint8))
     return contents
 
 
 def _outcome(program, store, run):
-    scope = Scope({**program.planned_for, **run.values})
+    # How much room a cache has to spare depends on the runs before.
+    capacities = {x.capacity: program.planned_for[x.capacity] for x in program.growths}
+    scope = Scope({**program.planned_for, **run.values, **capacities})
     return {
         "outputs": {name: x.numpy().tobytes() for name, x in run.outputs.items()},
         "variables": {name: store.contents(name).tobytes() for name in program.variables},
