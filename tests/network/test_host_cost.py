@@ -85,6 +85,7 @@ def arguments_set(monkeypatch):
 @pytest.fixture(scope="module")
 def warm_decoder(device):
     model = anydnn.load(decoder(), device=device)
+    device.mark()  # For a process's first marker, pyopencl compiles a regular expression.
     for length in (1, 2):
         model.prepare(
             {"x0": (1, WIDTH)} | {f"past_{name}": (1, HEADS, length, HEAD) for name in CACHES}
