@@ -24,6 +24,11 @@ for (strip, vectors), depth in product(gemm._BLOCKS_32, (201, 208)):  # copied, 
     kernels[name] = "gemm_cpu", {"strip": strip, "vectors": vectors}
     weights = np.full((depth, 384), strip, "f")
     t.output(f"y {name}", anydnn.ops.matmul(t.input(name + "x", (840, depth)), weights, name=name))
+for strip, vectors in (*gemm._BLOCKS_32[:4], *gemm._NARROW_BLOCKS_32):  # in runs
+    name = f"{strip} by {vectors}"
+    kernels[name] = "gemm_cpu", {"strip": strip, "vectors": vectors}
+    x, weights = t.input(name + "x", (1, 40, 30, 28), format="byxf"), np.ones((80, 40, 3, 3), "f")
+    t.output(f"y {name}", anydnn.ops.convolution(x, weights, padding=1, name=name))
 anydnn.Network(t, kernels=kernels).describe()
 """
 _STRIP = re.compile(r"^multiply_strip\w*:.*?^\.Lfunc_end", re.MULTILINE | re.DOTALL)
@@ -43,5 +48,5 @@ def test_no_sum_leaves_its_register(device, tmp_path):
     subprocess.run(command, cwd=tmp_path, env=os.environ | variables, check=True)
     functions = _STRIP.findall("".join(path.read_text() for path in tmp_path.glob("*.s")))
     loops = [body for text in functions for _, body in _LOOP.findall(text) if "vfmadd" in body]
-    assert len(loops) >= len(gemm._BLOCKS_32)
+    assert len(loops) >= len(gemm._BLOCKS_32) + len(gemm._NARROW_BLOCKS_32)
     assert max(len(_SPILL.findall(body)) for body in loops) == 0

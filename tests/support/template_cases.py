@@ -33,6 +33,10 @@ def add_windows(case, dtype, tolerance):
         geometry = (2, 1), [(1, 1), (1, 0)], (1, 1), groups
         y = ops.convolution(case.input(x, format="byxf"), weights, None, *geometry)
         case.expect(y, convolve(x, weights, *geometry), tolerance)
+    wide, weights = noise(1, 8, 6, 7, dtype=dtype), noise(3, 8, 3, 1, dtype=dtype)
+    geometry = geometry[:3]
+    y = ops.convolution(case.input(wide, format="byxf"), weights, None, *geometry)
+    case.expect(y, convolve(wide, weights, *geometry, 1), tolerance)
     windows = sliding_window_view(x, (3, 3), (2, 3))[:, :, ::2, ::2]
     case.expect(ops.pooling(case.input(x), "max", 3, 2), windows.max((4, 5)), 0)
 

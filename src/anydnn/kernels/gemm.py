@@ -37,6 +37,8 @@ class Needs:
     """Whether it is far faster if they lie in memory, in the very type that it multiplies."""
     plain_matrices: bool = False
     """Whether it is faster still if their rows lie evenly apart."""
+    shortest_run: int | None = None
+    """From this length, it reads the left operand's runs along k where they lie."""
     sums_rows: bool = False
     """Whether its epilogue can sum over blocks of rows."""
 
@@ -144,6 +146,8 @@ class Tile:
     """For m and n: whether the last tile moves back over its neighbour, and so has no edge."""
     covered_rows: Index | None = None
     """If the tiles cover idle rows too. The template stores those beyond the edge."""
+    stores_columns: bool = False
+    """Whether the vectors that it stores run along m."""
 
     @property
     def overruns(self) -> tuple[Index, Index]:
@@ -218,11 +222,12 @@ class GemmMember(Template[GemmProblem]):
             axes = (problem.batch, problem.m, problem.n)
             stores, finish = partial_totals([total], axes, split, problem.stores, site)
             later.append(finishing_kernel(finish, site))
+        down, across = (tile.store_width, 1) if tile.stores_columns else (1, tile.store_width)
         walks = [
             Walk("split", (split,)),
             Walk("batch", (problem.batch,)),
-            Walk("m", (problem.m,), tile=tile.overruns[0]),
-            Walk("n", (problem.n,), tile.store_width, tile=tile.overruns[1]),
+            Walk("m", (problem.m,), down, tile=tile.overruns[0]),
+            Walk("n", (problem.n,), across, tile=tile.overruns[1]),
         ]
         builder.write("store", walks, stores, problem.totals)
         groups = row_tiles * column_tiles * problem.batch.extent * splits

@@ -1,8 +1,8 @@
-"""Joins a convolution's narrow groups, until they fill the tiles of matrix units.
+"""Joins a convolution's narrow groups, until they fill the tiles of matrix units or a CPU's vector.
 
-The weights become blocks on a diagonal. Their zeros cost the matrix units nothing that they would
-not waste anyway, but they carry a NaN or an infinity into other groups. So an output that is not
-finite is computed again, from its own group alone.
+The weights become blocks on a diagonal. Their zeros cost nothing that would not be wasted anyway,
+but they carry a NaN or an infinity into other groups. So an output that is not finite is computed
+again, from its own group alone.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops import spatial
 from anydnn.ops.convolution import correlate, correlate_with_gradient
+from anydnn.tensor.dtype import float32
 
 _COLUMNS = 64
 
@@ -62,6 +63,14 @@ def _of_weights(given: dict[str, Any], joined: int) -> Value:
     return movement.narrow(line, 1, 0, joined, joined + 1).reshape(features, depth, *taps)
 
 
+def _columns(node: Node, weights: Value, settings: Settings) -> int:
+    """How many a product computes, however few it needs."""
+    if settings.wants_stored_factors(node.label, weights.dtype):
+        return _COLUMNS
+    target = settings.target
+    return target.vector_width if target.kind == "cpu" and weights.dtype == float32 else 1
+
+
 def join_narrow_groups(graph: Graph, settings: Settings) -> Graph:
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         op = node.op
@@ -72,9 +81,8 @@ def join_narrow_groups(graph: Graph, settings: Settings) -> Graph:
         if groups == 1 or not isinstance(weights.size, int) or weights.shape[1] == 1:
             return None
         widest = max(int(weights.shape[0]) // groups, int(weights.shape[1]), 1)
-        joined = max(n for n in range(1, max(_COLUMNS // widest, 1) + 1) if groups % n == 0)
-        if joined == 1 or not settings.wants_stored_factors(node.label, weights.dtype):
-            return None
-        return (_forward if is_forward else _of_weights)(given, joined)
+        most = max(_columns(node, weights, settings) // widest, 1)
+        joined = max(n for n in range(1, most + 1) if groups % n == 0)
+        return (_forward if is_forward else _of_weights)(given, joined) if joined > 1 else None
 
     return rewrite(graph, rule)

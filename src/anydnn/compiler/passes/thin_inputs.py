@@ -2,7 +2,8 @@
 
 In channels-last a window's last axis and the features form one contiguous run. The input is stored
 once with its padding, and zero weights round that run up to a multiple of the vector width. The
-pixels under those are blanked as they are loaded, since an infinity times zero would be NaN.
+pixels under those are blanked as they are loaded, since an infinity times zero would be NaN. A
+product that reads runs where they lie needs only the padding.
 """
 
 from __future__ import annotations
@@ -81,6 +82,9 @@ def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
         extra_features, extra_taps = _extras(
             features, taps, stride, is_dense, width, needs.aligned_loads
         )
+        run = features * (taps if is_dense else 1)
+        if is_forward and needs.shortest_run and run >= needs.shortest_run:
+            extra_features, extra_taps, width = 0, 0, 1
         given["x"] = _padded_input(x, given["padding"], extra_features, extra_taps, width)
         given["padding"] = ((0, 0),) * (x.ndim - 2)
         if is_forward:

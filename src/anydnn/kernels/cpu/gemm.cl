@@ -1,15 +1,16 @@
 // Matrix product for CPU drivers. A group is one thread, which works in explicit vectors.
 //
-// A slice of A is read in place, or else copied once, a strip at a time. One panel of B stays in the
-// first-level cache while every strip passes over it. Weights already lie in such panels. Meanwhile
-// the next panel is sent for, and in the last slice what the strip's epilogue will touch.
+// A slice of A is read in place, as rows or as runs, or else copied once, a strip at a time. One panel
+// of B stays in the first-level cache while every strip passes over it. Weights already lie in such
+// panels. Meanwhile the next panel is sent for, and in the last slice what the strip's epilogue will touch.
 
 #define PANEL (VECTORS * WIDTH)
 #define WORDS (DEPTH / WORD)
 #define K_WORDS ((K + WORD - 1) / WORD)
 #define NO_UNROLL _Pragma("unroll 1")
-#define ROW_OF(at) (m + (int)(at / VECTORS))
-#define COLUMN_OF(at) (n + (int)(at % VECTORS) * WIDTH)
+#define STORES (PANEL / STORE_WIDTH)
+#define ROW_OF(at) (m + (int)(at / STORES))
+#define COLUMN_OF(at) (n + (int)(at % STORES) * STORE_WIDTH)
 #define LINE 64
 #define FETCH(number, address)                                                                     \
   list_lines(lines + number * EIGHTS, address(batch, m, n), address(batch, m + 1, n), address(batch, m, n + WIDTH));
@@ -27,7 +28,9 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
   FIND_TILE(group_id);
   const int rows = min((index_t)ROWS, M - m0), strips = (rows + STRIP - 1) / STRIP;
   const int panels = (min((index_t)COLUMNS, N - n0) + PANEL - 1) / PANEL;
-#if !A_IN_PLACE
+#if A_IN_RUNS
+  ulong8 places[WORDS / A_RUN + 2];
+#elif !A_IN_PLACE
   number_t a[A_PITCH * (A_K_MAJOR ? MOST_ROWS : DEPTH)] __attribute__((aligned(128)));
 #endif
   total_t totals[COLUMNS / PANEL][MOST_ROWS * VECTORS];
@@ -76,7 +79,14 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
 #endif
       for (int strip = 0; strip < strips; strip++) {
         const index_t m = m0 + strip * STRIP;
-#if A_IN_PLACE
+#if A_IN_RUNS
+        const int first_run = A_RUN - (int)(first / WORD % A_RUN);
+#define A_STRIP (const ulong *)places, first_run, A_RUN
+        NO_UNROLL for (int n = 0, k = 0; k < words; k = first_run + A_RUN * n++) {
+          const long8 place = place_a(batch, m, first + k * WORD, 0);
+          places[n] = select((size_t)A_START + as_ulong8(place) * sizeof(*A_START), (ulong8)((size_t)ZEROS), place < 0);
+        }
+#elif A_IN_PLACE
 #define A_STRIP (__global const number_t *)address_a(batch, m, first), A_STRIDE * A_WIDTH, M - m
 #else
 #define A_STRIP a_strip
@@ -94,9 +104,20 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups) {
         if (is_last) { FETCH_ENDS }
         total_t *kept = totals[panel] + strip * STRIP * VECTORS;
         multiply_strip(kept, slice > 0, start, A_STRIP, b, words, (ulong *)lines, ahead + strip * WORDS * pace, pace);
-        if (is_last) NO_UNROLL for (uint at = 0; at < min(STRIP, rows - strip * STRIP) * VECTORS; at++)
-          store(split, batch, ROW_OF(at), COLUMN_OF(at), kept + at);
+#if !STORES_COLUMNS
+        if (is_last) NO_UNROLL for (uint at = 0; at < min(STRIP, rows - strip * STRIP) * STORES; at++)
+          store(split, batch, ROW_OF(at), COLUMN_OF(at), (const stored_t *)kept + at);
+#endif
       }
+#if STORES_COLUMNS
+      if (is_last) NO_UNROLL for (int column = 0; column < min((index_t)PANEL, N - n); column++)
+        NO_UNROLL for (int row = 0; row < rows; row += WIDTH) {
+          const total_number_t *top = (const total_number_t *)totals[panel] + row * PANEL + column;
+          total_t down;
+          UNROLL for (int i = 0; i < WIDTH; i++) ((total_number_t *)&down)[i] = top[i * PANEL];
+          store(split, batch, m0 + row, n + column, &down);
+        }
+#endif
     }
   }
 }

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice, product
+from itertools import product
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Index, by_coordinate, ceil_divide, divide_exactly, leaves, maximum
+from anydnn.expr.index import Index, ceil_divide, maximum
 from anydnn.expr.signature import c_type
-from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES, stride_of
+from anydnn.kernels.cpu import epilogue, in_place
+from anydnn.kernels.few_rows import FEWEST_WEIGHT_BYTES
 from anydnn.kernels.gemm import (
     GemmMember,
     Needs,
@@ -24,7 +24,6 @@ from anydnn.kernels.gemm import (
 )
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
-from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel
 from anydnn.target import Target
 from anydnn.tensor.dtype import BYTES, DType, float32, int32
@@ -35,6 +34,8 @@ PARAMETERS = ("strip", "vectors", "rows", "columns", "depth", "splits")
 # (14, 2) would just fit too, but runs a quarter slower on Intel's runtime.
 _BLOCKS_32 = ((6, 4), (5, 4), (8, 3), (7, 3), (12, 2), (10, 2), (16, 1))
 _BLOCKS_16 = ((6, 2), (5, 2), (4, 3), (8, 1))
+# For narrow products whose left operand is not copied.
+_NARROW_BLOCKS_32 = ((5, 5), (8, 2), (8, 1))
 _FOR_FEW_ROWS = ((1, 4), (2, 4))
 _SHARED_WEIGHT_BYTES = 1 << 20
 _MOST_ROWS, _MOST_COLUMNS, _MOST_DEPTH = (56, 112, 224), (64, 128, 256, 512), 256
@@ -43,9 +44,6 @@ _PANEL_BYTES = 24 * 1024
 _TOTALS_BYTES = 192 * 1024
 _WIDEST_VECTOR = 16
 _WORD = 4
-_MOST_FETCHES = 3
-# Read in place, each row of a strip takes a register, and all may fall into one set of the cache.
-_LONGEST_IN_PLACE = 6
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -91,6 +89,10 @@ def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[S
     return min(options, key=lambda option: option[0])[1:]
 
 
+def _runs(problem: GemmProblem, site: Site) -> in_place.Runs | None:
+    return in_place.runs_of(problem, _WORD if _dots(problem, site) else 1)
+
+
 def _usual_blocks(site: Site) -> tuple[tuple[int, int], ...]:
     return _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
 
@@ -110,40 +112,20 @@ def _blocks(problem: GemmProblem, m: int, n: int, k: int, site: Site) -> list[tu
     # Where the rows may change, another program is likely to serve a few.
     fewest = _SHARED_WEIGHT_BYTES if isinstance(problem.m.extent, int) else FEWEST_WEIGHT_BYTES
     if problem.b.weights is None or n * k * problem.b.dtype.itemsize < fewest:
-        return [*_usual_blocks(site), *(block for block in _FOR_FEW_ROWS if m <= block[0])]
+        narrow = (
+            _NARROW_BLOCKS_32 if site.target.vector_width >= 16 and _runs(problem, site) else ()
+        )
+        return [*_usual_blocks(site), *narrow, *(block for block in _FOR_FEW_ROWS if m <= block[0])]
     longest, vectors = _shared_block(problem, site)
-    return [(strip, vectors) for strip in range(longest, 0, -1) if strip >= min(m, longest - 2)]
+    strips = [strip for strip in range(longest, 0, -1) if strip >= min(m, longest - 2)]
+    if strips[-1] > in_place.MOST_RUNS and _runs(problem, site):
+        strips.append(in_place.MOST_RUNS)
+    return [(strip, vectors) for strip in strips]
 
 
 def _step(strip: int, vectors: int) -> float:
     """Two multiply-adds in a cycle, and four cycles before a total can be used again."""
     return max(strip * vectors / 2, 4) + (strip + vectors) / 8
-
-
-def _add_fetches(builder: KernelBuilder, problem: GemmProblem) -> None:
-    """FETCH_ENDS lists the addresses that the epilogue reads or writes row after row."""
-    walks = [Walk("batch", (problem.batch,)), Walk("m", (problem.m,)), Walk("n", (problem.n,))]
-    written = [scalar.load(x.buffer, x.offset) for x in problem.stores]
-    touched = scalar.loads([*written, *(x.value for x in problem.stores)])
-    plain = (x for x in touched if len(scalar.loads([x])) == 1 and problem.m in x.leaves)
-    streams = (x for x in plain if stride_of(x, problem.n) == x.detail.dtype.itemsize)
-    calls = []
-    for number, load in enumerate(islice(streams, _MOST_FETCHES * builder.target.prefetches)):
-        builder.pointer(f"address{number}", walks, load)
-        calls.append(f"FETCH({number}, address{number})")
-    builder.define(FETCH_ENDS=" ".join(calls), FETCHES=len(calls))
-
-
-def _plain_stride(a: Side, width: int, dtype: DType) -> Index | None:
-    """The vectors from row to row, if it lies in memory as evenly spaced rows of whole ones."""
-    if not a.k_major or a.value.kind != "load" or a.value.detail.dtype != dtype:
-        return None
-    offset, *conditions = a.value.indices
-    stride = by_coordinate(offset).get((a.outer,), 0)
-    start = offset - a.outer.index * stride - a.k.index
-    is_even = leaves(start).isdisjoint((a.outer, a.k)) and len(scalar.loads([a.value])) == 1
-    is_whole = None not in (divide_exactly(x, width) for x in (start, a.k.extent))
-    return divide_exactly(stride, width) if is_even and is_whole and not conditions else None
 
 
 class CpuGemm(GemmMember):
@@ -154,7 +136,9 @@ class CpuGemm(GemmMember):
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         width = _WIDEST_VECTOR if target.instruction_for(dtype.name) else 8
-        return Needs(load_width=width, aligned_loads=False) if target.kind == "cpu" else None
+        shortest_run = in_place.SHORTEST_RUN if dtype == float32 else None
+        needs = Needs(load_width=width, aligned_loads=False, shortest_run=shortest_run)
+        return needs if target.kind == "cpu" else None
 
     def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
         return _side(problem, which, shared_panel(problem, site), site)[0]
@@ -191,7 +175,8 @@ class CpuGemm(GemmMember):
             k, depth = math.ceil(k / _WORD), depth // _WORD
         blocks = math.ceil(m / strip) * math.ceil(n / (vectors * width))
         arithmetic = blocks * (k * step + math.ceil(k / depth) * (strip * vectors * 1.5 + 30))
-        fetching = m * column_tiles * 0.3 + n * row_tiles * (0.25 if problem.b.weights else 0.5)
+        of_a = 0.5 if strip > in_place.MOST_RUNS and _runs(problem, site) else 0.3
+        fetching = m * column_tiles * of_a + n * row_tiles * (0.25 if problem.b.weights else 0.5)
         cycles = batch * (arithmetic + k * fetching + (splits - 1) * m * n)
         tiles = batch * row_tiles * column_tiles * splits
         # Cores finish unevenly, by about half a tile.
@@ -201,6 +186,8 @@ class CpuGemm(GemmMember):
         strip, vectors, most_rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
         dtype, width, builder = problem.total.dtype, vector_width(problem, site), site.builder()
         a, a_width = _side(problem, "a", strip, site)
+        runs = _runs(problem, site) if strip <= in_place.MOST_RUNS else None
+        a = replace(a, k_major=True) if runs else a
         b, b_width = _side(problem, "b", vectors * width, site)
         total_type, dots = c_type(dtype, width), _dots(problem, site)
         # A slice's sum of 8-bit products stays below 2^24, so floats, which are faster, are exact.
@@ -208,14 +195,20 @@ class CpuGemm(GemmMember):
             dtype = float32
             a, b = (replace(side, value=scalar.convert(side.value, dtype)) for side in (a, b))
         rows = even_share(problem.m.extent, most_rows, strip)
-        if not a.k_major:  # its vectors run along m, so tiles must start on whole ones
-            rows = ceil_divide(rows, a_width) * a_width
-            most_rows = _round_up(_round_up(most_rows, a_width), strip)
+        stores_columns = splits == 1 and epilogue.lies_by_columns(problem, width, site)
+        store_width = epilogue.width_along_rows(problem.n.extent, width)
+        store_width = width if stores_columns else store_width
+        if stores_columns or not a.k_major:  # Vectors run along m, so tiles start on whole ones.
+            whole = width if stores_columns else a_width
+            rows = ceil_divide(rows, whole) * whole
+            most_rows = _round_up(_round_up(most_rows, whole), strip)
         is_packed = problem.b.weights is not None and problem.b.weights.dtype == dtype
         word, held_rows = _WORD if dots else 1, _round_up(most_rows, _WIDEST_VECTOR)
         is_signed = [x.dtype.kind == "i" for x in (problem.a, problem.b)]
-        stride = None if dots else _plain_stride(a, a_width, dtype)
-        is_in_place = stride is not None and strip <= _LONGEST_IN_PLACE
+        stride = None if dots else in_place.plain_stride(a, a_width, dtype)
+        is_in_place = stride is not None and strip <= in_place.MOST_ROWS
+        if is_in_place or (stride and in_place.share_a_set(stride * a_width * dtype.itemsize)):
+            runs = None
         # The spare line keeps a strip's rows out of each other's cache sets.
         pitch = (depth // word if a.k_major else held_rows) + _WIDEST_VECTOR
         builder.shared(
@@ -229,7 +222,8 @@ class CpuGemm(GemmMember):
             WORD=word,
             A_K_MAJOR=a.k_major,
             A_IN_PLACE=is_in_place,
-            A_PITCH=0 if is_in_place else pitch,
+            A_IN_RUNS=bool(runs),
+            A_PITCH=0 if is_in_place or runs else pitch,
             B_PACKED=is_packed or bool(dots),
             B_IS_SIGNED=bool(dots) and is_signed[1],
         )
@@ -242,6 +236,10 @@ class CpuGemm(GemmMember):
             N=problem.n.extent,
             K=problem.k.extent,
             MOST_ROWS=held_rows,
+            STORES_COLUMNS=stores_columns,
+            STORE_WIDTH=store_width,
+            stored_t=c_type(problem.total.dtype, store_width),
+            total_number_t=c_type(problem.total.dtype),
             WIDTH=width,
             A_WIDTH=a_width,
             B_WIDTH=b_width,
@@ -249,7 +247,9 @@ class CpuGemm(GemmMember):
             FLIPS_A=bool(dots) and is_signed[0] == is_signed[1],
             UNROLL_COPY="" if has_edges else "NO_UNROLL",
         )
-        if stride is None:
+        if runs:
+            runs.add_places(builder, a, site)
+        elif stride is None:
             last_strip_end = ceil_divide(problem.m.extent + strip, _WIDEST_VECTOR) * _WIDEST_VECTOR
             builder.read("load_a", a.walks(a_width, outer_tile=last_strip_end), a.value)
         else:
@@ -264,10 +264,10 @@ class CpuGemm(GemmMember):
             builder.address("address_b", b.walks(width), b.value)
         else:
             builder.read("load_b", b.walks(b_width, outer_tile=vectors * width), b.value)
-        _add_fetches(builder, problem)
+        epilogue.add_fetches(builder, problem)
         builder.shared("list_lines", STRIP=strip, VECTORS=vectors)
         builder.shared("clear_lines")
-        tile = Tile(rows, columns, depth, splits, threads=1, store_width=width)
+        tile = Tile(rows, columns, depth, splits, 1, store_width, stores_columns=stores_columns)
         files = ["cpu/prefetch.cl", *filter(None, [dots]), "cpu/strip.cl"]
         files += ["cpu/chores.cl", "cpu/gemm.cl"]
         return self.finish(builder, files, problem, tile, site)

@@ -10,7 +10,17 @@
 #else
 #define B_SPACE
 #endif
-#if A_IN_PLACE
+#if A_IN_RUNS
+#define FOR_EACH_RUN(k, end) for (long k = 0, end = min(first_run, words); k < words; end = min(k + run, words), places += 8)
+#define TAKE_ROWS ulong a[STRIP]; UNROLL for (int i = 0; i < STRIP; i++) a[i] = places[i] - k * sizeof(number_t)
+#else
+#define FOR_EACH_RUN(k, end) long k = 0, end = words;
+#define TAKE_ROWS
+#endif
+#if A_IN_RUNS
+#define A_PARAMETERS const ulong *places, long first_run, long run
+#define A_OF(i, k) ((__global const number_t *)(size_t)a[i])[k]
+#elif A_IN_PLACE
 #define A_PARAMETERS __global const number_t *a, long pitch, long rows
 #define A_OF(i, k) a[min((long)i, rows - 1) * pitch + k]  // Rows beyond the last repeat it.
 #else
@@ -31,18 +41,23 @@
 
 #ifdef DEFINES_multiply_strip
 // Each step sends for two lines: the next of `lines`, and one that is `pace` bytes further `ahead`.
+// A step of one vector's width has no load to spare for that, unless its rows were copied.
+#define SENDS_AHEAD (VECTORS > 1 || !A_IN_RUNS)
 APART void multiply_strip(total_t *totals, bool adds, const vector_t *start,
     A_PARAMETERS, B_SPACE const vector_t *b, long words, const ulong *lines, size_t ahead, size_t pace) {
   vector_t sums[STRIP][VECTORS];
   FOR_EACH_SUM sums[i][j] = start[j];
-  // A branch in this loop would spill the sums. So would unrolling a long step, which gains nothing by it:
-  // for AMD's processors, the compiler then moves the loads of two steps ahead of both.
-  _Pragma("unroll (STRIP * VECTORS > 16 ? 1 : 2)") for (long k = 0; k < words; k++, ahead += pace) {
-    if (B_PACKED) { PREFETCH(ahead, 2); }
-    PREFETCH(lines[k], 3);
-    vector_t b_row[VECTORS];
-    UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
-    FOR_EACH_SUM MULTIPLY_ADD(sums[i][j], A_OF(i, k), b_row[j]);
+  FOR_EACH_RUN(k, end) {
+    TAKE_ROWS;
+    // A branch in this loop would spill the sums. So would unrolling a long step, which gains nothing by it:
+    // for AMD's processors, the compiler then moves the loads of two steps ahead of both.
+    _Pragma("unroll (STRIP * VECTORS > 16 ? 1 : 2)") for (; k < end; k++, ahead += pace) {
+      if (SENDS_AHEAD && B_PACKED) { PREFETCH(ahead, 2); }
+      if (SENDS_AHEAD) { PREFETCH(lines[k], 3); }
+      vector_t b_row[VECTORS];
+      UNROLL for (int j = 0; j < VECTORS; j++) b_row[j] = b[k * VECTORS + j];
+      FOR_EACH_SUM MULTIPLY_ADD(sums[i][j], A_OF(i, k), b_row[j]);
+    }
   }
   if (adds) FOR_EACH_SUM totals[i * VECTORS + j] += AS_TOTAL(sums[i][j]);
   else FOR_EACH_SUM totals[i * VECTORS + j] = AS_TOTAL(sums[i][j]);

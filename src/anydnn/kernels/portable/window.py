@@ -18,7 +18,7 @@ _THREADS_PER_UNIT = 512
 _BEST_STRIP = 4
 
 
-def _sliding(problem: ReduceProblem) -> tuple[Coordinate, int] | None:
+def _sliding(problem: ReduceProblem, site: Site) -> tuple[Coordinate, int] | None:
     """The output axis that moves through the input as the window's last axis does, and its step."""
     for load in scalar.loads([problem.reductions[0].term]):
         strides = {
@@ -31,11 +31,18 @@ def _sliding(problem: ReduceProblem) -> tuple[Coordinate, int] | None:
             step = index.divide_exactly(strides.get(axis, 0), tap_stride) if tap_stride else 0
             if isinstance(step, int) and step in (1, 2):
                 return axis, step
+        # Dilated windows share fewer inputs, but a CPU gains by sharing addresses and weights.
+        for axis in reversed(problem.rows[:-1] if site.on_cpu and tap_stride else ()):
+            dilation = (
+                index.divide_exactly(tap_stride, strides[axis]) if strides.get(axis) else None
+            )
+            if isinstance(dilation, int) and dilation > 1:
+                return axis, 1
     return None
 
 
-def _slide(problem: ReduceProblem) -> tuple[Coordinate, int]:
-    found = _sliding(problem)
+def _slide(problem: ReduceProblem, site: Site) -> tuple[Coordinate, int]:
+    found = _sliding(problem, site)
     assert found
     return found
 
@@ -52,14 +59,14 @@ class Pooling(Template[ReduceProblem]):
             _MOST_LINES + 1
         ):
             return f"its windows are fixed, of at most {_MOST_LINES} lines of {_MOST_TAPS} taps"
-        if _sliding(problem) is None:
+        if _sliding(problem, site) is None:
             return "the windows do not overlap or touch"
         if (len(scalar.loads([problem.reductions[0].term])) > 1) != self.weighted:
             return "the taps have no weights" if self.weighted else "the taps have weights"
         return None
 
     def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
-        axis, _ = _slide(problem)
+        axis, _ = _slide(problem, site)
         if axis == problem.rows[-1] or not isinstance(axis.extent, int):
             return [{"strip": 1}]
         return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7, 8) if axis.extent % strip == 0]
@@ -68,19 +75,21 @@ class Pooling(Template[ReduceProblem]):
         """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""
         strip, taps = parameters["strip"], site.present(problem.columns[-1].extent)
         threads = site.present(index.product(axis.extent for axis in problem.rows)) / 4 / strip
-        overlaps = taps >= 2 * _slide(problem)[1]
+        overlaps = taps >= 2 * _slide(problem, site)[1]
         if self.weighted and overlaps and not (site.on_cpu or site.target.saves_registers):
             # A strip shares its weights too, which are most of the loads. Any fits the registers.
             busy = site.target.compute_units * _THREADS_PER_UNIT
             loads = (strip + 3 * taps - 1) * max(threads, busy)
             return float(0.98 * loads / (3 * taps * max(threads * strip, busy)))
         starved = not site.on_cpu and threads < site.target.compute_units * _THREADS_PER_UNIT
-        if strip > 1 and (starved or strip > _BEST_STRIP):
+        has_registers = site.on_cpu and site.target.vector_width >= 16
+        if strip > 1 and (starved or (strip > _BEST_STRIP and not has_registers)):
             return 0.99
         return float(0.98 * (strip + taps - 1) / (strip * taps))
 
     def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        (reduction,), strip, (axis, _) = problem.reductions, parameters["strip"], _slide(problem)
+        (reduction,), strip = problem.reductions, parameters["strip"]
+        axis, _ = _slide(problem, site)
         strips, within = Coordinate("strips", axis.extent // strip), Coordinate("within", strip)
         taps, dtype = problem.columns[-1], reduction.result.dtype
         assert isinstance(taps.extent, int)
