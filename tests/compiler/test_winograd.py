@@ -54,3 +54,12 @@ def test_it_writes_its_part_of_a_concatenation_in_place():
     assert error(network.run({"x": x})["y"], np.maximum(wanted, 0)) < 1e-6
     first, _, _, last = network.plan()["kernels"]
     assert first["writes"] == last["writes"]
+
+
+@pytest.mark.parametrize(("side", "is_transformed"), [(20, True), (120, False)])
+def test_fewer_features_take_it_only_in_small_images(side, is_transformed):
+    t, x, weights = anydnn.Topology(), noise(1, 64, side, side), noise(64, 64, 3, 3)
+    t.output("y", ops.convolution(t.input("x", x.shape, format="byxf"), weights, padding=1))
+    network = anydnn.Network(t, device="cpu")
+    assert error(network.run({"x": x})["y"], direct(x, [(1, 1), (1, 1)], weights)) < 1e-6
+    assert (len(network.plan()["kernels"]) > 1) == is_transformed

@@ -33,6 +33,8 @@ from anydnn.tensor.layout import Format, Padding
 _INPUT_SIGNS, _OUTPUT_SIGNS = (-1, 1, -1, -1), (1, -1)
 # With fewer features the transforms cost what is saved, and with fewer tiles the larger weights do.
 _FEWEST_FEATURES, _FEWEST_TILES = 128, 32
+# Half as many features are enough while the transformed images stay in the last cache.
+_CACHED_BYTES = 16 << 20
 
 
 def _signed(x: Value, down: Sequence[int] = (1,), across: Sequence[int] = (1,)) -> Value:
@@ -113,8 +115,11 @@ def use_winograd(graph: Graph, settings: Settings) -> Graph:
         if not (is_plain and x.dtype == float32 and node.operands[1] in known):
             return None
         pixels = count(node.results[0].shape[2:])
-        has_the_tiles = isinstance(pixels, int) and pixels >= 4 * _FEWEST_TILES
-        pays = has_the_tiles and min(weights.shape[:2]) >= _FEWEST_FEATURES
+        if not isinstance(pixels, int) or pixels < 4 * _FEWEST_TILES:
+            return None
+        transformed = 4 * x.dtype.itemsize * x.shape[0] * pixels * sum(weights.shape[:2])
+        is_cached = isinstance(transformed, int) and transformed <= _CACHED_BYTES
+        pays = min(weights.shape[:2]) >= _FEWEST_FEATURES // (2 if is_cached else 1)
         return _convolve(x, weights, given["padding"]) if pays else None
 
     return rewrite(graph, rule)
