@@ -8,7 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from anydnn import ops
 from anydnn.graph.leaves import as_value
-from tests.support import convolve
+from anydnn.tensor.layout import Format
+from tests.support import convolve, deconvolve
 
 MOVES = []
 INTEGERS = ["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
@@ -537,6 +538,45 @@ def convolution(g, x, axis, is_plain=False):
 @move(2)
 def plain_convolution(g, x, axis):
     return convolution(g, x, axis, is_plain=True)
+
+
+@move(2)
+def deconvolution(g, x, axis):
+    shape = x.value.shape
+    if len(shape) < 3 or not is_fixed(shape[1]) or shape[1] > 130:
+        return None
+    if not all(map(has_length, shape[2:])):
+        return None
+    stride, dilation = ([g.pick(ns) for _ in shape[2:]] for ns in ([1, 2, 2, 3], [1, 1, 1, 2]))
+    taps = [g.pick([1, 2, 3, 4]) for _ in shape[2:]]
+    padding = [(g.pick([0, 1]) if k > 1 else 0, g.pick([0, 1]) if k > 2 else 0) for k in taps]
+    weights = g.weights(shape[1], g.pick([1, 3, 8]), *taps, scale=(4 * shape[1]) ** -0.5)
+    geometry = stride, padding, dilation
+
+    def formula(a, w):
+        g.needs(all(a.shape[2:]))
+        return deconvolve(a, w, *geometry)
+
+    return g.twin(ops.deconvolution(x.value, weights.value, None, *geometry), formula, x, weights)
+
+
+@move(2)
+def group_norm(g, x, axis):
+    """As exporters spell it, on features that lie innermost."""
+    shape = x.value.shape
+    if len(shape) < 3 or not is_fixed(shape[1]) or not all(map(has_length, shape)):
+        return None
+    groups = math.gcd(shape[1], g.pick([1, 2, 4]))
+
+    def formula(a):
+        g.needs(a.size)
+        rows = a.reshape(len(a), groups, -1)
+        centred = rows - rows.mean(2, keepdims=True)
+        return (centred / np.sqrt((centred**2).mean(2, keepdims=True) + EPSILON)).reshape(a.shape)
+
+    images = ops.reorder(x.value, Format.channels_last(len(shape)))
+    rows = images.reshape(shape[0], groups, shape[1] // groups * math.prod(shape[2:]))
+    return g.twin(ops.layer_norm(rows, epsilon=EPSILON).reshape(shape), formula, x)
 
 
 @move(2)

@@ -77,6 +77,19 @@ def convolve(x, weights, stride, padding, dilation, groups):
     return y.reshape(len(x), features, *sizes)
 
 
+def deconvolve(x, weights, stride, padding, dilation):
+    """In float64: each tap adds its products to every stride-th output."""
+    axes = list(zip(x.shape[2:], weights.shape[2:], stride, dilation, strict=True))
+    sizes = [(n - 1) * s + (k - 1) * d + 1 for n, k, s, d in axes]
+    y = np.zeros((len(x), weights.shape[1], *sizes))
+    for tap in np.ndindex(weights.shape[2:]):
+        reached = (
+            slice(t * d, t * d + n * s, s) for t, (n, _, s, d) in zip(tap, axes, strict=True)
+        )
+        y[:, :, *reached] += np.einsum("bi...,io->bo...", x.astype(float), weights[:, :, *tap])
+    return y[:, :, *(slice(a, n - b) for n, (a, b) in zip(sizes, padding, strict=True))]
+
+
 def members(family):
     """Each OpenCL device with each of the family's templates that it can run."""
     for device in anydnn.devices()[:-1]:

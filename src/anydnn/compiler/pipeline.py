@@ -26,7 +26,9 @@ from anydnn.compiler.passes.column_sums import drop_centres, split_column_sums
 from anydnn.compiler.passes.destinations import mark_destinations
 from anydnn.compiler.passes.empties import remove_empty_tensors
 from anydnn.compiler.passes.expand import expand_primitives, expand_whole_primitives
+from anydnn.compiler.passes.few_features import spread_few_features
 from anydnn.compiler.passes.fold_scales import fold_scales
+from anydnn.compiler.passes.group_norms import keep_groups_in_images
 from anydnn.compiler.passes.growth import grow_outputs, growths_of, without_capacities
 from anydnn.compiler.passes.heads import join_heads
 from anydnn.compiler.passes.large_tensors import divide_large_tensors
@@ -37,6 +39,7 @@ from anydnn.compiler.passes.replacements import lower_replacements
 from anydnn.compiler.passes.scatters import unsort_scatters
 from anydnn.compiler.passes.siblings import merge_sibling_products
 from anydnn.compiler.passes.simplify import simplify
+from anydnn.compiler.passes.strided_taps import skip_idle_taps
 from anydnn.compiler.passes.tf32 import round_factors
 from anydnn.compiler.passes.thin_inputs import widen_thin_inputs
 from anydnn.compiler.passes.tied_tables import share_tied_tables
@@ -66,11 +69,14 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
     (fold_scales, WHEN_OPTIMIZING),
     (drop_centres, WHEN_OPTIMIZING),
     (join_narrow_groups, WHEN_OPTIMIZING),
+    (spread_few_features, WHEN_OPTIMIZING),
     (widen_thin_inputs, WHEN_OPTIMIZING),
     (use_winograd, WHEN_OPTIMIZING),
     (lower_attention, ALWAYS),
     (expand_whole_primitives, ALWAYS),
     (remove_empty_tensors, ALWAYS),
+    (keep_groups_in_images, WHEN_OPTIMIZING),
+    (skip_idle_taps, WHEN_OPTIMIZING),
     (simplify, WHEN_OPTIMIZING),
     (fuse_attention, WHEN_OPTIMIZING),
     (narrow_to_one_token, WHEN_OPTIMIZING),
