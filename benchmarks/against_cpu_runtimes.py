@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import Inputs
+from benchmarks.models import ARCHITECTURES, Inputs, seeded
 from benchmarks.report import Report
 from benchmarks.setting import Setting
 from benchmarks.timing import Contender, time_in_turn
@@ -46,6 +46,12 @@ def qdq(setting: Setting, report: Report) -> None:
     """ResNet-50 after onnxruntime's static quantiser, against it and OpenVINO on the CPU."""
     resnet = setting.resnet
     _quantised(setting, report, "QDQ ResNet-50", resnet.qdq_path, resnet.inputs(1), None)
+
+
+def architectures(setting: Setting, report: Report) -> None:
+    """Other image networks with seeded weights, against onnxruntime and OpenVINO on the CPU."""
+    for name in ARCHITECTURES:
+        _compare(setting, report, name, *seeded(name))
 
 
 def _quantised(

@@ -119,6 +119,40 @@ class MiniLM:
         return {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
 
 
+ARCHITECTURES = {
+    "MobileNetV2": ("MobileNetV2ForImageClassification", 224, {"tf_padding": False}),
+    "RegNetY-3.2GF": (
+        "RegNetForImageClassification",
+        224,
+        {"hidden_sizes": [72, 216, 576, 1512], "depths": [2, 5, 13, 1], "groups_width": 24},
+    ),
+    "ConvNeXt-T": ("ConvNextForImageClassification", 224, {}),
+    "MobileViT-S": ("MobileViTForImageClassification", 256, {}),
+    "SegFormer-B0": ("SegformerForSemanticSegmentation", 512, {"num_labels": 150}),
+}
+"""transformers' class, the image's side, and how the configuration differs from the default."""
+
+
+def seeded(name: str) -> tuple[Path, Inputs]:
+    """One of the architectures, with an image for it."""
+    kind, side, settings = ARCHITECTURES[name]
+    images = np.random.default_rng(0).standard_normal((2, 3, side, side), np.float32)
+    if not (path := FOLDER / f"{name}-seeded.onnx").exists():
+        import torch
+        import transformers
+
+        torch.manual_seed(0)
+        network = getattr(transformers, kind)
+        module = network(network.config_class(**{"num_labels": 1000} | settings))
+        # Norms that have seen no image would let the signal die away, and the check with it.
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                layer.momentum = 1
+        module.train()(torch.from_numpy(images))
+        _export(module.eval(), {"pixel_values": images}, {0: "batch"}, "logits", path)
+    return path, {"pixel_values": images[:1]}
+
+
 def _export(module: Any, example: Inputs, axes: dict[int, str], output: str, path: Path) -> None:
     import torch
 
