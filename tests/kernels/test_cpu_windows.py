@@ -1,5 +1,7 @@
 """Convolutions on a CPU: windows read where they lie, and results stored as they lie."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -67,6 +69,22 @@ def test_dilated_depthwise_windows_slide(cpu):
     y = ops.convolution(case.input(x, format="byxf"), weights, None, *geometry)
     case.expect(y, convolve(x, weights, *geometry), 1e-6, format="byxf")
     assert [x["kernel"] for x in case.check(device=cpu).plan()["kernels"]] == ["depthwise"]
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_depthwise_strips_leave_nothing_out_at_any_width(cpu, stride):
+    topology, weights = anydnn.Topology(), noise(32, 1, 3, 3)
+    geometry = (stride, stride), [(1, 1), (1, 1)], (1, 1), 32
+    given = topology.input("x", (2, 32, 5, "width"), format="byxf")
+    topology.output("y", ops.convolution(given, weights, None, *geometry), format="byxf")
+    network = anydnn.Network(topology, device=cpu)
+    for width in (11, 16, 1, 2, 3, 4, 5, 21):
+        x = noise(2, 32, 5, width)
+        assert error(network.run({"x": x})["y"], convolve(x, weights, *geometry)) < 1e-6
+    strips, rest = (x["source"] for x in network.plan()["kernels"])
+    assert "#define STRIP 4\n" in strips and "#define STRIP 1\n" in rest
+    # Weights this few are a constant, which must still lie tap by tap and load as vectors.
+    assert not re.search(r"BUFFER\d\[v\d+\.s1\]", strips)
 
 
 def test_narrow_groups_fill_a_vector(cpu):

@@ -14,7 +14,7 @@ from anydnn.graph import movement
 from anydnn.graph.compute import Cast, Elementwise, Map
 from anydnn.graph.evaluate import evaluate_node
 from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant, SizeValue, constant, single_number
-from anydnn.graph.movement import Broadcast, Concat, Packed, Permute, Reshape
+from anydnn.graph.movement import Arrange, Broadcast, Concat, Packed, Permute, Reshape
 from anydnn.graph.node import CoreOp, Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import computed_as, float32
@@ -70,11 +70,14 @@ def _shortened(node: Node) -> Value | None:
 
 def simplify(graph: Graph, settings: Settings) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
+    on_cpu = settings.target.kind == "cpu"
 
     def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         results = rebuilt(node, operands)
         if not node.expansion:
-            simpler = _folded(results[0].node)
+            # A constant has no format, and a CPU would gather a depthwise layer's taps from one.
+            keeps_format = on_cpu and isinstance(node.op, Arrange) and node.op.required
+            simpler = None if keeps_format else _folded(results[0].node)
             simpler = _shortened(results[0].node) if simpler is None else simpler
             results = results if simpler is None else [simpler]
         new = results[0].node

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from itertools import islice
 
 from anydnn.expr import scalar
-from anydnn.expr.index import Index
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.few_rows import stride_of
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Site
-from anydnn.kernels.walk import Walk
+from anydnn.kernels.walk import Walk, accesses, best_walk
 
 _MOST_FETCHES = 3
 
@@ -46,9 +44,8 @@ def lies_by_columns(problem: GemmProblem, width: int, site: Site) -> bool:
     return not is_short and all(len(scalar.loads([x])) == 1 and is_by_columns(x) for x in written)
 
 
-def width_along_rows(n: Index, width: int) -> int:
-    """The one with the fewest stores, given that a ragged vector is stored lane by lane."""
-    if not isinstance(n, int):
-        return width
-    narrower = math.gcd(n, width)
-    return narrower if n // narrower < n // width + n % width else width
+def width_along_rows(problem: GemmProblem, width: int) -> int:
+    """A narrower vector if that is whole, where a wide one would be taken lane by lane."""
+    usual = scalar.operands_first((x.value for x in problem.stores), into_sums=False)
+    memory = accesses([*_written(problem), *(x for x in usual if x.kind == "load")])
+    return best_walk("n", [problem.n], width, memory, on_cpu=True).width

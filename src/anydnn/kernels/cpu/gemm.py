@@ -196,7 +196,7 @@ class CpuGemm(GemmMember):
             a, b = (replace(side, value=scalar.convert(side.value, dtype)) for side in (a, b))
         rows = even_share(problem.m.extent, most_rows, strip)
         stores_columns = splits == 1 and epilogue.lies_by_columns(problem, width, site)
-        store_width = epilogue.width_along_rows(problem.n.extent, width)
+        store_width = epilogue.width_along_rows(problem, width)
         store_width = width if stores_columns else store_width
         if stores_columns or not a.k_major:  # Vectors run along m, so tiles start on whole ones.
             whole = width if stores_columns else a_width

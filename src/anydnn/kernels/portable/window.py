@@ -15,7 +15,7 @@ from anydnn.program import Kernel
 
 _MOST_TAPS, _MOST_LINES = 11, 49
 _THREADS_PER_UNIT = 512
-_BEST_STRIP = 4
+_STRIPS, _BEST_STRIP = (2, 3, 4, 5, 7, 8), 4
 
 
 def _sliding(problem: ReduceProblem, site: Site) -> tuple[Coordinate, int] | None:
@@ -67,9 +67,14 @@ class Pooling(Template[ReduceProblem]):
 
     def candidates(self, problem: ReduceProblem, site: Site) -> Iterable[Parameters]:
         axis, _ = _slide(problem, site)
-        if axis == problem.rows[-1] or not isinstance(axis.extent, int):
+        if axis == problem.rows[-1]:
             return [{"strip": 1}]
-        return [{"strip": strip} for strip in (1, 2, 3, 4, 5, 7, 8) if axis.extent % strip == 0]
+        length = axis.extent
+        even = [n for n in _STRIPS if length % n == 0] if isinstance(length, int) else []
+        is_long = not isinstance(length, int) or length > 2 * _BEST_STRIP
+        # What uneven strips leave over takes a launch of its own, which costs a CPU little.
+        strips = [1, *(even or [_BEST_STRIP] * (site.on_cpu and is_long))]
+        return [{"strip": strip} for strip in strips]
 
     def estimate(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> float:
         """Loads for each tap, against a plain reduction's 1. Strips must not starve the device."""
@@ -88,14 +93,24 @@ class Pooling(Template[ReduceProblem]):
         return float(0.98 * (strip + taps - 1) / (strip * taps))
 
     def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        (reduction,), strip = problem.reductions, parameters["strip"]
-        axis, _ = _slide(problem, site)
-        strips, within = Coordinate("strips", axis.extent // strip), Coordinate("within", strip)
+        strip, length = parameters["strip"], _slide(problem, site)[0].extent
+        whole, rest = length // strip, length % strip
+        first = self._kernel(problem, 0, whole, strip, site)
+        return (
+            [first] if rest == 0 else [first, self._kernel(problem, whole * strip, rest, 1, site)]
+        )
+
+    def _kernel(
+        self, problem: ReduceProblem, start: Index, count: Index, strip: int, site: Site
+    ) -> Kernel:
+        """For `count` strips, from this place on the axis along which the window slides."""
+        (reduction,), (axis, _) = problem.reductions, _slide(problem, site)
+        strips, within = Coordinate("strips", count), Coordinate("within", strip)
         taps, dtype = problem.columns[-1], reduction.result.dtype
         assert isinstance(taps.extent, int)
 
         def at(step: Index) -> dict[Atom, Index]:
-            return {axis: strips.index * strip + step}
+            return {axis: start + strips.index * strip + step}
 
         terms = [
             scalar.substitute([reduction.term], at(step) | {taps: tap})[0]
@@ -131,7 +146,7 @@ class Pooling(Template[ReduceProblem]):
         builder.read_many("load_line", [walk, lines], terms, [reduction.identity] * len(terms))
         builder.write("store", [walk, Walk("step", (within,))], stores, [result])
         groups = ceil_divide(walk.vectors, threads * run)
-        return [builder.kernel(self.name, ["portable/window.cl"], groups, threads)]
+        return builder.kernel(self.name, ["portable/window.cl"], groups, threads)
 
 
 class Depthwise(Pooling):
