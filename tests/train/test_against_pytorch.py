@@ -15,6 +15,8 @@ from tests.support.train_helpers import with_constant_nodes
 
 TOKENS = np.random.default_rng(0).integers(1000, 30000, (2, 12))
 TOLERANCE = 1e-3
+# Of its layer's spread: a ReLU's input that float32's rounding may put on either side of zero.
+TIE = 5e-7
 
 
 def crops(count, side):
@@ -125,6 +127,36 @@ def by_pytorch(module, x, labels, dtype, steps):
     return gradients, losses, {name: first_names[p] for name, p in aliases.items()}
 
 
+def with_ties_as_in(found, exact, module, x, labels):
+    """The exact gradients, with each tied ReLU on the side that is nearer to `found`."""
+    import torch
+
+    class Gates(torch.overrides.TorchFunctionMode):
+        def __init__(self, flipped=None):
+            self.flipped, self.ties, self.count = flipped, [], 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is not torch.Tensor.relu_:
+                return function(*args, **kwargs or {})
+            z, self.count = args[0].detach(), self.count + 1
+            self.ties += [(self.count, *at.tolist()) for at in (z.abs() < TIE * z.std()).nonzero()]
+            is_open = z > 0
+            if self.flipped and self.flipped[0] == self.count:
+                is_open[self.flipped[1:]] ^= True
+            return args[0] * is_open
+
+    def gradients_under(gates):
+        with gates:
+            return joined(by_pytorch(module, x, labels, "float64", 1)[0])
+
+    gradients_under(survey := Gates())
+    nearest = exact
+    for tie in survey.ties:
+        flipped = nearest + gradients_under(Gates(tie)) - exact
+        nearest = min(nearest, flipped, key=lambda side: error(found, side))
+    return nearest
+
+
 def strayed(losses, exact):
     return np.abs(np.divide(losses, exact) - 1).max()
 
@@ -160,12 +192,13 @@ def test_gradients_and_ten_steps(name, device, tmp_path):
         first_names[weight]: state[f"trainer/momentum/{weight}"] for weight in probe.weights
     }
     assert gradients.keys() == exact.keys()
-    our_error = error(joined(gradients), joined(exact))
+    found = joined(gradients)
+    our_error = error(found, with_ties_as_in(found, joined(exact), module, x, labels))
 
     trainer = anydnn.Trainer(model, optimizer=anydnn.SGD(1e-4), dropout=False)
     our_losses = [float(trainer.step(x, labels)) for _ in losses]
     print(f"anydnn: gradients {our_error:.1e}, losses {strayed(our_losses, losses):.1e}")
-    assert our_error <= max(TOLERANCE, 3 * their_error)
+    assert our_error <= TOLERANCE
     assert strayed(our_losses, losses) <= TOLERANCE
 
 
