@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import _thread
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from queue import Empty, SimpleQueue
-
-import numpy as np
 
 from anydnn.runtime.locks import holding
 from anydnn.runtime.workers import usable_cores
@@ -19,22 +17,24 @@ _MOST_THREADS, _LEAST_PIECE, _LONGEST_PIECE = 6, 2**20, 2**21
 _THREADS = min(usable_cores(), _MOST_THREADS)
 _PATIENCE_SECONDS = 0.02
 
+Copy = Callable[[Array, Array], None]
+
 
 class Piece:
     """Whichever thread comes first copies it. So `finish` may be called again after an exception,
     and serves even if no helper ever comes."""
 
-    def __init__(self, destination: Array, source: Array, span: slice) -> None:
+    def __init__(self, destination: Array, source: Array, span: slice, copy: Copy) -> None:
         self._arrays: tuple[Array, Array] | None = destination[span], source[span]
         self.start, self.nbytes = span.start, len(source[span])
-        self._lock = threading.RLock()
+        self._lock, self._way = threading.RLock(), copy
 
     def finish(self) -> None:
         holding(self._lock, self._copy)
 
     def _copy(self) -> None:
         if self._arrays:
-            np.copyto(*self._arrays)
+            self._way(*self._arrays)
             self._arrays = None
 
 
@@ -73,12 +73,12 @@ class Copier:
     def __init__(self) -> None:
         self._pieces: list[Piece] = []
 
-    def start(self, destination: Array, source: Array) -> Iterator[Piece]:
+    def start(self, destination: Array, source: Array, copy: Copy) -> Iterator[Piece]:
         """Of bytes. The destination may be the longer. The result waits for each piece in turn."""
         destination = destination[: len(source)]
         size = min(max(-(-len(source) // _THREADS), _LEAST_PIECE), _LONGEST_PIECE)
         spans = (slice(start, start + size) for start in range(0, len(source), size))
-        pieces = [Piece(destination, source, span) for span in spans]
+        pieces = [Piece(destination, source, span, copy) for span in spans]
         self._pieces += pieces
         copied: SimpleQueue[Piece] = SimpleQueue()
         for piece in pieces:

@@ -16,6 +16,7 @@ from anydnn.runtime.copying import Copier
 from anydnn.runtime.device import Peek
 from anydnn.runtime.event import Event
 from anydnn.runtime.memory import Memory
+from anydnn.runtime.streaming import stream
 from anydnn.runtime.waiting import Backlog
 from anydnn.tensor.dtype import Array
 
@@ -62,7 +63,7 @@ class StagingRing:
                 self._send(at, handle, to, size)
                 continue
             source = _bytes_of(array)[start : start + size]
-            for piece in self._copier.start(self._mapping[at:], source):
+            for piece in self._copier.start(self._mapping[at:], source, stream):
                 self._send(at + piece.start, handle, to + piece.start, piece.nbytes)
                 api.check(api.library().clFlush(self._queue.int_ptr), "uploading")
 
@@ -75,16 +76,15 @@ class StagingRing:
         read, queue = api.library().clEnqueueReadBuffer, self._queue.int_ptr
         part = max(min(self._segment_bytes // 4, _LONGEST_READ), 1)
         for number, start in enumerate(range(0, array.nbytes, part)):
-            if (
-                number % (self._segment_bytes // part) == 0
-            ):  # Before any place in the ring comes round again.
+            # Before any place in the ring comes round again.
+            if number % (self._segment_bytes // part) == 0:
                 self._copier.finish()
             at = self._reserve(size := min(part, array.nbytes - start))
             if status := read(
                 queue, handle, True, offset + start, size, self._address + at, 0, None, None
             ):
                 return int(status)
-            self._copier.start(_bytes_of(array)[start:], self._mapping[at : at + size])
+            self._copier.start(_bytes_of(array)[start:], self._mapping[at : at + size], np.copyto)
         self._copier.finish()
         return 0
 
