@@ -1,5 +1,5 @@
-"""Where only one token of a sequence is used, as a decoder uses its last, the products that lead
-up to it are computed for that token alone."""
+"""Where only one token of a sequence is used, as a decoder uses its last and a classifier its
+first, the products that lead up to it are computed for that token alone."""
 
 from __future__ import annotations
 
@@ -10,12 +10,15 @@ from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr import index
 from anydnn.expr.index import Index
-from anydnn.expr.size import index_of, indices_of, same
+from anydnn.expr.size import index_of, indices_of, present, same
 from anydnn.graph import movement
 from anydnn.graph.compute import Cast, Map, Matmul, Reduce, Select
 from anydnn.graph.movement import Permute, Reshape, Slice
 from anydnn.graph.node import Node, Value, with_axis
 from anydnn.graph.trace import Graph
+
+_FEWEST_ON_A_GPU = 2**32
+"""Fewer multiplications do not repay the launches that would part a chain."""
 
 
 class _Need(NamedTuple):
@@ -66,7 +69,7 @@ def _narrowed_nodes(graph: Graph) -> dict[Node, tuple[_Need | None, list[_Need |
             found[node] = need, own
         elif isinstance(op, Slice) and same(op.size, 1) and not node.loops:
             length = index_of(node.operands[0].shape[op.axis])
-            if not isinstance(length, int):
+            if length != 1:
                 own = [_Need(op.axis, 1, length, index_of(op.start))]
                 found[node] = None, own
         for x, asked in zip(node.operands, own or [None] * len(node.operands), strict=True):
@@ -76,7 +79,10 @@ def _narrowed_nodes(graph: Graph) -> dict[Node, tuple[_Need | None, list[_Need |
 
 def narrow_to_one_token(graph: Graph, settings: Settings) -> Graph:
     narrowed, size = _narrowed_nodes(graph), graph.scope.size
-    if not any(isinstance(node.op, Matmul) for node in narrowed):
+    products = {node: need for node, (need, _) in narrowed.items() if isinstance(node.op, Matmul)}
+    is_fixed = all(need and isinstance(need.length, int) for need in products.values())
+    terms = sum(present(x.results[0].size * x.operands[0].shape[2]) for x in products)
+    if not products or (is_fixed and settings.target.kind == "gpu" and terms < _FEWEST_ON_A_GPU):
         return graph
 
     def taken(old: Value, x: Value, need: _Need | None) -> Value:
