@@ -39,6 +39,10 @@ class Needs:
     """Whether it is faster still if their rows lie evenly apart."""
     shortest_run: int | None = None
     """From this length, it reads the left operand's runs along k where they lie."""
+    fewest_columns: int = 1
+    """A product with fewer takes as long."""
+    shared_taps: int = 1
+    """It fetches a line once for a window's taps along it, if they are so many."""
     sums_rows: bool = False
     """Whether its epilogue can sum over blocks of rows."""
 

@@ -17,7 +17,8 @@ from tests.support.products import TOLERANCES, by_formula, check_ragged_tiles, f
 FORCED = {"gemm": ("gemm_wgmma", {"threads": copy_engine.THREADS})}
 
 TILES = [dict(zip(PARAMETERS, tile, strict=True)) for tile in copy_engine.TILES]
-FOR_ANY_OPERANDS = [tile for tile in TILES if tile["columns"] % 64 == 0]
+FOR_MATRICES = TILES + [dict(zip(PARAMETERS, x, strict=True)) for x in copy_engine.LARGE_TILES]
+FOR_ANY_OPERANDS = [tile for tile in FOR_MATRICES if tile["columns"] % 64 == 0]
 each_tile = pytest.mark.parametrize("tile", FOR_ANY_OPERANDS, ids=str)
 
 
@@ -38,7 +39,7 @@ def gathering(network):
     return ["#define GATHERS 1" in kernel["source"] for kernel in network.plan()["kernels"]]
 
 
-@pytest.mark.parametrize("tile", TILES, ids=str)
+@pytest.mark.parametrize("tile", FOR_MATRICES, ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(72, 40, 24), (4104, 2080, 456)])
 def test_each_tile_with_weights(hopper, tile, m, n, k):
     """float32 results are stored in runs of four."""
@@ -244,7 +245,7 @@ def test_each_tile_with_windows(hopper, tile, splits):
     assert gathering(network) == [True, True]
 
 
-@pytest.mark.parametrize("tile", [TILES[0], TILES[2], TILES[-1]], ids=str)
+@pytest.mark.parametrize("tile", [TILES[0], TILES[2], TILES[-1], FOR_MATRICES[-2]], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "k", "splits"), [("float16", 840, 4), ("float16", 72, 3), ("int8", 1040, 2)]
 )

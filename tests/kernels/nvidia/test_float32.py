@@ -64,7 +64,7 @@ def test_tf32_passes_them_with_the_tolerance_of_its_11_bits(hopper, check, monke
 )
 def test_every_tile(hopper, member, tolerance):
     case, a, b, kernels = Case(), noise(300, 840), noise(840, 288), {}
-    for tile in member.tiles + member.engine_tiles:
+    for tile in member.tiles + member.engine_tiles + member.large_tiles:
         case.expect(ops.matmul(case.input(a), b, name=str(tile)), wide(a) @ wide(b), tolerance)
         kernels[str(tile)] = member.name, dict(zip(PARAMETERS, tile, strict=True))
     case.check(device=hopper, kernels=kernels)

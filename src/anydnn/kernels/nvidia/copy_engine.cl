@@ -1,6 +1,6 @@
 // The pipeline of wgmma in which sm_90's copy engine fetches the operands that are plain matrices.
 //
-// A group takes piece after piece. Its first 256 threads multiply, and the other 128 keep the ring
+// A group takes piece after piece. Its first threads multiply, and the last 128 keep the ring
 // of stages filled: one of them instructs the engine, and if A is no plain matrix, as a convolution's
 // windows are not, all of them gather it. Each stage has two gates, `full` and `empty`, whose phase
 // flips on each lap. With two TEAMS the pieces alternate, so one stores while the other multiplies.
@@ -8,6 +8,8 @@
 
 #define MULTIPLYING (TEAMS * TEAM_THREADS)
 #define FILLING (THREADS - MULTIPLYING)
+#define FILLING_REGISTERS (GATHERS ? 88 : THREADS > 384 ? 32 : 40)
+#define MULTIPLYING_REGISTERS ((65536 / THREADS / 8 * 8 * THREADS - FILLING_REGISTERS * FILLING) / MULTIPLYING)
 #define MAP_BYTES 128
 // Behind the stages lie the drafts of the maps, the gates, and each team's sums.
 #define DRAFTS(base) ((base) + STAGES * STAGE_BYTES)
@@ -87,15 +89,16 @@ INLINE void await_gate(uint gates, uint place) {
 #define MAKE_MAP(n, matrix, box, is_dealt)                                                         \
   make_map(MAP(n), DRAFTS(base) + (n) * MAP_BYTES, matrix##_START, matrix##_LENGTH, matrix##_LINES, matrix##_PITCH, box, is_dealt)
 
-INLINE void make_maps(PARAMETERS, size_t group_id, uint base) {
+// Each waits long for its fences, so each has a warp.
+INLINE void make_maps(PARAMETERS, size_t group_id, uint base, uint warp) {
 #if !GATHERS
-  MAKE_MAP(0, A, A_K_MAJOR ? ROWS : DEPTH, false);
+  if (warp == 1) MAKE_MAP(0, A, A_K_MAJOR ? ROWS : DEPTH, false);
 #endif
-  MAKE_MAP(1, B, B_K_MAJOR ? COLUMNS : DEPTH, DEALT);
+  if (warp == 2) MAKE_MAP(1, B, B_K_MAJOR ? COLUMNS : DEPTH, DEALT);
 #if SEAM
-  MAKE_MAP(2, BEYOND, A_K_MAJOR ? ROWS : DEPTH, false);
+  if (warp == 3) MAKE_MAP(2, BEYOND, A_K_MAJOR ? ROWS : DEPTH, false);
 #elif PARTS > 1
-  MAKE_MAP(2, RESTS, COLUMNS, DEALT);
+  if (warp == 3) MAKE_MAP(2, RESTS, COLUMNS, DEALT);
 #endif
 }
 
@@ -185,16 +188,16 @@ INLINE void run_group(PARAMETERS, size_t group_id, size_t groups, __local int *s
     asm volatile("//HOPPER mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(GATE(EMPTY(base), thread)), "n"(TEAM_THREADS / 32) : "memory");
     PTX("//HOPPER fence.proxy.async;");
   }
-  barrier(CLK_LOCAL_MEM_FENCE);
-
   uint warp = thread / 32;  // The shuffle shows the assembler that no warp diverges on it.
   asm volatile("shfl.sync.idx.b32 %0, %0, 0, 31, -1;" : "+r"(warp));
+  make_maps(ARGUMENTS, group_id, base, warp);
+  barrier(CLK_LOCAL_MEM_FENCE);
+
   if (warp >= MULTIPLYING / 32) {
-    asm volatile("//HOPPER setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(GATHERS ? 88 : 40) : "memory");
-    if (warp == MULTIPLYING / 32) make_maps(ARGUMENTS, group_id, base);
+    asm volatile("//HOPPER setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(FILLING_REGISTERS) : "memory");
     if (GATHERS || thread == MULTIPLYING) keep_filling(ARGUMENTS, group_id, base);
   } else {
-    asm volatile("//HOPPER setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(GATHERS ? 208 : 232) : "memory");
+    asm volatile("//HOPPER setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(MULTIPLYING_REGISTERS) : "memory");
     _Pragma("unroll 1") for (uint turn = warp / (TEAM_THREADS / 32); HAS_TURN(turn); turn += TEAMS)
       compute_piece(ARGUMENTS, group_id, stages, warp % (TEAM_THREADS / 32), turn);
   }

@@ -47,10 +47,14 @@ TILES = (
     (128, 160, THREADS, 6, 1),
     (128, 96, THREADS, 7, 1),
     (192, 64, THREADS, 6, 1),
+    (64, 256, THREADS, 5, 1),
     (64, 192, THREADS, 6, 1),
     (64, 128, THREADS, 8, 1),
     (256, 64, THREADS, 5, 1),
 )
+LARGE_TILES = ((192, 192, 512, 4, 1), (192, 128, 512, 5, 1))
+"""With 384 threads that multiply. Those that gather could not keep up with them, and they have no
+registers for an epilogue that reads first, as a cut tile's may."""
 OVERLAPPING_TILES = (
     (128, 128, THREADS, 3, 1),
     (128, 96, THREADS, 4, 1),
@@ -59,7 +63,7 @@ OVERLAPPING_TILES = (
     (256, 32, THREADS, 4, 1),
 )
 
-_MULTIPLYING = 256
+_FILLING, _SMALL_TEAM = 128, 128
 _MOST_TOTALS = 160
 _MAP_BYTES, _GATE_BYTES = 128, 8
 _DEALT_LINES = 32
@@ -109,10 +113,13 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         OVERLAPPING: SelfCheck(convolution, {"form": OVERLAPPING}),
     }
     engine_tiles: ClassVar[Tiles] = TILES
+    large_tiles: ClassVar[Tiles] = LARGE_TILES
 
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         usual = super().needs(target, dtype)
-        return usual and replace(usual, plain_matrices=target.copy_engine)
+        if usual and target.copy_engine:
+            return replace(usual, plain_matrices=True, shared_taps=TAPS)
+        return usual
 
     def right_feeding(self, problem: GemmProblem, b: Side, site: Site) -> Feeding | None:
         matrix = _as_matrix(b, problem.b.dtype)
@@ -143,8 +150,10 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         a, b = self.sides(problem, site)
         if not (feeding := self._feeding(problem, a, b, site)):
             return
-        forms = {FORM: self.engine_tiles}
-        overlap = None if "A" in feeding.matrices else overlap_in(problem, site)
+        gathers = "A" not in feeding.matrices
+        large = () if gathers or keeps_its_edge(problem, a, site) else self.large_tiles
+        forms = {FORM: self.engine_tiles + large}
+        overlap = overlap_in(problem, site) if gathers else None
         if overlap and self.may_gather(problem, overlap.lines, site):
             forms[OVERLAPPING] = OVERLAPPING_TILES
         for form, tiles in forms.items():
@@ -154,8 +163,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
     def _teams(self, p: Parameters) -> int:
         """Two, if half of the threads that multiply can hold a whole tile. A team that waits for
         each multiplication would leave the tensor cores idle."""
-        is_small = p["rows"] * p["columns"] <= _MOST_TOTALS * _MULTIPLYING // 2
-        return 2 if is_small and p["in_flight"] else 1
+        is_small = p["rows"] * p["columns"] <= _MOST_TOTALS * _SMALL_TEAM
+        return 2 if is_small and p["in_flight"] and p["threads"] == THREADS else 1
 
     def _map_count(self, problem: GemmProblem) -> int:
         return 1 + self.parts + bool(problem.seam)
@@ -175,7 +184,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             is_whole = p["columns"] % 64 == 0 or problem.b.weights is not None
             if is_whole and self._engine_bytes(problem, p) <= site.target.local_bytes:
                 yield p
-                if is_long and m * n < _FEW_ROUNDS * units * p["rows"] * p["columns"]:
+                has_few_rounds = m * n < _FEW_ROUNDS * units * p["rows"] * p["columns"]
+                if is_long and has_few_rounds and p["threads"] == THREADS:
                     yield {**p, "splits": _MOST_PIECES}
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
@@ -203,7 +213,8 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             builder.macro(f"{name}_LINES", size(matrix.lines))
             builder.macro(f"{name}_PITCH", size(matrix.pitch * matrix.buffer.dtype.itemsize))
         rows, columns, depth = parameters["rows"], parameters["columns"], slice_depth(problem)
-        pieces = parameters["splits"] if units * _MULTIPLYING // 32 <= COUNTERS else 1
+        multiplying = parameters["threads"] - _FILLING
+        pieces = parameters["splits"] if units * multiplying // 32 <= COUNTERS else 1
         if pieces > 1:
             define_merging(builder, problem, units * rows * columns, site)
         maps = site.scratch(dtypes.as_dtype("uint8"), units * self._map_count(problem) * _MAP_BYTES)
@@ -218,7 +229,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
             LOCAL_BYTES=self._engine_bytes(problem, parameters),
             PERSISTENT=units,
         )
-        one_team = {**parameters, "threads": _MULTIPLYING // teams}
+        one_team = {**parameters, "threads": multiplying // teams}
         self.define_multiplication(builder, problem, one_team, a, b)
         overlap = overlap_in(problem, site) if parameters["form"] == OVERLAPPING else None
         # Two tiles that store one row must give it the same bits, so neither may be cut.
@@ -230,7 +241,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         )
         is_dealt = b.k_major and index.divide_exactly(problem.n.extent, _DEALT_LINES) is not None
         deal = define_deal(builder, problem, is_dealt, reads_first)
-        tile = Tile(rows, columns, depth, 1, THREADS, deal, stays_inside=inside)
+        tile = Tile(rows, columns, depth, 1, parameters["threads"], deal, stays_inside=inside)
         if overlap:
             define_overlap(builder, problem, overlap)
             a, tile = overlap.lines, replace(tile, covered_rows=overlap.lines.outer.extent)

@@ -1,7 +1,7 @@
 """Estimates the time of a tensor-core product, in cycles of one multiprocessor.
 
-The constants are a fit to the times of some 2,300 candidates, for the products of a dozen networks
-and their gradients on an H200.
+The constants are a fit to the times of some thousands of candidates, for the products of a dozen
+networks and their gradients, on an H100 and an H200.
 """
 
 from __future__ import annotations
@@ -26,21 +26,25 @@ _DEPTH = 64
 
 # For each of a step's lines of 128 bytes.
 _FETCH, _FETCH_MASKED, _GATHER, _PASS_LOCALLY, _ROUND = 0.86, 0.24, 12.0, 1.0, 2.0
-_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED, _ENGINE_PASS = 3.2, 1.0, 1.7, 1.4
+_ENGINE_FETCH, _ENGINE_GATHER, _ENGINE_FETCH_SHARED, _ENGINE_PASS = 2.87, 0.9, 1.54, 1.3
 _SPLIT_A_LINE = 4.5
 # For each element of a tile.
 _STORE, _STORE_BYTE, _LOAD_BYTE = 0.021, 0.0089, 0.0068
 _FUNCTION, _SUM, _TRADE = 0.0026, 0.02, 0.018
-_HAND_OVER = 0.55
-_ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 1.5, 3.5, 4.0
+_HAND_OVER = 0.67
+_ALONE_STORES, _ALONE_WAITS, _BEHIND_AN_EDGE = 1.63, 3.2, 4.4
 # For each step, tile or launch.
 _AWAIT_MULTIPLICATION, _MEMORY_LATENCY, _SHORTEST_STEP = 140.0, 1200.0, 340.0
-_START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 3900.0
+_START_A_TILE, _SAVED_BY_PERSISTING, _START_THE_ENGINE = 1100.0, 500.0, 3600.0
 _MERGE_SPLITS, _MERGE_AN_ELEMENT, _SECOND_LAUNCH = 2500.0, 0.13, 6000.0
 _SPLIT_FIRST, _SPLIT_AN_ELEMENT = 3100.0, 2.2
 _SUMMED_IN_A_CYCLE, _STREAMED_BYTE = 200.0, 0.074
-_WHOLE_PACE, _SPLIT_PACE = 1.14, 0.88
+_WHOLE_PACE, _SPLIT_PACE = 0.77, 0.88
 """The copy engine's form takes so many times what a member's rate says."""
+_POWER_OF_A_LINE = 0.25
+"""The card's power limits its clock, so reading local memory costs time even while it is hidden."""
+_FETCH_APART = 1.15
+"""Groups at different steps of k share less in the cache."""
 _OVERLAP = 1.9
 """The power by which two times that hide each other are added."""
 
@@ -149,12 +153,14 @@ class Costs:
         is_gathered = self._demands.fetching[0] > _FETCH
         fetching = rows * (_ENGINE_FETCH + _ENGINE_GATHER * is_gathered) / taps
         fetching += _ENGINE_FETCH_SHARED * parts * columns
+        fetching *= _FETCH_APART if pieces > 1 else 1
+        passing = rows / 64 * (64 + columns)
         step = (
-            _WHOLE_PACE * self._arithmetic
+            _WHOLE_PACE * self._arithmetic + _POWER_OF_A_LINE * passing
             if parts == 1
             else _SPLIT_PACE * self._arithmetic + _SPLIT_A_LINE * rows
         )
-        multiplying = self._steps * max(step, fetching, _ENGINE_PASS * rows / 64 * (64 + columns))
+        multiplying = self._steps * max(step, fetching, _ENGINE_PASS * passing)
         waits = _BEHIND_AN_EDGE if self._has_edge else 1
         storing = _ALONE_STORES * self._storing + _ALONE_WAITS * self._loading * waits
         both, extra = multiplying + teams * storing, 0.0

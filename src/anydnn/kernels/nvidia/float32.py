@@ -121,6 +121,7 @@ class WgmmaSplit(_WgmmaOfFloat32):
         (128, 96, THREADS, 5, 0),
         (128, 64, THREADS, 6, 0),
     )
+    large_tiles = ()
 
     def reluctance(self, problem: GemmProblem, site: Site) -> str | None:
         """Weights are judged by their own sizes, so that one layout serves every batch."""

@@ -165,7 +165,8 @@ class TensorCoreGemm(GemmMember):
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         if not target.matrix_instruction(self.instruction, dtype.name):
             return None
-        return Needs(8 if dtype in dtypes.HALVES else 4, stored_operands=True, sums_rows=True)
+        width, fewest = 8 if dtype in dtypes.HALVES else 4, min(tile[1] for tile in self.tiles)
+        return Needs(width, stored_operands=True, fewest_columns=fewest, sums_rows=True)
 
     def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
         return packed_side(problem, which, site, k_major=True, k_multiple=slice_depth(problem))
