@@ -83,6 +83,13 @@ def each_device(request):
 
 
 @pytest.fixture
+def cpu(each_device):
+    if each_device.kind != "cpu":
+        pytest.skip("it is about what only a CPU does")
+    return each_device
+
+
+@pytest.fixture
 def command(device, tmp_path, monkeypatch, capsys):
     """Calls `anydnn` in a folder of its own, and gives the status, stdout and stderr."""
     from anydnn.cli import main

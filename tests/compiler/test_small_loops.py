@@ -1,18 +1,10 @@
 """On a CPU, a small loop takes many steps in each launch."""
 
 import numpy as np
-import pytest
 
 import anydnn
 from anydnn import ops
 from tests.support.onnx_helpers import assert_same, by_onnxruntime, normal, parse
-
-
-@pytest.fixture
-def cpu(each_device):
-    if each_device.kind != "cpu":
-        pytest.skip("only a CPU joins steps")
-    return each_device
 
 
 def test_a_recurrence_of_any_length_and_batch(cpu):

@@ -1,4 +1,4 @@
-"""Strided deconvolutions on a CPU, against the direct formula in float64."""
+"""Strided deconvolutions, against the direct formula in float64."""
 
 import numpy as np
 import pytest
@@ -8,10 +8,10 @@ from anydnn import ops
 from tests.support import deconvolve, noise
 
 
-def network_of(shape, weights, *geometry):
+def network_of(device, shape, weights, *geometry):
     topology = anydnn.Topology()
     topology.output("y", ops.deconvolution(topology.input("x", shape), weights, None, *geometry))
-    return anydnn.Network(topology, device="cpu")
+    return anydnn.Network(topology, device=device)
 
 
 @pytest.mark.parametrize(
@@ -23,9 +23,9 @@ def network_of(shape, weights, *geometry):
         ((16,), (8,), [(4, 4)], (1,)),
     ],
 )
-def test_results_at_changing_sizes(taps, stride, padding, dilation):
+def test_results_at_changing_sizes(device, taps, stride, padding, dilation):
     weights, geometry = noise(5, 16, *taps), (stride, padding, dilation)
-    network = network_of((2, 5, *["height", "width"][: len(taps)]), weights, *geometry)
+    network = network_of(device, (2, 5, *["height", "width"][: len(taps)]), weights, *geometry)
     for sizes in [(6, 7), (3, 4), (1, 1)]:
         x = noise(2, 5, *sizes[: len(taps)])
         x[0, 1].flat[0], x[1, 4].flat[-1] = np.inf, np.nan
@@ -34,9 +34,9 @@ def test_results_at_changing_sizes(taps, stride, padding, dilation):
         np.testing.assert_allclose(network.run({"x": x})["y"], wanted, atol=1e-5)
 
 
-def test_taps_that_do_not_overlap_need_no_sum():
+def test_taps_that_do_not_overlap_need_no_sum(device):
     x, weights, geometry = noise(1, 8, 6, 7), noise(8, 16, 2, 2), ((2, 2), [(0, 0)] * 2, (1, 1))
-    network = network_of(x.shape, weights, *geometry)
+    network = network_of(device, x.shape, weights, *geometry)
     wanted = deconvolve(x, weights, *geometry)
     np.testing.assert_allclose(network.run({"x": x})["y"], wanted, atol=1e-5)
-    assert [kernel["kernel"] for kernel in network.plan()["kernels"]] == ["gemm_cpu"]
+    assert len(network.plan()["kernels"]) == 1

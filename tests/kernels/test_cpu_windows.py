@@ -10,13 +10,6 @@ from anydnn import ops
 from tests.support import Case, convolve, error, noise
 
 
-@pytest.fixture
-def cpu(each_device):
-    if each_device.kind != "cpu":
-        pytest.skip("it is about the kernels for a CPU")
-    return each_device
-
-
 def products_of(network):
     return [x["source"] for x in network.plan()["kernels"] if x["kernel"] == "gemm_cpu"]
 

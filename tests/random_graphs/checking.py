@@ -8,7 +8,7 @@ from unittest.mock import patch
 import numpy as np
 
 import anydnn
-from anydnn.compiler.passes import winograd
+from anydnn.compiler.passes import group_norms, winograd
 from tests.random_graphs.twins import RATE, AmbiguousError, Twins
 from tests.support import smallest_target
 from tests.support.guards import GuardedDevice, guarded
@@ -155,9 +155,13 @@ def check(recipe, device):
     if recipe.numbers == "float64" and not device.target.float64:
         recipe = replace(recipe, numbers="float32")
     graph, random, runs = Twins(recipe), np.random.default_rng([recipe.seed, 2]), 0
-    # These graphs are too small for Winograd's form to pay, so every other one is made to take it.
+    # These graphs are too small for some rewrites to pay, so every other one is made to take them.
     fewest = 0 if recipe.seed % 2 else winograd._FEWEST_FEATURES
-    with guarded(), patch.multiple(winograd, _FEWEST_FEATURES=fewest, _FEWEST_TILES=0):
+    with (
+        guarded(),
+        patch.multiple(winograd, _FEWEST_FEATURES=fewest, _FEWEST_TILES=0),
+        patch.multiple(group_norms, _FEWEST_ON_A_GPU=fewest),
+    ):
         networks = networks_of(graph, device)
         for choices in (FIRST_SIZES, LATER_SIZES):
             sizes = dict(zip("nm", choices[random.integers(len(choices))], strict=True))

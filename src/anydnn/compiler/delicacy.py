@@ -31,7 +31,7 @@ from anydnn.graph.compute import (
 )
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.leaves import Constant, Input, Iota, SizeValue, Variable, is_weak
-from anydnn.graph.movement import Concat, Packed, Slice, Unwindow, View, Window
+from anydnn.graph.movement import Arrange, Concat, Packed, Slice, Unwindow, View, Window
 from anydnn.graph.node import Node, Value
 from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
@@ -421,7 +421,7 @@ class Delicacy:
                 for x in node.results:
                     moved = x.operands[:1] if isinstance(op, Gather) else self._sources(x)
                     found.update([x] * found.issuperset(moved))
-            elif isinstance(op, Cast) and _base(value) in found:
+            elif isinstance(op, Cast | Arrange) and _base(value) in found:
                 found.add(value)  # It may have been broadcast, as a statistic's gradient is.
             elif is_pointwise:
                 aligned = [x for x in node.operands if keeps_elements(node, x) and x.operands]

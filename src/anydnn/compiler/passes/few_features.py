@@ -1,4 +1,4 @@
-"""For a CPU, a convolution into a few features, such as an image's three, which fill no vector.
+"""A convolution into a few features, such as an image's three, which fill no vector or tile.
 
 Each tap along the last axis becomes features of its own. An output is then the sum of one from
 each, a dilation apart. Its terms are the convolution's own, so a NaN goes no further.
@@ -28,18 +28,21 @@ _STEPS_FOR_A_NUMBER = 4
 
 
 def spread_few_features(graph: Graph, settings: Settings) -> Graph:
-    if settings.target.kind != "cpu" or settings.precision or settings.kernels:
+    if settings.kernels:
         return graph
-    width = settings.target.vector_width
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         if not (isinstance(node.op, Call) and node.op.primitive is correlate):
             return None
         given, (x, weights) = node.op.arguments(operands), operands
         is_plain = given["groups"] == 1 and same(given["stride"][-1], 1) and x.dtype == float32
+        needs = settings.product_needs(settings.precision_of(node.label) or x.dtype)
         if not (is_plain and isinstance(weights.size, int)):
             return None
         features, *others, taps = map(int, weights.shape)
+        if taps == needs.shared_taps:
+            return None
+        width = needs.fewest_columns
         vectors, steps = ceil_divide(features * taps, width), count(others)
         cost = vectors * steps + features * taps * _STEPS_FOR_A_NUMBER
         if features >= width or taps > _MOST_TAPS or 3 * cost > 2 * taps * steps or not features:

@@ -1,4 +1,4 @@
-"""For a CPU, keeps a group norm in the shape of its images, whose features lie innermost.
+"""Keeps a group norm in the shape of its images, whose features lie innermost.
 
 Exporters reshape to (batch, groups, the rest), where a row is spread thinly over the whole image.
 Here each feature is summed over the pixels instead, and then each group over its features.
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from anydnn.compiler.formats import choose_formats
 from anydnn.compiler.rewrite import rewrite
 from anydnn.compiler.settings import Settings
-from anydnn.expr.size import Shape, count, same, same_shape
+from anydnn.expr.size import Shape, count, present, same, same_shape
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import Elementwise, Reduce
 from anydnn.graph.movement import Arrange, Broadcast, Reshape
@@ -20,6 +20,9 @@ from anydnn.graph.trace import Graph
 from anydnn.ops.spatial import channels_last
 from anydnn.tensor.dtype import float32
 from anydnn.tensor.layout import Format
+
+_FEWEST_ON_A_GPU = 2**22
+"""Fewer elements do not repay the further launches."""
 
 
 def _sums_groups(node: Node) -> bool:
@@ -56,10 +59,9 @@ def _for_images(x: Value, grouped: Shape, images: Shape) -> Value | None:
 
 
 def keep_groups_in_images(graph: Graph, settings: Settings) -> Graph:
-    if settings.target.kind != "cpu" or settings.precision:
-        return graph
     summed = {node.operands[0] for node in graph.nodes() if _sums_groups(node)}
-    if not (starts := set(filter(_is_grouped, summed))):
+    fewest = _FEWEST_ON_A_GPU * (settings.target.kind == "gpu")
+    if not (starts := {x for x in summed if _is_grouped(x) and present(x.size) >= fewest}):
         return graph
     formats = choose_formats(graph.nodes())
 

@@ -30,6 +30,8 @@ def _folded(node: Node) -> Value | None:
         or not is_concrete(node)
     ):
         return None
+    if isinstance(node.op, Arrange) and node.op.required:  # A constant has no format.
+        return None
     value, given = node.results[0], sum(c.array.size for c in constants)
     if given > MOST_LITERAL_ELEMENTS or not 0 < value.size <= max(given, 1):
         return None
@@ -70,14 +72,11 @@ def _shortened(node: Node) -> Value | None:
 
 def simplify(graph: Graph, settings: Settings) -> Graph:
     seen: dict[Hashable, Sequence[Value]] = {}
-    on_cpu = settings.target.kind == "cpu"
 
     def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
         results = rebuilt(node, operands)
         if not node.expansion:
-            # A constant has no format, and a CPU would gather a depthwise layer's taps from one.
-            keeps_format = on_cpu and isinstance(node.op, Arrange) and node.op.required
-            simpler = None if keeps_format else _folded(results[0].node)
+            simpler = _folded(results[0].node)
             simpler = _shortened(results[0].node) if simpler is None else simpler
             results = results if simpler is None else [simpler]
         new = results[0].node

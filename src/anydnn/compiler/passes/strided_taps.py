@@ -1,4 +1,4 @@
-"""For a CPU, sums only the taps that reach an output of a deconvolution or of a pool's gradient.
+"""Sums only the taps that reach an output of a deconvolution or of a pool's gradient.
 
 At a stride of s, every s-th does. The others are zeros, which cost as much to test as to add.
 """
@@ -32,19 +32,22 @@ def _by_phase(x: Value, axis: int, size: Size, stride: int) -> Value:
 
 def _shortened(x: Value, summed: Collection[int]) -> Value:
     """A value with the same sum over these axes."""
-    op = x.op
-    if isinstance(op, Permute):
-        summed = [op.axes[axis] for axis in summed]
-    elif not isinstance(op, Slice | Unwindow) or op.axis in summed:
-        return x
-    if isinstance(op, Unwindow) and x.ndim - 1 not in summed:
-        return x
-    inner = _shortened(x.operands[0], summed)
-    if isinstance(op, Unwindow) and same(op.dilation, 1):
-        stride, taps = op.stride, x.shape[-1]
-        if isinstance(stride, int) and isinstance(taps, int) and 1 < stride <= taps:
-            return _by_phase(inner, op.axis, op.size, stride)
-    return x if inner is x.operands[0] else op(inner)
+    views: list[tuple[Value, Permute | Slice | Unwindow]] = []
+    while isinstance(op := x.op, Permute | Slice | Unwindow):
+        if isinstance(op, Permute):
+            summed = [op.axes[axis] for axis in summed]
+        elif op.axis in summed or (isinstance(op, Unwindow) and x.ndim - 1 not in summed):
+            break
+        views.append((x, op))
+        x = x.operands[0]
+    for view, op in reversed(views):
+        if isinstance(op, Unwindow) and same(op.dilation, 1):
+            stride, taps = op.stride, view.shape[-1]
+            if isinstance(stride, int) and isinstance(taps, int) and 1 < stride <= taps:
+                x = _by_phase(x, op.axis, op.size, stride)
+                continue
+        x = view if x is view.operands[0] else op(x)
+    return x
 
 
 def skip_idle_taps(graph: Graph, settings: Settings) -> Graph:
@@ -54,4 +57,5 @@ def skip_idle_taps(graph: Graph, settings: Settings) -> Graph:
         terms = _shortened(operands[0], node.op.axes)
         return None if terms is operands[0] else compute.reduce("add", terms, node.op.axes)
 
-    return rewrite(graph, rule) if settings.target.kind == "cpu" else graph
+    is_needed = any(isinstance(node.op, Unwindow) for node in graph.nodes())
+    return rewrite(graph, rule) if is_needed else graph

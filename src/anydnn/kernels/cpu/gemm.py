@@ -137,7 +137,12 @@ class CpuGemm(GemmMember):
     def needs(self, target: Target, dtype: DType) -> Needs | None:
         width = _WIDEST_VECTOR if target.instruction_for(dtype.name) else 8
         shortest_run = in_place.SHORTEST_RUN if dtype == float32 else None
-        needs = Needs(load_width=width, aligned_loads=False, shortest_run=shortest_run)
+        needs = Needs(
+            load_width=width,
+            aligned_loads=False,
+            shortest_run=shortest_run,
+            fewest_columns=target.vector_width if dtype == float32 else 1,
+        )
         return needs if target.kind == "cpu" else None
 
     def packed(self, problem: GemmProblem, which: Which, site: Site) -> Side:
@@ -196,8 +201,7 @@ class CpuGemm(GemmMember):
             a, b = (replace(side, value=scalar.convert(side.value, dtype)) for side in (a, b))
         rows = even_share(problem.m.extent, most_rows, strip)
         stores_columns = splits == 1 and epilogue.lies_by_columns(problem, width, site)
-        store_width = epilogue.width_along_rows(problem, width)
-        store_width = width if stores_columns else store_width
+        store_width = width if stores_columns else epilogue.width_along_rows(problem, width)
         if stores_columns or not a.k_major:  # Vectors run along m, so tiles start on whole ones.
             whole = width if stores_columns else a_width
             rows = ceil_divide(rows, whole) * whole
