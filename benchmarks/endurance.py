@@ -21,13 +21,14 @@ MIB = 2**20
 # One leaked object a run, of the smallest size, would come to more.
 MOST_GROWTH_MIB = 1.5
 
+# getrusage would give the parent's peak, if that is the higher.
 TRAIN = """
-import resource, sys
+import sys
 from anydnn.cli import main
 try:
     main(sys.argv[1:])
 finally:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024)
 """
 CLASSIFIER = """
 <ir_version: 9, opset_import: ["": 18]>
@@ -73,7 +74,8 @@ def repetition(setting: Setting, report: Report) -> None:
         after = float(trainer.step(x, labels))
         report.check("the loss falls", f"{before:.3f} to {after:.3f}", passed=after < before)
         _repeat("loads", 200, lambda _: setting.load(path)(x), setting, report)
-        _, few, many = (_training_peak(Path(name), count, setting) for count in (640, 640, 6400))
+        # The first run of each compiles, which takes memory of its own.
+        _, few, _, many = (_training_peak(Path(name), n, setting) for n in (640, 640, 6400, 6400))
     what = f"peak for 6,400 / 640 images: {many / MIB:.0f} / {few / MIB:.0f} MiB"
     report.measure(what, many / few, "times", at_most=1.02)
 

@@ -5,10 +5,12 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
+from anydnn.network.shelf import Shelf
 from benchmarks.against_cpu_runtimes import onnxruntime_on
 from benchmarks.report import Report
 from benchmarks.setting import Setting
@@ -65,7 +67,8 @@ def write_model(path: Path, block: Callable[[Writer, str], str], nodes: int) -> 
 def long_graphs(setting: Setting, report: Report) -> None:
     """From file to first result, for 5,000 and 50,000 nodes, with the kernels already built."""
     inputs = {"x": np.random.default_rng(1).standard_normal((4, WIDTH), np.float32)}
-    with tempfile.TemporaryDirectory() as folder:
+    # A stored program would leave nothing to compile.
+    with tempfile.TemporaryDirectory() as folder, patch.object(Shelf, "find", return_value=None):
         path = Path(folder) / "model.onnx"
         for block in (residual, elementwise, branches, wide):
             seconds = {}
