@@ -74,8 +74,7 @@ def repetition(setting: Setting, report: Report) -> None:
         after = float(trainer.step(x, labels))
         report.check("the loss falls", f"{before:.3f} to {after:.3f}", passed=after < before)
         _repeat("loads", 200, lambda _: setting.load(path)(x), setting, report)
-        # The first run of each compiles, which takes memory of its own.
-        _, few, _, many = (_training_peak(Path(name), n, setting) for n in (640, 640, 6400, 6400))
+        _, few, many = (_training_peak(Path(name), count, setting) for count in (640, 640, 6400))
     what = f"peak for 6,400 / 640 images: {many / MIB:.0f} / {few / MIB:.0f} MiB"
     report.measure(what, many / few, "times", at_most=1.02)
 
