@@ -207,6 +207,28 @@ def test_a_kernel_takes_the_arena_of_its_variables_once(device, arguments_set):
     assert len(memories) == len(feed) + network.stats.kernels < 2 * len(feed)
 
 
+def test_a_kernel_takes_many_offsets_as_vectors(device, arguments_set):
+    t, feed = descent(12)
+    network = anydnn.Network(t, device=device)
+    arguments_set.clear()
+    assert_two_steps(network, feed)
+    sizes = {(kernel, position): len(x) for kernel, position, x in arguments_set if len(x) != 8}
+    assert sorted(sizes.values()) == [4] * 4 + [64] * 2  # 36 buffers
+
+
+def test_an_offset_in_a_vector_follows_its_input(device):
+    t, feed = descent(12)
+    network, block = anydnn.Network(t, device=device), device.allocate(2**14)
+    for order in (list(feed), list(feed)[::-1]):
+        moved = {}
+        for place, name in enumerate(order):
+            device.write(memory := block.part(512 * place, feed[name].nbytes), x := feed[name])
+            moved[name] = anydnn.DeviceArray(device, Layout.plain(x.dtype, x.shape), memory)
+        network.run(moved)
+    for n, gradient in enumerate(feed.values()):
+        assert error(network.read(f"w{n}"), 1.5 * gradient) < 1e-6
+
+
 def test_variables_take_several_arenas_where_buffers_are_small(device):
     t, feed = descent(6)
     small = GuardedDevice(device, replace(device.target, max_buffer_bytes=2**14))

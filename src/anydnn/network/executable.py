@@ -265,11 +265,9 @@ class Executable:
         if word := self._word:
             word.is_awaited = run.is_awaited and word.queued == word.cleared
         inputs: Any = run.inputs
-        run.given = [
-            x if type(x := inputs[name]) is Memory else x.own_memory() for name in self._inputs
-        ]
-        if (places := [x.start for x in run.given]) != self._input_places:
-            self._bind(self._inputs.values(), run.given)
+        if (places := [inputs[name].start for name in self._inputs]) != self._input_places:
+            given = [x if type(x := inputs[n]) is Memory else x.own_memory() for n in self._inputs]
+            self._bind(self._inputs.values(), given)
             self._input_places = places
         made: list[tuple[str, Layout, Memory | Extent]] = []
         for number, stage in enumerate(self._stages):
@@ -334,10 +332,7 @@ class Executable:
             self._bind([self.program.fault_word.id], [word])
         self._are_notes_sound = True
         steps = [*(step for stage in self._stages for step in stage.steps), Bound(self._closing)]
-        given = [inputs[name] for name in self._inputs]
-        record(
-            self, script, steps, Run(last.values, {}, given=given, made=made), iter(last.numbers)
-        )
+        record(self, script, steps, Run(last.values, inputs, made=made), iter(last.numbers))
 
     def _place(self, number: int, stage: _BoundStage, values: dict[str, int]) -> None:
         stage.placed_for = None  # Either check may refuse the sizes.
@@ -364,5 +359,7 @@ class Executable:
     def location(self, buffer: int, run: Run) -> tuple[Memory, int]:
         if buffer in self._homes:
             return self.arenas.get(*self._homes[buffer], 0), self._offsets[buffer]
-        own = run.made.get(buffer) or self.fixed.get(buffer)
-        return own or run.given[list(self._inputs.values()).index(buffer)], 0
+        if own := run.made.get(buffer) or self.fixed.get(buffer):
+            return own, 0
+        given = next(run.inputs[name] for name, own in self._inputs.items() if own == buffer)
+        return given.own_memory() if isinstance(given, Extent) else given, 0

@@ -21,7 +21,7 @@ from anydnn.network.store import WeightStore
 from anydnn.program import Program, Recipe, arena_offsets
 from anydnn.program.recipe import is_outsized
 from anydnn.runtime import Background, Device, Memory
-from anydnn.runtime.launch import bind
+from anydnn.runtime.launch import bind_unpacked
 from anydnn.target import Target
 from anydnn.tensor.dtype import Array, saturate
 from anydnn.tensor.layout import Layout
@@ -84,7 +84,7 @@ class Refill:
         for launch, kernel in self._launches.items():
             launch.forget()
             launch.set_work(size(kernel.groups), kernel.group_size)
-            bind(([(launch, 2 * n, 2 * n + 1)], *homes[b]) for n, b in enumerate(kernel.buffers))
+            bind_unpacked(launch, (homes[buffer] for buffer in kernel.buffers))
         device.replay(list(self._launches))
 
 

@@ -35,8 +35,6 @@ class Run:
     receipt: Receipt | None = None
     claims: Sequence[Extent] = ()
     """The places of its growing outputs, if a lease holds them. Those then get no arrays."""
-    given: Sequence[Memory] = ()
-    """The memory of the inputs that its kernels read, in the program's order."""
     made: dict[int, Memory] = field(default_factory=dict)
     """That of its outputs, and of what grows in its loops, by their buffers' ids."""
     outputs: dict[str, DeviceArray] = field(default_factory=dict)

@@ -285,8 +285,8 @@ class Runner:
             refusals.append((call, reason))
             call = self._serving(family, tensors, refusals)
         outputs = {name: run.outputs[name] for name in call.program.executable.program.outputs}
-        passing = {x.room.memory if type(x) is Extent else x for x in memories.values()}
-        passing.update(run.given, run.made.values())
+        passing = {x.apart or x.room.memory if type(x) is Extent else x for x in memories.values()}
+        passing.update(run.made.values())
         self.stats.current_bytes = self._fixed_bytes + self._arenas.nbytes
         self.stats.peak_bytes = self.stats.current_bytes + sum([x.nbytes for x in passing])
         self.stats.kernels = run.launches

@@ -22,6 +22,7 @@ from anydnn.network.tuning_file import Result, TuningFile, shipped_table
 from anydnn.program import Kernel
 from anydnn.progress import progress
 from anydnn.runtime import Device, Launch, Memory
+from anydnn.runtime.launch import bind_unpacked
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.layout import Layout
@@ -221,9 +222,7 @@ class Tuner:
 
     def _launch(self, kernel: Kernel, memories: Mapping[Buffer, Memory]) -> Launch:
         launch = self._device.kernel(kernel.source)
-        for position, buffer in enumerate(kernel.buffers):
-            launch.set_memory(2 * position, memories[buffer])
-            launch.set_integer(2 * position + 1, 0, 4)
+        bind_unpacked(launch, ((memories[buffer], 0) for buffer in kernel.buffers))
         assert isinstance(kernel.groups, int)
         launch.set_work(kernel.groups, kernel.group_size)
         return launch

@@ -1,15 +1,17 @@
 """How each kernel takes its arguments, so that the host sets few, and a new size sets none.
 
 A template takes a memory and an offset for each buffer, and then its sizes. Its kernel takes an
-arena of variables only once for reading and once for writing, since NVIDIA's driver spends 0.2 us
-on each memory at every launch. It finds sizes, and offsets that move with them, in its own rows of
-a table. Only what changes with a loop's steps is still an argument. `kernels/entry.cl` unpacks.
+arena of variables only once for reading and once for writing, and many offsets as vectors: at every
+launch, NVIDIA's driver spends 0.27 us on each memory and 0.06 us on any other argument. It finds
+sizes, and offsets that move with them, in its own rows of a table. Only a size that changes with a
+loop's steps is still an argument. `kernels/entry.cl` unpacks.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from anydnn.expr.evaluation import symbols_in
 from anydnn.expr.scalar import Buffer
@@ -21,8 +23,18 @@ from anydnn.program.steps import Kernel, Repeat, Step, bodies_of
 ROW_WORDS = 4
 """A row of the table is one load of so many uint32."""
 
+_VECTOR_LANES = 16
+
 Word = Buffer | SizeArgument
 """A buffer stands for its offset."""
+
+
+class Lane(NamedTuple):
+    """One uint32 of an argument that has `width` of them."""
+
+    position: int
+    number: int = 0
+    width: int = 1
 
 
 @dataclass
@@ -30,7 +42,7 @@ class Packing:
     """The positions of a kernel's arguments."""
 
     source: Source
-    buffers: list[tuple[int, int | None]] = field(default_factory=list)
+    buffers: list[tuple[int, Lane | None]] = field(default_factory=list)
     """Those of each buffer's memory, and of its offset if that is an argument."""
     sizes: dict[int, SizeArgument] = field(default_factory=dict)
     words: list[Word] = field(default_factory=list)
@@ -80,7 +92,13 @@ def _packing(
         packing.words.append(word)
         return f"table_row{row}.s{column}"
 
+    def lanes(count: int) -> Iterator[Lane]:
+        for vector in range(count // _VECTOR_LANES):
+            position = take(f"uint{_VECTOR_LANES}", f"offsets{vector}")
+            yield from (Lane(position, n, _VECTOR_LANES) for n in range(_VECTOR_LANES))
+
     taken: dict[object, int] = {}
+    in_vectors = lanes(sum(buffer not in moving for buffer in kernel.buffers))
     for n, buffer in enumerate(kernel.buffers):
         # No two buffers overlap, so each one's own pointer is as `restrict` as if it came alone.
         pointer = "__global uchar *" if buffer in kernel.written else "__global const uchar *"
@@ -89,9 +107,14 @@ def _packing(
         else:
             taken[memory] = take(f"{pointer}restrict", f"memory{n}")
         if buffer in moving:
+            lane = None
             unpacked.append(f"const uint offset{n} = {fetch(buffer)};")
-        offset = None if buffer in moving else take("uint", f"offset{n}")
-        packing.buffers.append((taken[memory], offset))
+        elif lane := next(in_vectors, None):
+            vector = parameters[lane.position][1]
+            unpacked.append(f"const uint offset{n} = {vector}.s{lane.number:x};")
+        else:
+            lane = Lane(take("uint", f"offset{n}"))
+        packing.buffers.append((taken[memory], lane))
     for n, size in enumerate(kernel.sizes):
         if not counters.isdisjoint(symbols_in([size.size])):
             packing.sizes[take("index_t", f"size{n}")] = size

@@ -14,6 +14,7 @@ from operator import call, length_hint
 
 from anydnn.errors import DeviceError
 from anydnn.expr.signature import OFFSET_UNIT
+from anydnn.program.packing import Lane
 from anydnn.runtime import api
 from anydnn.runtime.binary import Module, releasing
 from anydnn.runtime.memory import Memory
@@ -21,7 +22,7 @@ from anydnn.runtime.memory import Memory
 _KERNEL_WORK_GROUP_SIZE = 0x11B0
 _KERNEL_NUM_ARGS = 0x1191
 _NO_EVENTS = (0, None, None)
-_POINTER_BYTES, _OFFSET_BYTES = ctypes.sizeof(c_void_p), 4
+_POINTER_BYTES = ctypes.sizeof(c_void_p)
 
 Effects = Iterable[Callable[[], None]]
 """What the host notes if and only if some launches were queued. Each must be written in C, as a
@@ -39,6 +40,7 @@ class Launch:
         "_arguments",
         "_bound",
         "_kernel",
+        "_offsets",
         "_release",
         "max_group_size",
         "name",
@@ -52,7 +54,9 @@ class Launch:
             self._api.clCreateKernel, module.handle, name.encode(), action=f"creating {name}"
         )
         self._kernel, self._release = c_void_p(handle), releasing(self._api.clReleaseKernel, handle)
-        self._bound: dict[int, int] = {}
+        self._bound: dict[int | Lane, int] = {}
+        self._offsets: dict[int, ctypes.Array[c_uint32]] = {}
+        """The contents of the arguments that hold any, by position."""
         self._arguments: tuple[object, ...] = ()
         self.threads = c_size_t()
         """After `set_work`, its value may be changed to any multiple of the group's size but 0."""
@@ -125,7 +129,7 @@ class Launch:
         return f"{self.name} on {self.threads.value:,} threads"
 
 
-Use = tuple[Launch, int, int | None]
+Use = tuple[Launch, int, Lane | None]
 """Where a launch takes a buffer: the position of its memory, and of its offset if it has one."""
 
 
@@ -134,18 +138,26 @@ def bind(places: Iterable[tuple[Sequence[Use], Memory, int]]) -> None:
     api.refuse_if_forked()
     for uses, memory, offset in places:
         units = (memory.offset + offset) // OFFSET_UNIT
-        for launch, at_memory, at_offset in uses:
+        for launch, position, lane in uses:
+            notes, kernel, set_argument = launch._bound, launch._kernel, launch._api.clSetKernelArg
             # Drivers reuse the handles of released buffers, so the serial number identifies them.
-            for position, note, number, nbytes in (
-                (at_memory, memory.serial, memory.handle, _POINTER_BYTES),
-                (at_offset, units, units, _OFFSET_BYTES),
-            ):
-                if position is not None and launch._bound.get(position) != note:
-                    contents = number.to_bytes(nbytes, sys.byteorder)
-                    status = launch._api.clSetKernelArg(launch._kernel, position, nbytes, contents)
-                    if status:
-                        raise launch._failure(status, position)
-                    launch._bound[position] = note
+            if notes.get(position) != memory.serial:
+                handle = memory.handle.to_bytes(_POINTER_BYTES, sys.byteorder)
+                if status := set_argument(kernel, position, _POINTER_BYTES, handle):
+                    raise launch._failure(status, position)
+                notes[position] = memory.serial
+            if lane and notes.get(lane) != units:
+                position, number, width = lane
+                words = launch._offsets.setdefault(position, (c_uint32 * width)())
+                words[number] = units
+                if status := set_argument(kernel, position, 4 * width, bytes(words)):
+                    raise launch._failure(status, position)
+                notes[lane] = units
+
+
+def bind_unpacked(launch: Launch, homes: Iterable[tuple[Memory, int]]) -> None:
+    """For a kernel as its template wrote it, which takes each memory and then its offset."""
+    bind(([(launch, 2 * n, Lane(2 * n + 1))], *home) for n, home in enumerate(homes))
 
 
 def enqueue(

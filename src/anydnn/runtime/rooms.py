@@ -99,6 +99,11 @@ class Extent(SimpleNamespace):
         self.apart = self.apart or self._copy()
         return self.apart
 
+    @property
+    def start(self) -> tuple[int, int]:
+        """As a Memory's, for a kernel that reads it."""
+        return self.own_memory().start
+
     def _copy(self) -> Memory:
         room = self.room
         tight = Room(room.device, room.axis, room.lines, room.step_bytes, self.length)
