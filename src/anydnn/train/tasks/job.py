@@ -19,6 +19,12 @@ from anydnn.train.tasks.data import Loader, split
 from anydnn.train.tasks.provenance import check_unchanged, digest, model_digest
 from anydnn.train.tasks.recipe import Recipe
 from anydnn.train.tasks.task import Task
+from anydnn.train.trainer import Trainer
+
+_FOR_TRAINER = (
+    *("batch_norm", "trainable", "clip_norm", "accumulate", "seed"),
+    *("lora", "lora_alpha", "lora_dropout"),
+)
 
 
 def _checkpoint_of(output: Path) -> Path:
@@ -50,7 +56,9 @@ class Job:
         if recipe.patience and not len(self.held_out):
             raise InputError("--patience needs samples to validate on, and none is held out")
         self.keeps_best = recipe.keep == "best" and len(self.held_out) > 0
-        self.trainer = task.trainer(recipe, len(self.batches(0)))
+        optimizer = recipe.optimizer_for(len(self.batches(0)))
+        keywords = {name: getattr(recipe, name) for name in _FOR_TRAINER}
+        self.trainer = Trainer(task.model, task.loss, optimizer, shapes=task.shapes, **keywords)
         if earlier is not None:
             self.trainer.restore(self.checkpoint)
         self.trainer.progress.notes = notes | settings
@@ -112,7 +120,7 @@ class Job:
             patience=self.recipe.patience,
         )
         if ranks.rank == 0:
-            task.save(self.trainer, self.output)
+            task.save(self.output)
             with replacing(self.picture) as file:
                 file.write(curves.as_svg(history).encode())
             self.checkpoint.unlink(missing_ok=True)

@@ -20,7 +20,6 @@ from anydnn.train.tasks.provenance import digest
 from anydnn.train.tasks.recipe import Recipe
 from anydnn.train.tasks.targets import problem_of, saved_loss
 from anydnn.train.tasks.task import Option, Task
-from anydnn.train.trainer import Trainer
 
 _BY_NAME = "classes by name"
 IGNORE_LABEL = Option(
@@ -53,18 +52,12 @@ class LabelledTask(Task):
         if keeps:
             self.problem.check_head()
         else:
-            self.problem.fit_head(recipe.seed, self.add_head)
+            self.problem.fit_head(recipe.seed)
+        self.loss = self.problem.loss
         return replace(recipe, loss=self.problem.loss_name, keep_head=keeps)
 
     def _problem(self, loss: str | None) -> Problem:
         return problem_of(self.model, self.samples, loss, self.request.options.get("ignore_label"))
-
-    def trainer(self, recipe: Recipe, batches: int, **keywords: Any) -> Trainer:
-        return super().trainer(recipe, batches, loss=self.problem.loss, **keywords)
-
-    def add_head(self, outputs: int, seed: int) -> None:
-        """For an encoder, which has none."""
-        self.model.add_head(outputs, seed=seed)
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
         problem = self._problem(saved_loss(self.model))
@@ -105,7 +98,7 @@ class LabelledTask(Task):
             if count or others
         ]
 
-    def save(self, trainer: Trainer, output: Path) -> None:
+    def save(self, output: Path) -> None:
         metadata, names = self.model.metadata, self.samples.class_names
         self.problem.finish()
         metadata.pop("problem_type", None)
@@ -117,4 +110,4 @@ class LabelledTask(Task):
             metadata["names"] = repr(dict(enumerate(names)))
         elif self.problem.new_outputs:
             metadata.pop("names", None)
-        super().save(trainer, output)
+        super().save(output)

@@ -21,7 +21,6 @@ from anydnn.train.fitting import Batch
 from anydnn.train.objective import NEXT_TOKEN
 from anydnn.train.optimizers import SGD
 from anydnn.train.tasks.data import Samples
-from anydnn.train.tasks.lengths import by_length
 from anydnn.train.tasks.lessons import Lesson, Lessons, tokens_of
 from anydnn.train.tasks.model_folders import ModelFolder
 from anydnn.train.tasks.recipe import Recipe, usual_adapters
@@ -56,7 +55,9 @@ class LanguageTask(Task):
     data_kind = "a .jsonl or .txt file for a language model"
     options = (Option("max_tokens", int, "The most tokens of a text that are read at once."),)
     defaults: Mapping[str, Any] = {"batch_size": 4, "clip_norm": 1.0}
+    loss = NEXT_TOKEN
     samples: LessonSamples
+    lengths: Array
 
     @staticmethod
     def takes(source: str, data: Path) -> bool:
@@ -72,13 +73,15 @@ class LanguageTask(Task):
         if request.is_training:
             self.defaults = {**self.defaults, **usual_adapters(self.model)}
         configs = Configs(self.model)
-        self._decoder = Decoder(self.model, configs)
+        self._decoder = decoder = Decoder(self.model, configs)
+        sizes = decoder.fixed_batch or "batch", decoder.fixed_width or "tokens"
+        self.shapes = {decoder.tokens.name: sizes}
         self._most = self._most_tokens(request.options.get("max_tokens"))
         self._lessons, self.samples = Lessons(self.model, configs, self._most), LessonSamples()
         self._read(request.data)
         if isinstance(request.validation, Path):
             self.part, self.part_size = request.validation, self._read(request.validation)
-        self._lengths = self.samples.spool.lengths
+        self.lengths = self.samples.spool.lengths
 
     def _most_tokens(self, wanted: int | None) -> int:
         context = self._decoder.context
@@ -108,29 +111,15 @@ class LanguageTask(Task):
             raise InputError("--loss is not for a language model, which learns each next token")
         return replace(recipe, loss=NEXT_TOKEN)
 
-    def trainer(self, recipe: Recipe, batches: int, **keywords: Any) -> Trainer:
-        return super().trainer(recipe, batches, shapes=self._shapes, **keywords)
-
-    @property
-    def _shapes(self) -> dict[str, list[int | str]]:
-        decoder = self._decoder
-        return {
-            decoder.tokens.name: [decoder.fixed_batch or "batch", decoder.fixed_width or "tokens"]
-        }
-
-    def batches(self, indices: Array, size: int, random: np.random.Generator | None) -> list[Array]:
-        order = indices if random is None else random.permutation(indices)
-        return by_length(order, self._lengths, size, random)
-
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
-        trainer = Trainer(self.model, NEXT_TOKEN, SGD(0.0), shapes=self._shapes)
+        trainer = Trainer(self.model, NEXT_TOKEN, SGD(0.0), shapes=self.shapes)
         cut = {"rows_cut_short": self._lessons.cut_count} if self._lessons.cut_count else {}
         return {**trainer.evaluate(batches), "tokens": self.samples.counted, **cut}
 
     def description(self, training: Array, held_out: Array) -> Iterator[str]:
         lessons = self._lessons
         kinds = ", ".join(f"{n:,} {kind}{'s' * (n != 1)}" for kind, n in lessons.kinds.items())
-        yield f"Read {kinds}: {self.samples.counted:,} tokens to learn, of {self._lengths.sum():,}"
+        yield f"Read {kinds}: {self.samples.counted:,} tokens to learn, of {self.lengths.sum():,}"
         if lessons.cut_count:
             yield (
                 f"Rows cut short at --max-tokens {self._most}: {lessons.cut_count:,}, "
@@ -144,5 +133,5 @@ class LanguageTask(Task):
         self._folder = ModelFolder(self.model, output)
         self._folder.check()
 
-    def save(self, trainer: Trainer, output: Path) -> None:
+    def save(self, output: Path) -> None:
         self._folder.write()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from anydnn.tensor.dtype import Array
+from anydnn.train.tasks.data import in_batches
 
 _BATCHES_SORTED_TOGETHER = 50
 
@@ -19,9 +20,8 @@ def by_length(
     The longest comes first, so that a run which needs too much memory fails at once.
     """
     stretch = size * _BATCHES_SORTED_TOGETHER if random else len(order) or 1
-    parts = (order[start : start + stretch] for start in range(0, len(order), stretch))
-    ranked = (part[np.argsort(-lengths[part], kind="stable")] for part in parts)
-    batches = [part[start : start + size] for part in ranked for start in range(0, len(part), size)]
+    ranked = (x[np.argsort(-lengths[x], kind="stable")] for x in in_batches(order, stretch))
+    batches = [batch for part in ranked for batch in in_batches(part, size)]
     if random and batches:
         longest = batches.pop(int(np.argmax([lengths[batch[0]] for batch in batches])))
         return [longest, *(batches[place] for place in random.permutation(len(batches)))]

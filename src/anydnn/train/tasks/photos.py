@@ -27,7 +27,6 @@ from anydnn.train.tasks.data import LOADING_THREADS, LabelledSamples
 from anydnn.train.tasks.folders import flat_parts_of
 from anydnn.train.tasks.labelled import LabelledTask
 from anydnn.train.tasks.task import Option, Request
-from anydnn.train.trainer import Trainer
 
 _NO_PICTURES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".yaml", ".db", ".ini")
 _SMALLEST_CROP = 0.75
@@ -181,6 +180,6 @@ class PhotoTask(LabelledTask):
     def files(self) -> Iterable[str | Path]:
         return chain(super().files(), map(os.fsdecode, self.samples.paths))
 
-    def save(self, trainer: Trainer, output: Path) -> None:
+    def save(self, output: Path) -> None:
         self.model.metadata["preprocessing"] = self.samples.preprocessing.to_json()
-        super().save(trainer, output)
+        super().save(output)

@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import ClassVar
 
@@ -24,9 +24,6 @@ from anydnn.train.tasks.data import LabelledSamples
 from anydnn.train.tasks.measures import Report
 from anydnn.train.tasks.outputs import output_sizes
 
-AddHead = Callable[[int, int], None]
-"""Gives an encoder a head of so many outputs, from a seed."""
-
 _VOID = 255
 """What masks usually have where no class is known."""
 
@@ -39,10 +36,7 @@ class Problem(ABC):
     def __init__(self, model: Model, samples: LabelledSamples) -> None:
         self.model, self.samples = model, samples
         self.new_outputs: int | None = None
-
-    @property
-    def loss(self) -> str | CrossEntropy:
-        return self.loss_name
+        self.loss: str | CrossEntropy = self.loss_name
 
     @property
     def _shape(self) -> Sequence[object]:
@@ -56,7 +50,7 @@ class Problem(ABC):
         return keep_head
 
     @abstractmethod
-    def fit_head(self, seed: int, add_head: AddHead) -> None:
+    def fit_head(self, seed: int) -> None:
         """Gives the model a new head, unless its own suits the samples."""
 
     def check_head(self) -> None:  # noqa: B027
@@ -95,17 +89,13 @@ class Classes(Problem):
         super().__init__(model, samples)
         self._own_classes = class_count(model) or 0
         """Those of the model's head, or 0 if it does not declare them."""
-        self._loss = CrossEntropy(-1, IGNORED if ignored is None else ignored)
-
-    @property
-    def loss(self) -> CrossEntropy:
-        return self._loss
+        self.loss: CrossEntropy = CrossEntropy(-1, IGNORED if ignored is None else ignored)
 
     def __str__(self) -> str:
         return "a class for each sample"
 
     def _counted(self, labels: Array) -> Array:
-        return np.asarray((labels != IGNORED) & (labels != self._loss.ignored))
+        return np.asarray((labels != IGNORED) & (labels != self.loss.ignored))
 
     def check_head(self) -> None:
         if self.is_by_position or self.samples.targets.ndim == 1:
@@ -126,13 +116,13 @@ class Classes(Problem):
     def match(self, *, keep_head: bool) -> bool:
         return match_classes(self.model, self.samples, keep_head=keep_head)
 
-    def fit_head(self, seed: int, add_head: AddHead) -> None:
+    def fit_head(self, seed: int) -> None:
         model, samples, shape = self.model, self.samples, self._shape
         classes = samples.targets.shape[1] if samples.targets.ndim == 2 else self._classes()
         names = model.metadata.get("labels")
         is_for_others = samples.class_names and names and names != json.dumps(samples.class_names)
         if len(shape) > 2:
-            add_head(classes, seed)
+            model.add_head(classes, seed=seed)
         elif is_for_others or (shape and shape[-1] != classes):
             model.replace_head(classes, seed=seed)
         else:
@@ -142,7 +132,7 @@ class Classes(Problem):
     def sums(self, outputs: Array, targets: Array) -> Array:
         if targets.ndim == 2 and not self.is_by_position:
             targets = self._rows(outputs, targets)[1].argmax(1)
-        scores = np.moveaxis(outputs, self._loss.axis, -1)
+        scores = np.moveaxis(outputs, self.loss.axis, -1)
         if targets.ndim == 1 and outputs.size == np.prod(outputs.shape[:2]):
             scores = outputs.reshape(outputs.shape[:2])
         if scores.shape[:-1] != targets.shape:
@@ -174,10 +164,10 @@ class Positions(Classes):
         if ignored is None:
             is_mask = samples.targets.ndim > 2 or axis == 1
             ignored = _VOID if is_mask and self._own_classes <= _VOID else IGNORED
-        self._loss = CrossEntropy(axis, ignored)
+        self.loss = CrossEntropy(axis, ignored)
 
     def __str__(self) -> str:
-        axis, ignored = self._loss.axis, self._loss.ignored
+        axis, ignored = self.loss.axis, self.loss.ignored
         return f"a class for each position, on axis {axis}; the label {ignored} is ignored"
 
     def _class_axis(self, sizes: tuple[int, ...]) -> int:
@@ -197,10 +187,10 @@ class Positions(Classes):
     def match(self, *, keep_head: bool) -> bool:
         return keep_head
 
-    def fit_head(self, seed: int, add_head: AddHead) -> None:
+    def fit_head(self, seed: int) -> None:
         """A model for tokens may well know more classes than its data has."""
         classes, own = self._classes(), self._own_classes
-        if classes > own or (classes < own and self._loss.axis == 1):
+        if classes > own or (classes < own and self.loss.axis == 1):
             self.model.replace_head(classes, seed=seed)
             self.new_outputs = classes
 
@@ -229,14 +219,14 @@ class _Values(Problem):
             self.samples.renumber([place for (place,) in places], labels)
         return is_same
 
-    def fit_head(self, seed: int, add_head: AddHead) -> None:
+    def fit_head(self, seed: int) -> None:
         targets, sizes = self.samples.targets, self._shape[1:]
         outputs = 1 if targets.ndim == 1 else targets.shape[1]
         is_by_token = not self._columns and targets.ndim == 2 and tuple(sizes[1:]) == (1,)
         if targets.ndim > 2 or not sizes or is_by_token:
             return
         if len(sizes) > 1 and class_count(self.model) is None:
-            add_head(outputs, seed)
+            self.model.add_head(outputs, seed=seed)
         elif (isinstance(sizes[0], int) and sizes[0] != outputs) or not self._is_suited():
             self.model.replace_head(outputs, seed=seed, linear=True)
         else:
@@ -303,8 +293,8 @@ class Numbers(_Values):
         is_classifier = "problem_type" not in self.model.metadata and labels_of(self.model)[0]
         return self._is_asked_for or (super()._is_suited() and not is_classifier)
 
-    def fit_head(self, seed: int, add_head: AddHead) -> None:
-        super().fit_head(seed, add_head)
+    def fit_head(self, seed: int) -> None:
+        super().fit_head(seed)
         if self.new_outputs:
             centred = self.samples.targets - self._mean
             deviation = centred.std(0)

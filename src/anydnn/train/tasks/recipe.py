@@ -11,10 +11,6 @@ from anydnn.train import schedules
 from anydnn.train.optimizers import SGD, Adam, AdamW, Optimizer, Schedule, check_range
 from anydnn.train.preparing.quantised import attached_to, layers_of
 
-_FOR_TRAINER = (
-    *("loss", "batch_norm", "trainable", "clip_norm", "accumulate", "seed"),
-    *("lora", "lora_alpha", "lora_dropout"),
-)
 _USUAL_RANK = 8
 
 
@@ -58,12 +54,8 @@ class Recipe:
         is_normalised = self.batch_norm == "train" and "BatchNormalization" in operators
         return replace(self, lr=1e-3 if is_normalised or self.lora else 1e-4)
 
-    def for_trainer(self, batches: int) -> dict[str, Any]:
-        """A Trainer's keywords, for epochs of so many batches."""
-        keywords = {name: getattr(self, name) for name in _FOR_TRAINER}
-        return keywords | {"optimizer": self._optimizer(batches)}
-
-    def _optimizer(self, batches: int) -> Optimizer:
+    def optimizer_for(self, batches: int) -> Optimizer:
+        """For epochs of so many batches."""
         assert self.lr is not None
         check_range("lr", self.lr)
         steps = self.epochs * math.ceil(batches / self.accumulate)

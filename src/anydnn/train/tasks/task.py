@@ -12,12 +12,14 @@ import numpy as np
 
 from anydnn.errors import InputError
 from anydnn.files import check_writable
+from anydnn.network.declaring import Shapes
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array
+from anydnn.train.cross_entropy import CrossEntropy
 from anydnn.train.fitting import Batch
 from anydnn.train.tasks.data import Samples, in_batches
+from anydnn.train.tasks.lengths import by_length
 from anydnn.train.tasks.recipe import Recipe
-from anydnn.train.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,12 @@ class Task(ABC):
 
     model: Model
     samples: Samples
+    loss: str | CrossEntropy
+    """For the Trainer, once the task is prepared."""
+    shapes: Shapes | None = None
+    """For the Trainer, if the inputs' sizes vary from batch to batch."""
+    lengths: Array | None = None
+    """Of the samples, if they are padded to the longest of their batch."""
     part: Path | None = None
     """The other data to validate on, if there is any."""
     part_size: int = 0
@@ -84,16 +92,15 @@ class Task(ABC):
     def prepare(self, recipe: Recipe) -> Recipe:
         """Gives the model the head that the samples need, and the recipe its loss."""
 
-    def trainer(self, recipe: Recipe, batches: int, **keywords: Any) -> Trainer:
-        """For epochs of so many batches. The keywords are further ones for the Trainer."""
-        return Trainer(self.model, **recipe.for_trainer(batches) | keywords)
-
     def batches(self, indices: Array, size: int, random: np.random.Generator | None) -> list[Array]:
         """The samples of each batch: to train on with `random`, else to validate on.
 
         Every rank must find the same ones, and every epoch as many.
         """
-        return in_batches(indices if random is None else random.permutation(indices), size)
+        order = indices if random is None else random.permutation(indices)
+        if self.lengths is None:
+            return in_batches(order, size)
+        return by_length(order, self.lengths, size, random)
 
     @abstractmethod
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:
@@ -104,13 +111,13 @@ class Task(ABC):
         samples' contents. Each name is to follow "the" in a sentence."""
         return {}
 
+    @abstractmethod
     def description(self, training: Array, held_out: Array) -> Iterator[str]:
         """Lines to print before training starts."""
-        yield from ()
 
+    @abstractmethod
     def record(self, training: Array, held_out: Array) -> dict[str, Any]:
         """Further entries for `--json`."""
-        return {}
 
     def files(self) -> Iterable[str | Path]:
         """Those that the output must not replace, besides the data and the validation data."""
@@ -121,6 +128,6 @@ class Task(ABC):
             raise InputError(f"{output} cannot be written: it must be a file, not a folder")
         check_writable(output)
 
-    def save(self, trainer: Trainer, output: Path) -> None:
+    def save(self, output: Path) -> None:
         """Only rank 0 calls it."""
         self.model.save(output)

@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +20,11 @@ from anydnn.text.locating import located
 from anydnn.text.tokenizer import FILE, AbsentTokenizerError, Tokenizer
 from anydnn.train.tasks.data import LabelledSamples
 from anydnn.train.tasks.labelled import LabelledTask
-from anydnn.train.tasks.lengths import by_length
 from anydnn.train.tasks.recipe import Recipe, usual_adapters
 from anydnn.train.tasks.spool import Spool
 from anydnn.train.tasks.table_labels import LABEL_COLUMN, LABEL_KIND, Kind, Labelling
 from anydnn.train.tasks.tables import SUFFIXES, Columns, Table, listed
 from anydnn.train.tasks.task import Option, Request
-from anydnn.train.trainer import Trainer
 
 _LOSSES = {Kind.ONE: "cross_entropy", Kind.SEVERAL: "binary_cross_entropy", Kind.NUMBER: "mse"}
 _TABLE = "table"
@@ -90,6 +87,7 @@ class TextTask(LabelledTask):
         self.samples = TextSamples(self._encoder, labelling, tables)
         if tables[1:]:
             self.part, self.part_size = tables[1].path, self.samples.sizes[1]
+        self.lengths = self.samples.lengths
 
     def prepare(self, recipe: Recipe) -> Recipe:
         kind, targets = self._kind, self.samples.targets[: self.samples.sizes[0]]
@@ -103,38 +101,33 @@ class TextTask(LabelledTask):
                 f"every row of {self.request.data} has the same in {listed(self._columns.labels)}, "
                 "so there is nothing to learn"
             )
+        self.shapes = _varying_shapes(self.model)
         return super().prepare(replace(recipe, loss=_LOSSES[kind]))
 
-    def trainer(self, recipe: Recipe, batches: int, **keywords: Any) -> Trainer:
-        return super().trainer(recipe, batches, shapes=self._shapes(), **keywords)
-
-    def _shapes(self) -> dict[str, list[int | str]]:
-        """One program serves every batch, since all that the file leaves free is said to vary."""
-        shape = next(port.shape for port in self.model.inputs if port.name == TOKENS)
-        pairs = zip(shape or (None, None), ("batch", "tokens"), strict=True)
-        return {TOKENS: [size if isinstance(size, int) else name for size, name in pairs]}
-
-    def batches(self, indices: Array, size: int, random: np.random.Generator | None) -> list[Array]:
-        order = indices if random is None else random.permutation(indices)
-        return by_length(order, self.samples.lengths, size, random)
-
     def description(self, training: Array, held_out: Array) -> Iterator[str]:
-        most, lengths = self._encoder.tokenizer.most, self.samples.lengths
+        most = self._encoder.tokenizer.most
         each = {Kind.ONE: "a class", Kind.SEVERAL: "several labels", Kind.NUMBER: "a number"}
         yield (
             f"Each row has a text in {self._columns.text!r}, and {each[self._kind]} "
             f"in {listed(self._columns.labels)}"
         )
-        if full := np.count_nonzero(lengths == most):
+        if full := np.count_nonzero(self.lengths == most):
             yield f"{full:,} texts reach {most} tokens, and are cut there"
         yield from super().description(training, held_out)
 
-    def save(self, trainer: Trainer, output: Path) -> None:
+    def save(self, output: Path) -> None:
         columns, encoder = self._columns, self._encoder
         table = {"text": columns.text, "labels": columns.labels, "kind": self._kind}
         self.model.metadata |= encoder.tokenizer.as_metadata(encoder.most)
         self.model.metadata[_TABLE] = json.dumps(table)
-        super().save(trainer, output)
+        super().save(output)
+
+
+def _varying_shapes(model: Model) -> dict[str, list[int | str]]:
+    """One program serves every batch, since all that the file leaves free is said to vary."""
+    shape = next(port.shape for port in model.inputs if port.name == TOKENS)
+    pairs = zip(shape or (None, None), ("batch", "tokens"), strict=True)
+    return {TOKENS: [size if isinstance(size, int) else name for size, name in pairs]}
 
 
 def _learned_by(model: Model) -> tuple[Columns, Labelling | None]:
