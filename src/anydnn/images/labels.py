@@ -29,7 +29,7 @@ def labels_of(model: Model) -> tuple[list[str], str]:
     if "labels" in model.metadata:
         with interpreting("the model's own `labels`"):
             return _names(json.loads(model.metadata["labels"]), classes), "the model's metadata"
-    if names := _literal(model.metadata.get("names", "")):  # as Ultralytics writes them
+    if names := python_literal(model.metadata.get("names", "")):  # as Ultralytics writes them
         with interpreting("the model's own `names`"):
             return _names(names, classes), "the model's metadata"
     # The file beside it names the classes of a head that is gone.
@@ -60,7 +60,7 @@ def read_labels(file: str | os.PathLike[str], classes: int | None = None) -> lis
         listed = read_json(path)
     elif kind in (".yaml", ".yml"):
         listed = _read_yaml(path)
-    elif (listed := _literal(text := _read_text(path))) is None:
+    elif (listed := python_literal(text := _read_text(path))) is None:
         with interpreting(str(path)):
             return names_in_lines(text, classes, is_table=kind in (".csv", ".tsv"))
     with interpreting(str(path)):
@@ -88,7 +88,7 @@ def _read_yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {error}") from None
 
 
-def _literal(text: str) -> Any:
+def python_literal(text: str) -> Any:
     """A list or dict as Python prints it, or None."""
     if text.lstrip().startswith(("[", "{")):
         with suppress(MemoryError, RecursionError, SyntaxError, TypeError, ValueError):

@@ -61,23 +61,15 @@ class ListedTask(PhotoTask):
 
     def _load(self, root: Path, input_name: str, preprocessing: Preprocessing) -> None:
         options, tables = self.request.options, []
-        given, names = (
-            Columns(_FILE_COLUMN, options.get("label_column", ())),
-            labels_of(self.model)[0],
-        )
+        names, is_training = labels_of(self.model)[0], self.request.is_training
+        given = Columns(_FILE_COLUMN, options.get("label_column", ()))
         for part in filter(None, (root, self.part)):
             if not (path := _table_in(part)):
                 raise InputError(f"{part} must be {self.data_kind}")
-            tables.append(
-                Table(path, given, Columns(None, () if self.request.is_training else names))
-            )
+            tables.append(Table(path, given, Columns(None, () if is_training else names)))
         kind = Kind(name) if (name := options.get("label_kind")) else None
         learned = _KINDS.get(self.model.metadata.get("problem_type", ""), kind or Kind.ONE)
-        if (
-            "labels" in self.model.metadata
-            and kind in (None, learned)
-            and not self.request.is_training
-        ):
+        if "labels" in self.model.metadata and kind in (None, learned) and not is_training:
             labelling = Labelling(learned, names)
         else:
             labelling = Labelling.of(tables[0], kind)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 import re
 from array import array
@@ -15,6 +14,7 @@ from functools import lru_cache
 import numpy as np
 
 from anydnn.errors import InputError
+from anydnn.images.labels import python_literal
 from anydnn.tensor.dtype import Array
 from anydnn.train.tasks.tables import Cell, Example, Table, listed, plain
 from anydnn.train.tasks.task import Option
@@ -121,16 +121,14 @@ def _as_list(cell: Cell) -> Sequence[str] | None:
     """pandas writes a list into a cell as Python spells it."""
     if not isinstance(cell, str):
         return cell
-    try:
-        items = ast.literal_eval(cell) if cell.startswith("[") else None
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return None
+    items = python_literal(cell) if cell.startswith("[") else None
     return list(map(str, items)) if isinstance(items, list) else None
 
 
 def _names_in(table: Table, row: Example, kind: Kind) -> Sequence[str]:
     if row.labels[1:]:
-        return [name for name, cell in _cells(table, row) if _flag(table, row, name, cell)]
+        cells = zip(table.label_columns, row.labels, strict=True)
+        return [name for name, cell in cells if _flag(table, row, name, cell)]
     cell, column = row.labels[0], table.label_columns[0]
     if isinstance(cell, str) and _FAILED_FORMULA.fullmatch(cell):
         raise table.error(row.line, f"its label is {cell}, which a formula leaves when it fails")
@@ -143,10 +141,6 @@ def _names_in(table: Table, row: Example, kind: Kind) -> Sequence[str]:
     if names[1:] and {*map(_key, names)} <= {"0", "1"} and len({*names}) < len(names):
         raise table.error(row.line, "its labels are flags; name them, or give each its own column")
     return [name for name in names if name]
-
-
-def _cells(table: Table, row: Example) -> Iterable[tuple[str, Cell]]:
-    return zip(table.label_columns, row.labels, strict=True)
 
 
 def _flag(table: Table, row: Example, column: str, cell: Cell) -> int:

@@ -45,9 +45,8 @@ def _key(column: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(x[:40]) for x in names[:_MOST_SHOWN]) + ", ..." * (
-        len(names) > _MOST_SHOWN
-    )
+    shown = ", ".join(repr(x[:40]) for x in names[:_MOST_SHOWN])
+    return shown + ", ..." * (len(names) > _MOST_SHOWN)
 
 
 @dataclass(frozen=True)
