@@ -68,11 +68,11 @@ class Factors:
     @staticmethod
     def of(grad: Value) -> Factors | None:
         """If it is a product, or an embedding's scattered rows, and larger than they are."""
-        x = _behind(grad, (Reshape, Permute, Cast))
+        x = behind(grad, (Reshape, Permute, Cast))
         if isinstance(x.op, Matmul):
             found = Factors(x.operands[0].shape[2], tuple(map(_unwindowed, x.operands)))
-        elif x.op == Scatter("add") and single_number(_behind(x.operands[0], (Broadcast,))) == 0:
-            rows = _behind(x.operands[2], (Gather,))
+        elif x.op == Scatter("add") and single_number(behind(x.operands[0], (Broadcast,))) == 0:
+            rows = behind(x.operands[2], (Gather,))
             found = Factors(x.operands[2].shape[0], (rows,))
         else:
             return None
@@ -84,7 +84,7 @@ class Factors:
         return bound < largest_gradient(bound.dtype)
 
 
-def _behind(x: Value, kinds: tuple[type, ...]) -> Value:
+def behind(x: Value, kinds: tuple[type, ...] = ()) -> Value:
     """Follows first operands through these ops, and through primitives."""
     while isinstance(x.op, kinds) or x.node.expansion:
         x = x.node.expansion[x.position] if x.node.expansion else x.operands[0]
@@ -93,10 +93,10 @@ def _behind(x: Value, kinds: tuple[type, ...]) -> Value:
 
 def _unwindowed(x: Value) -> Value:
     """A convolution's input, whose windows would repeat each element many times."""
-    if not isinstance(_behind(x, (Reshape, Permute)).op, Window):
+    if not isinstance(behind(x, (Reshape, Permute)).op, Window):
         return x
     while True:
-        inner = _behind(x, (Reshape, Permute))
+        inner = behind(x, (Reshape, Permute))
         if not (isinstance(inner.op, Window) or (isinstance(inner.op, Pad) and inner.op.fill == 0)):
             return x
         x = inner.operands[0]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from anydnn import ops
 from anydnn.graph.leaves import constant
@@ -17,7 +16,7 @@ from anydnn.text.editing import BY_TOKEN, PRODUCTS
 from anydnn.text.flow import Flow
 from anydnn.train.next_token import next_token_loss
 from anydnn.train.objective import LOSS, TARGETS
-from anydnn.train.preparing.steps import computing
+from anydnn.train.preparing.steps import between, computing
 from anydnn.train.token_batches import PLACES
 
 _BY_TOKEN = *BY_TOKEN, "LoraDropout"
@@ -30,8 +29,8 @@ def from_tokens(body: Body, decoder: Decoder) -> Body:
     tokens, ports = decoder.tokens.name, decoder.inputs.values()
     caches = [cache for cache in decoder.caches if cache.output != HISTORY]
     made = [
-        *(_computing(x.name, _derived, tokens, port=x) for x in ports if x.name != tokens),
-        *(_computing(x.port.name, _empty, tokens, cache=x) for x in caches),
+        *(computing(x.name, _derived, tokens, port=x) for x in ports if x.name != tokens),
+        *(computing(x.port.name, _empty, tokens, cache=x) for x in caches),
     ]
     steps, initializers = [], dict(body.initializers)
     for step in body.steps:
@@ -42,11 +41,7 @@ def from_tokens(body: Body, decoder: Decoder) -> Body:
         else:
             steps.append(step)
     whole = replace(body, steps=[*made, *map(_with_plain_cache, steps)], initializers=initializers)
-    return _between(whole, [tokens], [decoder.logits.name])
-
-
-def _computing(output: str, function: Callable[..., Value], *inputs: str, **options: Any) -> Step:
-    return replace(computing(output, function, *inputs), attributes=options)
+    return between(whole, [tokens], [decoder.logits.name])
 
 
 def _derived(tokens: Value, *, port: Port) -> Value:
@@ -83,16 +78,6 @@ def _with_plain_cache(step: Step) -> Step:
     )
 
 
-def _between(body: Body, inputs: Sequence[str], outputs: Sequence[str]) -> Body:
-    """Only the steps that lead from these values to those."""
-    needed, steps = set(outputs), []
-    for step in reversed(body.steps):
-        if any(name in needed and name not in inputs for name in step.outputs):
-            needed.update(step.needs)
-            steps.append(step)
-    return replace(body, inputs=inputs, outputs=outputs, steps=steps[::-1])
-
-
 def _last_hidden_state(body: Body) -> str:
     """The value from which products and arithmetic alone lead to each token's logits.
 
@@ -118,17 +103,17 @@ def _last_hidden_state(body: Body) -> str:
 def with_loss(body: Body, learning: Collection[str]) -> Body:
     """The head moves into the loss, which runs it chunk by chunk."""
     tokens, hidden = body.inputs[0], _last_hidden_state(body)
-    steps = _between(body, [hidden], body.outputs).steps
+    steps = between(body, [hidden], body.outputs).steps
     used = sorted({name for step in steps for name in step.needs} & body.initializers.keys())
     weights = [name for name in used if name in learning]
     head = replace(
-        _between(body, [hidden, *weights], body.outputs),
+        between(body, [hidden, *weights], body.outputs),
         initializers={},
         captures={name: "the head" for name in used if name not in weights},
     )
     inputs = tokens, _of_every_token(body, hidden), PLACES, TARGETS, *weights
-    loss = _computing(LOSS, next_token_loss, *inputs, head=head, learns=bool(learning))
-    return _between(replace(body, steps=[*body.steps, loss]), [tokens, PLACES, TARGETS], [LOSS])
+    loss = computing(LOSS, next_token_loss, *inputs, head=head, learns=bool(learning))
+    return between(replace(body, steps=[*body.steps, loss]), [tokens, PLACES, TARGETS], [LOSS])
 
 
 def _of_every_token(body: Body, hidden: str) -> str:

@@ -26,6 +26,7 @@ from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph, Trace
 from anydnn.network.store import WeightStore
 from anydnn.tensor.dtype import Array, is_float
+from anydnn.train.checks import behind
 from anydnn.train.cross_entropy import CHANNEL_SOFTMAX
 
 Frozen = Callable[[str], Array | None]
@@ -244,14 +245,8 @@ class _Tail:
         raise _NotFoundError
 
 
-def _expanded(x: Value) -> Value:
-    while x.node.expansion:
-        x = x.node.expansion[x.position]
-    return x
-
-
 def _is_same_for_all_classes(x: Value) -> bool:
-    x = _expanded(x)
+    x = behind(x)
     if isinstance(x.op, Broadcast | Map | Cast) and x.ndim and not same(x.shape[-1], 1):
         return all(map(_is_same_for_all_classes, x.operands))
     return not x.ndim or same(x.shape[-1], 1)
@@ -259,7 +254,7 @@ def _is_same_for_all_classes(x: Value) -> bool:
 
 def _unshifted(logs: Value) -> Value:
     """Without the terms that normalise them, which the loss would only work out again."""
-    while isinstance((x := _expanded(logs)).op, Map) and x.op.function in ("add", "subtract"):
+    while isinstance((x := behind(logs)).op, Map) and x.op.function in ("add", "subtract"):
         a, b = x.operands
         if x.op.function == "add" and _is_same_for_all_classes(a):
             a, b = b, a

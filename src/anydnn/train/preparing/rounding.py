@@ -21,7 +21,7 @@ from anydnn.onnx.importing.items import Tensor, limits_of
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.registry import CONVERTERS, Converter
 from anydnn.tensor.dtype import Array
-from anydnn.train.preparing.steps import stored_tensors
+from anydnn.train.preparing.steps import between, stored_tensors
 
 ROUNDING = "Rounding"
 """The operator of a step that stands for DynamicQuantizeLinear and its inverse."""
@@ -197,9 +197,4 @@ def with_gradients_through_rounding(body: Body) -> Body:
     rewriting = _Rewriting(body)
     if not rewriting.has_changed:
         return body
-    needed, kept = set(body.outputs), []
-    for step in reversed(rewriting.steps):
-        if not needed.isdisjoint(step.outputs):
-            needed.update(step.needs)
-            kept.append(step)
-    return replace(body, steps=kept[::-1])
+    return between(replace(body, steps=rewriting.steps), body.inputs, body.outputs)

@@ -14,9 +14,21 @@ from anydnn.ops.normalization import running_averages
 from anydnn.tensor.dtype import Array
 
 
-def computing(output: str, function: Callable[..., Value], *inputs: str) -> Step:
+def computing(output: str, function: Callable[..., Value], *inputs: str, **attributes: Any) -> Step:
     """A step of the Trainer's own."""
-    return Step(output, "Trainer", 1, inputs, [output], {}, Converter(function, False, None))
+    return Step(
+        output, "Trainer", 1, inputs, [output], attributes, Converter(function, False, None)
+    )
+
+
+def between(body: Body, inputs: Sequence[str], outputs: Sequence[str]) -> Body:
+    """Only the steps that lead from these values to those."""
+    needed, steps = set(outputs), []
+    for step in reversed(body.steps):
+        if any(name in needed and name not in inputs for name in step.outputs):
+            needed.update(step.needs)
+            steps.append(step)
+    return replace(body, inputs=inputs, outputs=outputs, steps=steps[::-1])
 
 
 def stored_tensors(body: Body) -> dict[str, Array]:
