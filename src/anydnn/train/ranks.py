@@ -116,7 +116,7 @@ class Ranks:
 
     def copy_first(self, store: WeightStore, names: Sequence[str]) -> None:
         """Every rank's variables become those of rank 0."""
-        for name in names if self.size > 1 else ():
+        for name in names:
             array = store.read(name)
             self._communicator.Bcast(array.reshape(-1).view(np.uint8))
             store.write(name, array)

@@ -34,17 +34,14 @@ class LanguageForward(LoadedForward):
         super().__init__(model, choices, state)
         self._training = decoders.with_loss(self._training, self.weights)
         self._inference = decoders.with_loss(self._inference, ())
-        self._is_narrow = False  # `feeds` splits a batch itself.
         chunked = (Port(name, int64, ("chunks", "rows of a chunk")) for name in (PLACES, TARGETS))
-        self.inputs = [
-            replace(decoder.tokens, shape=decoder.tokens.shape or (None, None)),
-            *chunked,
-        ]
+        tokens = replace(decoder.tokens, shape=decoder.tokens.shape or (None, None))
+        self.inputs = [tokens, *chunked]
 
     def _source(self, model: Model) -> Body:
         return decoders.from_tokens(model.body, self._decoder)
 
     def feeds(self, inputs: Any, targets: Any) -> Iterator[dict[str, Tensor]]:
         for feed in token_feeds(self._decoder, inputs, targets, self._device_kind):
-            self.takes_whole(feed)
+            self._claim.check_ties()
             yield dict(feed)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from anydnn import ops
-from anydnn.errors import InputError, ModelError, UnsupportedError
+from anydnn.errors import ModelError, UnsupportedError
 from anydnn.graph.node import Value
 from anydnn.graph.topology import Port
 from anydnn.graph.trace import Graph, Trace
@@ -167,10 +167,7 @@ class LoadedForward(Forward):
         return key_of(body, self._store, self._activation, self.weights, numbers)
 
     def takes_whole(self, feed: Mapping[str, Tensor]) -> bool:
-        if self._claim.is_outdated:
-            raise InputError(
-                "another Trainer has untied the model's weights, so it needs a new one"
-            )
+        self._claim.check_ties()
         if not self._is_narrow:
             return True
         is_single = feed[self.inputs[0].name].shape[0] == 1

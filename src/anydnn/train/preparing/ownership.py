@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 
+from anydnn.errors import InputError
 from anydnn.freeing import WeakValues
 from anydnn.graph.movement import Permute
 from anydnn.graph.recipes import recipe_of
@@ -38,10 +39,11 @@ class Claim:
         self._ledger.claims.add(self)
         self._ledger.ties |= ties
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether another Trainer has moved apart two weights that this one takes for tied."""
-        return not self.ties.items() <= self._ledger.ties.items()
+    def check_ties(self) -> None:
+        if not self.ties.items() <= self._ledger.ties.items():
+            raise InputError(
+                "another Trainer has untied the model's weights, so it needs a new one"
+            )
 
     def stepped(self) -> None:
         self._ledger.store.wholly(partial(self._ledger.stepped, self))
