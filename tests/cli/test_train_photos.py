@@ -204,6 +204,22 @@ def test_a_table_gives_photos_numbers_or_several_labels(command, column, measure
         assert shown["numbers"] == {"redness": pytest.approx(1000.5, 0.1)}
 
 
+def test_a_table_finds_photos_however_their_names_are_composed(command):
+    on_disk_and_listed = [
+        ("cafe\u0301.png", "cafe\u0301.png"),
+        ("no\xa0break.png", "no\xa0break.png"),
+        ("ne\u0301e.png", "n\xe9e.png"),
+        ("th\xe9.png", "the\u0301.png"),
+        ("a space.png", "a\xa0space.png"),
+    ]
+    rows = ["file_name,label"]
+    for number, (name, listed) in enumerate(on_disk_and_listed):
+        write(f"photos/{name}", np.full((8, 8, 3), 40 * number))
+        rows.append(f"{listed},{'ab'[number % 2]}")
+    Path("photos/metadata.csv").write_text("\n".join(rows), "utf-8")
+    assert succeeded(command(f"{TRAIN} --epochs 1 --validation 0 --json"))["skipped"] == []
+
+
 def peak_of(data):
     tracemalloc.start()
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,7 +23,7 @@ from anydnn.train.tasks.photos import (
 )
 from anydnn.train.tasks.problems import Labels, Numbers
 from anydnn.train.tasks.table_labels import LABEL_COLUMN, LABEL_KIND, Kind, Labelling
-from anydnn.train.tasks.tables import Columns, Table
+from anydnn.train.tasks.tables import Columns, Example, Table
 
 _TABLES = "metadata.csv", "metadata.tsv", "metadata.jsonl"
 _FILE_COLUMN = "file_name"
@@ -32,6 +34,13 @@ def _table_in(folder: Path) -> Path | None:
     return next((folder / name for name in _TABLES if (folder / name).is_file()), None)
 
 
+def _photo(folder: Path, row: Example) -> Path:
+    """A keyboard joins an accent to its letter, and macOS may name the file with the two apart."""
+    names = dict.fromkeys([row.written, row.text, unicodedata.normalize("NFD", row.text)])
+    paths = [folder / name.replace("\\", "/") for name in names]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
 class ListedSamples(PhotoSamples):
     def __init__(
         self, tables: Sequence[Table], labelling: Labelling, name: str, how: Preprocessing
@@ -40,7 +49,7 @@ class ListedSamples(PhotoSamples):
         self.class_names, paths, targets = labelling.names, [], []
         for table in tables:
             own = labelling.targets(table)
-            listed = as_paths(table.path.parent / row.text.replace("\\", "/") for row in table)
+            listed = as_paths(_photo(table.path.parent, row) for row in table)
             if not (is_readable := are_readable(listed, self.skipped)).any():
                 raise lacking(f"{table.path} lists no image that can be read", self.skipped)
             paths.append(listed[is_readable])

@@ -59,9 +59,13 @@ class Columns:
 
 class Example(NamedTuple):
     line: int
-    text: str
+    written: str
     labels: list[Cell]
     """One for each column of labels."""
+
+    @property
+    def text(self) -> str:
+        return unicodedata.normalize("NFC", self.written).replace("\xa0", " ")
 
 
 class _Header(NamedTuple):
@@ -97,7 +101,7 @@ class Table:
             if not text or not isinstance(text, str):
                 raise self.error(line, f"it has no text in the column {self.text_column!r}")
             is_empty = False
-            yield Example(line, unicodedata.normalize("NFC", text).replace("\xa0", " "), labels)
+            yield Example(line, text, labels)
         if is_empty:
             raise InputError(f"{self.path} has no rows below its header")
 
