@@ -145,6 +145,21 @@ def test_batch_statistics_after_a_convolution(device, member, **parameters):
     assert ("store_sums_" in product["source"]) == ("mma" in member)
 
 
+def test_splits_that_would_give_wrong_numbers_are_refused(pretended):
+    with pytest.raises(anydnn.UnsupportedError, match="cannot sum over rows with 9 splits"):
+        test_batch_statistics_after_a_convolution(pretended, "gemm_mma", splits=9)
+    case = Case()
+    case.expect(ops.softmax(case.input(np.zeros((4, 300), "f")), -1), np.full((4, 300), 1 / 300))
+    with pytest.raises(anydnn.UnsupportedError, match="row cannot split"):
+        case.check(device=pretended, kernels={"reduce": ("row", {"splits": 2})})
+
+
+@pytest.mark.parametrize("splits", [0, -1, 1.5, "2"])
+def test_splits_are_a_whole_number(device, splits):
+    with pytest.raises(anydnn.InputError, match="splits must be a whole number from 1"):
+        test_batch_statistics_after_a_convolution(device, "gemm_portable", splits=splits)
+
+
 @pytest.mark.parametrize("precision", [None, "float16"])
 def test_products_with_vectors(each_device, precision):
     t, weights = anydnn.Topology(), noise(300, 70, dtype="float16").astype("f")

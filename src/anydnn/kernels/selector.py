@@ -126,8 +126,11 @@ def product_needs(target: Target, dtype: DType, override: Override | None) -> Ne
 def check_overrides(overrides: Mapping[str, Override]) -> None:
     names = [template.name for template in TEMPLATES]
     for override in overrides.values():
-        if _name_and_parameters(override)[0] not in names:
+        name, parameters = _name_and_parameters(override)
+        if name not in names:
             raise InputError(f"kernels: {override!r} is not one of {', '.join(names)}")
+        if not isinstance(splits := parameters.get("splits", 1), int) or splits < 1:
+            raise InputError(f"kernels: splits must be a whole number from 1, not {splits!r}")
 
 
 def _candidates(
@@ -136,7 +139,7 @@ def _candidates(
     declared = list(template.candidates(problem, site))
     if unknown := [key for key in fixed if key not in declared[0]]:
         raise InputError(f"{template.name} has the parameters {list(declared[0])}, not {unknown}")
-    # Any split is valid, while a tile's parameters must be among those that were declared together.
+    # Any split may be asked for, while a tile's parameters must have been declared together.
     matching = [
         {**p, **fixed}
         for p in declared

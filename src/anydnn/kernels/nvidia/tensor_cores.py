@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
+from anydnn.errors import UnsupportedError
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Index, ceil_divide
 from anydnn.expr.signature import c_type
@@ -274,6 +275,8 @@ class TensorCoreGemm(GemmMember):
         merges = 1 < splits <= MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
             define_merging(builder, problem, tiles * splits * rows * columns, site)
+        elif splits > 1 and problem.block_sums:
+            raise UnsupportedError(f"{self.name} cannot sum over rows with {splits} splits")
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
         inside = stays_inside(problem, parameters, a, site)
         reads_first = splits == 1 and keeps_its_edge(problem, a, site)

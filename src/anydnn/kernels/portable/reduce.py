@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+from anydnn.errors import UnsupportedError
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate, Index, ceil_divide
 from anydnn.expr.printer import access_pattern
@@ -129,6 +130,8 @@ class Reduce(Template[ReduceProblem]):
         lanes, splits = parameters["lanes"], parameters["splits"]
         if splits == 1:
             return [self._kernel(problem, lanes, Coordinate("split", 1), problem.stores, site)]
+        if not is_single_pass(problem):
+            raise UnsupportedError(f"{self.name} cannot split a row that it passes over again")
         split = Coordinate("split", splits)
         stores, finish = partial_totals(
             problem.reductions, problem.rows, split, problem.stores, site
