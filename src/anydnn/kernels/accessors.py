@@ -16,7 +16,7 @@ from anydnn.expr.index import Atom, Coordinate, Index
 from anydnn.expr.printer import Printer, aligned_lanes, c_literal, mask_dtype, spread, without_lane
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.signature import Signature, c_type
-from anydnn.kernels.problems import Store
+from anydnn.kernels.problems import Store, substitute_stores
 from anydnn.kernels.source import template_text
 from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel, Source
@@ -110,14 +110,14 @@ class KernelBuilder:
         name: str,
         walks: Sequence[Walk],
         values: Sequence[Scalar],
-        fills: Sequence[float],
         given: Sequence[Scalar] | None = None,
+        fills: Sequence[float] = (),
     ) -> None:
-        """`name(positions..., [given,] out)` gives vectors, or `fills` beyond the edges."""
+        """`name(positions..., [given,] out)` gives vectors; beyond the edges, `fills` or zeros."""
         width = max(walk.width for walk in walks)
         targets = [f"out[{n}]" for n in range(len(values))]
         extra = [*self._given(walks, given), (f"{c_type(values[0].dtype, width)} *", "out")]
-        body = self._reading(walks, values, fills, given or (), targets)
+        body = self._reading(walks, values, fills or [0] * len(values), given or (), targets)
         self._function("void", name, walks, extra, body)
 
     def write(
@@ -128,12 +128,7 @@ class KernelBuilder:
         given: Sequence[Scalar] | None = None,
     ) -> None:
         """`name(positions..., [given])` stores what lies inside the edges."""
-        coordinates = _coordinates(walks)
-        values = scalar.substitute((store.value for store in stores), coordinates)
-        placed = [
-            (store.buffer, index.substitute(store.offset, coordinates), value)
-            for store, value in zip(stores, values, strict=True)
-        ]
+        placed = substitute_stores(stores, _coordinates(walks))
         body = self._within_edges(walks, given or (), lambda printer, _: printer.stores(placed))
         self._function("void", name, walks, self._given(walks, given), body)
 

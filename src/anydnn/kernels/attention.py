@@ -67,7 +67,7 @@ def define_score(
         )
     )
     fills = [-math.inf if problem.statistics else 0, 0]
-    builder.read_many(name, walks, values, fills[: len(values)], given)
+    builder.read_many(name, walks, values, given, fills[: len(values)])
 
 
 class AttentionForm(Template[AttentionProblem]):
@@ -197,9 +197,9 @@ def _define_mask(builder: KernelBuilder, problem: AttentionProblem, tile: Tile) 
     inside = Coordinate("inside", problem.column.extent // tile.step * tile.step)
     bias = scalar.substitute([mask.bias], {problem.column: inside.index})
     rows, columns = _row_walks(problem, tile), Walk("column", (inside,), tile.load_width)
-    builder.read_many("bias", [*rows, columns], bias, [-math.inf])
+    builder.read_many("bias", [*rows, columns], bias, fills=[-math.inf])
     if mask.core:
-        builder.read_many("core", rows[:1], [mask.core], [0], [problem.products[0].result])
+        builder.read_many("core", rows[:1], [mask.core], [problem.products[0].result])
 
 
 def define_by_product(builder: KernelBuilder, verb: str, arguments: str, count: int) -> None:

@@ -143,21 +143,20 @@ class FewRows(GemmMember):
         )
 
     def add_stream(self, builder: KernelBuilder, stream: Stream, width: int) -> None:
-        walks, zeros = stream.walks(width), [0] * len(stream.factors)
+        walks = stream.walks(width)
         builder.define(
             RUN=RUN,
             RUNS=stream.run.extent,
             WHOLE_STEPS=stream.step.extent,
             WHOLE_COLUMNS=stream.n.extent,
         )
-        builder.read_many("load_factors", walks, stream.factors, zeros)
-        builder.read_many("load_scales", walks[:3], stream.scales, zeros)
+        builder.read_many("load_factors", walks, stream.factors)
+        builder.read_many("load_scales", walks[:3], stream.scales)
 
     def add_edges(
         self, builder: KernelBuilder, sides: Sequence[Side], width: int, tile: int
     ) -> None:
-        values = [side.value for side in sides]
-        builder.read_many("load_edge", sides[0].walks(width, tile), values, [0] * len(sides))
+        builder.read_many("load_edge", sides[0].walks(width, tile), [side.value for side in sides])
 
     def left(self, problem: GemmProblem) -> Side:
         assert problem.a.value is not None
@@ -167,7 +166,7 @@ class FewRows(GemmMember):
         """Each accessor is given its row's sums."""
         a = self.left(problem)
         given = [x.result for x in problem.row_sums] or [scalar.parameter("none", float32, [])]
-        builder.read_many("load_a", a.walks(width, tile), [a.value], [0], given)
-        builder.read_many("load_one", a.walks(1, tile), [a.value], [0], given)
+        builder.read_many("load_a", a.walks(width, tile), [a.value], given)
+        builder.read_many("load_one", a.walks(1, tile), [a.value], given)
         if terms := [x.term for x in problem.row_sums]:
-            builder.read_many("load_terms", a.walks(width, tile), terms, [0] * len(terms), given)
+            builder.read_many("load_terms", a.walks(width, tile), terms, given)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from anydnn.expr import index
-from anydnn.expr.index import Coordinate, Index
-from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first
+from anydnn.expr.index import Coordinate, Index, Substitution
+from anydnn.expr.scalar import Buffer, Scalar, loads, operands_first, substitute
 from anydnn.tensor.dtype import DType
 
 SEAM_MULTIPLE = 64
@@ -27,6 +27,14 @@ class Store(NamedTuple):
     buffer: Buffer
     offset: Index
     value: Scalar
+
+
+def substitute_stores(stores: Sequence[Store], places: Substitution) -> tuple[Store, ...]:
+    values = substitute((store.value for store in stores), places)
+    return tuple(
+        Store(store.buffer, index.substitute(store.offset, places), value)
+        for store, value in zip(stores, values, strict=True)
+    )
 
 
 @dataclass(frozen=True)

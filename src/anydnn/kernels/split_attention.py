@@ -11,7 +11,7 @@ from anydnn.expr.index import Coordinate, Index, Substitution, ceil_divide, one_
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import FEW_ROWS, AttentionForm, Tile, define_results, has_few_rows
-from anydnn.kernels.problems import AttentionProblem, Store
+from anydnn.kernels.problems import AttentionProblem, Store, substitute_stores
 from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk
 from anydnn.program import Kernel
@@ -26,8 +26,7 @@ def _substituted(item: Any, values: Substitution) -> Any:
     if isinstance(item, Scalar):
         return scalar.substitute([item], values)[0]
     if isinstance(item, Store):
-        offset = index.substitute(item.offset, values)
-        return Store(item.buffer, offset, _substituted(item.value, values))
+        return substitute_stores([item], values)[0]
     if is_dataclass(item) and not isinstance(item, type):
         parts = {x.name: _substituted(getattr(item, x.name), values) for x in fields(item)}
         return replace(item, **parts)

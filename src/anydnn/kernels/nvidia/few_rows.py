@@ -118,6 +118,6 @@ def _define_nibbles(builder: KernelBuilder, stream: Stream) -> bool:
     in_turn = scalar.from_index(stream.term.index, words[0].dtype)
     if set(places) != {in_turn} or any(stream.term in x.leaves for x in (*words, *zeros)):
         return False
-    for name, values in (("load_words", words), ("load_zeros", zeros)):
-        builder.read_many(name, stream.walks(2)[:4], values, [0] * len(values))
+    builder.read_many("load_words", stream.walks(2)[:4], words)
+    builder.read_many("load_zeros", stream.walks(2)[:4], zeros)
     return True

@@ -78,7 +78,7 @@ def define_band(
         LAST_FIRST=problem.row in found.band.end.leaves,
     )
     by_row = [Walk("batch", (batch,)), Walk("row", (problem.row,))]
-    builder.read_many("load_band", by_row, found.band, [0] * len(found.band))
+    builder.read_many("load_band", by_row, found.band)
     along, doubt = _doubts(problem, found, problem.row)
     builder.define(ROW_DOUBTS=along.extent * (doubt != _ZERO))
     builder.read("load_row_doubts", [*by_row, Walk("along", (along,), tile.load_width)], doubt)

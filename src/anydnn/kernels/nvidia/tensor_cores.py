@@ -57,8 +57,7 @@ def define_block_sums(builder: KernelBuilder, problem: GemmProblem, tile: Tile) 
         batch, m = Walk("batch", (problem.batch,)), Walk("m", (problem.m,), tile=rows)
         terms = [store.value for store in sums]
         vectors = Walk("n", (problem.n,), 8, tile=columns)
-        zeros = [0] * len(sums)
-        builder.read_many("load_terms", [batch, m, vectors], terms, zeros, [problem.total])
+        builder.read_many("load_terms", [batch, m, vectors], terms, [problem.total])
         given = [
             scalar.parameter(f"sum{n}", dtypes.float32, [problem.n.index]) for n in range(len(sums))
         ]
@@ -110,7 +109,7 @@ def reading_first(builder: KernelBuilder, problem: GemmProblem, columns: int) ->
         return problem
     walks = [Walk("batch", (problem.batch,)), Walk("m", (problem.m,))]
     walks.append(Walk("n", (problem.n,), 8, tile=columns))
-    builder.read_many("load_results", walks, [store.value], [0], [problem.total])
+    builder.read_many("load_results", walks, [store.value], [problem.total])
     builder.define(LAST_ROW=problem.m.extent - 1)
     return replace(problem, stores=(store._replace(value=problem.total),))
 

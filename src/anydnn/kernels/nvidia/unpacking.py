@@ -16,7 +16,7 @@ from anydnn.kernels.gemm import Side, has_room_to_unpack
 from anydnn.kernels.nvidia.copy_engine import WgmmaWithCopyEngine
 from anydnn.kernels.nvidia.tensor_cores import HALVES_IN_A_LINE, MmaGemm, TensorCoreGemm
 from anydnn.kernels.portable.map import Map
-from anydnn.kernels.problems import GemmOperand, GemmProblem, MapProblem, Store
+from anydnn.kernels.problems import GemmOperand, GemmProblem, MapProblem, Store, substitute_stores
 from anydnn.kernels.template import Parameters, Site, Workspace
 from anydnn.kernels.walk import Walk, accesses
 from anydnn.ops.packed import PANEL_ROWS
@@ -63,9 +63,9 @@ def _unpacked(problem: GemmProblem, site: Site) -> tuple[MapProblem, GemmProblem
 
 
 def _writing(side: Side, buffer: Buffer, offset: Index) -> MapProblem:
-    across, along = _across_and_along(side)
+    (across, along), stores = _across_and_along(side), (Store(buffer, offset, side.value),)
     if across.extent % PANEL_ROWS != 0 or along.extent % HALVES_IN_A_LINE != 0:
-        return MapProblem((Store(buffer, offset, side.value),), (across, along))
+        return MapProblem(stores, (across, along))
     # A group reads one stretch of a panel, and writes whole lines of the cache.
     stretches = along.extent // HALVES_IN_A_LINE
     extents = across.extent // PANEL_ROWS, stretches, PANEL_ROWS, HALVES_IN_A_LINE
@@ -75,8 +75,7 @@ def _writing(side: Side, buffer: Buffer, offset: Index) -> MapProblem:
         across: panel.index * PANEL_ROWS + line.index,
         along: stretch.index * HALVES_IN_A_LINE + element.index,
     }
-    (value,) = scalar.substitute([side.value], places)
-    return MapProblem((Store(buffer, index.substitute(offset, places), value),), axes)
+    return MapProblem(substitute_stores(stores, places), axes)
 
 
 class Unpacking(TensorCoreGemm):

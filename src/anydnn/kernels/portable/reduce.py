@@ -199,7 +199,7 @@ class Reduce(Template[ReduceProblem]):
         builder.combiner("combine_results", combines, dtype, rows.width)
         for n, stage in enumerate(problem.stages):
             terms, fills = [r.term for r in stage], [r.identity for r in stage]
-            builder.read_many(f"load_stage{n}", [rows, columns], terms, fills, results)
+            builder.read_many(f"load_stage{n}", [rows, columns], terms, results, fills)
         calls = (
             f"if (stage == {n}) load_stage{n}(row, column, given, out);"
             for n in range(len(problem.stages))

@@ -8,7 +8,7 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Coordinate, Index, ceil_divide
 from anydnn.expr.signature import c_type
 from anydnn.kernels.portable.map import elementwise_dispatch, vector_walk
-from anydnn.kernels.problems import ReduceProblem, Store
+from anydnn.kernels.problems import ReduceProblem, substitute_stores
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Walk, accesses
 from anydnn.program import Kernel
@@ -33,9 +33,7 @@ def _sliding(problem: ReduceProblem, site: Site) -> tuple[Coordinate, int] | Non
                 return axis, step
         # Dilated windows share fewer inputs, but a CPU gains by sharing addresses and weights.
         for axis in reversed(problem.rows[:-1] if site.on_cpu and tap_stride else ()):
-            dilation = (
-                index.divide_exactly(tap_stride, strides[axis]) if strides.get(axis) else None
-            )
+            dilation = index.divide_exactly(tap_stride, strides[axis]) if axis in strides else None
             if isinstance(dilation, int) and dilation > 1:
                 return axis, 1
     return None
@@ -55,9 +53,8 @@ class Pooling(Template[ReduceProblem]):
         if len(problem.reductions) > 1 or problem.element_stores or not problem.rows:
             return "it computes one reduction for each output"
         *lines, taps = (axis.extent for axis in problem.columns)
-        if taps not in range(1, _MOST_TAPS + 1) or index.product(lines) not in range(
-            _MOST_LINES + 1
-        ):
+        has_few_lines = index.product(lines) in range(_MOST_LINES + 1)
+        if not has_few_lines or taps not in range(1, _MOST_TAPS + 1):
             return f"its windows are fixed, of at most {_MOST_LINES} lines of {_MOST_TAPS} taps"
         if _sliding(problem, site) is None:
             return "the windows do not overlap or touch"
@@ -95,10 +92,10 @@ class Pooling(Template[ReduceProblem]):
     def kernels(self, problem: ReduceProblem, parameters: Parameters, site: Site) -> list[Kernel]:
         strip, length = parameters["strip"], _slide(problem, site)[0].extent
         whole, rest = length // strip, length % strip
-        first = self._kernel(problem, 0, whole, strip, site)
-        return (
-            [first] if rest == 0 else [first, self._kernel(problem, whole * strip, rest, 1, site)]
-        )
+        kernels = [self._kernel(problem, 0, whole, strip, site)]
+        if rest != 0:
+            kernels.append(self._kernel(problem, whole * strip, rest, 1, site))
+        return kernels
 
     def _kernel(
         self, problem: ReduceProblem, start: Index, count: Index, strip: int, site: Site
@@ -117,13 +114,8 @@ class Pooling(Template[ReduceProblem]):
             for step in range(strip)
             for tap in range(taps.extent)
         ]
-        result, *values = scalar.substitute(
-            [reduction.result, *(s.value for s in problem.stores)], at(within.index)
-        )
-        stores = [
-            Store(store.buffer, index.substitute(store.offset, at(within.index)), value)
-            for store, value in zip(problem.stores, values, strict=True)
-        ]
+        given = scalar.substitute([reduction.result], at(within.index))
+        stores = substitute_stores(problem.stores, at(within.index))
         rows = [strips if row == axis else row for row in problem.rows]
         walk = vector_walk("position", rows, accesses(terms[: taps.extent], stores), site)
         lines = Walk("line", problem.columns[:-1])
@@ -143,8 +135,10 @@ class Pooling(Template[ReduceProblem]):
         )
         builder.identities("identity", [reduction.identity], dtype, walk.width)
         builder.combiner("combine", [reduction.combine], dtype, walk.width)
-        builder.read_many("load_line", [walk, lines], terms, [reduction.identity] * len(terms))
-        builder.write("store", [walk, Walk("step", (within,))], stores, [result])
+        builder.read_many(
+            "load_line", [walk, lines], terms, fills=[reduction.identity] * len(terms)
+        )
+        builder.write("store", [walk, Walk("step", (within,))], stores, given)
         groups = ceil_divide(walk.vectors, threads * run)
         return builder.kernel(self.name, ["portable/window.cl"], groups, threads)
 
