@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from anydnn.expr import index, scalar
 from anydnn.expr.index import Atom, Coordinate, Index
@@ -84,10 +85,8 @@ class FewRows(GemmMember):
     """Its parameter `rows` is how many rows a group takes."""
 
     joins_chains = False
-
-    def weights(self, problem: GemmProblem, site: Site) -> Side:
-        """A right operand that is weights, as tiles have it, so that one copy serves both."""
-        raise NotImplementedError
+    tiled: ClassVar[GemmMember]
+    """Weights lie as this member has them, so that one copy serves both."""
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
         if not is_few(problem.m.extent):
@@ -129,7 +128,7 @@ class FewRows(GemmMember):
         return [
             Side("b", b.value, problem.batch, problem.n, problem.k, k_major=False)
             if b.value
-            else self.weights(replace(problem, b=b), site)
+            else self.tiled.packed(replace(problem, b=b), "b", site)
             for b in problem.right_operands
         ]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import cast
 
 from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate
@@ -12,7 +11,7 @@ from anydnn.expr.signature import c_type
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.cpu.gemm import CpuGemm, even_share, shared_panel, vector_width
 from anydnn.kernels.few_rows import RUN, FewRows, Stream, stride_of
-from anydnn.kernels.gemm import Side, Tile
+from anydnn.kernels.gemm import Tile
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
 from anydnn.ops.packed import PANEL_ROWS
@@ -24,10 +23,6 @@ _LINE_BYTES, _AHEAD_LINES = 64, 32
 _ROWS_BYTES = 128 * 1024
 _GROUPS_FOR_A_CORE, _MOST_GROUP_TERMS = 2, 1 << 21
 _UNROLL_NOT, _IN_PAIRS = '_Pragma("unroll 1")', '_Pragma("unroll 2")'
-
-
-def _even_share(extent: int, most: int, multiple: int) -> int:
-    return cast(int, even_share(extent, most, multiple))
 
 
 def _add_prefetches(builder: KernelBuilder, stream: Stream) -> None:
@@ -49,32 +44,27 @@ def _add_prefetches(builder: KernelBuilder, stream: Stream) -> None:
 
 
 class CpuGemv(FewRows):
-    name = "gemv_cpu"
+    name, tiled = "gemv_cpu", CpuGemm()
 
     def refusal_of_operands(self, problem: GemmProblem, site: Site) -> str | None:
         if not site.on_cpu:
             return "it is written for a CPU"
         return super().refusal_of_operands(problem, site)
 
-    def weights(self, problem: GemmProblem, site: Site) -> Side:
-        return CpuGemm().packed(problem, "b", site)
-
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         _, m, _, _ = self.sizes(problem, site)
         return ({"rows": m, "shares": _GROUPS_FOR_A_CORE * n} for n in (1, 2, 4))
 
     def kernels(self, problem: GemmProblem, parameters: Parameters, site: Site) -> list[Kernel]:
-        builder, sides, width = (
-            site.builder(),
-            self.sides(problem, site),
-            vector_width(problem, site),
-        )
+        builder, sides = site.builder(), self.sides(problem, site)
+        width = vector_width(problem, site)
         panel = shared_panel(problem, site) if problem.b.weights else PANEL_ROWS
         # A block of 16 has its own scale.
         streams = (Stream.of(sides, panel, step) for step in (32, 16))
         stream = max(streams, key=lambda x: x.is_scaled)
         step, across = RUN * site.present(stream.run.extent), panel // width * len(sides)
-        strip = _even_share(parameters["rows"], self._registers(problem, site) // across, 1)
+        longest_strip = self._registers(problem, site) // across
+        strip = site.present(even_share(parameters["rows"], longest_strip, 1))
         rows = math.ceil(parameters["rows"] / strip) * strip
         builder.define(
             vector_t=c_type(float32, width),
@@ -92,7 +82,7 @@ class CpuGemv(FewRows):
         self.add_edges(builder, sides, width, panel)
         _add_prefetches(builder, stream)
         self.add_rows(builder, problem, width, rows)
-        depth = _even_share(site.present(problem.k.extent), _ROWS_BYTES // 4 // rows, 32)
+        depth = site.present(even_share(problem.k.extent, _ROWS_BYTES // 4 // rows, 32))
         columns = self._columns(problem, parameters["shares"], panel, site)
         tile = Tile(rows, columns, depth, splits=1, threads=1, store_width=width)
         return self.finish(builder, ["cpu/prefetch.cl", "cpu/gemv.cl"], problem, tile, site)
@@ -108,4 +98,5 @@ class CpuGemv(FewRows):
         n, k = site.present(problem.n.extent), site.present(problem.k.extent)
         batch = max(site.present(problem.batch.extent), 1)
         groups = math.ceil(shares * site.target.compute_units / batch)
-        return _even_share(n, min(math.ceil(n / groups) + panel - 1, _MOST_GROUP_TERMS // k), panel)
+        most = min(math.ceil(n / groups) + panel - 1, _MOST_GROUP_TERMS // k)
+        return site.present(even_share(n, most, panel))

@@ -27,7 +27,7 @@ _MOST_NORMALISED_BYTES, _MOST_COLUMNS_AFTER_A_NORM = 64 * 1024, 16384
 
 
 class MmaGemv(FewRows):
-    name = "gemv_mma"
+    name, tiled = "gemv_mma", MmaGemm()
     self_checks: ClassVar = {"": SelfCheck(few_rows, {})}
     joins_chains = True
 
@@ -52,9 +52,6 @@ class MmaGemv(FewRows):
 
     def refusal_of_layout(self, problem: GemmProblem, sides: Sequence[Side]) -> str | None:
         return super().refusal_of_layout(problem, sides) if problem.b.is_decoded else None
-
-    def weights(self, problem: GemmProblem, site: Site) -> Side:
-        return MmaGemm().packed(problem, "b", site)
 
     def estimate(self, problem: GemmProblem, parameters: Parameters, site: Site) -> float:
         return super().estimate(problem, parameters, site) / 2

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from anydnn.kernels.few_rows import RUN, FewRows, Stream
-from anydnn.kernels.gemm import Side, Tile
+from anydnn.kernels.gemm import Tile
 from anydnn.kernels.portable.gemm import PortableGemm
 from anydnn.kernels.portable.gemv import MOST_VECTORS
 from anydnn.kernels.problems import GemmProblem
@@ -19,23 +19,20 @@ _LOCAL_BYTES = 16 * 1024
 
 
 class PortableGemv(FewRows):
-    name = "gemv_portable"
+    name, tiled = "gemv_portable", PortableGemm()
 
     def refusal_of_operands(self, problem: GemmProblem, site: Site) -> str | None:
         if site.on_cpu:
             return "it is written for a GPU"
+        m, n = (site.present(axis.extent) for axis in (problem.m, problem.n))
         if any(b.weights for b in problem.right_operands):
             if site.target.has_tensor_cores or site.target.instruction_for(problem.b.dtype.name):
                 return "weights that are not packed lie as the matrix instructions need them"
-            if site.present(problem.m.extent) <= MOST_VECTORS:
+            if m <= MOST_VECTORS:
                 return "gemv serves weights that are not packed"
-        m, n = (site.present(axis.extent) for axis in (problem.m, problem.n))
         if problem.row_sums and (m > MOST_VECTORS or n > _MOST_COLUMNS_AFTER_A_NORM):
             return "each group would work the rows out again, which costs more than a launch"
         return super().refusal_of_operands(problem, site)
-
-    def weights(self, problem: GemmProblem, site: Site) -> Side:
-        return PortableGemm().packed(problem, "b", site)
 
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         """More threads share a column where the columns alone would leave the device idle."""
