@@ -179,7 +179,8 @@ class GemmMember(Template[GemmProblem]):
         """An operand that is weights, laid out as it reads them."""
         return packed_side(problem, which, site, outer_multiple=4)
 
-    def sizes(self, problem: GemmProblem, site: Site) -> tuple[int, int, int, int]:
+    @staticmethod
+    def sizes(problem: GemmProblem, site: Site) -> tuple[int, int, int, int]:
         """The batch, m, n and k to plan for. One that may change is taken to be ample."""
         axes = (problem.batch, problem.m, problem.n, problem.k)
         batch, m, n, k = (

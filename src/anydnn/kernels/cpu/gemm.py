@@ -68,6 +68,11 @@ def _dots(problem: GemmProblem, site: Site) -> str | None:
     return found.file if found and fits else None
 
 
+def _word(problem: GemmProblem, site: Site) -> int:
+    """The terms that one multiplication takes."""
+    return _WORD if _dots(problem, site) else 1
+
+
 def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[Side, int]:
     """An operand, and the width at which it is cheapest to copy."""
     options: list[tuple[float, Side, int]] = []
@@ -75,9 +80,8 @@ def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[S
     if _dots(problem, site) and problem.a.value:
         if which == "a":
             return Side(which, problem.a.value, problem.batch, problem.m, problem.k, True), width
-        return packed_side(
-            problem, which, site, outer_multiple=panel, k_multiple=_WORD, panels=True
-        ), 1
+        b = packed_side(problem, which, site, outer_multiple=panel, k_multiple=_WORD, panels=True)
+        return b, 1
     while width >= 2 and not any(cost <= 1.2 / width for cost, _, _ in options):
         side = computed_side(problem, which, width, site)
         if side is None and which == "a":
@@ -89,16 +93,12 @@ def _side(problem: GemmProblem, which: Which, panel: int, site: Site) -> tuple[S
     return min(options, key=lambda option: option[0])[1:]
 
 
-def _runs(problem: GemmProblem, site: Site) -> in_place.Runs | None:
-    return in_place.runs_of(problem, _WORD if _dots(problem, site) else 1)
-
-
 def _usual_blocks(site: Site) -> tuple[tuple[int, int], ...]:
     return _BLOCKS_32 if site.target.vector_width >= 16 else _BLOCKS_16
 
 
 def _shared_block(problem: GemmProblem, site: Site) -> tuple[int, int]:
-    vectors = CpuGemm().sizes(problem, site)[2] / vector_width(problem, site)
+    vectors = GemmMember.sizes(problem, site)[2] / vector_width(problem, site)
     return min(_usual_blocks(site), key=lambda x: _step(*x) / x[0] * math.ceil(vectors / x[1]))
 
 
@@ -111,14 +111,13 @@ def _blocks(problem: GemmProblem, m: int, n: int, k: int, site: Site) -> list[tu
     """Large weights are packed in panels that no count of rows decides, so one copy serves all."""
     # Where the rows may change, another program is likely to serve a few.
     fewest = _SHARED_WEIGHT_BYTES if isinstance(problem.m.extent, int) else FEWEST_WEIGHT_BYTES
+    runs = in_place.runs_of(problem, _word(problem, site))
     if problem.b.weights is None or n * k * problem.b.dtype.itemsize < fewest:
-        narrow = (
-            _NARROW_BLOCKS_32 if site.target.vector_width >= 16 and _runs(problem, site) else ()
-        )
+        narrow = _NARROW_BLOCKS_32 if site.target.vector_width >= 16 and runs else ()
         return [*_usual_blocks(site), *narrow, *(block for block in _FOR_FEW_ROWS if m <= block[0])]
     longest, vectors = _shared_block(problem, site)
     strips = [strip for strip in range(longest, 0, -1) if strip >= min(m, longest - 2)]
-    if strips[-1] > in_place.MOST_RUNS and _runs(problem, site):
+    if strips[-1] > in_place.MOST_RUNS and runs:
         strips.append(in_place.MOST_RUNS)
     return [(strip, vectors) for strip in strips]
 
@@ -151,10 +150,10 @@ class CpuGemm(GemmMember):
     def candidates(self, problem: GemmProblem, site: Site) -> Iterator[Parameters]:
         batch, m, n, k = self.sizes(problem, site)
         itemsize, cores = problem.total.dtype.itemsize, site.target.compute_units
+        width, word = vector_width(problem, site), _word(problem, site)
         for strip, vectors in _blocks(problem, m, n, k, site):
-            panel = vectors * vector_width(problem, site)
-            most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH)
-            most_depth *= _WORD if _dots(problem, site) else 1
+            panel = vectors * width
+            most_depth = min(_PANEL_BYTES // (panel * itemsize), _MOST_DEPTH) * word
             depth = site.present(even_share(k, most_depth, _WIDEST_VECTOR))
             # Rows are shared out evenly at run time, so a size that may change keeps the limit.
             is_fixed = isinstance(problem.m.extent, int)
@@ -175,12 +174,11 @@ class CpuGemm(GemmMember):
         strip, vectors, rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
         width, cores = vector_width(problem, site), site.target.compute_units
         row_tiles, column_tiles = math.ceil(m / rows), math.ceil(n / columns)
-        step = _step(strip, vectors)
-        if _dots(problem, site):
-            k, depth = math.ceil(k / _WORD), depth // _WORD
+        step, word = _step(strip, vectors), _word(problem, site)
+        k, depth = math.ceil(k / word), depth // word
         blocks = math.ceil(m / strip) * math.ceil(n / (vectors * width))
         arithmetic = blocks * (k * step + math.ceil(k / depth) * (strip * vectors * 1.5 + 30))
-        of_a = 0.5 if strip > in_place.MOST_RUNS and _runs(problem, site) else 0.3
+        of_a = 0.5 if strip > in_place.MOST_RUNS and in_place.runs_of(problem, word) else 0.3
         fetching = m * column_tiles * of_a + n * row_tiles * (0.25 if problem.b.weights else 0.5)
         cycles = batch * (arithmetic + k * fetching + (splits - 1) * m * n)
         tiles = batch * row_tiles * column_tiles * splits
@@ -191,10 +189,11 @@ class CpuGemm(GemmMember):
         strip, vectors, most_rows, columns, depth, splits = (parameters[key] for key in PARAMETERS)
         dtype, width, builder = problem.total.dtype, vector_width(problem, site), site.builder()
         a, a_width = _side(problem, "a", strip, site)
-        runs = _runs(problem, site) if strip <= in_place.MOST_RUNS else None
+        dots, word = _dots(problem, site), _word(problem, site)
+        runs = in_place.runs_of(problem, word) if strip <= in_place.MOST_RUNS else None
         a = replace(a, k_major=True) if runs else a
         b, b_width = _side(problem, "b", vectors * width, site)
-        total_type, dots = c_type(dtype, width), _dots(problem, site)
+        total_type = c_type(dtype, width)
         # A slice's sum of 8-bit products stays below 2^24, so floats, which are faster, are exact.
         if problem.a.dtype in BYTES and problem.b.dtype in BYTES and dtype == int32 and not dots:
             dtype = float32
@@ -207,7 +206,7 @@ class CpuGemm(GemmMember):
             rows = ceil_divide(rows, whole) * whole
             most_rows = _round_up(_round_up(most_rows, whole), strip)
         is_packed = problem.b.weights is not None and problem.b.weights.dtype == dtype
-        word, held_rows = _WORD if dots else 1, _round_up(most_rows, _WIDEST_VECTOR)
+        held_rows = _round_up(most_rows, _WIDEST_VECTOR)
         is_signed = [x.dtype.kind == "i" for x in (problem.a, problem.b)]
         stride = None if dots else in_place.plain_stride(a, a_width, dtype)
         is_in_place = stride is not None and strip <= in_place.MOST_ROWS
