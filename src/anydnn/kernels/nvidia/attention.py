@@ -22,9 +22,15 @@ from anydnn.kernels.attention import (
 )
 from anydnn.kernels.bands import LONG_BAND
 from anydnn.kernels.examples import SelfCheck, attention
-from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.chunks import define_narrowing
-from anydnn.kernels.nvidia.instructions import define_fetch, ptx_types
+from anydnn.kernels.nvidia.instructions import (
+    B_AND_WORDS_OF_A,
+    define_fetch,
+    ptx_types,
+    refusal_without,
+    register_list,
+    wgmma,
+)
 from anydnn.kernels.nvidia.skipping import banded, define_band
 from anydnn.kernels.portable.reduce import finishing_kernel
 from anydnn.kernels.problems import AttentionProblem
@@ -47,14 +53,12 @@ def _with_score(problem: AttentionProblem, score: Scalar) -> AttentionProblem:
 class TensorCoreAttention(AttentionForm):
     self_checks: ClassVar = {"": SelfCheck(attention, {})}
     instruction: ClassVar[str]
-    cards: ClassVar[str]
-    """Those that have it."""
     spare_bytes: ClassVar[int]
     """After each line in local memory."""
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
-        if not site.target.matrix_instruction(self.instruction):
-            return f"it needs an NVIDIA GPU {self.cards}, and `portable` off"
+        if refusal := refusal_without(self.instruction, site.target):
+            return refusal
         if problem.dtype not in HALVES:
             return f"it multiplies float16 or bfloat16, not {problem.dtype}"
         return None if list(self.candidates(problem, site)) else "it lacks the local memory"
@@ -115,7 +119,7 @@ class TensorCoreAttention(AttentionForm):
 
 
 class MmaAttention(TensorCoreAttention):
-    name, instruction, cards, spare_bytes = "attention_mma", "mma", "from sm_80", 16
+    name, instruction, spare_bytes = "attention_mma", "mma", 16
     files = ("nvidia/attention_mma.cl",)
 
     def candidates(self, problem: AttentionProblem, site: Site) -> Iterator[Parameters]:
@@ -138,7 +142,7 @@ class MmaAttention(TensorCoreAttention):
 
 
 class WgmmaAttention(TensorCoreAttention):
-    name, instruction, cards, spare_bytes = "attention_wgmma", "wgmma", "of sm_90", 0
+    name, instruction, spare_bytes = "attention_wgmma", "wgmma", 0
     files = ("nvidia/wgmma_operands.cl", "nvidia/attention_wgmma.cl")
     costs: ClassVar = {(8, 64): 0.7, (4, 64): 0.71, (4, 128): 0.72}
     """By warps and step: a long problem's time, as a share of attention_mma's."""
@@ -178,28 +182,19 @@ class WgmmaAttention(TensorCoreAttention):
         return self.work(problem, tile, site) * cost * (1 if is_suited else 4) / 512
 
     def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
-        """The instructions list every register, which the preprocessor cannot count out."""
         super().define_own(builder, problem, tile)
         builder.define(RESIDENT=self._resident(problem, tile, builder.target))
         kind = f"k16.f32.{ptx_types(problem.dtype, problem.dtype)}"
 
         def define(name: str, columns: int, adds: bool, a_is_local: bool) -> None:
-            def places(start: int, count: int) -> str:
-                return "{" + ", ".join(f"%{n}" for n in range(start, start + count)) + "}"
-
             count, use = columns // 2, "+f" if adds else "=f"
             totals = ", ".join(f'"{use}"(totals[{n}])' for n in range(count))
-            a, given, transposes = (
-                (f"%{count + 1}", '"l"(a)', "0, 0")
-                if a_is_local
-                else (places(count + 1, 4), ", ".join(f'"r"((a).s{n})' for n in range(4)), "1")
-            )
-            instruction = (
-                f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}{kind} "
-                f"{places(0, count)}, {a}, %{count}, {adds:d}, 1, 1, {transposes};"
-            )
-            text = f'asm volatile("{instruction}" : {totals} : "l"(b), {given})'
-            builder.macro(f"{name}(totals, a, b)", text)
+            if a_is_local:
+                a, given, transposes = f"%{count + 1}", '"l"(b), "l"(a)', "0, 0"
+            else:
+                a, given, transposes = register_list(count + 1, 4), B_AND_WORDS_OF_A, "1"
+            operands = f"{a}, %{count}, {adds:d}, 1, 1, {transposes}"
+            builder.macro(f"{name}(totals, a, b)", wgmma(columns, kind, operands, totals, given))
 
         define("SET_PRODUCTS", tile.step, adds=False, a_is_local=True)
         define("ADD_PRODUCTS", tile.step, adds=True, a_is_local=True)

@@ -14,6 +14,7 @@ from anydnn.kernels.chunks import CHUNK_BYTES, as_stored, source_of_chunk
 from anydnn.kernels.examples import SelfCheck, convolution, padded_product, product
 from anydnn.kernels.gemm import Needs, Side, Tile
 from anydnn.kernels.nvidia.costs import Costs
+from anydnn.kernels.nvidia.instructions import define_merging
 from anydnn.kernels.nvidia.overlaps import TAPS, define_overlap, overlap_in
 from anydnn.kernels.nvidia.tensor_cores import (
     LINE_BYTES,
@@ -22,7 +23,6 @@ from anydnn.kernels.nvidia.tensor_cores import (
     WgmmaGemm,
     define_block_sums,
     define_deal,
-    define_merging,
     define_side,
     keeps_its_edge,
     reading_first,
@@ -216,7 +216,7 @@ class WgmmaWithCopyEngine(WgmmaGemm):
         multiplying = parameters["threads"] - _FILLING
         pieces = parameters["splits"] if units * multiplying // 32 <= COUNTERS else 1
         if pieces > 1:
-            define_merging(builder, problem, units * rows * columns, site)
+            define_merging(builder, problem.total.dtype, units * rows * columns, site)
         maps = site.scratch(dtypes.as_dtype("uint8"), units * self._map_count(problem) * _MAP_BYTES)
         gathers = "A" not in feeding.matrices
         builder.define(

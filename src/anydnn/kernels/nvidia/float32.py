@@ -8,7 +8,6 @@ from anydnn.expr import scalar
 from anydnn.expr.index import ceil_divide
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.gemm import Needs, Side
-from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.copy_engine import (
     FORM,
     GATHERING,
@@ -17,11 +16,16 @@ from anydnn.kernels.nvidia.copy_engine import (
     Matrix,
     WgmmaWithCopyEngine,
 )
+from anydnn.kernels.nvidia.instructions import (
+    B_AND_WORDS_OF_A,
+    refusal_without,
+    register_list,
+    wgmma,
+)
 from anydnn.kernels.nvidia.tensor_cores import MmaGemm, TensorCoreGemm, slice_depth
 from anydnn.kernels.problems import GemmProblem, MapProblem, Store
 from anydnn.kernels.template import Parameters, Site
 from anydnn.target import Target
-from anydnn.target.instructions import TF32
 from anydnn.tensor.dtype import DType, float32
 
 _SHORTEST_AXIS, _FEWEST_TERMS = 32, 2**26
@@ -32,8 +36,8 @@ _MOST_SPLIT_BEFORE = 2**25
 
 class _OfFloat32(TensorCoreGemm):
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if not site.target.matrix_instruction(self.instruction, TF32):
-            return f"it needs an NVIDIA GPU {self.cards}, and `portable` off"
+        if refusal := refusal_without(self.instruction, site.target):
+            return refusal
         types = {problem.a.dtype, problem.b.dtype, problem.total.dtype}
         return None if types == {float32} else f"it multiplies float32, not {problem.a.dtype}"
 
@@ -62,16 +66,10 @@ class _WgmmaOfFloat32(_OfFloat32, WgmmaWithCopyEngine):
         self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
     ) -> None:
         super().define_instruction(builder, problem, columns, a, b)
-        count = columns // 2
-        totals = ", ".join(f"%{n}" for n in range(count))
-        words = ", ".join(f"%{count + 1 + n}" for n in range(4))
-        given = ", ".join(['"l"(b)', *(f'"r"((a).s{n})' for n in range(4))])
+        count, kind = columns // 2, "k8.f32.tf32.tf32"
         for name, adds in (("SET_PRODUCTS", 0), ("ADD_PRODUCTS", 1)):
-            instruction = (
-                f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}k8.f32.tf32.tf32 "
-                f"{{{totals}}}, {{{words}}}, %{count}, {adds}, 1, 1;"
-            )
-            text = f'asm volatile("{instruction}" : REGISTERS(totals) : {given})'
+            operands = f"{register_list(count + 1, 4)}, %{count}, {adds}, 1, 1"
+            text = wgmma(columns, kind, operands, "REGISTERS(totals)", B_AND_WORDS_OF_A)
             builder.macro(f"{name}(totals, a, b)", text)
 
 
@@ -133,11 +131,8 @@ class WgmmaSplit(_WgmmaOfFloat32):
         """A map splits it once, where the other form's groups would for each tile of rows."""
         lines, length, depth = b.outer.extent, b.k.extent, slice_depth(problem)
         pitch = ceil_divide(length, depth) * depth
-        if (
-            problem.seam
-            or not isinstance(count := lines * pitch, int)
-            or count > _MOST_SPLIT_BEFORE
-        ):
+        count = lines * pitch
+        if problem.seam or not isinstance(count, int) or count > _MOST_SPLIT_BEFORE:
             return None
         (value,) = scalar.substitute([b.value], {b.batch: 0})
         # Rounding leaves alone what it would overflow, so the last doubling comes after it.
@@ -158,6 +153,5 @@ class WgmmaSplit(_WgmmaOfFloat32):
         super().define_multiplication(builder, problem, p, a, b)
         builder.define(SCALE=f"{_SCALE}f")
         for side, tile in ((a, p["rows"]), (b, p["columns"])):
-            builder.read(
-                f"terms_of_{side.which}", side.walks(4, tile, slice_depth(problem)), side.value
-            )
+            walks = side.walks(4, tile, slice_depth(problem))
+            builder.read(f"terms_of_{side.which}", walks, side.value)

@@ -12,6 +12,7 @@ from anydnn.kernels.attention import Tile, define_length, padded, padded_depth
 from anydnn.kernels.chunks import define_chunk
 from anydnn.kernels.examples import SelfCheck, attention_of_few_rows
 from anydnn.kernels.nvidia.chunks import CHUNK, define_loading_early, define_narrowing
+from anydnn.kernels.nvidia.instructions import define_merging, refusal_without
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile, with_heads_as_rows
 from anydnn.kernels.template import Parameters, Site
@@ -32,8 +33,8 @@ class MmaSplitAttention(SplitAttention):
     joins_chains = True
 
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
-        if not site.target.matrix_instruction("mma"):
-            return "it needs an NVIDIA GPU from sm_80, and `portable` off"
+        if refusal := refusal_without("mma", site.target):
+            return refusal
         if problem.dtype not in HALVES:
             return f"it multiplies float16 or bfloat16, not {problem.dtype}"
         if refusal := super().refusal(problem, site):
@@ -89,9 +90,5 @@ class MmaSplitAttention(SplitAttention):
         if splits != 1:
             parts = tiles * splits * one_if_positive(splits - 1)
             words = parts * (tile.rows * tile.features // CHUNK * _WORDS_OF_A_PART)
-            pointer = builder.signature.pointer
-            builder.define(
-                ASIDE=pointer(site.scratch(float32, words), writes=True),
-                COUNTERS=pointer(site.workspace.counters(), writes=True),
-            )
+            define_merging(builder, float32, words, site)
         return [builder.kernel(self.name, self.files, tiles * splits, tile.threads)]

@@ -26,9 +26,15 @@ from anydnn.kernels.gemm import (
     packed_side,
     split_counts,
 )
-from anydnn.kernels.nvidia import HOPPER_MARK
 from anydnn.kernels.nvidia.costs import MOST_MERGED_SPLITS, Costs
-from anydnn.kernels.nvidia.instructions import define_fetch, define_types, ptx_types
+from anydnn.kernels.nvidia.instructions import (
+    define_fetch,
+    define_merging,
+    define_types,
+    ptx_types,
+    refusal_without,
+    wgmma,
+)
 from anydnn.kernels.problems import GemmProblem, block_rows
 from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk
@@ -78,14 +84,6 @@ def define_side(
         # The slice's start, k0, is the same for all its chunks, which then share one branch.
         text = f"do {{ if (k0 < {seam}) {before}; else {beyond}; }} while (0)"
         builder.macro(f"fetch_{side.which}(to, batch, outer, k)", text)
-
-
-def define_merging(builder: KernelBuilder, problem: GemmProblem, totals: Index, site: Site) -> None:
-    """Room for groups to pass each other so many totals."""
-    builder.define(
-        ASIDE=builder.signature.pointer(site.scratch(problem.total.dtype, totals), writes=True),
-        COUNTERS=builder.signature.pointer(site.workspace.counters(), writes=True),
-    )
 
 
 def _overwrites(problem: GemmProblem, a: Side, site: Site) -> bool:
@@ -142,8 +140,6 @@ def stays_inside(problem: GemmProblem, p: Parameters, a: Side, site: Site) -> tu
 class TensorCoreGemm(GemmMember):
     self_checks: ClassVar = {"": SelfCheck(product, {"rows": 64, "columns": 64, "splits": 1})}
     instruction: ClassVar[str]
-    cards: ClassVar[str]
-    """Those that have it."""
     multiplying: ClassVar[tuple[str, ...]]
     """The files that use it."""
     tiles: ClassVar[Tiles]
@@ -153,8 +149,8 @@ class TensorCoreGemm(GemmMember):
     """Into which it splits each number."""
 
     def refusal(self, problem: GemmProblem, site: Site) -> str | None:
-        if not site.target.matrix_instruction(self.instruction):
-            return f"it needs an NVIDIA GPU {self.cards}, and `portable` off"
+        if refusal := refusal_without(self.instruction, site.target):
+            return refusal
         a, b, total = problem.a.dtype, problem.b.dtype, problem.total.dtype
         found = site.target.matrix_instruction(self.instruction, a.name, b.name)
         if not found or found.total_type != total.name:
@@ -273,7 +269,7 @@ class TensorCoreGemm(GemmMember):
         tiles = problem.batch.extent * row_tiles * ceil_divide(problem.n.extent, columns)
         merges = 1 < splits <= MOST_MERGED_SPLITS and index.least(COUNTERS - tiles) >= 0
         if merges:
-            define_merging(builder, problem, tiles * splits * rows * columns, site)
+            define_merging(builder, problem.total.dtype, tiles * splits * rows * columns, site)
         elif splits > 1 and problem.block_sums:
             raise UnsupportedError(f"{self.name} cannot sum over rows with {splits} splits")
         most_groups = site.target.compute_units * (parameters["persistent"] and splits == 1)
@@ -297,7 +293,7 @@ class TensorCoreGemm(GemmMember):
 
 
 class MmaGemm(TensorCoreGemm):
-    name, instruction, cards, rate = "gemm_mma", "mma", "from sm_80", 1000.0
+    name, instruction, rate = "gemm_mma", "mma", 1000.0
     multiplying = ("mma",)
     tiles = (
         (128, 256, 256, 3, 0),
@@ -320,7 +316,7 @@ class MmaGemm(TensorCoreGemm):
 
 
 class WgmmaGemm(TensorCoreGemm):
-    name, instruction, cards, rate = "gemm_wgmma", "wgmma", "of sm_90", 1900.0
+    name, instruction, rate = "gemm_wgmma", "wgmma", 1900.0
     multiplying = ("wgmma_operands", "wgmma")
     tiles: ClassVar[Tiles] = (
         (128, 256, 256, 4, 1),
@@ -350,22 +346,14 @@ class WgmmaGemm(TensorCoreGemm):
     def define_instruction(
         self, builder: KernelBuilder, problem: GemmProblem, columns: int, a: Side, b: Side
     ) -> None:
-        """The instruction lists every register, which the preprocessor cannot count out."""
-        count = columns // 2
-        registers = ", ".join(f"%{n}" for n in range(count))
-        types = ptx_types(problem.a.dtype, problem.b.dtype)
+        count, types = columns // 2, ptx_types(problem.a.dtype, problem.b.dtype)
         if problem.a.dtype in dtypes.BYTES:
             kind, modifiers = f"k32.s32.{types}", "1"
         elif problem.a.dtype == dtypes.float32:
             kind, modifiers = f"k8.f32.{types}", "1, 1, 1"
         else:
             kind, modifiers = f"k16.f32.{types}", f"1, 1, 1, {1 - a.k_major}, {1 - b.k_major}"
-        instruction = (
-            f"{HOPPER_MARK}wgmma.mma_async.sync.aligned.m64n{columns}{kind} "
-            f"{{{registers}}}, %{count}, %{count + 1}, {modifiers};"
-        )
+        operands = f"%{count}, %{count + 1}, {modifiers}"
+        text = wgmma(columns, kind, operands, "REGISTERS(totals)", '"l"(a), "l"(b)')
         builder.macro("REGISTERS(totals)", ", ".join(f"TOTAL(totals[{n}])" for n in range(count)))
-        builder.macro(
-            "WGMMA(totals, a, b)",
-            f'asm volatile("{instruction}" : REGISTERS(totals) : "l"(a), "l"(b))',
-        )
+        builder.macro("WGMMA(totals, a, b)", text)
