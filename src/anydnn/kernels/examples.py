@@ -47,11 +47,8 @@ def padded_product(a_type: DType, b_type: DType) -> Example:
     topology, padding = Topology(), [(3, 2), (0, 0)]
     a = ops.pad(topology.input("a", left.shape, a_type), padding)
     topology.output("y", a @ right if dtypes.is_float(a_type) else ops.integer_matmul(a, right))
-    return (
-        topology,
-        {"a": left},
-        np.pad(left.astype(np.float64), padding) @ right.astype(np.float64),
-    )
+    wanted = np.pad(left.astype(np.float64), padding) @ right.astype(np.float64)
+    return topology, {"a": left}, wanted
 
 
 def convolution(a_type: DType, b_type: DType) -> Example:
@@ -62,11 +59,8 @@ def convolution(a_type: DType, b_type: DType) -> Example:
     topology.output("y", ops.convolution(x, weights, padding=1).transpose(0, 2, 1))
     padded = np.pad(pixels.astype(np.float64), [(0, 0), (1, 1), (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, 3, 1)
-    return (
-        topology,
-        {"x": pixels},
-        np.tensordot(windows, weights.astype(np.float64), ((2, 3), (1, 2))),
-    )
+    wanted = np.tensordot(windows, weights.astype(np.float64), ((2, 3), (1, 2)))
+    return topology, {"x": pixels}, wanted
 
 
 def few_rows(a_type: DType, b_type: DType) -> Example:

@@ -10,7 +10,7 @@ from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, Index, ceil_divide, minimum
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.portable.reduce import finishing_kernel, partial_totals
+from anydnn.kernels.portable.reduce import partial_totals
 from anydnn.kernels.problems import GemmProblem, Reduction
 from anydnn.kernels.template import Site, Template
 from anydnn.kernels.walk import Walk, access_cost, accesses
@@ -110,7 +110,7 @@ def packed_side(
     assert operand.weights is not None
     axes = [problem.batch, outer, problem.k]
     multiples = (1, outer_multiple, k_multiple)
-    padded = [
+    batch, lines, k = padded = [
         Coordinate(a.name, ceil_divide(a.extent, n) * n)
         for a, n in zip(axes, multiples, strict=True)
     ]
@@ -127,9 +127,7 @@ def packed_side(
     )
     site.workspace.pack(operand.weights, layout)
     value = scalar.load(operand.weights, layout.offset([padded[i].index for i in logical]))
-    return Side(
-        which, scalar.convert(value, problem.total.dtype), padded[0], padded[1], padded[2], k_major
-    )
+    return Side(which, scalar.convert(value, problem.total.dtype), batch, lines, k, k_major)
 
 
 @dataclass(frozen=True)
@@ -225,8 +223,8 @@ class GemmMember(Template[GemmProblem]):
         if split.extent != 1:
             total = Reduction(problem.total, "add", 0, problem.total)
             axes = (problem.batch, problem.m, problem.n)
-            stores, finish = partial_totals([total], axes, split, problem.stores, site)
-            later.append(finishing_kernel(finish, site))
+            stores, finishing = partial_totals([total], axes, split, problem.stores, site)
+            later.append(finishing)
         down, across = (tile.store_width, 1) if tile.stores_columns else (1, tile.store_width)
         walks = [
             Walk("split", (split,)),

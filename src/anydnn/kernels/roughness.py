@@ -40,17 +40,15 @@ def rough(root: Scalar) -> Scalar:
         if function == "exp":
             done[x] = call("rough_exp", *operands)
         elif function == "erf_plus_one":
-            tail, is_high = (
-                call("rough_erfc", call("abs", *operands)),
-                call("less", _ZERO, *operands),
-            )
-            done[x] = scalar.select(is_high, call("subtract", _TWO, tail), tail)
+            (y,) = operands
+            tail = call("rough_erfc", call("abs", y))
+            done[x] = scalar.select(call("less", _ZERO, y), call("subtract", _TWO, tail), tail)
         elif function == "divide" and operands[0] == _ONE:
             done[x] = call("rough_reciprocal", operands[1])
         elif function == "divide" and _beside_one(x.operands[1], "exp"):
             done[x] = call("multiply", operands[0], call("rough_reciprocal", operands[1]))
-        elif function and (y := _beside_one(x, "tanh")):
-            done[x] = _tanh_plus_one(done[y])
+        elif function and (inner := _beside_one(x, "tanh")):
+            done[x] = _tanh_plus_one(done[inner])
         elif function == "tanh":
             (y,) = operands
             is_small = call("less", call("abs", y), _NEARLY_LINEAR)

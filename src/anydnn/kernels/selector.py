@@ -215,9 +215,8 @@ def select(
     if site.on_cpu:
         ways, limits = [template.kernels(problem, parameters, site)], list[int]()
     else:
-        member = template
-        assert isinstance(member, GemmMember)
-        gemv = None if override or few else Gemv(lambda *_: member)
+        assert isinstance(template, GemmMember)
+        gemv = None if override or few else Gemv(lambda *_: template)
         ways, limits = for_every_scale(template, problem, parameters, cheapest, site, gemv)
     first_ways, first_limits = for_few_rows(few, problem, site) if few else ([], [])
     return Selection(template.name, first_ways + ways, first_limits + limits, verdicts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from anydnn.expr import index, scalar
@@ -76,9 +76,6 @@ class Walk:
         if index.divide_exactly(self.line_length, self.width) is None:
             conditions.append(self.line_length - 1 - self._line_and_element[1])
         return [condition for condition in conditions if index.least(condition) < 0]
-
-    def tiled(self, tile: Index) -> Walk:
-        return replace(self, tile=tile)
 
 
 @dataclass(frozen=True)

@@ -104,11 +104,8 @@ def _nvidia(target: Target, report: Report) -> Target:
 def _intel(target: Target, report: Report) -> Target:
     """It counts execution units, of which a core has 8 or 16. Each has 128 registers of 8 or 16
     lanes for a subgroup, and the compiler spills once the totals take more than a quarter."""
-    lanes, has_matrices = (
-        min(report.subgroup_sizes, default=8),
-        _INTELS_MATRICES in report.extensions,
-    )
-    if has_matrices:
+    lanes = min(report.subgroup_sizes, default=8)
+    if has_matrices := _INTELS_MATRICES in report.extensions:
         instructions = tuple(dpas(lanes))
     else:
         types = ["int8"] * (_INTELS_DOTS in report.extensions)

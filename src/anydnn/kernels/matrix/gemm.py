@@ -20,12 +20,7 @@ from anydnn.kernels.gemm import (
     packed_side,
     split_counts,
 )
-from anydnn.kernels.matrix.arrangement import (
-    LINE_BYTES,
-    Arrangement,
-    Turn,
-    weighted_bits,
-)
+from anydnn.kernels.matrix.arrangement import LINE_BYTES, Arrangement, Turn, weighted_bits
 from anydnn.kernels.problems import GemmProblem
 from anydnn.kernels.template import Parameters, Site
 from anydnn.program import Kernel

@@ -48,12 +48,12 @@ class Forest(Template[ForestProblem]):
             ALL_ROWS=row.extent,
             GROVES=grove.extent,
             TREES=tree.extent,
-            WIDTH=str(width),
-            STAGED=str(features if staged_rows else 0),
-            ROWS=str(rows),
-            ROW_THREADS=str(row_threads),
-            ABREAST=str(abreast),
-            ROUND=str(threads // row_threads * abreast),
+            WIDTH=width,
+            STAGED=features if staged_rows else 0,
+            ROWS=rows,
+            ROW_THREADS=row_threads,
+            ABREAST=abreast,
+            ROUND=threads // row_threads * abreast,
         )
         builder.identities("identity", [problem.identity], term, 1)
         builder.combiner("combine", [problem.combine], term, 1)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.expr.index import Coordinate, Index, ceil_divide
+from anydnn.expr.index import Coordinate, Index, ceil_divide, leaves
 from anydnn.kernels.problems import MapProblem
 from anydnn.kernels.template import Parameters, Site, Template
 from anydnn.kernels.walk import Access, Walk, accesses, best_walk
@@ -17,10 +17,8 @@ def vector_walk(
     name: str, axes: Sequence[Coordinate], memory: Sequence[Access], site: Site
 ) -> Walk:
     """Vectors as wide as suits the tensors that stream along the fastest axis."""
-    streaming = [a.itemsize for a in memory if axes and axes[-1] in getattr(a.offset, "leaves", ())]
-    width = site.vector_width(
-        max(streaming, default=4) if site.on_cpu else min(streaming, default=4)
-    )
+    streaming = [a.itemsize for a in memory if axes and axes[-1] in leaves(a.offset)] or [4]
+    width = site.vector_width(max(streaming) if site.on_cpu else min(streaming))
     return best_walk(name, axes, width, memory, site.on_cpu)
 
 

@@ -30,12 +30,11 @@ def _unit_strides(axes: Sequence[Coordinate], memory: Iterable[Access], site: Si
     """The elements of the accesses that step through memory one at a time on the fastest axis."""
     if not axes:
         return 0
-    step: dict[index.Atom, Index] = {axes[-1]: 1}
-    origin: dict[index.Atom, Index] = {axes[-1]: 0}
+    fastest = axes[-1]
     return sum(
         math.prod(max(site.present(x.extent), 2) for x in _coordinates(a.offset))
         for a in memory
-        if index.substitute(a.offset, step) - index.substitute(a.offset, origin) == 1
+        if index.substitute(a.offset, {fastest: 1}) - index.substitute(a.offset, {fastest: 0}) == 1
     )
 
 
@@ -133,10 +132,8 @@ class Reduce(Template[ReduceProblem]):
         if not is_single_pass(problem):
             raise UnsupportedError(f"{self.name} cannot split a row that it passes over again")
         split = Coordinate("split", splits)
-        stores, finish = partial_totals(
-            problem.reductions, problem.rows, split, problem.stores, site
-        )
-        return [self._kernel(problem, lanes, split, stores, site), finishing_kernel(finish, site)]
+        aside, last = partial_totals(problem.reductions, problem.rows, split, problem.stores, site)
+        return [self._kernel(problem, lanes, split, aside, site), last]
 
     def _kernel(
         self,
@@ -155,7 +152,8 @@ class Reduce(Template[ReduceProblem]):
             usual = min(256 if across_rows else 128, site.target.max_group_size)
             threads, run = max(usual, lanes), 1
         per_group = threads // lanes * run
-        rows, row_groups = rows.tiled(per_group * rows.width), ceil_divide(rows.vectors, per_group)
+        rows = replace(rows, tile=per_group * rows.width)
+        row_groups = ceil_divide(rows.vectors, per_group)
         lane_stride = threads // lanes if across_rows else 1
         has_subgroups = site.target.subgroup_width > 1
         shuffles = has_subgroups and not across_rows and c_type(dtype) in ("float", "int")
@@ -224,8 +222,8 @@ def partial_totals(
     split: Coordinate,
     stores: tuple[Store, ...],
     site: Site,
-) -> tuple[list[Store], ReduceProblem]:
-    """Stores that put each split's totals aside, and the problem that finishes them."""
+) -> tuple[list[Store], Kernel]:
+    """Stores that put each split's totals aside, and the kernel that finishes them."""
     axes = (split, *rows)
     extents = [axis.extent for axis in axes]
     offset = index.flatten([axis.index for axis in axes], extents)
@@ -237,7 +235,7 @@ def partial_totals(
         replace(r, term=scalar.load(s.buffer, offset))
         for r, s in zip(reductions, aside, strict=True)
     )
-    return aside, ReduceProblem(stores, rows, (split,), (stage,))
+    return aside, finishing_kernel(ReduceProblem(stores, rows, (split,), (stage,)), site)
 
 
 def finishing_kernel(problem: ReduceProblem, site: Site) -> Kernel:

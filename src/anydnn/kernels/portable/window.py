@@ -135,9 +135,8 @@ class Pooling(Template[ReduceProblem]):
         )
         builder.identities("identity", [reduction.identity], dtype, walk.width)
         builder.combiner("combine", [reduction.combine], dtype, walk.width)
-        builder.read_many(
-            "load_line", [walk, lines], terms, fills=[reduction.identity] * len(terms)
-        )
+        fills = [reduction.identity] * len(terms)
+        builder.read_many("load_line", [walk, lines], terms, fills=fills)
         builder.write("store", [walk, Walk("step", (within,))], stores, given)
         groups = ceil_divide(walk.vectors, threads * run)
         return builder.kernel(self.name, ["portable/window.cl"], groups, threads)
