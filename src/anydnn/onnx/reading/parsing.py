@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field, replace
 from typing import Any
@@ -181,17 +180,14 @@ class Parser:
         return self._body(function.input, function.output, function.node, {}, nesting)
 
     def _graph(self, graph: GraphProto, nesting: Nesting, apart: Mapping[str, Array] = {}) -> Body:
-        names = [
-            t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))
-        ]
-        _check_distinct([*names, *apart])
+        tensors = *graph.initializer, *(sparse.values for sparse in graph.sparse_initializer)
+        _check_distinct([*(tensor.name for tensor in tensors), *apart])
         initializers = dict(apart)
         initializers |= {tensor.name: self._tensors.dense(tensor) for tensor in graph.initializer}
         initializers |= {t.values.name: self._tensors.sparse(t) for t in graph.sparse_initializer}
         inputs = [port.name for port in graph.input if port.name not in initializers]
-        return self._body(
-            inputs, [port.name for port in graph.output], graph.node, initializers, nesting
-        )
+        outputs = [port.name for port in graph.output]
+        return self._body(inputs, outputs, graph.node, initializers, nesting)
 
     def _body(
         self,
@@ -257,14 +253,11 @@ class Parser:
     ) -> Converter | Body | StandardFunction | None:
         if function := self._functions.get(_key_of(node)):
             return _closed(self.function(function, given, nesting))
-        schema, title = (
-            schema_of(domain, node.op_type, opset),
-            f"{domain}.{node.op_type}".lstrip("."),
-        )
+        schema = schema_of(domain, node.op_type, opset)
+        title = f"{domain}.{node.op_type}".lstrip(".")
         if opset < OLDEST_OPSET and not domain and _has_changed(node.op_type, opset):
-            self._missing[
-                f"{title} before opset {OLDEST_OPSET} (onnx.version_converter updates it)"
-            ] = None
+            outdated = f"{title} before opset {OLDEST_OPSET} (onnx.version_converter updates it)"
+            self._missing[outdated] = None
             return None
         if schema:
             check_node(schema, node, given)
@@ -287,8 +280,7 @@ class Parser:
     def _attribute(self, attribute: AttributeProto, nesting: Nesting) -> Any:
         match attribute.type:
             case AttributeProto.GRAPH:
-                inner = Nesting(nesting.opsets, nesting.arguments, nesting.depth + 1)
-                return self._graph(attribute.g, inner)
+                return self._graph(attribute.g, replace(nesting, depth=nesting.depth + 1))
             case AttributeProto.TENSOR:
                 return np.asarray(self._tensors.dense(attribute.t))
             case AttributeProto.SPARSE_TENSOR:
@@ -376,22 +368,18 @@ def _in_running_order(steps: Sequence[Step]) -> list[Step]:
     waiting = [{producers[name] for name in step.needs if name in producers} for step in steps]
     if all(max(needed) < position for position, needed in enumerate(waiting) if needed):
         return list(steps)
-    users = defaultdict(list)
-    for position, needed in enumerate(waiting):
-        for producer in needed:
-            users[producer].append(position)
-    ready, order = [position for position, needed in enumerate(waiting) if not needed], []
-    while ready:
-        position = heapq.heappop(ready)
-        order.append(steps[position])
-        for user in users[position]:
-            waiting[user].remove(position)
-            if not waiting[user]:
-                heapq.heappush(ready, user)
-    if len(order) < len(steps):
-        position, seen = next(p for p, needed in enumerate(waiting) if needed), set()
-        while position not in seen:
-            seen.add(position)
-            position = min(waiting[position])
-        raise ModelError(f"the graph has a cycle through {steps[position]}")
+    from graphlib import CycleError, TopologicalSorter
+
+    sorter = TopologicalSorter(dict(enumerate(waiting)))
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise ModelError(f"the graph has a cycle through {steps[min(error.args[1])]}") from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        sorter.done(first := heapq.heappop(ready))
+        order.append(steps[first])
     return order

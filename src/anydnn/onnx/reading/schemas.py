@@ -62,9 +62,8 @@ def check_node(schema: defs.OpSchema, node: NodeProto, given: Sequence[Attribute
 def check_ranges(operator: str, given: Sequence[AttributeProto]) -> None:
     for attribute in given if operator != "Pad" else ():
         numbers = [attribute.i] if attribute.type == AttributeProto.INT else list(attribute.ints)
-        if (least := _LEAST.get(attribute.name)) is not None and min(
-            numbers, default=least
-        ) < least:
+        least = _LEAST.get(attribute.name)
+        if least is not None and any(number < least for number in numbers):
             raise ModelError(
                 f"the attribute {attribute.name} must be at least {least}, got {numbers}"
             )

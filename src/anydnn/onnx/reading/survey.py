@@ -48,6 +48,7 @@ def survey(source: Source) -> dict[str, Any]:
     for tensor in tensors:
         totals = weights.setdefault(element_name(tensor.data_type), Counter())
         totals.update(tensors=1, elements=math.prod(tensor.dims), bytes=_stored_bytes(tensor))
+    operators = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes)
     defaults = {tensor.name for tensor in proto.graph.initializer}
     return {
         "producer": f"{proto.producer_name} {proto.producer_version}".strip(),
@@ -56,9 +57,7 @@ def survey(source: Source) -> dict[str, Any]:
         "inputs": [asdict(NodeArg.of(x)) for x in proto.graph.input if x.name not in defaults],
         "outputs": [asdict(NodeArg.of(x)) for x in proto.graph.output],
         "weights": weights,
-        "operators": dict(
-            Counter(f"{n.domain}.{n.op_type}".lstrip(".") for n in nodes).most_common()
-        ),
+        "operators": dict(operators.most_common()),
         "unsupported": unsupported,
     }
 

@@ -68,11 +68,8 @@ class TensorReader:
         what = f"the number of elements in sparse tensors, {name!r} among them,"
         limits.check(self._sparse_elements, limits.SPARSE_ELEMENTS, what)
         try:
-            array = (
-                np.full(shape, "", object)
-                if values.dtype == object
-                else np.zeros(shape, values.dtype)
-            )
+            is_text = values.dtype == object
+            array = np.full(shape, "", object) if is_text else np.zeros(shape, values.dtype)
             places = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
             array.reshape(-1)[np.ravel_multi_index(places, shape)] = values.reshape(len(indices))
         except (IndexError, TypeError, ValueError):
