@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import secrets
-import struct
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -40,26 +38,13 @@ class Stream:
             add_state(self._store)
             self._state = self._store.variable(STATE)
         self.draws += 1
-        key = (
-            self._state[1]
-            if seed is None
-            else constant(np.frombuffer(struct.pack("d", seed), np.uint64)[0])
-        )
+        key = self._state[1] if seed is None else constant(np.float64(seed).view(np.uint64))
         for counter in (self._state[0], constant(self.draws), *self.steps):
             key = mixed(key, counter)
         return key
 
     def updates(self) -> dict[str, Value]:
         return {} if self._state is None else {STATE: self._state + constant([1, 0], np.uint64)}
-
-    @contextmanager
-    def varying_with(self, step: Value) -> Iterator[None]:
-        """Around a loop's body, so that each step draws other numbers."""
-        self.steps.append(step)
-        try:
-            yield
-        finally:
-            self.steps.pop()
 
     def uniform(self, shape: Sequence[Size], seed: float | None) -> Value:
         """float32 strictly between 0 and 1."""

@@ -45,13 +45,15 @@ def _refuse_reading(graph: Graph) -> NoReturn:
     raise _NeedsHostError
 
 
-def _on_device(body: Subgraph, *inputs: Item) -> list[Value]:
-    trace = Trace.current()
-    measure, trace.measure = trace.measure, _refuse_reading
+def _on_device(body: Subgraph, *inputs: Item, step: Value | None = None) -> list[Value]:
+    """A loop gives the number of its `step`, so that each draws other random numbers."""
+    trace, stream = Trace.current(), body.stream
+    measure, steps = trace.measure, stream.steps
+    trace.measure, stream.steps = _refuse_reading, steps if step is None else [*steps, step]
     try:
         outputs = body(*inputs)
     finally:
-        trace.measure = measure
+        trace.measure, stream.steps = measure, steps
     if not all(isinstance(output, Value) for output in outputs):
         raise _NeedsHostError
     return outputs  # type: ignore[return-value]
@@ -99,8 +101,7 @@ def _counted_loop(
     """Runs all its trips, so the body's condition must be constantly true unless it is ignored."""
 
     def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        with body.stream.varying_with(number):
-            again, *results = _on_device(body, number, going, *carried)
+        again, *results = _on_device(body, number, going, *carried, step=number)
         if not (may_ignore or folding.contents(again)):
             raise _NeedsHostError
         return _same_types(initial, results[: len(initial)]), results[len(initial) :]
@@ -118,8 +119,7 @@ def _stopping_loop(
     def step(
         number: Value, stopped: Value, taken: Value, *carried: Value
     ) -> tuple[Sequence[Value], Sequence[Value]]:
-        with body.stream.varying_with(number):
-            again, *results = _on_device(body, number, going, *carried)
+        again, *results = _on_device(body, number, going, *carried, step=number)
         after = _same_types(initial, results[: len(initial)])
         return [~again.reshape(()), number + 1, *after], results[len(initial) :] * keeps_outputs
 
@@ -138,8 +138,7 @@ def _in_stretches(
 
     def step(is_size: bool, value: Value, size: Size, *given: Value) -> Advance:
         number = SizeValue(done + size)() if is_size else value + done
-        with body.stream.varying_with(number):
-            again, *results = _on_device(body, number, going, *given)
+        again, *results = _on_device(body, number, going, *given, step=number)
         stops = None if folding.contents(again) else ~again
         return Advance(results[: len(given)], results[len(given) :], stops)
 
@@ -273,13 +272,15 @@ def _scan(
     if any(x.shape[0] != length for x in scanned):
         raise ShapeError(f"the scanned inputs differ in length: {[x.shape for x in scanned]}")
 
+    def rows(number: Value) -> list[Value]:
+        return [compute.Gather(0)(x, number) for x in scanned]
+
     def step(number: Value, *carried: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        with body.stream.varying_with(number):
-            results = _on_device(body, *carried, *(compute.Gather(0)(x, number) for x in scanned))
+        results = _on_device(body, *carried, *rows(number), step=number)
         return _same_types(states, results[: len(states)]), results[len(states) :]
 
     def as_loop_body(number: Value, going: Value, *carried: Value) -> list[Item]:
-        return [going, *body(*carried, *(compute.Gather(0)(x, number) for x in scanned))]
+        return [going, *body(*carried, *rows(number))]
 
     if on_device := _attempt(lambda: ops.loop(length, step, states)):
         return on_device
@@ -290,19 +291,16 @@ def _scan(
 def mapped_on_device(body: Subgraph, first: Ragged, others: Sequence[Item]) -> Sequence[Value]:
     """Each of the body's outputs, stacked over the sequences' elements; none if it cannot be."""
     items = [first, *others]
-    if any(
-        isinstance(x, list) or (isinstance(x, Ragged) and x.length != first.length) for x in items
-    ):
-        return ()
+    for x in items:
+        is_unfit = isinstance(x, Ragged) and (x.length != first.length or not x.is_uniform)
+        if is_unfit or isinstance(x, list):
+            return ()
 
     def step(number: Value) -> tuple[Sequence[Value], Sequence[Value]]:
-        with body.stream.varying_with(number):
-            return (), _on_device(
-                body, *(x.at(number) if isinstance(x, Ragged) else x for x in items)
-            )
+        elements = (x.at(number) if isinstance(x, Ragged) else x for x in items)
+        return (), _on_device(body, *elements, step=number)
 
-    is_uniform = all(x.is_uniform for x in items if isinstance(x, Ragged))
-    return (is_uniform and _attempt(lambda: ops.loop(first.length, step, ())[1])) or ()
+    return _attempt(lambda: ops.loop(first.length, step, ())[1]) or ()
 
 
 @converts("Scan")
@@ -317,28 +315,19 @@ def scan(
     scan_output_directions: Ints | None = None,
     opset: int,
 ) -> tuple[Value, ...]:
-    def ordered(x: Value, number: int, backward: Ints | None) -> Value:
+    def steps_first(number: int, x: Value) -> Value:
+        backward = scan_input_directions or directions
+        x = ops.moveaxis(x, scan_input_axes[number] if scan_input_axes else 0, 0)
         return ops.flip(x, 0) if backward and backward[number] else x
+
+    def as_output(number: int, y: Value) -> Value:
+        y = ops.flip(y, 0) if scan_output_directions and scan_output_directions[number] else y
+        return ops.moveaxis(y, 0, scan_output_axes[number] if scan_output_axes else 0)
 
     def run(tensors: Sequence[Value]) -> list[Value]:
         states, scanned = tensors[:-num_scan_inputs], tensors[-num_scan_inputs:]
-        leading = [
-            ops.moveaxis(x, scan_input_axes[n] if scan_input_axes else 0, 0)
-            for n, x in enumerate(scanned)
-        ]
-        finals, stacked = _scan(
-            body,
-            states,
-            [ordered(x, n, scan_input_directions or directions) for n, x in enumerate(leading)],
-        )
-        stacked = [ordered(y, n, scan_output_directions) for n, y in enumerate(stacked)]
-        return [
-            *finals,
-            *(
-                ops.moveaxis(y, 0, scan_output_axes[n] if scan_output_axes else 0)
-                for n, y in enumerate(stacked)
-            ),
-        ]
+        finals, stacked = _scan(body, states, [steps_first(n, x) for n, x in enumerate(scanned)])
+        return [*finals, *(as_output(n, y) for n, y in enumerate(stacked))]
 
     if opset >= 9:
         return tuple(run(inputs))
