@@ -126,7 +126,7 @@ def contents(value: Value, weights: Mapping[str, Callable[[], Array]] = {}) -> A
     return array
 
 
-def present_contents(value: Value, weights: Mapping[str, Callable[[], Array]] = {}) -> Array | None:
+def present_contents(value: Value, weights: Mapping[str, Callable[[], Array]]) -> Array | None:
     """As `contents`, but as plain numbers, which alone the program then serves."""
     try:
         array = _worked_out(value, weights)

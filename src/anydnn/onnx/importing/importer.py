@@ -191,13 +191,12 @@ class _Importer:
     def _convert(self, step: Step, inputs: Sequence[Item], names: Names) -> list[Item]:
         definition = step.definition
         if isinstance(definition, Converter):
-            attributes = {
+            attributes: dict[str, Any] = {
                 key: self._subgraph(attribute, names) if isinstance(attribute, Body) else attribute
                 for key, attribute in step.attributes.items()
             }
-            return definition(
-                inputs, attributes | {"stream": self.stream}, step.opset, len(step.outputs)
-            )
+            attributes["stream"] = self.stream
+            return definition(inputs, attributes, step.opset, len(step.outputs))
         if isinstance(definition, StandardFunction):
             check_types(definition.schema.domain, definition.schema.name, inputs)
             body = _expanded(definition, step.opset, inputs)

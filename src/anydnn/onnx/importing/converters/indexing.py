@@ -97,12 +97,11 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
 
 @converts("OneHot", moves=True)
 def one_hot(indices: Value, depth: Size, values: Value, *, axis: int = -1, opset: int) -> Value:
-    axis = normalize_axis(axis, indices.ndim + 1)
-    chosen = ops.expand_dims(compute.cast(indices, dtypes.int64), axis)
+    chosen = indices.astype(dtypes.int64)
     if opset >= 11:
         chosen = ops.where(chosen < 0, chosen + depth, chosen)
-    # Here an index out of range is no error: it gives a row without a one.
-    return ops.where(chosen == along(ops.arange(depth), axis, chosen.ndim), values[1], values[0])
+    is_hot = ops.one_hot(chosen, depth, axis, dtypes.bool_, out_of_range="zeros")
+    return ops.where(is_hot, values[1], values[0])
 
 
 @converts("TopK")

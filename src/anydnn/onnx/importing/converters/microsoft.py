@@ -135,12 +135,8 @@ def skip_simplified_layer_normalization(
 ) -> tuple[Value, ...]:
     total = _plus(x + skip, bias)
     inverse_root = ops.rsqrt(ops.mean(ops.square(widen(total)), -1, True) + epsilon)
-    return (
-        ops.rms_norm(total, scale, -1, epsilon),
-        ops.zeros(inverse_root.shape),
-        inverse_root,
-        total,
-    )
+    y = ops.rms_norm(total, scale, -1, epsilon)
+    return y, ops.zeros(inverse_root.shape), inverse_root, total
 
 
 @converts("EmbedLayerNormalization", domain=MICROSOFT)

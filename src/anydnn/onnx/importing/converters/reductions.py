@@ -65,26 +65,16 @@ def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: in
     return ops.argmin(x, axis, bool(keepdims), bool(select_last_index))
 
 
-def _running(
-    op: Callable[[Value, int], Value],
-    identity: int,
-    x: Value,
-    axis: int,
-    exclusive: int,
-    reverse: int,
-) -> Value:
-    axis = normalize_axis(axis, x.ndim)
-    x = ops.flip(x, axis) if reverse else x
-    if exclusive:
-        x = movement.narrow(movement.pad_axis(x, axis, 1, 0, identity), axis, 0, x.shape[axis])
-    return ops.flip(op(x, axis), axis) if reverse else op(x, axis)
+def _running(op: Callable[[Value, int], Value], identity: int) -> Callable[..., Value]:
+    def convert(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        axis = normalize_axis(axis, x.ndim)
+        x = ops.flip(x, axis) if reverse else x
+        if exclusive:
+            x = movement.narrow(movement.pad_axis(x, axis, 1, 0, identity), axis, 0, x.shape[axis])
+        return ops.flip(op(x, axis), axis) if reverse else op(x, axis)
+
+    return convert
 
 
-@converts("CumSum")
-def cum_sum(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return _running(ops.cumsum, 0, x, axis, exclusive, reverse)
-
-
-@converts("CumProd")
-def cum_prod(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return _running(ops.cumprod, 1, x, axis, exclusive, reverse)
+converts("CumSum")(_running(ops.cumsum, 0))
+converts("CumProd")(_running(ops.cumprod, 1))

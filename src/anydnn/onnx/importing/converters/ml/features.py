@@ -113,7 +113,7 @@ def one_hot_encoder(
     places = _positions(x.astype(dtypes.int64) if isinstance(x, Value) else x, categories)
     if not zeros:
         places += require(places < len(categories), "a value is none of the categories")
-    return (places[..., None] == ops.arange(len(categories))).astype(dtypes.float32)
+    return ops.one_hot(places, len(categories), out_of_range="zeros")
 
 
 @converts("CategoryMapper", domain=ML)
