@@ -9,6 +9,7 @@ from anydnn.errors import ShapeError
 from anydnn.graph.node import Value
 from anydnn.ops.packed import joined
 
+FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 _TILE_DEPTH = 64
 
 
@@ -36,6 +37,5 @@ def from_cutlass_order(
     tiles = rows // neighbours, depth // _TILE_DEPTH, neighbours
     within_tile = _TILE_DEPTH // (4 * word), 4, 2, word // 2
     shuffled = split_fields(packed, bits).reshape(-1, *tiles, *within_tile)
-    return joined_fields(
-        shuffled.transpose([0, 1, 3, 2, 4, 7, 5, 6]).reshape(-1, rows, depth), bits
-    )
+    ordered = shuffled.transpose([0, 1, 3, 2, 4, 7, 5, 6])
+    return joined_fields(ordered.reshape(-1, rows, depth), bits)

@@ -53,10 +53,8 @@ def _to_small_float(x: Value, dtype: DType, saturate: bool) -> Value:
     binade = ops.clip(_power_of_two(x), float(limits.smallest_normal), 2 * greatest)
     spacing = _power_of_two(binade) * 2.0**-limits.nmant
     # The reciprocal of a power of two is exact when taken on its bits; a division need not be.
-    inverse = ops.bitcast(
-        (254 << _MANTISSA_BITS) - ops.bitcast(spacing, dtypes.int32), dtypes.float32
-    )
-    rounded = ops.round(x * inverse) * spacing
+    inverse_bits = (254 << _MANTISSA_BITS) - ops.bitcast(spacing, dtypes.int32)
+    rounded = ops.round(x * ops.bitcast(inverse_bits, dtypes.float32)) * spacing
     overflow = float(np.asarray(math.inf, np.float32).astype(dtype))
     if saturate or math.isfinite(overflow):
         return ops.clip(rounded, -greatest, greatest)
@@ -83,11 +81,10 @@ def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up
         return x.astype(dtype)
     if carrier_of(dtype) != dtypes.float32:
         return Narrow(_to_small_integer(x, dtype), dtype)
+    x = x.astype(dtypes.float32)
     if limits_of(dtype).nmant == 0:
-        return Narrow(
-            _to_exponent_only(x.astype(dtypes.float32), dtype, saturate, round_mode), dtype
-        )
-    return Narrow(_to_small_float(x.astype(dtypes.float32), dtype, saturate), dtype)
+        return Narrow(_to_exponent_only(x, dtype, saturate, round_mode), dtype)
+    return Narrow(_to_small_float(x, dtype, saturate), dtype)
 
 
 def _cast(x: Item, dtype: DType, saturate: int, round_mode: str) -> Tensor:

@@ -12,7 +12,12 @@ from anydnn.errors import ShapeError, UnsupportedError
 from anydnn.expr.size import ceil_divide
 from anydnn.graph.compute import check_index, widen
 from anydnn.graph.node import Value
-from anydnn.onnx.importing.fields import from_cutlass_order, joined_fields, split_fields
+from anydnn.onnx.importing.fields import (
+    FIELD_WIDTHS,
+    from_cutlass_order,
+    joined_fields,
+    split_fields,
+)
 from anydnn.onnx.importing.items import Tensor, numbers_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts
 from anydnn.ops.experts import by_experts, expert_product
@@ -20,7 +25,6 @@ from anydnn.ops.packed import dequantized, from_float4, in_panels
 from anydnn.records import record
 from anydnn.tensor.dtype import DType, bfloat16
 
-_FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 _FLOAT4_BLOCKS = {"int": None, "fp4": 32, "nvfp4": 16}
 _GATED = ("swiglu", "geglu")
 _ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
@@ -233,7 +237,7 @@ def quantized_moe(
         raise ShapeError("it needs the weights and scales of fc1 and fc2")
     widths = fc1_expert_weight_bits, fc2_expert_weight_bits, fc3_expert_weight_bits
     bits = [
-        choose("expert_weight_bits", n or expert_weight_bits, _FIELD_WIDTHS, UnsupportedError)
+        choose("expert_weight_bits", n or expert_weight_bits, FIELD_WIDTHS, UnsupportedError)
         for n in widths
     ]
     # Files for CUDA leave weights_prepacked out as others do, but have (experts, inputs, outputs).

@@ -24,13 +24,12 @@ from anydnn.onnx.importing.converters.quantization import (
     scaled_product,
 )
 from anydnn.onnx.importing.converters.recurrent import layer, lstm
-from anydnn.onnx.importing.fields import from_cutlass_order
+from anydnn.onnx.importing.fields import FIELD_WIDTHS, from_cutlass_order
 from anydnn.onnx.importing.items import Tensor, looked_up, numbers_of
 from anydnn.onnx.registry import MICROSOFT, choose, converts, require_defaults
 from anydnn.ops.packed import dequantized
 from anydnn.tensor import dtype as dtypes
 
-_FIELD_WIDTHS = {2: 2, 4: 4, 8: 8}
 # What the 4-bit codes of bitsandbytes stand for: small floats, or quantiles of the normal law.
 _FP4 = np.outer([1, -1], [0, 0.0625, 8, 12, 4, 6, 2, 3]).ravel() / 12
 _NF4 = np.ravel(
@@ -108,9 +107,8 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    sums = ops.integer_matmul(
-        a.T if transA else a, b.T if transB else b, a_zero_point, b_zero_point
-    )
+    a, b = a.T if transA else a, b.T if transB else b
+    sums = ops.integer_matmul(a, b, a_zero_point, b_zero_point)
     y = widen(sums if c is None else sums + c) * (a_scale * b_scale * alpha)
     return y if y_scale is None else quantize_linear(y, y_scale, y_zero_point)
 
@@ -150,17 +148,13 @@ def matmul_n_bits(
     weight_prepacked: int = 0,
 ) -> Value:
     """`accuracy_level` permits coarser arithmetic than a's, which is never used here."""
-    bits, blocks = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError), ceil_divide(K, block_size)
+    bits, blocks = choose("bits", bits, FIELD_WIDTHS, UnsupportedError), ceil_divide(K, block_size)
     codes = _in_rows(packed, "the weights", N, blocks * block_size * bits // 8)
     if choose("weight_prepacked", weight_prepacked, {0: False, 1: True, 2: True}, UnsupportedError):
         codes = from_cutlass_order(codes, N, K, bits, interleaved=weight_prepacked == 1)[0]
     grouping = block_size if groups is None else groups[:K]
-    y = (
-        a
-        @ dequantized(
-            codes, *_by_block(scales, zero_points, N, blocks, bits), bits, grouping, K, a.dtype
-        ).T
-    )
+    scales, zeros = _by_block(scales, zero_points, N, blocks, bits)
+    y = a @ dequantized(codes, scales, zeros, bits, grouping, K, a.dtype).T
     return y if bias is None else y + bias
 
 
@@ -198,7 +192,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Value:
     if isinstance(table, Value):  # bytes, which hold unsigned fields along the last axis
-        bits = choose("bits", bits, _FIELD_WIDTHS, UnsupportedError)
+        bits = choose("bits", bits, FIELD_WIDTHS, UnsupportedError)
         *outer, length = table.shape
         length, rows = length * 8 // bits, count(outer)
         if normalize_axis(quantize_axis, table.ndim) != len(outer):
@@ -206,9 +200,8 @@ def gather_block_quantized(
                 f"bytes are quantised along their last axis, not {quantize_axis}"
             )
         given = _by_block(scales, zero_points, rows, ceil_divide(length, block_size), bits)
-        weights = dequantized(
-            table.reshape(rows, -1), *given, bits, block_size, length, scales.dtype
-        )
+        codes = table.reshape(rows, -1)
+        weights = dequantized(codes, *given, bits, block_size, length, scales.dtype)
         weights = weights.reshape(*outer, length)
     else:
         weights = decoded(kept_packed(table, -1), scales, zero_points, quantize_axis, block_size)
@@ -233,9 +226,8 @@ def _on_real_numbers(op: Callable[..., Value], operands: int, given: tuple[Any, 
     """`given` has each operand with its scale and zero point, and then those of the result."""
     y = op(*(decoded(*given[3 * n : 3 * n + 3]) for n in range(operands)))
     scale, zero_point = given[3 * operands], (*given, None)[3 * operands + 1]
-    return quantize_linear(
-        y, scale, ops.zeros((), given[0].dtype) if zero_point is None else zero_point
-    )
+    zero_point = ops.zeros((), given[0].dtype) if zero_point is None else zero_point
+    return quantize_linear(y, scale, zero_point)
 
 
 @converts("QLinearAdd", domain=MICROSOFT)

@@ -15,6 +15,7 @@ from anydnn.graph.leaves import MOST_LITERAL_ELEMENTS, Constant, constant
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.onnx.importing.converters.casts import convert
 from anydnn.onnx.importing.converters.spatial import conv_geometry
+from anydnn.onnx.importing.fields import joined_fields
 from anydnn.onnx.importing.items import (
     Narrow,
     Tensor,
@@ -27,7 +28,7 @@ from anydnn.onnx.importing.items import (
 from anydnn.onnx.reading.tensors import dtype_of
 from anydnn.onnx.registry import MICROSOFT, converts
 from anydnn.ops.channels import per_channel
-from anydnn.ops.packed import dequantized, joined
+from anydnn.ops.packed import dequantized
 from anydnn.ops.quantized import decoded_from
 from anydnn.ops.shapes import along
 from anydnn.tensor import dtype as dtypes
@@ -84,7 +85,7 @@ def _decoded_matrix(
     dtype: dtypes.DType,
 ) -> Value:
     """As `decoded`, for integer weights, which then lie as MatMulNBits' do."""
-    codes, limits, byte = numbers_of(x), limits_of(x.dtype), np.dtype(np.uint8)
+    codes, limits = numbers_of(x), limits_of(x.dtype)
 
     def by_output(y: Value) -> Value:
         return y.T if outputs_axis else y
@@ -96,7 +97,7 @@ def _decoded_matrix(
         return movement.broadcast(rows, (outputs, rows.shape[1]))
 
     def unsigned(y: Value) -> Value:
-        return joined(y.astype(byte) + -limits.min & (1 << limits.bits) - 1, limits.bits, byte)
+        return joined_fields(y.astype(np.uint8) + -limits.min & (1 << limits.bits) - 1, limits.bits)
 
     outputs, length = by_output(codes).shape
     scales = by_block(scale)
@@ -104,16 +105,14 @@ def _decoded_matrix(
     if isinstance(zeros, Value):
         zeros = unsigned(movement.broadcast(zeros, scales.shape))
     packed = unsigned(by_output(codes))
-    return by_output(
-        dequantized(packed, scales, zeros, limits.bits, block_size or 1, length, dtype)
-    )
+    rows = dequantized(packed, scales, zeros, limits.bits, block_size or 1, length, dtype)
+    return by_output(rows)
 
 
 def _rounded(x: Value, zero_point: Value | int, dtype: dtypes.DType) -> Value:
     limits = limits_of(dtype)
-    return ops.clip(ops.round(widen(x)) + zero_point, int(limits.min), int(limits.max)).astype(
-        carrier_of(dtype)
-    )
+    codes = ops.clip(ops.round(widen(x)) + zero_point, int(limits.min), int(limits.max))
+    return codes.astype(carrier_of(dtype))
 
 
 @converts("QuantizeLinear")
@@ -129,18 +128,12 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Tensor:
-    dtype = (
-        dtype_of(output_dtype)
-        if output_dtype
-        else zero_point.dtype
-        if zero_point is not None
-        else np.dtype(np.uint8)
-    )
+    usual = np.dtype(np.uint8) if zero_point is None else zero_point.dtype
+    dtype = dtype_of(output_dtype) if output_dtype else usual
     divisor = _spread(scale, x, axis, block_size)
     divided_as = dtype_of(precision) if precision else divisor.dtype
-    quotient = (widen(x) / widen(divisor)).astype(
-        divided_as if dtypes.is_float(divided_as) else "float32"
-    )
+    quotient = widen(x) / widen(divisor)
+    quotient = quotient.astype(divided_as if dtypes.is_float(divided_as) else "float32")
     offset = 0 if zero_point is None else _spread(zero_point, x, axis, block_size)
     if dtypes.is_float(carrier_of(dtype)):
         return convert(quotient if zero_point is None else quotient + offset, dtype, bool(saturate))
