@@ -226,9 +226,8 @@ def group_query_attention(
     lengths = None if not is_padded and _are_all(counted, keys.shape[2]) else counted
     before = local_window_size - 1 if has_window else None
     is_last = same(length, 1) and _are_all(start + 1, keys.shape[2])  # so nothing lies after it
-    scoring = Scoring(
-        scale or None, max(softcap, 0.0), before, 0 if causal and not is_last else None
-    )
+    after = 0 if causal and not is_last else None
+    scoring = Scoring(scale or None, max(softcap, 0.0), before, after)
     sinks = as_value(0.0) if sinks is None and smooth_softmax == 1 else sinks
 
     def part(name: str) -> Value:

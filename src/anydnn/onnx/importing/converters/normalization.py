@@ -100,18 +100,16 @@ def mean_variance_normalization(
     x: Value, *, axes: Ints | None = None, epsilon: float = 1e-9
 ) -> Value:
     wide, axes = widen(x), [0, 2, 3] if axes is None else axes
-    return typed_like(
-        (wide - ops.mean(wide, axes, True)) / (ops.std(wide, axes, True) + epsilon), x
-    )
+    centered = wide - ops.mean(wide, axes, True)
+    return typed_like(centered / (ops.std(wide, axes, True) + epsilon), x)
 
 
 @converts("LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     wide = widen(x)
     total = ops.sum(choose("p", p, {1: abs, 2: ops.square})(wide), axis, True)
-    return typed_like(
-        wide / ops.where(total == 0, math.inf, ops.where(total == 0, 1, total) ** (1 / p)), x
-    )
+    norm = ops.where(total == 0, math.inf, ops.where(total == 0, 1, total) ** (1 / p))
+    return typed_like(wide / norm, x)
 
 
 @converts("LRN")

@@ -46,9 +46,8 @@ def random_normal(
     stream: Stream,
 ) -> Value:
     radius = ops.sqrt(-2 * ops.log(stream.uniform(shape, seed)))  # Box and Muller's transform
-    return (radius * ops.cos(2 * math.pi * stream.uniform(shape, seed)) * scale + mean).astype(
-        dtype_of(dtype)
-    )
+    angle = 2 * math.pi * stream.uniform(shape, seed)
+    return (radius * ops.cos(angle) * scale + mean).astype(dtype_of(dtype))
 
 
 @converts("RandomNormalLike", forwards_to=random_normal)

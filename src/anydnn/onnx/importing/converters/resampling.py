@@ -154,10 +154,8 @@ def resize(
     check_mode(mode := _MODES.get(mode, mode))
     transformation = coordinate_transformation_mode
     rounding = choose("nearest_mode", nearest_mode, _ROUNDINGS)
-    if opset < 11 and roi is not None:  # the second input was the scales then
-        transformation, scales = "asymmetric", as_scales(roi)
-    elif opset < 11:
-        transformation = "asymmetric"
+    if opset < 11:  # the second input was the scales then
+        transformation, scales = "asymmetric", scales if roi is None else as_scales(roi)
     chosen = normalize_axes(axes or None, x.ndim)
     is_crop = transformation == "tf_crop_and_resize"
     spans = list(_spans(roi, len(chosen))) if is_crop and roi is not None else []
@@ -177,9 +175,8 @@ def resize(
         is_whole = may_matter and span.start == 0 and span.end == span.unit
         if is_whole and (same(p, q) if mode == "nearest" or may_change else p == q):
             continue
-        is_kept = unguarded(index.maximum, is_copied, one_if_equal(p, q)) * (
-            may_change and is_whole
-        )
+        may_be_kept = may_change and is_whole
+        is_kept = unguarded(index.maximum, is_copied, one_if_equal(p, q)) * may_be_kept
         if is_crop:
             sources = _cropping_sources(old, new, span)
             places = along(sources.numerators(), axis, x.ndim)
@@ -198,9 +195,8 @@ def resize(
             y, axis, sources, mode, cubic_coeff_a, stretch, bool(exclude_outside)
         )
         if not same(is_kept, 0):
-            filtered = ops.where(
-                as_value(is_kept) > 0, compute.Gather(axis)(y, ops.arange(new)), filtered
-            )
+            copied = compute.Gather(axis)(y, ops.arange(new))
+            filtered = ops.where(as_value(is_kept) > 0, copied, filtered)
         y = filtered
     y = ops.where(is_inside, y, extrapolation_value) if is_crop else y
     return (y if dtypes.is_float(x.dtype) or mode == "nearest" else ops.round(y)).astype(x.dtype)
@@ -254,19 +250,14 @@ def roi_align(
         within = along(ops.arange(bins), 1 + axis, 5) + (sample + 0.5) / ops.maximum(samples, 1)
         places.append(start + within * length / bins)
         is_sample, total = is_sample & (sample < samples), total * ops.maximum(samples, 1)
-    is_near = reduce(
-        ops.logical_and,
-        ((at >= -1) & (at <= size) for at, size in zip(places, x.shape[2:], strict=True)),
-    )
+    are_near = ((at >= -1) & (at <= size) for at, size in zip(places, x.shape[2:], strict=True))
+    is_near = ops.logical_and(*are_near)
     places = [ops.clip(at, 0, size - 1) for at, size in zip(places, x.shape[2:], strict=True)]
     picked = along(compute.check_index(images, x.shape[0]), 0, 5)
     terms = sample_terms(x, picked, places, outside="border")
     if choose("mode", mode, {"avg": True, "max": False}):
-        y = ops.sum(
-            ops.where((is_near & is_sample)[..., None], reduce(ops.add, terms), 0)
-            / total[..., None],
-            (3, 4),
-        )
+        counted = ops.where((is_near & is_sample)[..., None], reduce(ops.add, terms), 0)
+        y = ops.sum(counted / total[..., None], (3, 4))
     else:  # as the standard has it, the greatest weighted corner, not the greatest sample
         greatest = ops.where(is_near[..., None], reduce(ops.maximum, terms), 0)
         y = ops.max(ops.where(is_sample[..., None], greatest, -math.inf), (3, 4))
@@ -307,10 +298,9 @@ def deform_conv(
     samples = reduce(ops.add, sample_terms(grouped, along(ops.arange(images), 0, depth), places))
     samples = samples if mask is None else samples * mask.reshape(images, *taps, *outputs, 1)
     inner = features // group * count(taps)
-    columns = (
-        ops.moveaxis(samples, -1, 1).reshape(batch, group, inner, count(outputs)).astype(x.dtype)
-    )
-    y = (weights.reshape(group, -1, inner) @ columns).reshape(batch, weights.shape[0], *outputs)
+    columns = ops.moveaxis(samples, -1, 1).reshape(batch, group, inner, count(outputs))
+    y = weights.reshape(group, -1, inner) @ columns.astype(x.dtype)
+    y = y.reshape(batch, weights.shape[0], *outputs)
     return y if bias is None else y + per_channel("bias", bias, y)
 
 

@@ -24,9 +24,8 @@ def rotated(x: Value, places: Value, cos: Value, sin: Value, interleaved: int) -
 
 def rotated_as_in_neox(x: Value, first_place: Size, width: Size) -> Value:
     """Heads whose first `width` features are turned by GPT-NeoX's fixed frequencies."""
-    frequencies = constant(
-        _NEOX_BASE ** -(np.arange(0, int(width), 2) / int(width)), dtypes.float32
-    )
+    exponents = np.arange(0, int(width), 2) / int(width)
+    frequencies = constant(_NEOX_BASE**-exponents, dtypes.float32)
     angles = (ops.arange(x.shape[2]) + first_place).astype(dtypes.float32)[:, None] * frequencies
     return ops.rotary_embedding(x, ops.cos(angles), ops.sin(angles))
 

@@ -73,17 +73,15 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
         return ops.arange(*(int(n) if isinstance(n, float) else n for n in numbers), dtype=dtype)
     if dtype in dtypes.HALVES:
         start, limit, delta = (x.astype(dtype_of(stash_type)) for x in (start, limit, delta))
-    steps = (
-        ops.ceil((limit - start) / delta) if dtypes.is_float(dtype) else -((start - limit) // delta)
-    )
     if dtypes.is_float(dtype):  # onnxruntime counts in float64, which a device may lack
         first, last, step = (x.astype(dtypes.float64) for x in (start, limit, delta))
         precise = ops.ceil((last - first) / step)
-        steps = steps if contents(precise) is None else precise
+        steps = ops.ceil((limit - start) / delta) if contents(precise) is None else precise
+    else:
+        steps = -((start - limit) // delta)
     (length,) = as_sizes(ops.maximum(steps, 0))
-    return (ops.arange(length, dtype=start.dtype) * delta.reshape(()) + start.reshape(())).astype(
-        dtype
-    )
+    y = ops.arange(length, dtype=start.dtype) * delta.reshape(()) + start.reshape(())
+    return y.astype(dtype)
 
 
 @converts("Shape")

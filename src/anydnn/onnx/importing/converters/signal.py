@@ -53,9 +53,8 @@ def dft(
         raise ShapeError("the last axis holds real and imaginary parts, and cannot be transformed")
     if length is None:
         length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
-    return ops.moveaxis(
-        _transform(ops.moveaxis(x, axis, -2), length, bool(inverse), bool(onesided)), -2, axis
-    )
+    y = _transform(ops.moveaxis(x, axis, -2), length, bool(inverse), bool(onesided))
+    return ops.moveaxis(y, -2, axis)
 
 
 @converts("STFT")

@@ -125,9 +125,8 @@ def max_pool(
     if outputs == 1:
         return (ops.pooling(pool.x, "max", pool.taps, *pool.windows, pool.rounds_up),)
     places = ops.arange(x.size).reshape(x.shape)
-    y, first = first_maxima(
-        pool.x, pool_geometry(places, **attributes).x, pool.taps, pool.with_overhang
-    )
+    cropped = pool_geometry(places, **attributes).x
+    y, first = first_maxima(pool.x, cropped, pool.taps, pool.with_overhang)
     is_found = first < x.size
     if storage_order:
         reversed_axes = (0, 1, *range(x.ndim - 1, 1, -1))
@@ -196,10 +195,8 @@ def conv_transpose(
     if output_shape:
         margins = []
         for axis, wanted in enumerate(output_shape[-rank:]):
-            whole = (x.shape[2 + axis] - 1) * stride[axis] + spatial.span(
-                taps[axis], dilation[axis]
-            )
-            excess = whole + extras[axis] - wanted
+            last_start = (x.shape[2 + axis] - 1) * stride[axis]
+            excess = last_start + spatial.span(taps[axis], dilation[axis]) + extras[axis] - wanted
             margins.append(halves(sizes.maximum(excess, 0), auto_pad == "SAME_UPPER"))
             extras[axis] += sizes.maximum(-excess, 0)
         padding = tuple(margins)

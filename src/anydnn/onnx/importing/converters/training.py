@@ -80,9 +80,8 @@ def momentum(
     def step(x: Value, grad: Value, velocity: Value) -> tuple[Value, Value]:
         grad = grad + norm_coefficient * x
         velocity = alpha * velocity + ops.where(steps > 0, beta * grad, grad)
-        return typed_like(
-            x - rate * (grad + alpha * velocity if looks_ahead else velocity), x
-        ), velocity
+        direction = grad + alpha * velocity if looks_ahead else velocity
+        return typed_like(x - rate * direction, x), velocity
 
     return _for_each(step, tensors, 3)
 

@@ -194,9 +194,8 @@ def svm_classifier(
     if prob_a:
         slopes, offsets = floats("prob_a", prob_a, pairs), floats("prob_b", prob_b, pairs)
         odds = ops.sigmoid(-(scores * constant(slopes) + constant(offsets)))
-        scores = _coupled(
-            _duels(ops.clip(odds, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY), classes)
-        )
+        odds = ops.clip(odds, _LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+        scores = _coupled(_duels(odds, classes))
     elif classes == 2:
         return label, for_both_classes(scores, post_transform, post_transform != "NONE")
     return label, transformed(scores, post_transform)
