@@ -156,6 +156,13 @@ def test_casts_saturate_and_small_arguments_keep_their_digits(exported):
     np.testing.assert_allclose(tiny, 1e-9, 1e-6)
 
 
+def test_atan2_knows_signed_zeros_and_infinities(exported):
+    sizes = np.float32([0, 1e-30, 0.5, 1, 3e38, np.inf, np.nan])
+    a, b = np.meshgrid(*[np.concatenate([sizes, -sizes])] * 2)
+    topology, feed = topology_of(ops.atan2, [a, b])
+    np.testing.assert_allclose(exported(topology)(feed)["y0"], np.arctan2(a, b), 1e-6, 1e-37)
+
+
 def classifier(dtype="float32"):
     t = anydnn.Topology()
 

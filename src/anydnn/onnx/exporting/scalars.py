@@ -51,9 +51,16 @@ def _log1p(x: Value) -> Value:
     return where(abs(x) < 1, where(u == 1, x, log(u) * x / (u - 1)), log(u))
 
 
+def _has_minus_sign(x: Value) -> Value:
+    return (x < 0) | (1 / x < 0)
+
+
 def _atan2(a: Value, b: Value) -> Value:
-    angle = elementwise("atan", where((a == 0) & (b == 0), 0, a / b))
-    return where(b < 0, angle + where(a < 0, -math.pi, constant(math.pi, angle.dtype)), angle)
+    """The first quadrant's angle, mirrored. Two zeros give 0 there, and two infinities pi / 4."""
+    slope = where(abs(a) == abs(b), (a != 0).astype(a.dtype), abs(a / b))
+    angle = elementwise("atan", slope)
+    angle = where(_has_minus_sign(b), math.pi - angle, angle)
+    return where(_has_minus_sign(a), -angle, angle)
 
 
 def _shifted(direction: str, a: Value, count: Value) -> Value:
