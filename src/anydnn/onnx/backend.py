@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from anydnn import runtime
-from anydnn.onnx.reading.tensors import code_of
+from anydnn.onnx.serving.editing import declaration
 from anydnn.onnx.serving.model import Model, load
 
 # The interface knows two devices. Its default, "CPU", leaves the choice to anydnn.
@@ -54,22 +54,18 @@ class Backend(base.Backend):
         graph = helper.make_graph(
             [node],
             node.op_type,
-            [
-                helper.make_tensor_value_info(n, code_of(x.dtype), x.shape)
-                for n, x in arrays.items()
-            ],
+            [declaration(name, x.dtype, x.shape) for name, x in arrays.items()],
             [helper.make_empty_tensor_value_info(name) for name in node.output if name],
         )
         opset = helper.make_opsetid("", options.pop("opset_version", defs.onnx_opset_version()))
-        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device, **options).run(
-            arrays
-        )
+        model = helper.make_model(graph, opset_imports=[opset])
+        return cls.prepare(model, device, **options).run(arrays)
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device == "CPU" or (
-            device == "CUDA" and any(d.kind == "gpu" for d in runtime.devices())
-        )
+        if device == "CUDA":
+            return any(found.kind == "gpu" for found in runtime.devices())
+        return device == "CPU"
 
 
 is_compatible = Backend.is_compatible

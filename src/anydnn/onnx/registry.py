@@ -62,8 +62,8 @@ class Converter:
     def __init__(
         self,
         function: Callable[..., Any],
-        moves: bool,
-        forwards_to: Callable[..., Any] | None,
+        moves: bool = False,
+        forwards_to: Callable[..., Any] | None = None,
         operator: tuple[str, str] | None = None,
     ) -> None:
         self.operator = operator

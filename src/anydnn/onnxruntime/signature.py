@@ -9,11 +9,12 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper, shape_inference
+from onnx import ModelProto, numpy_helper, shape_inference
 from onnx.checker import ValidationError
 
 from anydnn.errors import InputError
 from anydnn.onnx.reading.declarations import NodeArg
+from anydnn.onnx.serving.editing import declaration
 from anydnn.onnx.serving.model import Model
 from anydnn.onnxruntime.options import SessionOptions
 
@@ -91,8 +92,7 @@ class Signature:
             if array.size <= _LARGEST_PARAMETER and name not in changeable:
                 graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
             elif name not in listed:
-                code = helper.np_dtype_to_tensor_dtype(array.dtype)
-                graph.input.append(helper.make_tensor_value_info(name, code, array.shape))
+                graph.input.append(declaration(name, array.dtype, array.shape))
         for port in (*graph.input, *graph.output, *graph.value_info):
             for dim in port.type.tensor_type.shape.dim:
                 if dim.dim_value < 0:

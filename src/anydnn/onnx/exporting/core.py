@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from anydnn import ops
 from anydnn.errors import UnsupportedError
-from anydnn.expr.size import Size, same
+from anydnn.expr.size import Shape, Size, same
 from anydnn.graph import compute, movement
 from anydnn.graph.leaves import Iota, constant
 from anydnn.graph.node import Node, Value, with_axis
@@ -34,16 +33,15 @@ def _computable(x: Value) -> Value:
     return retyped(x, dtypes.computed_as(working_type(x)))
 
 
-def _moved(type: str, y: Value, x: Value, *others: Value, **attributes: Any) -> Value:
+def _moved(type: str, shape: Shape, x: Value, *others: Value, **attributes: Any) -> Value:
     x = retyped(x, working_type(x)) if dtypes.is_float(x.dtype) else x
-    return operator(type, [x, *others], y.shape, **attributes)
+    return operator(type, [x, *others], shape, **attributes)
 
 
 def gathered(x: Value, indices: Value, axis: int) -> Value:
     """ONNX's Gather, in which a negative index wraps and one out of range is an error."""
     indices = indices if indices.dtype == dtypes.int32 else retyped(indices, dtypes.int64)
-    x = retyped(x, working_type(x)) if dtypes.is_float(x.dtype) else x
-    return operator("Gather", [x, indices], with_axis(x.shape, axis, *indices.shape), axis=axis)
+    return _moved("Gather", with_axis(x.shape, axis, *indices.shape), x, indices, axis=axis)
 
 
 def _looked_up(axis: int, x: Value, indices: Value) -> Value:
@@ -55,7 +53,7 @@ def _looked_up(axis: int, x: Value, indices: Value) -> Value:
 def _sliced(op: movement.Slice, y: Value, x: Value) -> Value:
     # A negative end would count from the far side, so a backward slice counts from there itself.
     end = op.start + op.size * op.step - (x.shape[op.axis] if op.step < 0 else 0)
-    return _moved("Slice", y, x, *(vector([n]) for n in (op.start, end, op.axis, op.step)))
+    return _moved("Slice", y.shape, x, *(vector([n]) for n in (op.start, end, op.axis, op.step)))
 
 
 def _padded(op: movement.Pad, y: Value, x: Value) -> Value:
@@ -136,7 +134,8 @@ def _product(y: Value, a: Value, b: Value) -> Value:
     return operator("MatMul", [retyped(a, dtype), retyped(b, dtype)], y.shape)
 
 
-def _translation(node: Node, y: Value, operands: Sequence[Value]) -> Value:
+def translate_core(node: Node) -> Value:
+    y, operands = node.results[0], node.operands
     match op := node.op:
         case compute.Map():
             return scalars.mapped(op.function, y, *operands)
@@ -165,11 +164,11 @@ def _translation(node: Node, y: Value, operands: Sequence[Value]) -> Value:
         case Iota():
             return operator("Range", [scalar(0), scalar(op.size), scalar(1)], y.shape)
         case movement.Reshape():
-            return _moved("Reshape", y, *operands, vector(y.shape), allowzero=1)
+            return _moved("Reshape", y.shape, *operands, vector(y.shape), allowzero=1)
         case movement.Permute():
-            return _moved("Transpose", y, *operands, perm=op.axes)
+            return _moved("Transpose", y.shape, *operands, perm=op.axes)
         case movement.Broadcast():
-            return _moved("Expand", y, *operands, vector(y.shape))
+            return _moved("Expand", y.shape, *operands, vector(y.shape))
         case movement.Slice():
             return _sliced(op, y, *operands)
         case movement.Pad():
@@ -184,7 +183,3 @@ def _translation(node: Node, y: Value, operands: Sequence[Value]) -> Value:
         case movement.Arrange() | movement.Packed():
             return operands[0]
     raise UnsupportedError("ONNX cannot express it")
-
-
-def translate_core(node: Node) -> list[Value]:
-    return [_translation(node, node.results[0], node.operands)]

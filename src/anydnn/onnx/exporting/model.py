@@ -21,7 +21,8 @@ from anydnn.graph.trace import Graph, Trace
 from anydnn.network.network import Compiled, Network
 from anydnn.onnx.exporting import saving
 from anydnn.onnx.exporting.operators import IR_VERSION, OPSET, operator, scalar
-from anydnn.onnx.exporting.writer import File, Writer, declaration
+from anydnn.onnx.exporting.writer import File, Writer
+from anydnn.onnx.serving.editing import declaration
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array
 
@@ -99,9 +100,9 @@ def _declarations(values: Mapping[str, Value], inputs: Iterable[Value]) -> list[
     named = {_name_of(size) for x in inputs for size in x.shape}
 
     def dimension(size: Size) -> int | str | None:
-        return (
-            size if isinstance(size, int) else _name_of(size) if _name_of(size) in named else None
-        )
+        if isinstance(size, int):
+            return size
+        return name if (name := _name_of(size)) in named else None
 
     return [declaration(name, x.dtype, map(dimension, x.shape)) for name, x in values.items()]
 

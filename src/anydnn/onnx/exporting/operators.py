@@ -11,6 +11,7 @@ import numpy as np
 from anydnn.expr.size import Size
 from anydnn.graph.leaves import SizeValue, constant
 from anydnn.graph.node import CoreOp, Node, Op, TensorType, Value
+from anydnn.onnx.reading.tensors import code_of
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
 
@@ -38,8 +39,7 @@ class Retyped(CoreOp):
 def operators(
     type: str, inputs: Sequence[Value | None], results: Sequence[TensorType], **attributes: Any
 ) -> tuple[Value, ...]:
-    given = {name: value for name, value in attributes.items() if value is not None}
-    op = Operator(type, given, tuple(x is not None for x in inputs))
+    op = Operator(type, attributes, tuple(x is not None for x in inputs))
     return Node(op, [x for x in inputs if x is not None], results).results
 
 
@@ -65,7 +65,7 @@ def retyped(x: Value, dtype: DType) -> Value:
 
 
 def converted(x: Value, dtype: DType) -> Value:
-    return operator("Cast", [x], x.shape, dtype, to=dtype)
+    return operator("Cast", [x], x.shape, dtype, to=code_of(dtype))
 
 
 def working_type(*operands: Value) -> DType:

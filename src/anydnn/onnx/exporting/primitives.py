@@ -154,10 +154,8 @@ def _(
         # Runtimes disagree on a last window that would start beyond the data.
         if max(lower, upper) >= k or (ceil_mode and upper + s > spatial.span(k, d)):
             return None
-    attributes: dict[str, Any] = _windows(windows) | {
-        "kernel_shape": taps,
-        "ceil_mode": bool(ceil_mode),
-    }
+    attributes = _windows(windows)
+    attributes |= {"kernel_shape": taps, "ceil_mode": bool(ceil_mode)}
     if kind == "Average":
         if mode == "average" and ceil_mode and any(sides(windows.padding)):
             return None  # and on whether the overhang counts as padding

@@ -67,10 +67,8 @@ def _shifted(direction: str, a: Value, count: Value) -> Value:
     """BitShift takes unsigned types alone, and says nothing of counts beyond the width."""
     if direction == "RIGHT" and a.dtype.kind == "i":
         flip = where(a < 0, constant(-1, a.dtype), constant(0, a.dtype))
-        return (
-            converted(_shifted(direction, converted(a ^ flip, np.dtype("u8")), count), a.dtype)
-            ^ flip
-        )
+        unsigned = converted(a ^ flip, np.dtype(np.uint64))
+        return converted(_shifted(direction, unsigned, count), a.dtype) ^ flip
     bits = [converted(x, np.dtype(np.uint64)) for x in (a, count)]
     moved = converted(operator("BitShift", bits, (a + count).shape, direction=direction), a.dtype)
     return where(bits[1] < 64, moved, constant(0, a.dtype))

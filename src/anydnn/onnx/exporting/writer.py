@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto, helper
 
 from anydnn.errors import UnsupportedError
@@ -22,6 +21,7 @@ from anydnn.onnx.exporting.core import translate_core
 from anydnn.onnx.exporting.operators import Operator, Retyped, retyped, scalar, vector
 from anydnn.onnx.exporting.primitives import translate_primitive
 from anydnn.onnx.reading.tensors import code_of
+from anydnn.onnx.serving.editing import declaration
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 
@@ -43,10 +43,6 @@ class _Held(NamedTuple):
 
     name: str
     dtype: DType
-
-
-def declaration(name: str, dtype: DType, shape: Iterable[int | str | None]) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, code_of(dtype), list(shape))
 
 
 def _fixed(shape: Shape) -> list[int | None]:
@@ -108,7 +104,7 @@ class File:
     def _translated(self, node: Node) -> Sequence[Value]:
         try:
             if not isinstance(node.op, Call):
-                return translate_core(node)
+                return [translate_core(node)]
             found = translate_primitive(node, node.op)
         except UnsupportedError as error:
             raise UnsupportedError(f"{node.label} cannot be exported: {error}") from None
@@ -128,11 +124,8 @@ class Writer:
     def emit(
         self, type: str, inputs: Sequence[str], outputs: int = 1, stem: str = "", **attributes: Any
     ) -> list[str]:
-        """Adds a node, unless an equal one is there already."""
-        node = helper.make_node(type, inputs, [])
-        for name, value in attributes.items():
-            is_type = isinstance(value, np.dtype)
-            node.attribute.append(helper.make_attribute(name, code_of(value) if is_type else value))
+        """Adds a node, unless an equal one is there already. An attribute of None is left out."""
+        node = helper.make_node(type, inputs, [], **attributes)
         key = node.SerializeToString(), outputs
         if key not in self._known:
             node.output.extend(
@@ -150,7 +143,9 @@ class Writer:
                 if node.results[0] not in self._known:
                     self._known.update(zip(node.results, self._write(node), strict=True))
         name, dtype = self._known[value]
-        return str(name) if dtype == value.dtype else self.emit("Cast", [name], to=value.dtype)[0]
+        if dtype != value.dtype:
+            (name,) = self.emit("Cast", [name], to=code_of(value.dtype))
+        return str(name)
 
     def give(self, name: str, source: str) -> None:
         """A graph's output needs a node of that graph behind it."""
@@ -233,10 +228,8 @@ class Writer:
         def goes_on(carried: Sequence[Value]) -> Value:
             return constant(True) if op.until is None else ~carried[op.until].reshape(())
 
-        body, types = (
-            Writer(self.file, self),
-            [((), dtypes.int64), *((x.shape, x.dtype) for x in initial)],
-        )
+        body = Writer(self.file, self)
+        types = [((), dtypes.int64), *((x.shape, x.dtype) for x in initial)]
         handed = [
             declaration(self.file.fresh("carried"), dtype, _fixed(shape)) for shape, dtype in types
         ]

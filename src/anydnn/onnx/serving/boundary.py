@@ -131,16 +131,16 @@ class Crossing:
             return {self.name: digests_of(as_strings(self.name, given))}
         if self.is_tensor:
             return {self.name: given if dtype in dtypes.ALL else self._carried(given)}
-        if self.is_sequence and not (
-            isinstance(given, Sequence) or (given is None and self.is_optional)
-        ):
+        if given is None and self.is_optional:
+            arrays = []
+        elif not self.is_sequence:
+            arrays = [self._carried(given)]
+        elif isinstance(given, Sequence):
+            arrays = [self._carried(x) for x in given]
+        else:
             raise InputError(
                 f"the input {self.name!r} must be a list of arrays, not {type(given).__name__}"
             )
-        arrays = [
-            self._carried(x)
-            for x in ([] if given is None else given if self.is_sequence else [given])
-        ]
         layout = [
             _ABSENT if given is None else len(arrays),
             *(n for x in arrays for n in (x.ndim, *x.shape)),
@@ -161,9 +161,8 @@ class Crossing:
             raise InputError(str(error).replace(f"be {carrier_of(dtype)}", f"be {dtype}")) from None
         narrowed = wide.astype(dtype).astype(wide.dtype)
         is_float = dtypes.is_float(wide.dtype)
-        if (
-            lost := np.isfinite(narrowed) < np.isfinite(wide) if is_float else narrowed != wide
-        ).any():
+        lost = np.isfinite(narrowed) < np.isfinite(wide) if is_float else narrowed != wide
+        if lost.any():
             raise InputError(f"{what} must be {dtype}, which cannot hold its value {wide[lost][0]}")
         return narrowed
 
@@ -176,10 +175,9 @@ class Crossing:
         length, start, elements = next(layout), 0, []
         for _ in range(length):
             shape = list(islice(layout, next(layout)))
-            elements.append(
-                movement.narrow(inputs[self.name], 0, start, math.prod(shape)).reshape(shape)
-            )
-            start += math.prod(shape)
+            size = math.prod(shape)
+            elements.append(movement.narrow(inputs[self.name], 0, start, size).reshape(shape))
+            start += size
         return None if length == _ABSENT else elements if self.is_sequence else elements[0]
 
     def _ragged(self, inputs: Mapping[str, Value], trace: Trace) -> Ragged | None:
@@ -224,17 +222,11 @@ class Crossing:
             return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
         if self.name not in results:
             length = int(np.asarray(results[self._layout]))
-            return (
-                None
-                if length == _ABSENT
-                else [results[f"{self.name} ({n})"] for n in range(length)]
-            )
-        is_narrow = self.element.dtype not in (*dtypes.ALL, NOT_A_TENSOR, STRING)
-        return (
-            np.asarray(results[self.name]).astype(self.element.dtype)
-            if is_narrow
-            else results[self.name]
-        )
+            elements = [results[f"{self.name} ({n})"] for n in range(length)]
+            return None if length == _ABSENT else elements
+        if self.element.dtype in (*dtypes.ALL, NOT_A_TENSOR, STRING):
+            return results[self.name]
+        return np.asarray(results[self.name]).astype(self.element.dtype)
 
 
 def interface(

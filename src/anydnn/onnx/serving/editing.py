@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper, inliner
 
 from anydnn.onnx.reading.tensors import code_of
-from anydnn.tensor.dtype import Array
+from anydnn.tensor.dtype import Array, DType
+
+
+def declaration(name: str, dtype: DType, shape: Iterable[int | str | None]) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, code_of(dtype), list(shape))
 
 
 def graphs_in(graph: GraphProto) -> list[GraphProto]:
@@ -85,10 +90,7 @@ class Draft:
         # Before version 4 of the format, each initializer must also be listed as an input.
         for name, array in self.weights.items():
             if name in listed or self.proto.ir_version < 4:
-                inputs.append(
-                    helper.make_tensor_value_info(name, code_of(array.dtype), array.shape)
-                )
-        copies = [ValueInfoProto.FromString(port.SerializeToString()) for port in inputs]
+                inputs.append(declaration(name, array.dtype, array.shape))
         self.graph.ClearField("input")
-        self.graph.input.extend(copies)
+        self.graph.input.extend(inputs)
         return self.proto

@@ -14,8 +14,8 @@ from onnx import NodeProto, helper, numpy_helper
 from anydnn.errors import InputError, ModelError
 from anydnn.onnx.reading.parsing import Body, opsets_of
 from anydnn.onnx.reading.tensors import tensor_port
-from anydnn.onnx.serving.editing import Draft, graphs_within
-from anydnn.tensor.dtype import Array, is_float
+from anydnn.onnx.serving.editing import Draft, declaration, graphs_within
+from anydnn.tensor.dtype import Array, DType, is_float
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
 _RESHAPING = ("Flatten", "Squeeze", "Unsqueeze", "Reshape", "Transpose", "Expand")
@@ -48,8 +48,8 @@ class _Kind(Enum):
     """Some part of a softmax or a sigmoid."""
 
 
-def _initial(shape: list[int], inputs: int, dtype: Any, random: np.random.Generator) -> Array:
-    return (random.uniform(-1, 1, shape) / math.sqrt(inputs)).astype(dtype)
+def _initial(shape: list[int], inputs: int, dtype: DType, seed: int) -> Array:
+    return (np.random.default_rng(seed).uniform(-1, 1, shape) / math.sqrt(inputs)).astype(dtype)
 
 
 def naming(
@@ -65,13 +65,10 @@ def naming(
 
     def edit(draft: Draft) -> None:
         change(draft, int(count))
-        draft.metadata |= {"labels": json.dumps(names)} if names else {}
+        kept = {k: v for k, v in draft.metadata.items() if k.lower() not in _ABOUT_CLASSES}
+        draft.metadata = kept | ({"labels": json.dumps(names)} if names else {})
 
     return edit
-
-
-def _forget_classes(draft: Draft) -> None:
-    draft.metadata = {k: v for k, v in draft.metadata.items() if k.lower() not in _ABOUT_CLASSES}
 
 
 def _weight_behind(draft: Draft, name: str, through: Collection[str] = ()) -> Array | None:
@@ -183,10 +180,10 @@ class _Head:
 
     def trailing_axes(self, node: NodeProto) -> int:
         """How many axes follow the classes' where this node adds a bias."""
-        before = self.after[: self.after.index(node)] if node is not self.layer else None
-        if before is None or any(other.op_type in _RESHAPING for other in before):
+        if node is self.layer or self.layer.op_type != "Conv":
             return 0
-        return self.weight.ndim - 2 if self.layer.op_type == "Conv" else 0
+        before = self.after[: self.after.index(node)]
+        return 0 if any(other.op_type in _RESHAPING for other in before) else self.weight.ndim - 2
 
 
 def _options(node: NodeProto) -> dict[str, Any]:
@@ -218,9 +215,8 @@ def _declare_classes(draft: Draft, head: _Head, classes: int) -> None:
         if found and port.name in following:
             found[0].dim_value = classes
     # An exporter's notes on the weights stay, because they tell parameters from buffers.
-    for place, info in reversed(list(enumerate(draft.graph.value_info))):
-        if info.name not in draft.weights or info.name in draft.fresh:
-            del draft.graph.value_info[place]
+    trained = draft.weights.keys() - draft.fresh
+    _remove(draft.graph.value_info, lambda info: info.name not in trained)
 
 
 def _head_of(draft: Draft) -> _Head:
@@ -240,7 +236,7 @@ def replace_head(draft: Draft, classes: int, seed: int) -> None:
         raise ModelError("the last layer is a grouped convolution, which cannot be replaced")
     shape = list(weight.shape)
     shape[head.axis] = classes
-    fresh = _initial(shape, weight.size // old, weight.dtype, np.random.default_rng(seed))
+    fresh = _initial(shape, weight.size // old, weight.dtype, seed)
     draft.fresh.add(draft.replace_weight(layer, 1, fresh))
     for node, place in [(layer, 2)] * any(layer.input[2:]) + head.biases:
         zeros = np.zeros((classes, *[1] * head.trailing_axes(node)), weight.dtype)
@@ -253,7 +249,6 @@ def replace_head(draft: Draft, classes: int, seed: int) -> None:
         elif node.op_type in _QUANTISING:  # Its range was the old head's, and it has no gradient.
             node.CopyFrom(helper.make_node("Identity", node.input[:1], node.output, node.name))
     _declare_classes(draft, head, classes)
-    _forget_classes(draft)
 
 
 def _pooled(draft: Draft, name: str, rank: int, pooling: str) -> str:
@@ -283,17 +278,17 @@ def _pooled(draft: Draft, name: str, rank: int, pooling: str) -> str:
     return draft.add_node("Div", [total, mean(mask, "head.count")], "head.features")
 
 
-def _add_parameters(draft: Draft, initial: Array) -> tuple[str, str]:
+def _add_linear(
+    draft: Draft, x: str, initial: Array, stem: str, leading: Sequence[int | str | None]
+) -> None:
+    """Its result becomes the first output, with the `leading` sizes before the classes'."""
+    dtype, classes = initial.dtype, initial.shape[1]
     weight = draft.add_weight("head.weight", initial)
-    bias = draft.add_weight("head.bias", np.zeros(initial.shape[1], initial.dtype))
+    bias = draft.add_weight("head.bias", np.zeros(classes, dtype))
     draft.fresh |= {weight, bias}
-    return weight, bias
-
-
-def _linear(draft: Draft, x: str, weight: str, bias: str, stem: str) -> str:
-    return draft.add_node(
-        "Add", [draft.add_node("MatMul", [x, weight], "head.product"), bias], stem
-    )
+    product = draft.add_node("MatMul", [x, weight], "head.product")
+    name = draft.add_node("Add", [product, bias], stem)
+    draft.graph.output.insert(0, declaration(name, dtype, [*leading, classes]))
 
 
 def add_head(draft: Draft, classes: int, pooling: str, seed: int) -> None:
@@ -309,13 +304,9 @@ def add_head(draft: Draft, classes: int, pooling: str, seed: int) -> None:
             f"a head needs floats with a declared number of features, but the output "
             f"{port.name!r} is {port.dtype} {port.shape}"
         )
-    initial = _initial([features, classes], features, port.dtype, np.random.default_rng(seed))
-    parameters = _add_parameters(draft, initial)
-    logits = _linear(draft, _pooled(draft, port.name, len(shape), pooling), *parameters, "logits")
-    sizes = [*(shape[:-1] if pooling == "none" else shape[:1]), classes]
-    declared = helper.make_tensor_value_info(logits, output.type.tensor_type.elem_type, sizes)
-    draft.graph.output.insert(0, declared)
-    _forget_classes(draft)
+    x = _pooled(draft, port.name, len(shape), pooling)
+    initial = _initial([features, classes], features, port.dtype, seed)
+    _add_linear(draft, x, initial, "logits", shape[:-1] if pooling == "none" else shape[:1])
 
 
 def linear_head(draft: Draft, outputs: int, seed: int) -> None:
@@ -328,13 +319,9 @@ def linear_head(draft: Draft, outputs: int, seed: int) -> None:
     name, batch = first.name, (tensor_port(first.name, first.type).shape or (None,))[0]
     _cut(draft, _computed_from(draft, head.layer.output), x)
     x = draft.add_node("GlobalAveragePool", [x], "head.pooled") if is_map else x
-    dtype = head.weight.dtype
-    initial = _initial([features, outputs], features, dtype, np.random.default_rng(seed))
     x = draft.add_node("Flatten", [x], "head.features")
-    name = _linear(draft, x, *_add_parameters(draft, initial), name)
-    element = helper.np_dtype_to_tensor_dtype(dtype)
-    draft.graph.output.insert(0, helper.make_tensor_value_info(name, element, [batch, outputs]))
-    _forget_classes(draft)
+    initial = _initial([features, outputs], features, head.weight.dtype, seed)
+    _add_linear(draft, x, initial, name, [batch])
 
 
 def _remove(entries: Any, is_dead: Callable[[Any], bool]) -> None:

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from onnx import ModelProto, helper, shape_inference
+from onnx import ModelProto, shape_inference
 
 from anydnn.onnx.importing.converters.strings import cast_strings
 from anydnn.onnx.importing.items import STRING
 from anydnn.onnx.reading.parsing import Body, Step
 from anydnn.onnx.reading.tensors import code_of, dtype_of
 from anydnn.onnx.registry import CONVERTERS, ON_HOST, Converter
+from anydnn.onnx.serving.editing import declaration
 from anydnn.tensor.dtype import DType
 
-
-def _same(x: object) -> object:
-    return x
-
-
-_CAST, _IDENTITY = (Converter(function, False, None) for function in (cast_strings, _same))
+_CAST, _IDENTITY = Converter(cast_strings), Converter(lambda x: x)
 
 
 def _is(step: Step, *operators: str) -> bool:
@@ -35,15 +32,13 @@ def _types_in(body: Body, skeleton: bytes) -> dict[str, DType]:
     proto = ModelProto.FromString(skeleton)
     declared = {port.name for port in proto.graph.input}
     proto.graph.input.extend(
-        helper.make_tensor_value_info(name, code_of(array.dtype), array.shape)
+        declaration(name, array.dtype, array.shape)
         for name, array in body.initializers.items()
         if name not in declared
     )
-    try:
-        graph = shape_inference.infer_shapes(proto).graph
-    except (shape_inference.InferenceError, ValueError):
-        graph = proto.graph
-    ports = (*graph.input, *graph.value_info, *graph.output)
+    with suppress(shape_inference.InferenceError, ValueError):
+        proto = shape_inference.infer_shapes(proto)
+    ports = (*proto.graph.input, *proto.graph.value_info, *proto.graph.output)
     return {x.name: dtype_of(code) for x in ports if (code := x.type.tensor_type.elem_type)}
 
 

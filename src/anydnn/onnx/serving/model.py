@@ -225,11 +225,8 @@ class Model(Runnable):
         They are a number, or names, which replace the old head's labels in the metadata. With
         `linear`, all that follows the layer goes too, as a softmax must for another loss.
         """
-        self.edit(
-            heads.naming(
-                classes, partial(heads.linear_head if linear else heads.replace_head, seed=seed)
-            )
-        )
+        change = heads.linear_head if linear else heads.replace_head
+        self.edit(heads.naming(classes, partial(change, seed=seed)))
 
     def add_head(
         self, classes: int | Sequence[str], *, pooling: str = "mean", seed: int = 0
