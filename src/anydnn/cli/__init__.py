@@ -19,7 +19,7 @@ from anydnn.cli.evaluate import evaluate
 from anydnn.cli.exec import execute
 from anydnn.cli.inspect import inspect
 from anydnn.cli.prepare import prepare
-from anydnn.cli.printing import printable
+from anydnn.cli.printing import print_note
 from anydnn.cli.run import run
 from anydnn.cli.train import train
 from anydnn.cli.tune import tune
@@ -64,7 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             app(arguments, prog_name="anydnn")
         except Error as error:
-            print(*map(printable, str(error).split("\n")), sep="\n", file=sys.stderr)
+            for line in str(error).split("\n"):
+                print_note(line)
             sys.exit(1)
         except SystemExit as exit:
             if exit.code != _INTERRUPTED or arguments is not None:

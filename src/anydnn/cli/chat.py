@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from anydnn.cli import options
-from anydnn.cli.printing import device_title, printable
+from anydnn.cli.printing import device_title, print_note
 from anydnn.cli.texts import shown
 from anydnn.errors import InputError
 from anydnn.text.generator import Generator
@@ -62,8 +62,8 @@ def chat(
         with suppress(ImportError):
             import_module("readline")  # It gives `input` editing and a history.
         origin = generator.model.origin
-        _note(f"{origin.address or origin.path} on {device_title(generator.model.device)}")
-        _note(_KEYS)
+        print_note(f"{origin.address or origin.path} on {device_title(generator.model.device)}")
+        print_note(_KEYS)
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape")
     with suppress(EOFError):
@@ -76,7 +76,7 @@ def chat(
             except (InputError, KeyboardInterrupt) as error:
                 if not is_typed:
                     raise
-                _note(str(error))
+                print_note(str(error))
 
 
 class _Conversation:
@@ -94,7 +94,7 @@ class _Conversation:
         turns = self._recalled(question)
         stream = self._generator.stream([*self._opening, *turns, question], **self._keywords)
         if len(turns) < len(self.turns):
-            _note("The context is full, so the oldest turns are forgotten.")
+            print_note("The context is full, so the oldest turns are forgotten.")
         try:
             pieces.extend(shown(stream))
         finally:
@@ -111,7 +111,3 @@ class _Conversation:
                 break
             turns = turns[2 * -(-len(turns) // 4) :]
         return turns
-
-
-def _note(text: str) -> None:
-    print(printable(text), file=sys.stderr)

@@ -48,11 +48,8 @@ class Classes:
 
     def rank(self, scores: Array, top: int) -> list[list[dict[str, Any]]]:
         """The best classes of each sample; none if the output is not one vector for each."""
-        if (
-            not is_float(scores.dtype)
-            or scores.ndim < 2
-            or scores.size != np.prod(scores.shape[:2])
-        ):
+        is_by_sample = scores.ndim >= 2 and scores.size == np.prod(scores.shape[:2])
+        if not (is_by_sample and is_float(scores.dtype)):
             return []
         if not (scores < np.inf).all():
             raise InputError("the model's scores are not finite; `anydnn verify` finds where")

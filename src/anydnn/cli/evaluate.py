@@ -41,21 +41,17 @@ def evaluate(
     **own: Any,
 ) -> None:
     """Measure a model on labelled data: its accuracy by class, its error or its perplexity."""
-    images, ranks = (
-        options.image_settings(image_size, resize, mean, std, bgr, stretch),
-        Ranks.world(),
-    )
+    images = options.image_settings(image_size, resize, mean, std, bgr, stretch)
+    ranks = Ranks.world()
     try:
         loading = options.for_load(ranks.device(device), precision, portable, None)
-        task = task_for(
-            Request(source, data, None, given(**own), loading, images, is_training=False)
-        )
+        request = Request(source, data, None, given(**own), loading, images, is_training=False)
+        task = task_for(request)
         name_skipped(task)
         size = batch_size or task.defaults.get("batch_size", Recipe.batch_size)
         batches = task.batches(np.arange(len(task.samples)), size, None)
-        report = {"data": str(task.data), "samples": len(task.samples)} | task.evaluate(
-            _with_progress(Loader.of(task.samples, batches, ranks))
-        )
+        report: dict[str, Any] = {"data": str(task.data), "samples": len(task.samples)}
+        report |= task.evaluate(_with_progress(Loader.of(task.samples, batches, ranks)))
     except Exception:
         ranks.fail()
         raise

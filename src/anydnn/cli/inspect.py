@@ -65,26 +65,27 @@ def inspect(
             "--target only plans, so it goes with none of --html, --trace and --device"
         )
     absent = AbsentDevice(target_named(target)) if target else None
-    sizes = options.dimensions(dimensions)
+    inputs, sizes = inputs or [], options.dimensions(dimensions)
     facts: dict[str, Any] = survey(source) | {"unchecked": None}
     if not facts["unsupported"]:
-        facts |= _trace_graph(source, inputs or [], sizes)
+        facts |= _trace_graph(source, inputs, sizes)
     if not as_json:
         _print(facts)
     if absent or kernels_to:
         absent = absent or AbsentDevice(select_device(device).target)
         plan = load(source, **options.for_load(absent, precision, portable, keep_float32))
-        facts["target"] = planned(plan, example_feed(plan, inputs or [], sizes), kernels_to)
+        facts["target"] = planned(plan, example_feed(plan, inputs, sizes), kernels_to)
         if not as_json:
             print_plan(facts["target"])
     if html or trace:
-        given, model, profiles = [*(inputs or ()), *image_paths(inputs or [])], None, []
+        given: list[str | Path] = [*inputs, *image_paths(inputs)]
+        model, profiles = None, []
         chosen = options.for_load(device, precision, portable, keep_float32)
         if trace or not facts["unsupported"]:
             model = load(source, **chosen, profile=True)
             for output in (html, trace):
                 check_spares_inputs(output, model, given)
-            profiles = _profiles(model, example_feed(model, inputs or [], sizes))
+            profiles = _profiles(model, example_feed(model, inputs, sizes))
         if html:
             graph = outline(source, facts["unsupported"])
             check_spares_inputs(html, None, [*graph.files, *given])
@@ -138,14 +139,13 @@ def _print(facts: Mapping[str, Any]) -> None:
         )
     print()
     weights = facts["weights"]
-    total: dict[str, Counter[str]] = (
-        {"all": sum(weights.values(), Counter())} if len(weights) > 1 else {}
-    )
+    if len(weights) > 1:
+        weights = weights | {"all": sum(weights.values(), Counter())}
     print_table(
         ("weights", "tensors", "elements", "size"),
         (
             (name, f"{x['tensors']:,}", f"{x['elements']:,}", format_bytes(x["bytes"]))
-            for name, x in (weights | total).items()
+            for name, x in weights.items()
         ),
     )
     counts = ", ".join(f"{count:,} {printable(name)}" for name, count in facts["operators"].items())

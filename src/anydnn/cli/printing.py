@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -40,6 +41,10 @@ def print_facts(facts: Iterable[tuple[str, object]]) -> None:
     width = max(len(name) for name, _ in facts)
     for name, value in facts:
         print(printable(f"{name:{width}}  {value}"))
+
+
+def print_note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def printable(text: str) -> str:

@@ -79,10 +79,11 @@ def run(
     if text and inputs:
         raise typer.BadParameter("it goes with no other input; quote it", param_hint="--text")
     settings = options.image_settings(image_size, resize, mean, std, bgr, stretch)
-    paths = image_paths(inputs or [])
+    inputs = inputs or []
+    paths = image_paths(inputs)
     chosen = options.for_load(device, precision, portable, keep_float32)
     model = load(located(source, variant), **chosen, tuning_file=tuning_file)
-    check_spares_inputs(output, model, [*(inputs or ()), *paths, labels, tuning_file])
+    check_spares_inputs(output, model, [*inputs, *paths, labels, tuning_file])
     if text:
         keywords = Keywords(max_tokens=max_tokens, temperature=temperature, seed=seed)
         run_on_texts(model, text, keywords, labels, top, output, as_json)
@@ -112,7 +113,7 @@ def run(
         elif ranked:
             table = ("image", "probability", "class"), [*class_rows(record["images"], "file")]
     else:
-        results = model.run(read_inputs(inputs or [], [port.name for port in model.inputs]))
+        results = model.run(read_inputs(inputs, [port.name for port in model.inputs]))
     arrays = dict(_arrays_in(results))
     if output:
         write_outputs(output, arrays)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable
 from enum import Enum
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from anydnn.cli.printing import printable
+from anydnn.cli.printing import print_note
 from anydnn.train import Ranks
 from anydnn.train.tasks.kinds import KINDS
 from anydnn.train.tasks.task import Task
@@ -47,7 +46,7 @@ def with_task_options(*, is_training: bool) -> Callable[[Command], Command]:
 
 def name_skipped(task: Task) -> None:
     for line in task.skipped if Ranks.world().rank == 0 else ():
-        print(f"Skipped: {printable(line)}", file=sys.stderr)
+        print_note(f"Skipped: {line}")
 
 
 def title(key: str) -> str:

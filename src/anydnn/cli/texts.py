@@ -46,10 +46,8 @@ def run_on_texts(
         runs = [encoder.run(text) for text in texts]
         if not all(np.isfinite(x).all() for _, outputs in runs for x in outputs.values()):
             raise ModelError("the model's outputs are not finite; `anydnn verify` finds where")
-        if (
-            not (name := next((name for name in runs[0][1] if "logits" in name), None))
-            and not labels
-        ):
+        name = next((name for name in runs[0][1] if "logits" in name), None)
+        if not name and not labels:
             name, arrays = "embeddings", [encoder.embedding(outputs) for _, outputs in runs]
             table = _embeddings(records, arrays)
         else:

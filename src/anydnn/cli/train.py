@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from enum import StrEnum
 from itertools import chain
 from pathlib import Path
@@ -12,7 +11,7 @@ import typer
 
 from anydnn.cli import options
 from anydnn.cli.files import check_spares_inputs
-from anydnn.cli.printing import device_record, print_json, printable
+from anydnn.cli.printing import device_record, print_json, print_note, printable
 from anydnn.cli.tasks import DataArgument, given, name_skipped, title, with_task_options
 from anydnn.errors import InputError
 from anydnn.train import Ranks
@@ -143,11 +142,24 @@ def _share_or_part(validation: str | None) -> Path | float | None:
         return part
 
 
-def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
-    def say(text: str) -> None:
-        if not is_quiet:
-            print(printable(text), file=sys.stderr)
+def _introduce(job: Job) -> None:
+    print_note(
+        f"Training {len(job.trainer.weights)} weight tensors on {len(job.training):,} samples "
+        f"({len(job.held_out):,} held out) at a rate of {job.recipe.lr:g}, "
+        f"on {job.task.model.device.name}"
+    )
+    for line in job.trainer.summary.splitlines():
+        print_note(line)
+    for line in job.task.description(job.training, job.held_out):
+        print_note(line)
+    if job.task.part:
+        print_note(f"Validating on {job.task.part}")
+    start = job.trainer.progress
+    if start.epoch or start.batch:
+        print_note(f"Resuming after {start.epoch} epochs and {start.batch} batches")
 
+
+def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[str, float]]:
     def after_epoch(progress: Progress) -> None:
         if not progress.batch and not is_quiet:
             measures = (
@@ -155,27 +167,13 @@ def _run(job: Job, checkpoint_seconds: float, *, is_quiet: bool) -> list[dict[st
             )
             print(f"epoch {progress.epoch}", *measures, sep=", ", flush=True)
 
-    start = job.trainer.progress
-    say(
-        f"Training {len(job.trainer.weights)} weight tensors on {len(job.training):,} samples "
-        f"({len(job.held_out):,} held out) at a rate of {job.recipe.lr:g}, "
-        f"on {job.task.model.device.name}"
-    )
-    for line in job.trainer.summary.splitlines():
-        say(line)
-    for line in job.task.description(job.training, job.held_out):
-        say(line)
-    if job.task.part:
-        say(f"Validating on {job.task.part}")
-    if start.epoch or start.batch:
-        say(f"Resuming after {start.epoch} epochs and {start.batch} batches")
+    if not is_quiet:
+        _introduce(job)
     try:
         return job.run(checkpoint_seconds, after_epoch)
     except KeyboardInterrupt:
         if job.checkpoint.exists() and job.trainer.ranks.rank == 0:
-            print(
-                f"Stopped. --resume goes on from {printable(str(job.checkpoint))}", file=sys.stderr
-            )
+            print_note(f"Stopped. --resume goes on from {job.checkpoint}")
         raise typer.Exit(_INTERRUPTED) from None
 
 
