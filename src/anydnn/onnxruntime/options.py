@@ -43,11 +43,10 @@ class _Settings:
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith("_") and hasattr(self, name):
             kind = type(getattr(self, name))
-            value = (
-                os.fspath(value)
-                if kind is str
-                else kind(value if kind is bool else operator.index(value))
-            )
+            if kind is str:
+                value = os.fspath(value)
+            else:
+                value = kind(value if kind is bool else operator.index(value))
         object.__setattr__(self, name, value)
 
 

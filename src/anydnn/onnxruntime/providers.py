@@ -38,15 +38,13 @@ def named_providers(providers: Any, options: Any) -> list[tuple[str, Mapping[str
         return []
     if not isinstance(providers, Sequence) or isinstance(providers, str):
         raise InputError(f"providers must be a list, not {providers!r}")
-    if options is not None and (
-        not isinstance(options, Sequence) or len(options) != len(providers)
-    ):
-        raise InputError("provider_options must be a list with a dict for each provider")
     pairs: list[Any]
     if options is None:
         pairs = [(x, {}) if isinstance(x, str) else x for x in providers]
-    else:
+    elif isinstance(options, Sequence) and len(options) == len(providers):
         pairs = list(zip(providers, options, strict=True))
+    else:
+        raise InputError("provider_options must be a list with a dict for each provider")
     for pair in pairs:
         match pair:
             case (str(), Mapping()):

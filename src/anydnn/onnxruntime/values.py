@@ -9,11 +9,11 @@ from itertools import count
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from anydnn.freeing import WeakValues
 from anydnn.onnx.reading.declarations import element_name
-from anydnn.onnx.reading.tensors import dtype_of
+from anydnn.onnx.reading.tensors import code_of, dtype_of
 from anydnn.onnxruntime.exceptions import misuse, refusal
 from anydnn.onnxruntime.places import HOST, OrtDevice, OrtMemoryInfo, numbered_device, place_of
 from anydnn.onnxruntime.refused import refusing
@@ -53,13 +53,13 @@ def placed(contents: Any, place: OrtDevice) -> Any:
 def at_address(place: OrtDevice, element_type: Any, shape: Sequence[int], address: int) -> OrtValue:
     """On the host, the caller's own memory. On a device, the value whose `data_ptr` that is."""
     dtype, shape = as_dtype(element_type), tuple(map(int, shape))
-    if (value := _by_handle.get(address)) is not None or place.name != "cpu":
-        if value is None:
-            reason = "OpenCL cannot reach it; bind an OrtValue, or memory on the host"
-            raise refusal(f"another library's memory on {place.name!r}", reason)
+    if (value := _by_handle.get(address)) is not None:
         if (value._tensor.dtype, value._tensor.shape) != (dtype, shape):
             raise misuse(f"that address is of {value!r}, which cannot be bound as {dtype} {shape}")
         return value
+    if place.name != "cpu":
+        reason = "OpenCL cannot reach it; bind an OrtValue, or memory on the host"
+        raise refusal(f"another library's memory on {place.name!r}", reason)
     _check_unpacked(dtype)
     if dtype.kind in "OSU" or min(shape, default=0) < 0:
         raise misuse(f"an address cannot be bound as {dtype} {shape}")
@@ -159,7 +159,7 @@ class OrtValue:
         if self.is_tensor_sequence():
             name = self._declared.rpartition("(")[2].rstrip(")")
             return TensorProto.DataType.Value(name.upper())
-        return helper.np_dtype_to_tensor_dtype(self._tensor.dtype)
+        return code_of(self._tensor.dtype)
 
     def data_type(self) -> str:
         """Such as "tensor(float)"."""

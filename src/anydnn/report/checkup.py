@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -63,10 +62,6 @@ def _with_a_vector(x: Value) -> Value:
     return x @ np.linspace(-1, 1, 301 * 70).reshape(301, 70).astype(x.dtype)
 
 
-def _alike(example: Callable[[DType, DType], examples.Example], dtype: DType) -> examples.Example:
-    return example(dtype, dtype)
-
-
 _EXAMPLES: Mapping[str, list[Example]] = {
     "map": [_of_one_input(lambda x: ops.gelu(x) + ops.exp(x).T, 37, 37)],
     "reduce": [
@@ -80,7 +75,8 @@ _EXAMPLES: Mapping[str, list[Example]] = {
     "scatter": [_of_one_input(_scattered, 3, 301)],
     "forest": [_of_one_input(_stumps, 35, 5)],
     "gemm": [
-        *(partial(_alike, example) for example in (examples.product, examples.few_rows)),
+        lambda dtype: examples.product(dtype, dtype),
+        lambda dtype: examples.few_rows(dtype, dtype),
         _of_one_input(_with_a_vector, 1, 301),
     ],
     "attention": [examples.attention, examples.attention_of_few_rows],

@@ -63,9 +63,8 @@ def _facts(model: Runnable, title: str, profiles: Sequence[Records]) -> dict[str
     sources: dict[str, int] = {}
     for kernel in plan["kernels"]:
         kernel["source"] = sources.setdefault(kernel["source"], len(sources))
-    for kernel, times in zip(
-        plan["kernels"], kernel_times(plan["kernels"], profiles), strict=False
-    ):
+    timed = kernel_times(plan["kernels"], profiles)
+    for kernel, times in zip(plan["kernels"], timed, strict=False):
         kernel |= times
     return {
         "title": title,

@@ -145,9 +145,8 @@ def relative_error(got: Array | Sequence[Array] | None, wanted: Any) -> float:
     is_alike = (a == b) | (np.isnan(a) & np.isnan(b)) | (np.isfinite(b) & (a <= -_LARGEST_HALF))
     if not np.where(is_number, np.isfinite(a), is_alike).all():
         return math.inf
-    difference, norm = (
-        float(np.linalg.norm(x)) for x in (a[is_number] - b[is_number], b[is_number])
-    )
+    difference = float(np.linalg.norm(a[is_number] - b[is_number]))
+    norm = float(np.linalg.norm(b[is_number]))
     return difference / norm if norm else math.inf if difference else 0.0
 
 

@@ -169,11 +169,9 @@ class Stepper:
             options = self._runner.options
             singles_out_nodes = options.kernels or options.keep_float32 or not options.optimize
             variant = Stepping(decoder, *form, may_join_nodes=not singles_out_nodes)
+            fits = self._plan(variant, not is_first, *meanwhile * (not is_single))
             # Some graphs' masks fit several tokens, or a cache, but not both.
-            if (
-                not self._plan(variant, not is_first, *meanwhile * (not is_single))
-                and not is_single
-            ):
+            if not fits and not is_single:
                 self.takes_chunks = False
                 self._plan(variant, has_past=False)
             self._variants[form] = variant

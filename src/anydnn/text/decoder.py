@@ -51,7 +51,8 @@ class Cache:
     @property
     def axis(self) -> int | None:
         """The one that has an entry for each token. A window or a recurrent state has none."""
-        return self.port.shape.index(PAST) if PAST in (self.port.shape or ()) else None  # type: ignore[union-attr]
+        sizes = self.port.shape or ()
+        return sizes.index(PAST) if PAST in sizes else None
 
     def shape(self, batch: int, past: int) -> list[int]:
         sizes = self.port.shape or ()
@@ -211,21 +212,17 @@ class Decoder:
         starts = (step.attributes.get(LONG_ANGLES_FROM) for step in self.flow.of_kind(GROUPED))
         yield from filter(None, starts)
         for step in self.flow.of_kind("Greater", "GreaterOrEqual"):
-            source, bound = (
-                self.flow.producers.get(step.inputs[0]),
-                self.flow.constant(step.inputs[1]),
-            )
-            if source is None or np.size(bound) != 1 or bound is None:
+            source = self.flow.producers.get(step.inputs[0])
+            bound = self.flow.constant(step.inputs[1])
+            if source is None or bound is None or np.size(bound) != 1:
                 continue
             measured = self.flow.producers.get(operand(source, 0))
             is_length = source.operator == "Gather" and bool(
                 measured and measured.operator == "Shape" and measured.inputs[0] == MASK
             )
             if is_length or (source.operator, operand(source, 0)) == ("ReduceMax", POSITIONS):
-                turn = (
-                    int(np.asarray(bound).item()) + (not is_length) - (step.operator != "Greater")
-                )
-                if turn > 1:
+                length = int(np.asarray(bound).item()) + (not is_length)
+                if (turn := length - (step.operator == "GreaterOrEqual")) > 1:
                     yield turn
 
 

@@ -116,13 +116,11 @@ def for_left_padding(body: Body) -> Body:
 
 def _told(step: Step) -> Iterator[Step]:
     if step.operator == GROUPED:
-        inputs, bias = (
-            [*step.inputs, *[""] * (GroupedOperand.WIDTHS + 1 - len(step.inputs))],
-            HIDING,
-        )
+        inputs = [*step.inputs, *[""] * (GroupedOperand.WIDTHS + 1 - len(step.inputs))]
+        bias = HIDING
         if own := inputs[GroupedOperand.BIAS]:
             bias = f"{step.outputs[0]} (bias)"
-            yield Step(bias, "Add", 1, [own, HIDING], [bias], {}, Converter(_sum, False, None))
+            yield Step(bias, "Add", 1, [own, HIDING], [bias], {}, Converter(_sum))
         inputs[GroupedOperand.BIAS], inputs[GroupedOperand.WIDTHS] = bias, WIDTHS
         inputs[GroupedOperand.POSITIONS] = PLACES
         step = replace(step, inputs=inputs)

@@ -30,9 +30,9 @@ class Flow:
 
     def constant(self, name: str) -> Any:
         """The array that the file holds under this name, or None."""
-        step = self.producers.get(name)
-        is_node = step is not None and step.operator == "Constant"
-        return step.attributes.get("value") if step and is_node else self._initializers.get(name)
+        if (step := self.producers.get(name)) and step.operator == "Constant":
+            return step.attributes.get("value")
+        return self._initializers.get(name)
 
 
 def operand(step: Step, place: int) -> str:

@@ -135,9 +135,8 @@ class Generator:
         rows = decoding.rows(list(map(_as_tokens, prompt if is_batch else [prompt])), settings)
         grown = decoding.decode(rows, settings)
         if settings.stop_texts:
-            grown = (
-                row for row, _ in _transcribed(grown, self._transcripts(rows, settings), settings)
-            )
+            contexts = [row.tokens for row in rows]
+            grown = (row for row, _ in _transcribed(grown, self.tokenizer, contexts, settings))
         return ((row.number, row.tokens[-1]) if is_batch else row.tokens[-1] for row in grown)
 
     def forget(self) -> None:
@@ -162,23 +161,19 @@ class Generator:
         settings = Settings.of(keywords, self._configs, self._ends(self.tokenizer))
         decoding = self._decoding
         rows = decoding.rows([self.encode(prompt, variables) for prompt in prompts], settings)
-        transcripts = [
-            Transcript(
-                self.tokenizer, row.tokens if isinstance(x, str) else (), settings.stop_texts
-            )
-            for row, x in zip(rows, prompts, strict=True)
-        ]
-        pieces = _transcribed(decoding.decode(rows, settings), transcripts, settings)
+        contexts = [row.tokens if isinstance(prompts[row.number], str) else [] for row in rows]
+        pieces = _transcribed(decoding.decode(rows, settings), self.tokenizer, contexts, settings)
         return ((row.number, piece) for row, piece in pieces)
-
-    def _transcripts(self, rows: Sequence[Row], settings: Settings) -> list[Transcript]:
-        return [Transcript(self.tokenizer, row.tokens, settings.stop_texts) for row in rows]
 
 
 def _transcribed(
-    grown: Iterator[Row], transcripts: Sequence[Transcript], settings: Settings
+    grown: Iterator[Row], tokenizer: Tokenizer, contexts: Sequence[list[int]], settings: Settings
 ) -> Iterator[tuple[Row, str]]:
-    """Each row with the text that its newest token settles. A stop text ends the row."""
+    """Each row with the text that its newest token settles. A stop text ends the row.
+
+    `contexts` has the tokens that each row's text continues.
+    """
+    transcripts = [Transcript(tokenizer, before, settings.stop_texts) for before in contexts]
     for row in grown:
         transcript, token = transcripts[row.number], row.tokens[-1]
         piece = transcript.add([] if token in settings.stop_tokens else [token], not row.is_open)

@@ -78,9 +78,8 @@ class Sampling:
             if tokens is None:
                 is_kept = _in_nucleus(weights, wanted)
             else:
-                is_kept = (ops.cumsum(weights, 1) - weights < wanted) | (
-                    ops.arange(self.top_k) == 0
-                )
+                before = ops.cumsum(weights, 1) - weights
+                is_kept = (before < wanted) | (ops.arange(self.top_k) == 0)
             scores = ops.where(is_kept, scores, -math.inf)
         # With Gumbel's noise added, each score is the greatest as often as its weight says.
         place, _ = _best(scores - ops.log(-ops.log(ops.uniform(key, scores.shape))))
@@ -145,11 +144,8 @@ class Sampler:
             settings.repetition_penalty != 1,
         )
         self.takes_the_likeliest = is_greedy and not self._form.has_penalty
-        numbers = (
-            min(settings.temperature, 1 / _COLDEST),
-            settings.top_p,
-            settings.repetition_penalty,
-        )
+        temperature = min(settings.temperature, 1 / _COLDEST)
+        numbers = temperature, settings.top_p, settings.repetition_penalty
         self._state = {"numbers": to_device(np.array(numbers, np.float32), runner.device)}
         if not is_greedy:
             self._state["key"] = to_device(noise.integers(1 << 62, size=1), runner.device)

@@ -68,11 +68,8 @@ class Settings:
                 own["temperature"] = 0
         for name, setting in (chosen := own | given).items():
             kind, is_allowed, rule = _RULES[name]
-            if (
-                isinstance(setting, bool)
-                or not isinstance(setting, kind)
-                or not is_allowed(setting)
-            ):
+            is_number = isinstance(setting, kind) and not isinstance(setting, bool)
+            if not (is_number and is_allowed(setting)):
                 whose = "" if name in given else " in the model's config"
                 raise InputError(f"{name}{whose} must be {rule}, not {setting!r}")
         return Settings(
