@@ -163,6 +163,18 @@ def test_atan2_knows_signed_zeros_and_infinities(exported):
     np.testing.assert_allclose(exported(topology)(feed)["y0"], np.arctan2(a, b), 1e-6, 1e-37)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("k", [2, 3, 7, 9])
+def test_top_k_tells_the_greatest_number_from_infinity_and_nan(exported, dtype, k):
+    most = np.finfo(dtype).max
+    x = np.array([most, np.inf, np.nan, -np.inf, 0, np.nan, np.inf, most, -most], dtype)
+    orders = {True: [2, 5, 1, 6, 0, 7, 4, 8, 3], False: [3, 8, 4, 0, 7, 1, 6, 2, 5]}
+    for largest, order in orders.items():
+        t = anydnn.Topology()
+        t.output("y", ops.top_k(t.input("x", x.shape, dtype), k, largest=largest)[1])
+        assert exported(t)({"x": x})["y"].tolist() == order[:k]
+
+
 def classifier(dtype="float32"):
     t = anydnn.Topology()
 

@@ -123,10 +123,17 @@ def best_positions(x: Value, k: Size, axis: int, largest: bool) -> Value:
     x, shape = _computable(x), with_axis(x.shape, axis, k)
     if same(k, 0):
         return ops.zeros(shape, dtypes.int64)
-    if dtypes.is_float(x.dtype):  # and it does not say where a NaN goes
-        x = ops.where(ops.isnan(x), np.inf, ops.minimum(x, float(np.finfo(x.dtype).max)))
-    results = [(shape, x.dtype), (shape, dtypes.int64)]
-    return operators("TopK", [x, vector([k])], results, axis=axis, largest=largest)[1]
+
+    def best(keys: Value) -> tuple[Value, ...]:
+        results = [(shape, x.dtype), (shape, dtypes.int64)]
+        return operators("TopK", [keys, vector([k])], results, axis=axis, largest=largest)
+
+    if not dtypes.is_float(x.dtype):
+        return best(x)[1]
+    # It does not say where a NaN goes. So NaNs count as infinite, and a second one parts the two.
+    is_nan = ops.isnan(x)
+    ranks, beyond = best(ops.where(is_nan, 2, (x == np.inf).astype(x.dtype)))
+    return ops.where(ranks > 0, beyond, best(ops.where(is_nan, np.inf, x))[1])
 
 
 def _product(y: Value, a: Value, b: Value) -> Value:
