@@ -49,8 +49,10 @@ def gradient(
     variables = [x * 1 for x in inputs[: len(xs)]]
     trace = Trace.current()
     outer, trace.differentiates = trace.differentiates, True
-    (target,) = y(*variables, *inputs[len(xs) :])
-    trace.differentiates = outer
+    try:
+        (target,) = y(*variables, *inputs[len(xs) :])
+    finally:  # A loop or a branch around it may try again, in another way.
+        trace.differentiates = outer
     return autodiff.grad(ops.sum(target), variables)
 
 
