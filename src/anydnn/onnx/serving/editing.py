@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,12 @@ from anydnn.tensor.dtype import Array, DType
 
 def declaration(name: str, dtype: DType, shape: Iterable[int | str | None]) -> ValueInfoProto:
     return helper.make_tensor_value_info(name, code_of(dtype), list(shape))
+
+
+def remove(entries: Any, is_dead: Callable[[Any], bool]) -> None:
+    """From a repeated field of a proto."""
+    for place in reversed([place for place, entry in enumerate(entries) if is_dead(entry)]):
+        del entries[place]
 
 
 def graphs_in(graph: GraphProto) -> list[GraphProto]:

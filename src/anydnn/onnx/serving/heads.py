@@ -14,7 +14,7 @@ from onnx import NodeProto, helper, numpy_helper
 from anydnn.errors import InputError, ModelError
 from anydnn.onnx.reading.parsing import Body, opsets_of
 from anydnn.onnx.reading.tensors import tensor_port
-from anydnn.onnx.serving.editing import Draft, declaration, graphs_within
+from anydnn.onnx.serving.editing import Draft, declaration, graphs_within, remove
 from anydnn.tensor.dtype import Array, DType, is_float
 
 _LAYERS = ("Gemm", "MatMul", "Conv")
@@ -216,7 +216,7 @@ def _declare_classes(draft: Draft, head: _Head, classes: int) -> None:
             found[0].dim_value = classes
     # An exporter's notes on the weights stay, because they tell parameters from buffers.
     trained = draft.weights.keys() - draft.fresh
-    _remove(draft.graph.value_info, lambda info: info.name not in trained)
+    remove(draft.graph.value_info, lambda info: info.name not in trained)
 
 
 def _head_of(draft: Draft) -> _Head:
@@ -324,15 +324,10 @@ def linear_head(draft: Draft, outputs: int, seed: int) -> None:
     _add_linear(draft, x, initial, name, [batch])
 
 
-def _remove(entries: Any, is_dead: Callable[[Any], bool]) -> None:
-    for place in reversed([place for place, entry in enumerate(entries) if is_dead(entry)]):
-        del entries[place]
-
-
 def _cut(draft: Draft, gone: Collection[str], kept: str) -> None:
     """Removes these outputs, and whatever neither another output nor `kept` needs."""
     graph = draft.graph
-    _remove(graph.output, lambda port: port.name in gone)
+    remove(graph.output, lambda port: port.name in gone)
     needed, known = {kept, *(port.name for port in graph.output)}, 0
     while known < len(needed):
         known = len(needed)
@@ -342,9 +337,9 @@ def _cut(draft: Draft, gone: Collection[str], kept: str) -> None:
                 needed.update(filter(None, (*node.input, *node.output)))
                 needed.update(x for other in inner for x in other.input if x)
     unused = draft.weights.keys() - needed
-    _remove(graph.node, lambda node: needed.isdisjoint(node.output))
-    _remove(graph.value_info, lambda info: info.name not in needed)
-    _remove(graph.input, lambda port: port.name in unused)
+    remove(graph.node, lambda node: needed.isdisjoint(node.output))
+    remove(graph.value_info, lambda info: info.name not in needed)
+    remove(graph.input, lambda port: port.name in unused)
     draft.weights = {name: x for name, x in draft.weights.items() if name in needed}
     draft.fresh -= unused
 

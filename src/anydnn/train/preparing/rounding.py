@@ -95,9 +95,7 @@ class _Rewriting:
         if output not in self._made:
             self._made.add(output)
             is_own = operator == ROUNDING
-            how = (
-                Converter(_rounded_dynamically, False, None) if is_own else CONVERTERS["", operator]
-            )
+            how = Converter(_rounded_dynamically) if is_own else CONVERTERS["", operator]
             self.steps.append(Step(like.name, operator, 13, inputs, [output], attributes, how))
         return output
 

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from anydnn.onnx.reading.parsing import Body
-from anydnn.onnx.serving.editing import Draft, graphs_in
+from anydnn.onnx.serving.editing import Draft, graphs_in, remove
 from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array, is_float
 from anydnn.train.preparing.flattening import own_name
@@ -71,12 +71,8 @@ def _taken_from(graph: GraphProto, names: set[str]) -> dict[str, Array]:
         ):
             taken[node.output[0]] = numpy_helper.to_array(node.attribute[0].t)
     for items in (graph.initializer, graph.input):
-        for place in reversed(range(len(items))):
-            if items[place].name in taken:
-                del items[place]
-    for place in reversed(range(len(graph.node))):
-        if not taken.keys().isdisjoint(graph.node[place].output):
-            del graph.node[place]
+        remove(items, lambda item: item.name in taken)
+    remove(graph.node, lambda node: not taken.keys().isdisjoint(node.output))
     return taken
 
 

@@ -16,9 +16,7 @@ from anydnn.tensor.dtype import Array
 
 def computing(output: str, function: Callable[..., Value], *inputs: str, **attributes: Any) -> Step:
     """A step of the Trainer's own."""
-    return Step(
-        output, "Trainer", 1, inputs, [output], attributes, Converter(function, False, None)
-    )
+    return Step(output, "Trainer", 1, inputs, [output], attributes, Converter(function))
 
 
 def between(body: Body, inputs: Sequence[str], outputs: Sequence[str]) -> Body:
@@ -38,7 +36,7 @@ def stored_tensors(body: Body) -> dict[str, Array]:
 
 
 def converted_by(step: Step, function: Callable[..., Any], **changes: Any) -> Step:
-    return replace(step, definition=Converter(function, False, None), **changes)
+    return replace(step, definition=Converter(function), **changes)
 
 
 def _batch_normalization(
