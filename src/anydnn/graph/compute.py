@@ -27,10 +27,6 @@ def identity_of(combine: Combine, dtype: DType) -> float:
     return dtypes.lowest(dtype) if combine == "maximum" else dtypes.highest(dtype)
 
 
-def _kind(dtype: DType) -> str:
-    return dtypes.computed_as(dtype).kind
-
-
 class Elementwise(CoreOp):
     """Each result element depends on the same element of each operand, after broadcasting."""
 
@@ -43,7 +39,7 @@ class Map(Elementwise):
     dtype: DType
 
     def result_type(self, *operands: Value) -> TensorType:
-        if FUNCTIONS[self.function].form(_kind(operands[0].dtype)) is None:
+        if FUNCTIONS[self.function].form(dtypes.computed_as(operands[0].dtype).kind) is None:
             raise ShapeError(f"{self.function} is not defined for {operands[0].dtype}")
         return broadcast_shapes(*(operand.shape for operand in operands)), self.dtype
 

@@ -49,6 +49,10 @@ def _where(condition: Value, chosen: Value | float, other: Value | float = 0) ->
     return compute.select(condition, as_value(chosen), as_value(other))
 
 
+def _ones_for_zeros(x: Value) -> Value:
+    return _where(x == 0, 1, x)
+
+
 def _share(g: Value, wins: Value, ties: Value) -> Value:
     return _where(wins, g, _where(ties, g * 0.5))
 
@@ -118,14 +122,10 @@ def unbroadcast(g: Value, shape: Shape) -> Value:
     return movement.reshape(compute.reduce("add", g, axes), shape)
 
 
-def _flip(x: Value, axis: int) -> Value:
-    return movement.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
 def _unslice(op: Slice, g: Value, size: Size) -> Value:
     start, step = op.start, abs(op.step)
     if op.step < 0:
-        g, start = _flip(g, op.axis), op.start - (op.size - 1) * step
+        g, start = movement.flip(g, op.axis), op.start - (op.size - 1) * step
     if step > 1:
         spaced = Unwindow(op.axis, maximum((op.size - 1) * step + 1, 0), step)(
             g.reshape(*g.shape, 1)
@@ -149,12 +149,10 @@ def _of_reduce(op: Reduce, g: Value, y: Value, x: Value) -> Value:
         return movement.broadcast(g, x.shape)
     if op.combine == "multiply":
         zeros = compute.reduce("add", compute.cast(x == 0, x.dtype), op.axes)
-        others = compute.reduce("multiply", _where(x == 0, 1, x), op.axes)
+        others = compute.reduce("multiply", _ones_for_zeros(x), op.axes)
         return g * _where(zeros == 0, others / x, _where((zeros == 1) & (x == 0), others))
-    return _where(
-        x == y,
-        g / compute.reduce("add", compute.cast(x == y, dtypes.computed_as(x.dtype)), op.axes),
-    )
+    winners = compute.reduce("add", compute.cast(x == y, dtypes.computed_as(x.dtype)), op.axes)
+    return _where(x == y, g / winners)
 
 
 def _lies_transposed(matrix: Value) -> bool:
@@ -194,16 +192,13 @@ def _of_scatter(
         return kept, None, _where(counts & is_last.reshape(keys.size, 1), Gather(0)(g, keys))
     if op.combine == "multiply":
         # The other factors of each, with a zero counted apart as in a product over an axis.
-        def ones_for_zeros(x: Value) -> Value:
-            return _where(x == 0, 1, x)
-
-        others = op(ones_for_zeros(matrix), keys, ones_for_zeros(updates)) * g
+        others = op(_ones_for_zeros(matrix), keys, _ones_for_zeros(updates)) * g
         zeros = Scatter("add")(
             compute.cast(matrix == 0, g.dtype), keys, compute.cast(updates == 0, g.dtype)
         )
 
         def of(x: Value, others: Value, zeros: Value) -> Value:
-            return _where(zeros == compute.cast(x == 0, g.dtype), others / ones_for_zeros(x))
+            return _where(zeros == compute.cast(x == 0, g.dtype), others / _ones_for_zeros(x))
 
         return (
             of(matrix, others, zeros),
@@ -215,26 +210,16 @@ def _of_scatter(
     return _where(stays, share), None, _where(wins, Gather(0)(share, keys))
 
 
-def _of_concat(op: Concat, g: Value, parts: Sequence[Value]) -> Gradients:
-    start: Size = 0
-    slices = []
-    for part in parts:
-        slices.append(movement.narrow(g, op.axis, start, part.shape[op.axis]))
-        start = start + part.shape[op.axis]
-    return slices
-
-
 def _sums_from_the_end(rows: Value) -> Value:
-    return _flip(Scan("add")(_flip(rows, 1)), 1)
+    return movement.flip(Scan("add")(movement.flip(rows, 1)), 1)
 
 
 def _of_running_product(g: Value, y: Value, x: Value) -> Value:
     """A row's first zero counts as a one for its own gradient. What follows it has none."""
     is_first_zero = (x == 0) & (Scan("add")(compute.cast(x == 0, dtypes.int32)) == 1)
-    one = constant(1, x.dtype)
-    past_it = Scan("multiply")(compute.select(is_first_zero, one, x))
-    elsewhere = _sums_from_the_end(g * y) / compute.select(x == 0, one, x)
-    return compute.select(is_first_zero, _sums_from_the_end(g * past_it), elsewhere)
+    past_it = Scan("multiply")(_where(is_first_zero, 1, x))
+    elsewhere = _sums_from_the_end(g * y) / _ones_for_zeros(x)
+    return _where(is_first_zero, _sums_from_the_end(g * past_it), elsewhere)
 
 
 def core_gradients(node: Node, g: Value) -> Gradients:
@@ -264,14 +249,13 @@ def core_gradients(node: Node, g: Value) -> Gradients:
         case Unwindow():
             return [_rewindow(op, g, x)]
         case Concat():
-            return _of_concat(op, g, operands)
+            return movement.split(g, op.axis, [part.shape[op.axis] for part in operands])
         case Reduce():
             return [_of_reduce(op, g, y, x)]
         case Matmul():
             a, b = operands
-            return _product_like(a, g, b.transpose(0, 2, 1)), _product_like(
-                b, a.transpose(0, 2, 1), g
-            )
+            of_a = _product_like(a, g, b.transpose(0, 2, 1))
+            return of_a, _product_like(b, a.transpose(0, 2, 1), g)
         case Gather():
             return _of_gather(op, g, *operands), None
         case Scatter():

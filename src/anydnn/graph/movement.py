@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -312,6 +313,15 @@ def narrow(x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value
         step = 1
     is_whole = step == 1 and same(start, 0) and same(size, x.shape[axis])
     return x if is_whole else Slice(axis, start, size, step)(x)
+
+
+def flip(x: Value, axis: int) -> Value:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def split(x: Value, axis: int, lengths: Sequence[Size]) -> list[Value]:
+    pieces = zip(accumulate(lengths, initial=0), lengths, strict=False)
+    return [narrow(x, axis, start, length) for start, length in pieces]
 
 
 def pad(x: Value, padding: Sequence[tuple[Size, Size]], fill: float = 0) -> Value:

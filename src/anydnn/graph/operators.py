@@ -21,39 +21,39 @@ from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.layout import Format, PaddingLike, parse_padding
 
 
-def unary(name: str, function: str, doc: str) -> Primitive[Value]:
+def unary(name: str, doc: str, function: str = "") -> Primitive[Value]:
     def body(x: Value) -> Value:
-        return elementwise(function, x)
+        return elementwise(function or name, x)
 
     body.__name__, body.__doc__ = name, doc
     return primitive(body)
 
 
-def binary(name: str, function: str, doc: str, swapped: bool = False) -> Primitive[Value]:
+def binary(name: str, doc: str, function: str = "", swapped: bool = False) -> Primitive[Value]:
     def body(a: Value, b: Value) -> Value:
-        return elementwise(function, b, a) if swapped else elementwise(function, a, b)
+        return elementwise(function or name, *((b, a) if swapped else (a, b)))
 
     body.__name__, body.__doc__ = name, doc
     return primitive(body)
 
 
-add = binary("add", "add", "a + b.")
-subtract = binary("subtract", "subtract", "a - b.")
-multiply = binary("multiply", "multiply", "a * b.")
-bitwise_and = binary("bitwise_and", "and", "a & b, on integers or booleans.")
-bitwise_or = binary("bitwise_or", "or", "a | b, on integers or booleans.")
-bitwise_xor = binary("bitwise_xor", "xor", "a ^ b, on integers or booleans.")
-left_shift = binary("left_shift", "shift_left", "a << b.")
-right_shift = binary("right_shift", "shift_right", "a >> b.")
-equal = binary("equal", "equal", "a == b.")
-not_equal = binary("not_equal", "not_equal", "a != b.")
-less = binary("less", "less", "a < b.")
-less_equal = binary("less_equal", "less_equal", "a <= b.")
-greater = binary("greater", "less", "a > b.", swapped=True)
-greater_equal = binary("greater_equal", "less_equal", "a >= b.", swapped=True)
-negative = unary("negative", "negative", "-x.")
-abs = unary("abs", "abs", "|x|.")
-invert = unary("invert", "not", "~x: the logical or bitwise complement.")
+add = binary("add", "a + b.")
+subtract = binary("subtract", "a - b.")
+multiply = binary("multiply", "a * b.")
+bitwise_and = binary("bitwise_and", "a & b, on integers or booleans.", function="and")
+bitwise_or = binary("bitwise_or", "a | b, on integers or booleans.", function="or")
+bitwise_xor = binary("bitwise_xor", "a ^ b, on integers or booleans.", function="xor")
+left_shift = binary("left_shift", "a << b.", function="shift_left")
+right_shift = binary("right_shift", "a >> b.", function="shift_right")
+equal = binary("equal", "a == b.")
+not_equal = binary("not_equal", "a != b.")
+less = binary("less", "a < b.")
+less_equal = binary("less_equal", "a <= b.")
+greater = binary("greater", "a > b.", function="less", swapped=True)
+greater_equal = binary("greater_equal", "a >= b.", function="less_equal", swapped=True)
+negative = unary("negative", "-x.")
+abs = unary("abs", "|x|.")
+invert = unary("invert", "~x: the logical or bitwise complement.", function="not")
 
 
 @primitive

@@ -51,6 +51,10 @@ def values_in(tree: Any) -> Iterator[Value]:
     return (item for item in items if isinstance(item, Value))
 
 
+def _operands_in(arguments: Mapping[str, Any]) -> list[Value]:
+    return [value for argument in arguments.values() for value in values_in(argument)]
+
+
 def _map_items(tree: Any, change: Callable[[Any], Any]) -> Any:
     if not isinstance(tree, list | tuple):
         return change(tree)
@@ -166,8 +170,7 @@ class Primitive(Generic[R]):
             raise type(error)(f"{where}: {error}") from None
 
     def _convert(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        given = (value for argument in arguments.values() for value in values_in(argument))
-        is_double = any(value.dtype == dtypes.float64 for value in given)
+        is_double = any(value.dtype == dtypes.float64 for value in _operands_in(arguments))
         convert = functools.partial(
             as_value, floats=dtypes.float64 if is_double else dtypes.float32
         )
@@ -200,7 +203,7 @@ class Primitive(Generic[R]):
             (name, _map_items(argument, lambda item: _SLOT if isinstance(item, Value) else item))
             for name, argument in arguments.items()
         )
-        operands = [value for argument in arguments.values() for value in values_in(argument)]
+        operands = _operands_in(arguments)
         expansion = tuple(values_in(result))
         node = Node(Call(self, parameters), operands, ((v.shape, v.dtype) for v in expansion))
         node.expansion = expansion
@@ -209,17 +212,15 @@ class Primitive(Generic[R]):
     @isolated
     def _write(self, arguments: Mapping[str, Any], name: str | None) -> R:
         """A call by the user: one node of the operands' topology."""
-        operands = [value for argument in arguments.values() for value in values_in(argument)]
-        topologies = {value.node.topology for value in operands} - {None}
+        topologies = {value.node.topology for value in _operands_in(arguments)} - {None}
         if len(topologies) > 1:
             raise ShapeError("the operands belong to different topologies")
         topology = topologies.pop() if topologies else None
-        label = Label(name or "", self.name)
-        if topology is None:
-            with labelled(label):
+        with labelled(Label(name or "", self.name)):
+            if topology is None:
                 return self.as_node(arguments)
-        with labelled(label), topology.writing():
-            result = self.as_node(arguments)
+            with topology.writing():
+                result = self.as_node(arguments)
         topology.adopt(next(values_in(result)).node)
         return result
 

@@ -72,15 +72,10 @@ def stretch(count: Size, body: Callable[..., Advance], initial: Sequence[Value])
         first = (0, *(initial[position].shape[axis] for position, axis in places))
         symbols = tuple(scope.carried(token, present(size)) for size in first)
         lengths = dict(zip(places, symbols[1:], strict=True))
-        carried = [
-            Carried(
-                token,
-                3 + position,
-                tuple(lengths.get((position, axis), size) for axis, size in enumerate(x.shape)),
-                x.dtype,
-            )()
-            for position, x in enumerate(initial)
-        ]
+        carried = []
+        for position, x in enumerate(initial):
+            shape = tuple(lengths.get((position, axis), size) for axis, size in enumerate(x.shape))
+            carried.append(Carried(token, 3 + position, shape, x.dtype)())
         following, outputs, stops = body(
             Carried(token, 0, (), dtypes.int64)(), symbols[0], *carried
         )

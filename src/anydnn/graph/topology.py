@@ -23,7 +23,7 @@ from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph, Trace
 from anydnn.records import record
 from anydnn.tensor.dtype import Array, DType, as_dtype, is_float
-from anydnn.tensor.layout import Format, Layout, Padding, PaddingLike, parse_padding
+from anydnn.tensor.layout import Format, Layout, Padding, PaddingLike
 
 # Until a run gives it a value, a named dimension stands for a size that equals no other by chance.
 _FIRST_STAND_IN, _STAND_IN_STEP = 1_000_003, 30_030
@@ -84,17 +84,10 @@ class Topology:
         """A tensor given for each run. A string in `shape` names a dimension that may change."""
         with self._declaring("input_layout", name):
             declared = tuple(map(_dimension, shape))
-            rank = len(declared)
-            port = Port(
-                name,
-                as_dtype(dtype),
-                declared,
-                Format.parse(format, rank),
-                parse_padding(padding, rank),
-            )
-            value = Input(name, port.layout([self._size(size) for size in declared]))()
+            layout = Layout.parse(dtype, tuple(map(self._size, declared)), format, padding)
+            value = Input(name, layout)()
         self.adopt(value.node)
-        self.inputs[name] = port
+        self.inputs[name] = Port(name, layout.dtype, declared, layout.format, layout.padding)
         return value
 
     @isolated

@@ -193,8 +193,7 @@ def split(
         return tuple(x[(*[slice(None)] * axis, slice(start, stop))] for start, stop in cuts)
     if not is_size(sections, 1) or size % sections != 0:
         raise ShapeError(f"axis {axis} of {x.shape} does not divide into {sections} equal parts")
-    length = size // sections
-    return tuple(movement.narrow(x, axis, part * length, length) for part in range(sections))
+    return tuple(movement.split(x, axis, [size // sections] * sections))
 
 
 @primitive
@@ -248,7 +247,7 @@ def swapaxes(x: Value, first: int, second: int) -> Value:
 def flip(x: Value, axis: Axes = None) -> Value:
     """Reverses the given axes; by default, all."""
     for a in normalize_axes(axis, x.ndim):
-        x = movement.narrow(x, a, x.shape[a] - 1, x.shape[a], -1)
+        x = movement.flip(x, a)
     return x
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 from anydnn import ops
@@ -97,8 +96,7 @@ def _select(x: Value, dim: int, index: Size) -> Value:
 
 @converts("split_with_sizes")
 def _split(x: Value, lengths: Sizes, dim: int) -> list[Value]:
-    pieces = zip(accumulate(lengths, initial=0), lengths, strict=False)
-    return [movement.narrow(x, normalize_axis(dim, x.ndim), *piece) for piece in pieces]
+    return movement.split(x, normalize_axis(dim, x.ndim), lengths)
 
 
 def _ending_in(x: Value, first: int, second: int) -> list[int]:
