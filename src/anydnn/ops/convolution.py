@@ -37,15 +37,14 @@ def convolution(
     `padding` is one size, or for each spatial axis a size or a (lower, upper) pair.
     `output_size` sets the result's spatial sizes, by cutting or padding the upper side.
     """
+    geometry = checked_geometry(x, weights, stride, padding, dilation, groups)
     if output_size is not None:
-        positions = spatial.per_axis("output_size", output_size, spatial.spatial_rank(x))
-        checked = checked_geometry(x, weights, stride, padding, dilation, groups)
-        padding = spatial.Geometry(*checked[:3]).holding(positions, weights.shape[2:], x.shape[2:])
+        positions = spatial.per_axis("output_size", output_size, x.ndim - 2)
+        padding = geometry.holding(positions, weights.shape[2:], x.shape[2:])
         y = convolution(x, weights, bias, stride, padding, dilation, groups)
         return y[(..., *map(slice, positions))]
-    geometry = checked_geometry(x, weights, stride, padding, dilation, groups)
     dtype = compute.common_dtype(x, weights)
-    y = correlate(compute.cast(x, dtype), compute.cast(weights, dtype), *geometry)
+    y = correlate(compute.cast(x, dtype), compute.cast(weights, dtype), *geometry, groups)
     y = compute.cast(y, dtype)
     return y if bias is None else y + per_channel("bias", bias, y)
 
@@ -57,7 +56,7 @@ def checked_geometry(
     padding: SpatialPadding,
     dilation: PerAxis,
     groups: int,
-) -> tuple[Shape, Padding, Shape, int]:
+) -> spatial.Geometry:
     rank = spatial.spatial_rank(x)
     if weights.ndim != x.ndim:
         raise ShapeError(f"the weights {weights.shape} must have the rank of the input {x.shape}")
@@ -66,7 +65,7 @@ def checked_geometry(
             f"with {groups} group(s), an input {x.shape} needs weights (a multiple of {groups}, "
             f"{x.shape[1]}/{groups}, ...), got {weights.shape}"
         )
-    return *spatial.geometry(rank, stride, padding, dilation), groups
+    return spatial.geometry(rank, stride, padding, dilation)
 
 
 @whole_primitive
@@ -80,7 +79,7 @@ def correlate(
     batch, positions = x.shape[0], patches.shape[2 : 2 + rank]
     if groups > 1 and depth == 1:
         factors = compute.cast(patches, dtype), compute.cast(weights, dtype)
-        return spatial.channels_last(_depthwise(*factors, rank))
+        return spatial.channels_last(_depthwise(*factors))
     y = compute.Matmul(dtype)(patch_matrix(patches, groups), _weight_matrix(weights, groups))
     return from_pixel_matrix(y, (batch, features, *positions))
 
@@ -108,7 +107,7 @@ def from_pixel_matrix(y: Value, shape: Shape) -> Value:
     return spatial.channels_last(movement.move_axis(pixels, pixels.ndim - 1, 1))
 
 
-def _depthwise(patches: Value, weights: Value, rank: int) -> Value:
+def _depthwise(patches: Value, weights: Value) -> Value:
     """With one input feature for each output there is no product of matrices to speak of."""
     batch, groups, *rest = patches.shape
     features, _, *taps = weights.shape
@@ -116,11 +115,8 @@ def _depthwise(patches: Value, weights: Value, rank: int) -> Value:
     patches = movement.broadcast(patches.reshape(batch, groups, 1, *rest), copies)
     by_tap = movement.move_axis(weights.reshape(features, count(taps)), 0, 1)
     by_tap = movement.Arrange(Format.row_major(2), required=True)(by_tap)
-    products = patches.reshape(batch, features, *rest) * by_tap.T.reshape(
-        features, *[1] * rank, *taps
-    )
-    total = compute.reduce("add", products, range(2 + rank, 2 + 2 * rank))
-    return total.reshape(batch, features, *rest[:rank])
+    factors = by_tap.T.reshape(features, *[1] * len(taps), *taps)
+    return spatial.over_taps("add", patches.reshape(batch, features, *rest) * factors)
 
 
 @correlate.define_gradient
@@ -164,9 +160,8 @@ def _depthwise_with_gradient(patches: Value, grad: Value) -> Value:
     products = by_group * patches.reshape(batch, groups, 1, *pixels, *taps)
     if run < _SHORTEST_RUN:
         return compute.reduce("add", products, [0, 3, 4, 5])
-    return compute.reduce(
-        "add", compute.reduce("add", compute.widen(products), [4, 5]), [0, 3]
-    ).astype(grad.dtype)
+    blocks = compute.reduce("add", compute.widen(products), [4, 5])
+    return compute.reduce("add", blocks, [0, 3]).astype(grad.dtype)
 
 
 def _factor_up_to(size: Size, most: int) -> int:
@@ -205,9 +200,8 @@ def input_gradient(
             reaching = movement.narrow(reaching, 2 + a, used[-1], len(used), -(s // math.gcd(s, d)))
             start, length = (place - used[-1] * d) // s, counts[a] + (len(used) - 1) * spacing[a]
             beyond = maximum(start + length - grad.shape[2 + a], 0)
-            seen = movement.narrow(
-                movement.pad_axis(seen, 2 + a, max(-start, 0), beyond), 2 + a, max(start, 0), length
-            )
+            seen = movement.pad_axis(seen, 2 + a, max(-start, 0), beyond)
+            seen = movement.narrow(seen, 2 + a, max(start, 0), length)
         return correlate(seen, reaching, (1,) * rank, ((0, 0),) * rank, spacing, groups)
 
     grad = spatial.channels_last(grad)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from anydnn.errors import ShapeError
 from anydnn.expr.size import count
-from anydnn.graph import compute, movement
+from anydnn.graph import movement
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import spatial
@@ -48,14 +48,12 @@ def deconvolution(
 
     depth = features // groups
     pixels = x.reshape(batch, groups, depth, count(places)).transpose(1, 0, 3, 2)
+    pixels = pixels.reshape(groups, batch * count(places), depth)
     by_tap = weights.reshape(groups, depth, width, count(taps)).transpose(0, 1, 3, 2)
-    products = pixels.reshape(groups, batch * count(places), depth) @ by_tap.reshape(
-        groups, depth, count(taps) * width
-    )
-    patches = movement.move_axis(
-        products.reshape(groups, batch, *places, *taps, width), 2 + 2 * rank, 2
-    )
+    products = pixels @ by_tap.reshape(groups, depth, count(taps) * width)
+    patches = products.reshape(groups, batch, *places, *taps, width)
+    patches = movement.move_axis(patches, 2 + 2 * rank, 2)
     patches = movement.move_axis(patches, 0, 1).reshape(batch, groups * width, *places, *taps)
     spread = spatial.unwindows(patches, shape, windows.stride, windows.dilation, margins)
-    y = compute.reduce("add", spread, range(x.ndim, spread.ndim)).reshape(spread.shape[: x.ndim])
+    y = spatial.over_taps("add", spread)
     return y if bias is None else y + per_channel("bias", bias, y)

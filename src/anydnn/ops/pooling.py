@@ -67,9 +67,7 @@ def _first_maximum(
     x: Value, taps: Shape, stride: Shape, dilation: Shape, padding: Padding
 ) -> Value:
     patches = spatial.windows(x, taps, stride, dilation, padding, dtypes.lowest(x.dtype))
-    return compute.reduce("maximum", patches, range(x.ndim, patches.ndim)).reshape(
-        patches.shape[: x.ndim]
-    )
+    return spatial.over_taps("maximum", patches)
 
 
 @_first_maximum.define_gradient
@@ -83,11 +81,7 @@ def _(grad: Value, result: Value, x: Value, taps: Shape, **geometry: Any) -> dic
     if sizes.count(taps) < 256:
         first = compute.cast(first, np.dtype(np.uint8))
     routed = compute.select(first == numbers, grad.reshape(each_tap), as_value(0))
-    return {
-        "x": compute.reduce(
-            "add", spatial.unwindows(routed, x.shape[2:], **geometry), axes
-        ).reshape(x.shape)
-    }
+    return {"x": spatial.over_taps("add", spatial.unwindows(routed, x.shape[2:], **geometry))}
 
 
 def window_areas(
@@ -129,16 +123,13 @@ class Maxima(NamedTuple):
 def first_maxima(x: Value, places: Value, taps: Sequence[Size], windows: Geometry) -> Maxima:
     """Each window's maximum, and the least of the ascending `places` that holds it or a NaN."""
     taps, (stride, padding, dilation) = reaching_data(x, taps, windows)
-    maxima, nowhere = (
-        _first_maximum(x, taps, stride, dilation, padding),
-        dtypes.highest(places.dtype),
-    )
+    maxima = _first_maximum(x, taps, stride, dilation, padding)
+    nowhere = dtypes.highest(places.dtype)
     patches = spatial.windows(x, taps, stride, dilation, padding, dtypes.lowest(x.dtype))
     places = spatial.windows(places, taps, stride, dilation, padding, nowhere)
     is_maximum = (patches == maxima.reshape(*maxima.shape, *[1] * len(taps))) | (patches != patches)
     candidates = compute.select(is_maximum, places, as_value(nowhere))
-    first = compute.reduce("minimum", candidates, range(x.ndim, patches.ndim))
-    return Maxima(maxima, first.reshape(maxima.shape))
+    return Maxima(maxima, spatial.over_taps("minimum", candidates))
 
 
 @primitive
@@ -171,24 +162,24 @@ def pooling(
         size = extents
     taps = spatial.per_axis("size", size, rank)
     windows = spatial.geometry(rank, size if stride is None else stride, padding, dilation)
-    strides, extended, dilations = windows
+    extended = windows
     if output_size is not None:
         positions = spatial.per_axis("output_size", output_size, rank)
         check_starts(positions, extents, windows)
-        extended = windows.holding(positions, taps, extents)
+        extended = windows._replace(padding=windows.holding(positions, taps, extents))
     elif ceil_mode:
-        extended = with_overhang(x, taps, windows).padding
+        extended = with_overhang(x, taps, windows)
 
     def counted(y: Value) -> Value:
         return y if output_size is None else y[(..., *map(slice, positions))]
 
     if mode == "max_with_argmax":
-        places, windows = Iota(x.size)().reshape(x.shape), windows._replace(padding=extended)
-        return Maxima(*map(counted, first_maxima(x, places, taps, windows)))
-    live, (_, margins, _) = reaching_data(x, taps, windows._replace(padding=extended))
+        places = Iota(x.size)().reshape(x.shape)
+        return Maxima(*map(counted, first_maxima(x, places, taps, extended)))
+    live, (strides, margins, dilations) = reaching_data(x, taps, extended)
     if mode == "max":
         return counted(_first_maximum(x, live, strides, dilations, margins))
     patches = spatial.windows(_summable(x), live, strides, dilations, margins)
-    shape = patches.shape[: x.ndim]
-    sums = compute.reduce("add", patches, range(x.ndim, patches.ndim)).reshape(shape)
-    return counted(sums / window_areas(mode, extents, shape[2:], taps, windows, extended))
+    sums = spatial.over_taps("add", patches)
+    areas = window_areas(mode, extents, sums.shape[2:], taps, windows, extended.padding)
+    return counted(sums / areas)

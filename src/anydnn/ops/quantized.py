@@ -13,6 +13,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.operators import multiply_matrices
 from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
+from anydnn.ops.borders import pad
 from anydnn.ops.channels import one_or_per_channel, per_channel
 from anydnn.ops.convolution import checked_geometry, correlate
 from anydnn.ops.linear import flat_weights
@@ -82,19 +83,17 @@ def integer_convolution(
     Both are int8 or uint8. `x_zero` is one number, and `weights_zero` one or one for each output.
     """
     _require_bytes(x=x, weights=weights)
-    stride, padding, *rest = checked_geometry(x, weights, stride, padding, dilation, groups)
+    stride, padding, dilation = checked_geometry(x, weights, stride, padding, dilation, groups)
     x_zero, weights_zero = _zero_point(x_zero), _zero_point(weights_zero)
     if x_zero is not None and any(map(any, padding)):
-        margins = [(0, 0), (0, 0), *padding]
-        is_data = movement.pad(movement.broadcast(constant(True), x.shape), margins, False)
-        x = compute.select(is_data, movement.pad(x, margins), cast(x_zero.reshape(()), x.dtype))
+        x = pad(x, [0, 0, *padding], value=cast(x_zero.reshape(()), x.dtype))
         x, padding = spatial.channels_last(x), ((0, 0),) * len(padding)
-    y = correlate(x, weights, stride, padding, *rest)
+    y = correlate(x, weights, stride, padding, dilation, groups)
     features, taps = weights.shape[0], count(weights.shape[1:])
     if weights_zero is not None:
         weights_zero = one_or_per_channel("weights_zero", weights_zero, y)
         ones = movement.broadcast(constant(1, weights.dtype), (groups, *weights.shape[1:]))
-        windows = correlate(x, ones, stride, padding, *rest)
+        windows = correlate(x, ones, stride, padding, dilation, groups)
         repeated = (y.shape[0], groups, features // groups, *y.shape[2:])
         y = y - weights_zero * movement.broadcast(windows[:, :, None], repeated).reshape(y.shape)
     if x_zero is not None:
@@ -126,11 +125,8 @@ def _rescaled(
         sums, bias = sums + cast(one_or_per_channel("bias", bias, sums), int32), None
     if scale is None and bias is None and output_scale is None:
         return sums
-    y = (
-        widen(sums)
-        if scale is None
-        else widen(sums) * widen(one_or_per_channel("scale", scale, sums))
-    )
+    y = widen(sums)
+    y = y if scale is None else y * widen(one_or_per_channel("scale", scale, y))
     y = y if bias is None else y + widen(one_or_per_channel("bias", bias, y))
     if output_scale is None:
         return y
@@ -194,7 +190,6 @@ def keep_packed(x: Value, bits: int = 8) -> Value:
     fields = fields.reshape(parts, share, *others)
     packed = sum((fields[n] << n * bits for n in range(1, parts)), fields[0])
     spare = cast(8 - bits - Iota(parts, int32)() * bits, x.dtype).reshape(parts, *[1] * x.ndim)
-    unpacked = (
-        compute.Bitcast(uint8, x.dtype)(movement.Packed()(plain(packed))) << spare
-    ) >> 8 - bits
+    stored = compute.Bitcast(uint8, x.dtype)(movement.Packed()(plain(packed)))
+    unpacked = (stored << spare) >> 8 - bits
     return movement.narrow(unpacked.reshape(parts * share, *others), 0, 0, rows)

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from anydnn.errors import ShapeError
 from anydnn.expr.size import Shape, Size, maximum
-from anydnn.graph import movement
+from anydnn.graph import compute, movement
 from anydnn.graph.node import Value
 from anydnn.ops.choices import is_size
 from anydnn.tensor.layout import Format, Padding
@@ -113,6 +113,13 @@ def unwindows(
         x = movement.Unwindow(2 + axis, size + lower + upper, stride[axis], dilation[axis])(x)
         x = movement.narrow(x, 2 + axis, lower, size)
     return x
+
+
+def over_taps(combine: compute.Combine, x: Value) -> Value:
+    """Reduces the taps of what `windows` or `unwindows` gave, and drops their axes."""
+    first_tap = 2 + (x.ndim - 2) // 2
+    total = compute.reduce(combine, x, range(first_tap, x.ndim))
+    return movement.reshape(total, x.shape[:first_tap])
 
 
 def channels_last(x: Value) -> Value:

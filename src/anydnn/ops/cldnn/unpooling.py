@@ -10,7 +10,7 @@ from anydnn.graph import compute, movement
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
-from anydnn.ops import reductions, spatial
+from anydnn.ops import spatial
 from anydnn.ops.channels import require_same_shape
 from anydnn.ops.choices import check_choice
 from anydnn.ops.pooling import check_starts, window_areas
@@ -82,4 +82,4 @@ def average_unpooling(
     shares = widen(x) / window_areas(mode, extents, positions, taps, windows, extended)
     patches = movement.broadcast(shares.reshape(*x.shape, *[1] * rank), (*x.shape, *taps))
     spread = spatial.unwindows(patches, extents, windows.stride, windows.dilation, extended)
-    return typed_like(reductions.sum(spread, range(x.ndim, spread.ndim)), x)
+    return typed_like(spatial.over_taps("add", spread), x)
