@@ -300,11 +300,10 @@ def rotary_embedding(x: Value, cos: Value, sin: Value, interleaved: bool = False
     if 2 * pairs > x.shape[-1]:
         raise ShapeError(f"the angles {cos.shape} rotate more pairs than there are in {x.shape}")
     turning = x[..., : 2 * pairs]
-    a, b = (
-        (turning[..., ::2], turning[..., 1::2])
-        if interleaved
-        else (turning[..., :pairs], turning[..., pairs:])
-    )
+    if interleaved:
+        a, b = turning[..., ::2], turning[..., 1::2]
+    else:
+        a, b = turning[..., :pairs], turning[..., pairs:]
     turned = [a * cos - b * sin, a * sin + b * cos]
     joined = flatten(stack(turned, -1), -2) if interleaved else concatenate(turned, -1)
     return concatenate([typed_like(joined, x), x[..., 2 * pairs :]], -1)

@@ -71,12 +71,6 @@ def on_last_axes(name: str, given: PerAxis, x: Value, others: Shape | None = Non
     return (*(others or (0,) * x.ndim)[: x.ndim - len(sizes)], *sizes)
 
 
-def border_sizes(x: Value, lower: PerAxis, upper: PerAxis | None) -> list[tuple[Size, Size]]:
-    before = on_last_axes("lower", lower, x)
-    after = before if upper is None else on_last_axes("upper", upper, x)
-    return list(zip(before, after, strict=True))
-
-
 @primitive
 def border(
     x: Value,
@@ -91,7 +85,9 @@ def border(
     and "mirror_101" does not. "constant" fills with `value`.
     """
     check_choice("mode", mode, BORDER_MODES)
-    margins = border_sizes(x, lower, upper)
+    before = on_last_axes("lower", lower, x)
+    after = before if upper is None else on_last_axes("upper", upper, x)
+    margins = list(zip(before, after, strict=True))
     return pad(x, margins, BORDER_MODES[mode], 0 if mode == "zero" else value)
 
 

@@ -32,10 +32,8 @@ class _Term(NamedTuple):
 
     def summed_down_to(self, kept: Sequence[str]) -> _Term:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        return _Term(
-            reductions.sum(self.value, axes).astype(self.value.dtype),
-            [x for x in self.labels if x in kept],
-        )
+        total = reductions.sum(self.value, axes).astype(self.value.dtype)
+        return _Term(total, [x for x in self.labels if x in kept])
 
 
 def _labels(term: str, rank: int | None, widest: int = 0) -> list[str]:
@@ -78,9 +76,8 @@ def _product(a: _Term, b: _Term, needed: Sequence[str]) -> _Term:
     rows, columns = ([x for x in term.labels if x not in batch + inner] for term in (a, b))
     left, right = a.arranged(batch, rows, inner), b.arranged(batch, inner, columns)
     labels = batch + rows + columns
-    return _Term(
-        (left @ right if inner else left * right).reshape([extents[x] for x in labels]), labels
-    )
+    product = left @ right if inner else left * right
+    return _Term(product.reshape([extents[x] for x in labels]), labels)
 
 
 @primitive

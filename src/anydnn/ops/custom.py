@@ -13,21 +13,15 @@ from anydnn.expr.size import Size, SymbolicSize, count
 from anydnn.graph.custom import Custom
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
+from anydnn.ops.choices import as_shape
 from anydnn.tensor.layout import Layout
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _KEYS = ("shape", "dtype", "format", "padding")
 
 
-def _shape(what: str, sizes: Any) -> tuple[Size, ...]:
-    sizes = tuple(sizes) if isinstance(sizes, Sequence) else (sizes,)
-    if not all(isinstance(size, int | SymbolicSize) and size >= 0 for size in sizes):
-        raise ShapeError(f"{what} must be whole numbers from 0, got {sizes}")
-    return tuple(sizes)
-
-
 def _layout(shape: Sequence[Size], dtype: DTypeLike, **arrangement: Any) -> Layout:
-    return Layout.parse(dtype, _shape("a shape", shape), **arrangement)
+    return Layout.parse(dtype, as_shape(shape, "a shape"), **arrangement)
 
 
 def _entries(given: Mapping[str, Any], allowed: Sequence[str]) -> Mapping[str, Any]:
@@ -39,11 +33,8 @@ def _entries(given: Mapping[str, Any], allowed: Sequence[str]) -> Mapping[str, A
 def _definitions(defines: Mapping[str, Any]) -> str:
     lines = []
     for name, value in defines.items():
-        text = (
-            f"{value!r}f"
-            if isinstance(value, float)
-            else str(int(value == 1) if type(value) is bool else value)
-        )
+        value = int(value) if type(value) is bool else value
+        text = f"{value!r}f" if isinstance(value, float) else str(value)
         if not _IDENTIFIER.fullmatch(name) or "\n" in text or isinstance(value, SymbolicSize):
             raise ShapeError(f"defines: {name!r} must be a C name for a number or one line of text")
         lines.append(f"#define {name} {text if isinstance(value, str) else f'({text})'}\n")
@@ -99,8 +90,8 @@ def custom_gpu_primitive(
     arguments = arguments or names
     if not written or not set(names[len(read) :]) <= set(arguments) <= set(names):
         raise ShapeError(f"arguments must be among {names}, with every output; got {arguments}")
-    grid = _shape("global_size", count(written[0].shape) if global_size is None else global_size)
-    group = None if local_size is None else tuple(map(int, _shape("local_size", local_size)))
+    grid = as_shape(count(written[0].shape) if global_size is None else global_size, "global_size")
+    group = None if local_size is None else tuple(map(int, as_shape(local_size, "local_size")))
     if not 1 <= len(grid) <= 3:
         raise ShapeError(f"global_size must have one to three sizes, got {grid}")
     if group and (

@@ -18,9 +18,7 @@ _MOST_TILE_ROWS = 128
 _TILES_FOR_EACH_EXPERT = 2
 """More would decode each expert's weights more often; fewer would leave more rows unused."""
 
-
-def _at(x: Value, indices: Value) -> Value:
-    return Gather(0)(x, indices)
+_at = Gather(0)
 
 
 def expert_product(x: Value, experts: Value, weights: Value, bias: Value | None = None) -> Value:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from anydnn.errors import ShapeError
 from anydnn.graph import compute
-from anydnn.graph.compute import elementwise, widen
+from anydnn.graph.compute import widen
 from anydnn.graph.leaves import as_value
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import reductions
 from anydnn.ops.activations import sigmoid
+from anydnn.ops.elementwise import exp, log1p, maximum
 from anydnn.ops.normalization import log_softmax
 from anydnn.ops.shapes import arange
 from anydnn.tensor import dtype as dtypes
@@ -49,7 +50,7 @@ def cross_entropy(logits: Value, labels: Value, label_smoothing: float = 0.0) ->
         spread = compute.select(is_counted[..., None], surprise, zero) / classes
         terms = terms * (1 - label_smoothing) + spread * label_smoothing
     total = reductions.sum(reductions.sum(terms, -1))
-    return total / elementwise("maximum", reductions.sum(is_counted), 1)
+    return total / maximum(reductions.sum(is_counted), 1)
 
 
 def _aligned(predictions: Value, targets: Value) -> Value:
@@ -70,9 +71,7 @@ def mse(predictions: Value, targets: Value) -> Value:
 
 @primitive
 def _logistic_loss(x: Value, y: Value) -> Value:
-    return (
-        elementwise("maximum", x, 0.0) - x * y + elementwise("log1p", elementwise("exp", -abs(x)))
-    )
+    return maximum(x, 0.0) - x * y + log1p(exp(-abs(x)))
 
 
 @_logistic_loss.define_gradient

@@ -14,7 +14,7 @@ from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive, whole_primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import other_axes, per_channel, require_same_shape
-from anydnn.ops.choices import check_choice
+from anydnn.ops.choices import check_choice, check_epsilon
 from anydnn.ops.shapes import normalize_axes
 
 # The share of a batch whose mean centres the sums. It bounds their cancellation to this factor.
@@ -32,11 +32,6 @@ def _affine_per_channel(y: Value, scale: Value | None, shift: Value | None) -> V
         None if scale is None else per_channel("scale", scale, y),
         None if shift is None else per_channel("shift", shift, y),
     )
-
-
-def _check_epsilon(epsilon: float) -> None:
-    if not epsilon >= 0:
-        raise ShapeError(f"epsilon must not be negative, got {epsilon}")
 
 
 def _inverse_power(base: Value, exponent: float) -> Value:
@@ -77,11 +72,8 @@ def lrn(
 
 @lrn.define_info
 def _(x: str, size: int, k: float, alpha: float, beta: float, region: str) -> dict[str, Any]:
-    parameters = {"input id": x, "k": k, "alpha": alpha, "beta": beta}
-    return {
-        "lrn info": parameters
-        | {"size of normalization": size, "normalization region": region.replace("_", " ")}
-    }
+    window = {"size of normalization": size, "normalization region": region.replace("_", " ")}
+    return {"lrn info": {"input id": x, "k": k, "alpha": alpha, "beta": beta, **window}}
 
 
 @primitive
@@ -94,7 +86,7 @@ def batch_norm(
     epsilon: float = 1e-5,
 ) -> Value:
     """(x - mean) / sqrt(variance + epsilon) * scale + shift, from given per-feature statistics."""
-    _check_epsilon(epsilon)
+    check_epsilon(epsilon)
     factor = elementwise("rsqrt", widen(per_channel("variance", variance, x)) + epsilon)
     factor = _affine_per_channel(factor, scale, None)
     centered = widen(x) - widen(per_channel("mean", mean, x))
@@ -123,7 +115,7 @@ def batch_norm_training(
 
     `variance` is biased and has no epsilon; `inv_variance` is 1 / sqrt(variance + epsilon).
     """
-    _check_epsilon(epsilon)
+    check_epsilon(epsilon)
     axes, wide = other_axes(x), widen(x)
     # Centred on the mean of a few samples, one pass gives both moments, however large the mean.
     center = rough_mean(wide)
@@ -216,7 +208,7 @@ def layer_norm(
     epsilon: float = 1e-5,
 ) -> Value:
     """(x - mean) / sqrt(variance + epsilon) * scale + shift, the statistics taken over `axis`."""
-    _check_epsilon(epsilon)
+    check_epsilon(epsilon)
     axes, wide = normalize_axes(axis, x.ndim), widen(x)
     centered = wide - compute.mean(wide, axes)
     factor = elementwise("rsqrt", compute.mean(centered * centered, axes) + epsilon)
@@ -228,7 +220,7 @@ def rms_norm(
     x: Value, scale: Value | None = None, axis: int | Sequence[int] = -1, epsilon: float = 1e-5
 ) -> Value:
     """x / sqrt(mean(x²) + epsilon) * scale, the mean taken over `axis`."""
-    _check_epsilon(epsilon)
+    check_epsilon(epsilon)
     wide = widen(x)
     factor = elementwise("rsqrt", compute.mean(wide * wide, normalize_axes(axis, x.ndim)) + epsilon)
     return typed_like(_affine(wide * factor, scale, None), x)
@@ -266,8 +258,5 @@ def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[s
 
 @log_softmax.define_gradient
 def _(grad: Value, result: Value, x: Value, axis: int | Sequence[int]) -> dict[str, Value]:
-    g = widen(grad)
-    return {
-        "x": g
-        - elementwise("exp", widen(result)) * compute.reduce("add", g, normalize_axes(axis, x.ndim))
-    }
+    g, y = widen(grad), elementwise("exp", widen(result))
+    return {"x": g - y * compute.reduce("add", g, normalize_axes(axis, x.ndim))}

@@ -62,9 +62,8 @@ def _weight(distance: Value, mode: str, a: float) -> Value:
 
 def nearest_along(x: Value, axis: int, sources: Sources, rounding: Rounding) -> Value:
     size, slope, offset, divisor = sources
-    bias = {"floor": 0, "ceil": 2 * divisor - 1, "round_prefer_floor": divisor - 1}.get(
-        rounding, divisor
-    )
+    biases = {"floor": 0, "ceil": 2 * divisor - 1, "round_prefer_floor": divisor - 1}
+    bias = biases.get(rounding, divisor)
     if all(isinstance(n, int) for n in sources[1:]) and slope > 0 and divisor % slope == 0:
         copies = divisor // slope
         if 0 <= 2 * offset + bias < 2 * slope and same(size, x.shape[axis] * copies):

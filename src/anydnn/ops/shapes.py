@@ -10,12 +10,12 @@ from numpy.typing import DTypeLike
 
 from anydnn.errors import ShapeError
 from anydnn.expr import size as sizes
-from anydnn.expr.size import Shape, Size, count, same
+from anydnn.expr.size import Size, count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.leaves import Iota, as_value, constant
 from anydnn.graph.node import Value, normalize_axis, with_axis
 from anydnn.graph.primitive import Primitive, primitive
-from anydnn.ops.choices import is_size
+from anydnn.ops.choices import as_shape, is_size
 from anydnn.ops.elementwise import where
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import DType
@@ -43,13 +43,6 @@ def positions(x: Value, axis: int, dtype: DType = dtypes.int64) -> Value:
     return along(Iota(x.shape[axis], dtype)(), axis, x.ndim)
 
 
-def _as_shape(shape: Size | Sequence[Size]) -> Shape:
-    given = tuple(shape) if isinstance(shape, Sequence) else (shape,)
-    if not all(map(is_size, given)):
-        raise ShapeError(f"sizes must be whole numbers from 0, got {given}")
-    return given
-
-
 @primitive
 def broadcast(
     x: Value, shape: Sequence[Size], new_axes: Axes = None, cyclic: bool = False
@@ -59,7 +52,7 @@ def broadcast(
     `new_axes` says which axes of the result x lacks; by default they are the first. With `cyclic`,
     an axis may repeat whose size is not 1, if that size divides the result's.
     """
-    target = _as_shape(shape)
+    target = as_shape(shape)
     if new_axes is not None:
         added = normalize_axes(new_axes, len(target))
         if x.ndim + len(added) != len(target):
@@ -161,7 +154,7 @@ def stack(parts: Sequence[Value], axis: int = 0) -> Value:
 
 
 def _between(x: Value, corner: Sequence[Size], following: Sequence[Size]) -> Value:
-    corner, following = _as_shape(corner), _as_shape(following)
+    corner, following = as_shape(corner), as_shape(following)
     if not len(corner) == len(following) == x.ndim or not all(
         start <= stop <= size for start, stop, size in zip(corner, following, x.shape, strict=True)
     ):
@@ -254,7 +247,7 @@ def flip(x: Value, axis: Axes = None) -> Value:
 @primitive
 def tile(x: Value, repeats: Size | Sequence[Size], axis: int | None = None) -> Value:
     """Lays copies of x side by side: so many along each axis, or along `axis` alone."""
-    copies = _as_shape(repeats)
+    copies = as_shape(repeats)
     if axis is not None:
         if len(copies) != 1:
             raise ShapeError(f"one axis takes one count, got {repeats}")

@@ -144,9 +144,7 @@ def roi_pooling(
         is_known, "a region's first number is neither -1 nor an image of the batch"
     )
     # Each part's features become an image of their own, and each bin picks its image.
-    by_part = x.reshape(batch, features // parts**2, parts**2, *x.shape[2:]).transpose(
-        0, 2, 1, 3, 4
-    )
+    by_part = moveaxis(x.reshape(batch, features // parts**2, parts**2, *x.shape[2:]), 2, 1)
     part = [along(arange(n) * parts // n, 1 + axis, 3) for axis, n in enumerate(bins)]
     maps, images = flatten(by_part, 0, 1), maximum(image, 0)
     images = flat_index([images, *part], (batch, parts, parts)) if parts > 1 else images
@@ -203,9 +201,7 @@ def pyramid_roi_align(
         sizes = [where(is_large, new, old) for new, old in zip(own, sizes, strict=True)]
     start, *extents = sizes
     image = along(movement.broadcast(arange(batch)[:, None], boxes.shape[:2]), 0, 5)
-    pixels, images = (
-        concatenate(list(map(_pixels, levels))),
-        start + image * extents[0] * extents[1],
-    )
+    pixels = concatenate(list(map(_pixels, levels)))
+    images = start + image * extents[0] * extents[1]
     y = _sampled(pixels, images, extents, flatten(boxes, 0, 1), _bins(size))
     return _as_maps(y, levels[0])

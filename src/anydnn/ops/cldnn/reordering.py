@@ -46,6 +46,5 @@ def reorder(
     y = x
     if mean is not None and mean_mode != "none":
         y = compute.elementwise(_MEAN_MODES[mean_mode], widen(x), _fitted_mean(mean, x))
-    return operators.reorder(
-        typed_like(y, x) if dtype is None else y.astype(dtype), format, padding
-    )
+    y = typed_like(y, x) if dtype is None else y.astype(dtype)
+    return operators.reorder(y, format, padding)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from anydnn.errors import ShapeError
 from anydnn.graph import compute
 from anydnn.graph.compute import typed_like, widen
 from anydnn.graph.node import Value
 from anydnn.graph.primitive import primitive
 from anydnn.ops import spatial
 from anydnn.ops.channels import one_or_per_channel, other_axes
+from anydnn.ops.choices import check_epsilon
 from anydnn.ops.elementwise import rsqrt
 from anydnn.ops.normalization import layer_norm
 
@@ -36,8 +36,7 @@ def normalize(
 
     `scale` has one element, or one for each feature.
     """
-    if not epsilon >= 0:
-        raise ShapeError(f"epsilon must not be negative, got {epsilon}")
+    check_epsilon(epsilon)
     places, wide = other_axes(x)[1:], widen(x)
     squares = compute.reduce("add", wide * wide, [1, *places] if across_spatial else [1])
     y = wide * rsqrt(squares + epsilon)

@@ -196,10 +196,8 @@ def detection_output(
         raise ShapeError(f"eta and nms_threshold must be from 0 to 1, got {eta}, {nms_threshold}")
     if prior_offset not in range(prior_size - 3):
         raise ShapeError(f"four corners at {prior_offset} do not fit in {prior_size} numbers")
-    batch, planes = (
-        locations.shape[0] if locations.ndim else 1,
-        (1, 2) if variance_in_target else (2,),
-    )
+    batch = locations.shape[0] if locations.ndim else 1
+    planes = (1, 2) if variance_in_target else (2,)
     if (
         priors.ndim < 3
         or not (same(priors.shape[0], 1) or priors.shape[0] == batch)
