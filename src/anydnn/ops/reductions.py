@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Literal
 
 from anydnn.errors import ShapeError
-from anydnn.expr.size import count, maximum, same
+from anydnn.expr.size import count, same
 from anydnn.graph import compute, movement
 from anydnn.graph.compute import Combine, typed_like, widen
 from anydnn.graph.node import Value, normalize_axis
+from anydnn.graph.operators import cast
 from anydnn.graph.primitive import primitive
 from anydnn.ops.choices import check_choice
-from anydnn.ops.elementwise import exp, isfinite, isnan, log, sqrt, where
+from anydnn.ops.elementwise import exp, isfinite, isnan, log, maximum, sqrt, where
 from anydnn.ops.shapes import Axes, flatten, normalize_axes, positions
 from anydnn.tensor import dtype as dtypes
 
@@ -82,15 +83,16 @@ def mean(x: Value, axis: Axes = None, keepdims: bool = False) -> Value:
 
 
 @primitive
-def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Value:
+def var(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
     """The squared distances from the mean, summed and divided by their count less `ddof`."""
     terms = count(x.shape[a] for a in normalize_axes(axis, x.ndim))
     centered = widen(x) - mean(widen(x), axis, keepdims=True)
-    return typed_like(sum(centered * centered, axis, keepdims) / maximum(terms - ddof, 0), x)
+    divisor = maximum(cast(terms, centered.dtype) - ddof, 0) if ddof else terms
+    return typed_like(sum(centered * centered, axis, keepdims) / divisor, x)
 
 
 @primitive
-def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: int = 0) -> Value:
+def std(x: Value, axis: Axes = None, keepdims: bool = False, ddof: float = 0) -> Value:
     """The square root of `var`."""
     return typed_like(sqrt(var(widen(x), axis, keepdims, ddof)), x)
 

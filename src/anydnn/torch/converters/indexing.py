@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from anydnn import ops
@@ -43,18 +44,15 @@ def _gather(x: Value, dim: int, indices: Value, *, sparse_grad: bool) -> Value:
     return ops.take_along_axis(x, _not_negative(indices), axis)
 
 
-def _scatter(reduction: Reduction) -> Callable[..., Value]:
-    def convert(x: Value, dim: int, indices: Value, source: Any) -> Value:
-        updates = number(source, x.dtype)
-        for axis in range(updates.ndim):
-            updates = movement.narrow(updates, axis, 0, indices.shape[axis])
-        return ops.scatter(x, _not_negative(indices), updates, dim, reduction)
-
-    return convert
+def _scatter(reduction: Reduction, x: Value, dim: int, indices: Value, source: Any) -> Value:
+    updates = number(source, x.dtype)
+    for axis in range(updates.ndim):
+        updates = movement.narrow(updates, axis, 0, indices.shape[axis])
+    return ops.scatter(x, _not_negative(indices), updates, dim, reduction)
 
 
-converts("scatter.src", "scatter.value")(_scatter("replace"))
-converts("scatter_add")(_scatter("add"))
+converts("scatter.src", "scatter.value")(partial(_scatter, "replace"))
+converts("scatter_add")(partial(_scatter, "add"))
 
 
 @converts("scatter_reduce.two")
@@ -64,11 +62,11 @@ def _scatter_reduce(
     reduction = _REDUCTIONS.get(reduce, "add")
     assert reduction != "replace"
     if not include_self:
-        x = _scatter("replace")(x, dim, indices, compute.identity_of(reduction, x.dtype))
-    result = _scatter(reduction)(x, dim, indices, source)
+        x = _scatter("replace", x, dim, indices, compute.identity_of(reduction, x.dtype))
+    result = _scatter(reduction, x, dim, indices, source)
     if reduce != "mean":
         return result
-    terms = _scatter("add")(ops.full(x.shape, int(include_self), x.dtype), dim, indices, 1)
+    terms = _scatter("add", ops.full(x.shape, int(include_self), x.dtype), dim, indices, 1)
     terms = ops.maximum(terms, 1)
     return result / terms if dtypes.is_float(x.dtype) else result // terms
 

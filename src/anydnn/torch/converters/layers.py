@@ -9,10 +9,9 @@ from typing import Any, get_args
 from anydnn import ops
 from anydnn.errors import UnsupportedError
 from anydnn.expr.size import Shape, Size, count
-from anydnn.graph import compute
 from anydnn.graph.autodiff import pull_back
 from anydnn.graph.compute import widen
-from anydnn.graph.node import Value
+from anydnn.graph.node import Value, with_axis
 from anydnn.ops import spatial
 from anydnn.ops.attention import Scoring, attend
 from anydnn.ops.channels import other_axes
@@ -26,7 +25,7 @@ Ints = Sequence[int]
 
 _SAMPLING = "linear", "nearest", "cubic"
 
-converts("mm", "bmm")(lambda a, b: a @ b)
+converts("mm", "bmm")(ops.matmul)
 
 
 @converts("addmm")
@@ -101,8 +100,7 @@ def _max_pool_backward(grad: Value, x: Value, *rest: Any) -> Value:
     each_tap = (*grad.shape, *[1] * (x.ndim - 2))
     places = spatial.windows(_places(x), taps, steps, gaps, margins, dtypes.highest(dtypes.int32))
     routed = ops.where(places == indices.reshape(each_tap), grad.reshape(each_tap), 0)
-    spread = spatial.unwindows(routed, x.shape[2:], steps, gaps, margins)
-    return ops.sum(spread, list(range(x.ndim, spread.ndim)))
+    return spatial.over_taps("add", spatial.unwindows(routed, x.shape[2:], steps, gaps, margins))
 
 
 def _average_pool(
@@ -117,7 +115,7 @@ def _average_pool(
     if divisor is not None:
         taps, windows = _window(x, size, stride, padding, [1], ceil_mode)
         patches = spatial.windows(x, taps, windows.stride, windows.dilation, windows.padding)
-        return ops.sum(patches, list(range(x.ndim, patches.ndim))) / divisor
+        return spatial.over_taps("add", patches) / divisor
     taps, steps, margins = (_each(n, x.ndim - 2) for n in (size, stride or size, padding))
     mode = "average" if counts_padding else "average_no_padding"
     return ops.pooling(x, mode, taps, steps, margins, ceil_mode=ceil_mode)
@@ -133,9 +131,7 @@ def _adaptive_pool(x: Value, shape: Sequence[Size]) -> Value:
     for axis, new in enumerate(shape, x.ndim - len(shape)):
         old = x.shape[axis]
         if old % new == 0:
-            y = ops.mean(
-                y.reshape(*y.shape[:axis], new, old // new, *y.shape[axis + 1 :]), axis + 1
-            )
+            y = ops.mean(y.reshape(with_axis(y.shape, axis, new, old // new)), axis + 1)
             continue
         start, stop = ops.arange(new) * old // new, (ops.arange(1, new + 1) * old + new - 1) // new
         place = ops.arange(old)[:, None]
@@ -216,9 +212,8 @@ def _layer_norm(
     x: Value, shape: Sequence[Size], scale: Any, shift: Any, epsilon: float
 ) -> tuple[Value, Value, Value]:
     axes, wide = range(x.ndim - len(shape), x.ndim), widen(x)
-    mean = compute.mean(wide, axes)
-    factor = ops.rsqrt(compute.mean(ops.square(wide - mean), axes) + epsilon)
-    return ops.layer_norm(x, scale, shift, list(axes), epsilon), mean, factor
+    mean, variance = ops.mean(wide, axes, True), ops.var(wide, axes, True)
+    return ops.layer_norm(x, scale, shift, axes, epsilon), mean, ops.rsqrt(variance + epsilon)
 
 
 @converts("_scaled_dot_product_flash_attention_for_cpu")

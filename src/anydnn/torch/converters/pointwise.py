@@ -43,7 +43,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar": ops.left_shift,
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar": ops.right_shift,
     "clamp clamp.Tensor hardtanh": ops.clip,
-    "leaky_relu": lambda x, slope: ops.where(x > 0, x, x * slope),
+    "leaky_relu": ops.leaky_relu,
 }
 _COMPARISONS = {
     "eq": ops.equal,
@@ -62,17 +62,12 @@ def _divisor(b: Value) -> Value:
     return b + compute.require(b != 0, "an integer is divided by zero").astype(b.dtype)
 
 
-def _positional(function: Callable[..., Value]) -> Callable[..., Value]:
-    """Hides a primitive's own keyword, `name`."""
-    return lambda *operands: function(*operands)
-
-
 for _names, _function in _ARITHMETIC.items():
-    converts(*_names.split(), promotion="to result")(_positional(_function))
+    converts(*_names.split(), promotion="to result")(_function)
 for _name, _function in _COMPARISONS.items():
-    converts(f"{_name}.Tensor", f"{_name}.Scalar", promotion="to common")(_positional(_function))
+    converts(f"{_name}.Tensor", f"{_name}.Scalar", promotion="to common")(_function)
 for _name in _PREDICATES.split():
-    converts(_name)(_positional(getattr(ops, _name)))
+    converts(_name)(getattr(ops, _name))
 
 
 def scaled(x: Value, factor: Any) -> Value:

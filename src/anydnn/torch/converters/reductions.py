@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from anydnn import ops
-from anydnn.expr.size import Size, count
+from anydnn.expr.size import Size
 from anydnn.graph import compute
 from anydnn.graph.node import Value
 from anydnn.ops.shapes import normalize_axes
@@ -33,8 +33,8 @@ converts("mean", "mean.dim")(_reduction(ops.mean))
 converts("prod", "prod.dim_int")(_reduction(ops.prod))
 converts("amax", "max")(_reduction(ops.max))
 converts("amin", "min")(_reduction(ops.min))
-converts("argmax")(lambda x, dim, keepdim: ops.argmax(x, dim, keepdim))
-converts("argmin")(lambda x, dim, keepdim: ops.argmin(x, dim, keepdim))
+converts("argmax")(ops.argmax)
+converts("argmin")(ops.argmin)
 converts("max.dim")(lambda x, dim, keep: (ops.max(x, dim, keep), ops.argmax(x, dim, keep)))
 converts("min.dim")(lambda x, dim, keep: (ops.min(x, dim, keep), ops.argmin(x, dim, keep)))
 converts("_softmax")(lambda x, dim, _: ops.softmax(compute.widen(x), _axes(x, dim)))
@@ -48,10 +48,7 @@ def _any(x: Value, dims: Dims = None, keepdim: bool = False) -> Value:
 
 @converts("var.correction")
 def _var(x: Value, dims: Dims, *, correction: float | None, keepdim: bool) -> Value:
-    axes, wide = _axes(x, dims), compute.widen(x)
-    squares = ops.sum(ops.square(wide - ops.mean(wide, axes, True)), axes, keepdim)
-    terms = ops.cast(count(x.shape[axis] for axis in axes), wide.dtype)
-    return squares / ops.maximum(terms - (1 if correction is None else correction), 0)
+    return ops.var(x, _axes(x, dims), keepdim, 1 if correction is None else correction)
 
 
 @converts("var_mean.correction")

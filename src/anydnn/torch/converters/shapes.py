@@ -29,11 +29,11 @@ _LAST = 2**63 - 1
 converts("alias", "clone", "detach", "lift_fresh_copy", "_to_copy")(lambda x: x)
 converts("convert_element_type", namespace="prims")(lambda x, _: x)
 converts("copy")(lambda x, source, _: ops.broadcast(source, x.shape))
-converts("view")(lambda x, shape: ops.reshape(x, shape))
-converts("permute")(lambda x, dims: ops.transpose(x, dims))
-converts("unsqueeze")(lambda x, dim: ops.expand_dims(x, dim))
-converts("flip")(lambda x, dims: ops.flip(x, dims))
-converts("repeat")(lambda x, repeats: ops.tile(x, repeats))
+converts("view")(ops.reshape)
+converts("permute")(ops.transpose)
+converts("unsqueeze")(ops.expand_dims)
+converts("flip")(ops.flip)
+converts("repeat")(ops.tile)
 
 
 @converts("full")
@@ -106,14 +106,13 @@ def _ending_in(x: Value, first: int, second: int) -> list[int]:
 
 @converts("diagonal_scatter")
 def _diagonal_scatter(x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    if source.size == 0:
+        return x
     order = _ending_in(x, first, second)
     x = x.transpose(order)
     rows, columns = ops.arange(x.shape[-2])[:, None], ops.arange(x.shape[-1])
-    spread = (
-        compute.Gather(source.ndim - 1)(source, ops.minimum(rows, columns)) if source.size else x
-    )
-    result = ops.where(columns - rows == offset, spread, x)
-    return undo_order(order, result)
+    spread = compute.Gather(source.ndim - 1)(source, ops.minimum(rows, columns))
+    return undo_order(order, ops.where(columns - rows == offset, spread, x))
 
 
 @converts("diagonal")
@@ -188,10 +187,7 @@ def _slice_scatter(
         return x
     start = 0 if start is None else sizes.maximum(start + size, 0) if start < 0 else start
     if same(step, 1):
-        rest = start + length
-        before, after = (
-            movement.narrow(x, axis, *cut) for cut in ((0, start), (rest, size - rest))
-        )
+        before, _, after = movement.split(x, axis, [start, length, size - start - length])
         return ops.concatenate([before, compute.cast(source, x.dtype), after], axis)
     offset = positions(x, axis) - start
     is_new = (offset >= 0) & (offset < length * step) & (offset % step == 0)
