@@ -23,7 +23,7 @@ from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph, Trace
 from anydnn.records import record
 from anydnn.tensor.dtype import Array, DType, as_dtype, is_float
-from anydnn.tensor.layout import Format, Layout, Padding, PaddingLike
+from anydnn.tensor.layout import Format, Layout, Padding, PaddingLike, parse_padding
 
 # Until a run gives it a value, a named dimension stands for a size that equals no other by chance.
 _FIRST_STAND_IN, _STAND_IN_STEP = 1_000_003, 30_030
@@ -84,10 +84,11 @@ class Topology:
         """A tensor given for each run. A string in `shape` names a dimension that may change."""
         with self._declaring("input_layout", name):
             declared = tuple(map(_dimension, shape))
-            layout = Layout.parse(dtype, tuple(map(self._size, declared)), format, padding)
-            value = Input(name, layout)()
+            arrangement = Format.parse(format, len(declared)), parse_padding(padding, len(declared))
+            port = Port(name, as_dtype(dtype), declared, *arrangement)
+            value = Input(name, port.layout([self._size(size) for size in declared]))()
         self.adopt(value.node)
-        self.inputs[name] = Port(name, layout.dtype, declared, layout.format, layout.padding)
+        self.inputs[name] = port
         return value
 
     @isolated
