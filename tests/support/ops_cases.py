@@ -18,6 +18,7 @@ X, Y, M = normal(3, 4, 5), normal(4, 5), normal(5, 7)
 UNIT = rng.uniform(0.05, 0.95, (3, 5)).astype(np.float32)
 TAILS = np.array([-1e4, -80, -20, -3, -1e-6, 0, 1e-6, 0.5, 3, 20, 100, 1e4], np.float32)
 SPECIAL = np.array([-np.inf, -2.5, -0.5, 0, 0.5, 1.5, 2.5, np.inf, np.nan], np.float32)
+INEXACT_RANGES = [(0, 0.9, 0.3), (0.9, 0, -0.3), (0, 1, 1 / 7), (0, 2.1, 0.7), (1, 1.3, 0.1)]
 TIES = rng.integers(-2, 3, (3, 4, 7)).astype(np.int32)
 INDICES = rng.integers(-4, 4, (3, 6, 5))
 TUPLES = np.array([[0, 1], [-1, -4], [0, 1], [1, 3]])
@@ -169,6 +170,11 @@ CASES = {
     "arange of floats": (
         lambda x: x + ops.arange(0, 1.1, 0.25),
         lambda x: x + np.arange(5) / 4,
+        X[:, :, :1],
+    ),
+    "arange of inexact steps": (
+        lambda x: [x + ops.arange(*limits) for limits in INEXACT_RANGES],
+        lambda x: [x + np.arange(*limits) for limits in INEXACT_RANGES],
         X[:, :, :1],
     ),
     "eye": (lambda x: ops.eye(*x.shape, 1), lambda x: np.eye(4, 5, 1), Y),

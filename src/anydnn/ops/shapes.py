@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
@@ -96,11 +97,14 @@ def arange(
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:
         raise ShapeError("the step must not be zero")
-    length = -((start - stop) // step)  # type: ignore[operator, arg-type]
-    kind = dtypes.float32 if isinstance(length, float) else dtypes.int64
+    length: Size
+    if isinstance(start, float) or isinstance(stop, float) or isinstance(step, float):
+        # The quotient is rounded first, as in NumPy: `//` finds over three steps of 0.3 in 0.9.
+        length, kind = math.ceil((stop - start) / step), dtypes.float32  # type: ignore[operator, arg-type]
+    else:
+        length, kind = -((start - stop) // step), dtypes.int64
     result = kind if dtype is None else dtypes.as_dtype(dtype)
-    length = sizes.maximum(int(length) if isinstance(length, float) else length, 0)
-    steps = Iota(length, dtypes.float64 if result == dtypes.float64 else kind)()
+    steps = Iota(sizes.maximum(length, 0), dtypes.float64 if result == dtypes.float64 else kind)()
     if not (isinstance(step, int) and step == 1):
         steps = steps * step
     return compute.cast(steps if isinstance(start, int) and start == 0 else steps + start, result)
