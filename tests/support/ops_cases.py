@@ -245,6 +245,11 @@ CASES = {
         lambda x: (-np.sort(-x)[..., :3], (-x).argsort(-1, "stable")[..., :3]),
         TIES,
     ),
+    "the least beside NaN": (
+        lambda x: ops.top_k(x, 1, largest=False),
+        lambda x: (np.sort(x)[:, :1], x.argsort(1, "stable")[:, :1]),
+        np.float32([[np.nan, np.inf, np.inf], [np.nan] * 3, [2, np.nan, 1], [0, -np.inf, -np.inf]]),
+    ),
     "linear": (ops.linear, lambda x, w, b: x @ w.T + b, X, M.T, normal(7)),
     "fully_connected": (
         ops.fully_connected,

@@ -15,7 +15,7 @@ from anydnn.ops.choices import check_choice, is_size
 from anydnn.ops.elementwise import isnan, where
 from anydnn.ops.indexing import along_samples, take_along_axis
 from anydnn.ops.reductions import argmax, argmin, by_rows
-from anydnn.ops.shapes import arange
+from anydnn.ops.shapes import arange, positions
 from anydnn.tensor.dtype import highest, is_float, lowest
 
 _BLOCK, _LONG_ROW = 16, 512
@@ -76,7 +76,13 @@ def _best(x: Value, k: Size, axis: int, largest: bool) -> Value:
         return movement.narrow(argsort(x, axis, largest), axis, 0, k)
     if largest:
         return argmax(x, axis, keepdims=True)
-    return argmin(where(isnan(x), math.inf, x) if is_float(x.dtype) else x, axis, keepdims=True)
+    if not is_float(x.dtype):
+        return argmin(x, axis, keepdims=True)
+    # A NaN comes after an infinity too. In a row of nothing else the first is taken.
+    numbers = where(isnan(x), math.inf, x)
+    is_least = (numbers == compute.reduce("minimum", numbers, [axis])) & ~isnan(x)
+    first = compute.reduce("minimum", where(is_least, positions(x, axis), n), [axis])
+    return where(first < n, first, 0)
 
 
 class TopK(NamedTuple):
