@@ -158,6 +158,11 @@ CASES = {
         lambda x: 6 - x[..., ::-1].argmax(2),
         TIES,
     ),
+    "floor_divide by zero": (
+        ops.floor_divide,
+        np.floor_divide,
+        *(np.float32([[1], [-2.5], [0], [np.inf], [np.nan]]), np.float32([0, -0.0, 2, -np.inf])),
+    ),
     "cumsum": as_numpy("cumsum", X, axis=1),
     "cumprod": as_numpy("cumprod", UNIT),
     "broadcast": (

@@ -81,6 +81,8 @@ def remainder(a: Value, b: Value) -> Value:
 def floor_divide(a: Value, b: Value) -> Value:
     """a // b. An integer divided by zero is zero."""
     rest = elementwise("fmod", a, b)
+    if dtypes.is_float(rest.dtype):  # A NaN here would take the place of an infinite quotient.
+        rest = compute.select(b == 0, as_value(0), rest)
     toward_zero = elementwise("round", elementwise("divide", a - rest, b))
     return compute.select((rest != 0) & ((rest < 0) ^ (b < 0)), toward_zero - 1, toward_zero)
 
