@@ -147,6 +147,19 @@ def test_branches_write_straight_into_their_concatenation(device):
     assert launches(case.check(device=device, profile=True)) == ["gemm"] * 3
 
 
+def test_sibling_products_keep_their_own_types(device):
+    case, x = Case(), (noise(5, 32) * 40).astype(np.int8)
+    value, codes = case.input(x), (noise(32, 32, seed=1) * 40).astype(np.int8)
+
+    def heads(y):
+        return y.reshape(5, 2, 16).transpose(1, 0, 2)
+
+    for weights in (codes, codes.view(np.uint8)):
+        case.expect(heads(ops.integer_matmul(value, weights)), heads(x.astype(int) @ weights), 0)
+    case.expect(heads(value @ codes), heads(x @ codes), 0)
+    case.check(device=device)
+
+
 def test_a_chain_needs_room_for_only_two_of_its_values(device):
     case, x, weights = Case(), noise(4096, 32), np.eye(32, dtype=np.float32)[::-1]
     y = case.input(x)

@@ -67,7 +67,8 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
         if is_linear and node.results[0] not in known and (found := projection(node.results[0])):
             x = node.operands[0]
             precisions = map(settings.precision_of, (node.label, found.end.node.label))
-            families[x.node, x.position, *precisions].append(found)
+            types = node.operands[1].dtype, found.product.dtype
+            families[x.node, x.position, *types, *precisions].append(found)
     family_of = {
         p.end.node: family for family in families.values() if len(family) > 1 for p in family
     }
