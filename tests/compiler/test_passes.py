@@ -44,6 +44,18 @@ def test_a_residual_block_is_one_launch_for_each_convolution(device):
     assert (network.stats.compilations, network.stats.builds) == (1, builds)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("size", [1, 300])
+def test_16_bit_shifts_and_scales_of_a_float32_product_fold_in_float32(device, size):
+    case, x, weights = Case(), noise(4, 32), noise(32, 16)
+    first, second, scale = ((size * noise(16, seed=n)).astype(np.float16) for n in range(3))
+    case.expect(
+        (case.input(x) @ weights + first - second) * scale,
+        (x.astype(np.float64) @ weights + first - second) * scale,
+    )
+    case.check(device=device)
+
+
 def test_constants_fold_equal_nodes_merge_and_dead_ones_go(device):
     case, x, table = Case(), noise(5, 7), noise(7, 7)
     value, t = case.input(x), case.topology

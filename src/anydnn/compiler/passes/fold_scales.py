@@ -76,7 +76,7 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
 
     def is_foldable(factor: Value) -> bool:
         if (numbers := _numbers_of(factor)) is not None:
-            return not is_outsized(numbers)
+            return not is_outsized(numbers.astype(float64))
         is_whole = any(isinstance(node.op, Call) for node in in_order([factor]))
         return not (is_whole or settings.has_outsized_factor)
 
@@ -108,7 +108,8 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
                     if op.function == "multiply" and is_foldable(other):
                         affine[value] = form.scaled(other)
                     elif op.function == "add" or (op.function == "subtract" and position == 0):
-                        affine[value] = form.shifted(other if op.function == "add" else -other)
+                        shift = cast(other, value.dtype)
+                        affine[value] = form.shifted(shift if op.function == "add" else -shift)
                     return affine[value].value(value) if value in affine else None
         return None
 
