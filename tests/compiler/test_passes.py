@@ -205,6 +205,15 @@ def test_a_long_graph_needs_no_deep_recursion(device):
     case.check(device=device)
 
 
+def test_a_long_chain_of_views_needs_no_deep_recursion(device):
+    case, x, weights = Case(), noise(1, 16, 5, 5), noise(16, 16, 3, 3)
+    y = case.input(x)
+    for _ in range(600):
+        y = y[..., ::-1].transpose(0, 1, 3, 2)
+    case.expect(ops.convolution(y, weights, padding=1), convolve(x, weights, *SAME), 2e-3)
+    case.check(device=device, precision="tf32")
+
+
 @pytest.mark.parametrize("portable", [False, True])
 def test_every_template_with_64_bit_indices(device, portable, monkeypatch):
     monkeypatch.setattr(emit, "NARROW_INDEX_LIMIT", 0)

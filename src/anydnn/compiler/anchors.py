@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from anydnn.compiler.groups import Group, Member, MisalignedError, Region, position_of
 from anydnn.compiler.inline import Inliner
 from anydnn.compiler.markers import Attend, Recomputed, RoundedProduct, TwoProducts, Weight
-from anydnn.compiler.rewrite import ANCHORS
+from anydnn.compiler.rewrite import ANCHORS, inlined_nodes
 from anydnn.expr import scalar
 from anydnn.expr.index import Coordinate, Index
 from anydnn.expr.scalar import Scalar
@@ -122,8 +122,9 @@ class GemmGroup(Group):
         if isinstance(x.op, Weight) and not self.seam:
             return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
         element = self._across_the_seam(parts, at, axes) if self.seam else self._read(x, at)
-        inlined = in_order([x], lambda n: () if n.results[0] in self.region.stored else n.operands)
-        is_decoded = any(isinstance(node.op, Packed) for node in inlined)
+        is_decoded = any(
+            isinstance(node.op, Packed) for node in inlined_nodes([x], self.region.stored)
+        )
         element = scalar.convert(element, scalar.in_registers(product.dtype))
         return GemmOperand(dtype, element, is_decoded=is_decoded)
 

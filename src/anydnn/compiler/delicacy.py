@@ -14,7 +14,7 @@ from functools import cached_property
 
 from anydnn.compiler.gates import gates
 from anydnn.compiler.markers import Attend, Weight
-from anydnn.compiler.rewrite import factors_of, keeps_elements
+from anydnn.compiler.rewrite import base_of, downstream, factors_of, is_call, is_map, keeps_elements
 from anydnn.expr.functions import FUNCTIONS
 from anydnn.expr.size import count, same
 from anydnn.graph.compute import (
@@ -64,10 +64,6 @@ class _Origin(Flag):
     DATA = auto()
 
 
-def _is_function(node: Node, *names: str) -> bool:
-    return isinstance(node.op, Map) and node.op.function in names
-
-
 def _is_pointwise(node: Node) -> bool:
     return isinstance(node.op, Elementwise | View | Loop | Cond | Carried)
 
@@ -82,7 +78,7 @@ def has_halves(nodes: Sequence[Node]) -> bool:
 
 def factors(node: Node) -> Sequence[Value]:
     """As `factors_of`, but also of a convolution or an attention that is still whole."""
-    if isinstance(node.op, Call) and node.op.primitive in _WHOLE_PRODUCTS:
+    if is_call(node.op, *_WHOLE_PRODUCTS):
         return node.operands[:3]
     return factors_of(node)
 
@@ -98,10 +94,12 @@ def _terms(node: Node) -> float:
     return terms if isinstance(terms, int) else math.inf
 
 
+def _is_layer(node: Node) -> bool:
+    return bool(factors(node)) and _terms(node) > _FEW_TERMS
+
+
 def _base(x: Value) -> Value:
-    while isinstance(x.op, View | Cast):
-        x = x.operands[0]
-    return x
+    return base_of(x, View | Cast)
 
 
 def _slots(nodes: Iterable[Node]) -> list[tuple[list[Value], list[Value]]]:
@@ -141,20 +139,17 @@ class Delicacy:
     @cached_property
     def products(self) -> set[Node]:
         """Those that multiply such values, and are no layers of a network."""
-        found = set()
-        for node in filter(factors, self.nodes):
-            result = node.results[0]
-            if (
+
+        def is_delicate(node: Node) -> bool:
+            result, terms = node.results[0], _terms(node)
+            return (
                 any(self._origins[x] == _Origin.COUNTS for x in factors(node))
-                or (result in self._steering and _terms(node) <= _FEW_TERMS)
+                or (result in self._steering and terms <= _FEW_TERMS)
                 or (result in self._angles and self._is_first(node))
-                or (
-                    _terms(node) <= _COORDINATES
-                    and (result in self.results or self._is_first(node))
-                )
-            ):
-                found.add(node)
-        return found
+                or (terms <= _COORDINATES and (result in self.results or self._is_first(node)))
+            )
+
+        return {node for node in self.nodes if factors(node) and is_delicate(node)}
 
     @cached_property
     def outsized_products(self) -> set[Node]:
@@ -163,10 +158,10 @@ class Delicacy:
 
         def is_linear(x: Value) -> bool:
             data = [y for y in x.operands if _Origin.DATA in self._origins[y]]
-            is_plain = _is_function(x.node, "add", "multiply", "maximum", "minimum", *_DIVIDING)
+            is_plain = is_map(x.op, "add", "multiply", "maximum", "minimum", *_DIVIDING)
             return isinstance(x.op, View | Cast) or (is_plain and len(data) == 1)
 
-        ends = (n.operands[0] for n in self.nodes if _is_function(n, *_ROOTS, *_LOGARITHMS))
+        ends = (n.operands[0] for n in self.nodes if is_map(n.op, *_ROOTS, *_LOGARITHMS))
         reduced = self._behind(ends, is_linear)
 
         def is_outsized(x: Value, node: Node) -> bool:
@@ -184,9 +179,7 @@ class Delicacy:
     def scores(self) -> set[Value]:
         """A softmax's, in which a mask's lowest float must survive until the maximum is taken."""
         powers = (
-            x
-            for x in self._summed
-            if _is_function(x.node, "exp") and _is_function(x.operands[0].node, "subtract")
+            x for x in self._summed if is_map(x.op, "exp") and is_map(x.operands[0].op, "subtract")
         )
         return self._behind(
             (x.operands[0] for x in powers), lambda x: _is_pointwise(x.node) and bool(x.operands)
@@ -235,13 +228,12 @@ class Delicacy:
         if isinstance(op, Gather):
             is_position = _Origin.COUNTS in origins[x.operands[0]]
             return origins[x.operands[0]] if is_position else _Origin.DATA
-        if not x.operands or isinstance(op, Packed) or _is_function(x.node, *_ON_BITS):
+        if not x.operands or isinstance(op, Packed) or is_map(x.op, *_ON_BITS):
             return _Origin.DATA
         origin = _Origin.NUMBERS
         for source in self._sources(x):
             origin |= origins[source]
-        is_deep = factors(x.node) and _terms(x.node) > _FEW_TERMS
-        if origin and (is_deep or _is_function(x.node, *_PERIODIC[:3])):
+        if origin and (_is_layer(x.node) or is_map(x.op, *_PERIODIC[:3])):
             return _Origin.DATA
         return origin
 
@@ -264,11 +256,7 @@ class Delicacy:
 
     @cached_property
     def _after_layers(self) -> set[Value]:
-        found: set[Value] = set()
-        for node in self.nodes:
-            if (factors(node) and _terms(node) > _FEW_TERMS) or found.intersection(node.operands):
-                found.update(node.results)
-        return found
+        return downstream(self.nodes, _is_layer)
 
     def _is_first(self, product: Node) -> bool:
         return self._after_layers.isdisjoint(product.operands)
@@ -285,27 +273,13 @@ class Delicacy:
     @cached_property
     def _decoded(self) -> set[Value]:
         """Quantised weights: what is made from packed numbers, and from no input."""
-        packed: set[Value] = set()
-        given: set[Value] = set()
-        for x in self._values:
-            if (
-                isinstance(x.op, Input | Carried)
-                or factors(x.node)
-                or given.intersection(x.operands)
-            ):
-                given.add(x)
-            elif isinstance(x.op, Packed) or packed.intersection(x.operands):
-                packed.add(x)
-        return packed
+        given = downstream(self.nodes, lambda n: isinstance(n.op, Input | Carried) or factors(n))
+        return downstream(self.nodes, lambda n: isinstance(n.op, Packed)) - given
 
     @cached_property
     def _angles(self) -> set[Value]:
-        def passes(x: Value) -> bool:
-            is_product = bool(factors(x.node))
-            return not is_product or _terms(x.node) <= _FEW_TERMS or self._is_first(x.node)
-
-        turning = (node for node in self.nodes if _is_function(node, *_PERIODIC))
-        return self._behind((x for node in turning for x in node.operands), passes)
+        turning = (x for node in self.nodes if is_map(node.op, *_PERIODIC) for x in node.operands)
+        return self._behind(turning, lambda x: not _is_layer(x.node) or self._is_first(x.node))
 
     @cached_property
     def _steering(self) -> set[Value]:
@@ -318,14 +292,14 @@ class Delicacy:
                 ends.append(node.operands[1])
             elif isinstance(op, Replace):
                 ends.append(node.operands[2])
-            elif isinstance(op, Sort) or _is_function(node, *_ROUNDING):
+            elif isinstance(op, Sort) or is_map(node.op, *_ROUNDING):
                 ends += node.operands
             elif isinstance(op, Cast) and _is_wide_integer(result):
                 ends += filter(lambda x: dtypes.is_float(x.dtype), node.operands)
             elif isinstance(op, Map) and FUNCTIONS[op.function].is_predicate:
                 # A number has been rounded as the 16-bit value that it is compared with was.
                 compared.update(x for x in node.operands if isinstance(x.op, Cast))
-        found = self._behind(ends, lambda x: not factors(x.node) or _terms(x.node) <= _FEW_TERMS)
+        found = self._behind(ends, lambda x: not _is_layer(x.node))
         return (found | self._angles) - compared
 
     @cached_property
@@ -333,24 +307,24 @@ class Delicacy:
         return gates(self._values)
 
     def _grows(self, node: Node) -> bool:
-        if _is_function(node, "multiply"):
+        if is_map(node.op, "multiply"):
             first, second = node.operands
             is_of_data = all(_Origin.DATA in self._origins[x] for x in node.operands)
             is_gated = not self._gates.isdisjoint(node.operands)
             return first is second or (
                 is_of_data and same(first.size, second.size) and not is_gated
             )
-        if _is_function(node, *_DIVIDING):  # A square over a count, as in a mean of one term.
+        if is_map(node.op, *_DIVIDING):  # A square over a count, as in a mean of one term.
             square, divisor = node.operands
             return _is_square(square) and _Origin.DATA not in self._origins[divisor]
-        return _is_function(node, *_AMPLIFYING) or self._multiplies_data(node)
+        return is_map(node.op, *_AMPLIFYING) or self._multiplies_data(node)
 
     @cached_property
     def _amplified(self) -> set[Value]:
         """Squares, exponentials and products of data, until something brings them down again."""
         found: set[Value] = set()
         for x in self._values:
-            follows = _is_pointwise(x.node) and not _is_function(x.node, *_TAMING)
+            follows = _is_pointwise(x.node) and not is_map(x.op, *_TAMING)
             if self._grows(x.node) or (follows and found.intersection(self._sources(x))):
                 found.add(x)
         return found
@@ -375,7 +349,7 @@ class Delicacy:
 
     @cached_property
     def _outsized(self) -> set[Value]:
-        tamed = self._leading_to(lambda node: _is_function(node, *_TAMING))
+        tamed = self._leading_to(lambda node: is_map(node.op, *_TAMING))
         found = (self._summed | tamed) - self._read_by_products
         return found | self._leading_to(self.outsized_products.__contains__)
 
@@ -387,17 +361,16 @@ class Delicacy:
         """
         outsized, roots, shrunk = self._outsized, set[Value](), set[Value]()
         for x in filter(lambda x: _is_pointwise(x.node), self._values):
-            if _is_function(x.node, *_ROOTS) and x.operands[0] in outsized:
-                (shrunk if _is_function(x.node, "rsqrt") else roots).add(x)
+            if is_map(x.op, *_ROOTS) and x.operands[0] in outsized:
+                (shrunk if is_map(x.op, "rsqrt") else roots).add(x)
             elif isinstance(x.op, View | Cast) and x.operands[0] in roots:
                 roots.add(x)
             elif shrunk.intersection(self._sources(x)) or (
-                _is_function(x.node, *_DIVIDING)
-                and (x.operands[1] in roots or x.operands[1] in outsized)
+                is_map(x.op, *_DIVIDING) and (x.operands[1] in roots or x.operands[1] in outsized)
             ):
                 shrunk.add(x)
         slopes = outsized | {_base(x).operands[0] for x in outsized if _is_square(x)}
-        pairs = (node.operands for node in self.nodes if _is_function(node, "multiply"))
+        pairs = (node.operands for node in self.nodes if is_map(node.op, "multiply"))
         ends = (x for pair in pairs if slopes.intersection(pair) for x in pair)
         found = self._behind(ends, shrunk.__contains__) & shrunk
         return found - self._read_by_products
@@ -413,7 +386,7 @@ class Delicacy:
                 windowed.add(value)
             if isinstance(op, Reduce | Scan):
                 (x,) = node.operands
-                if x not in windowed or _is_function(x.node, *_AMPLIFYING) or _is_square(x):
+                if x not in windowed or is_map(x.op, *_AMPLIFYING) or _is_square(x):
                     found.add(value)
             elif isinstance(op, Attend):
                 found.update(x for x in node.results if same(x.shape[2], 1))
@@ -429,11 +402,11 @@ class Delicacy:
                 if found.intersection(aligned) and found.issuperset(data):
                     found.add(value)
             # A maximum that is compared with its candidates must equal one of them.
-            if _is_function(node, "equal"):
+            if is_map(node.op, "equal"):
                 found.update(x for x in node.operands if isinstance(x.op, Reduce))
         return found
 
 
 def _is_square(x: Value) -> bool:
     x = _base(x)
-    return _is_function(x.node, "multiply") and x.operands[0] is x.operands[1]
+    return is_map(x.op, "multiply") and x.operands[0] is x.operands[1]

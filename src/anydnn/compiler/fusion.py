@@ -16,7 +16,7 @@ from anydnn.compiler.homes import Home
 from anydnn.compiler.inline import step_counter
 from anydnn.compiler.markers import Part, Weight, is_written_in_parts
 from anydnn.compiler.prefixes import longer_concatenations
-from anydnn.compiler.rewrite import ANCHORS
+from anydnn.compiler.rewrite import ANCHORS, inlined_nodes
 from anydnn.compiler.settings import Settings
 from anydnn.expr.index import Index, maximum
 from anydnn.expr.scalar import Buffer
@@ -25,7 +25,7 @@ from anydnn.graph.compute import Matmul, Reduce, Replace
 from anydnn.graph.control import Carried, Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.movement import Concat
-from anydnn.graph.node import Node, Value, in_order, in_written_order
+from anydnn.graph.node import Node, Value, in_written_order
 from anydnn.program import Read
 
 _MOST_BUFFERS = 40
@@ -164,14 +164,8 @@ class Fusion:
 
     def _sources(self, value: Value) -> list[Value]:
         stored = self.region.stored
-        nodes = in_order(
-            value.operands, lambda node: () if node.results[0] in stored else node.operands
-        )
-        used = (
-            x
-            for node in (value.node, *(n for n in nodes if n.results[0] not in stored))
-            for x in node.operands
-        )
+        inlined = (n for n in inlined_nodes(value.operands, stored) if n.results[0] not in stored)
+        used = (x for node in (value.node, *inlined) for x in node.operands)
         return [x for x in dict.fromkeys(used) if x in stored]
 
     def _join(self, value: Value) -> int | None:

@@ -16,6 +16,7 @@ from anydnn.compiler.rewrite import (
     SEALED,
     decoded_weights,
     factors_of,
+    inlined_nodes,
     keeps_elements,
     recomputed_scores,
     users_of,
@@ -45,7 +46,7 @@ from anydnn.graph.movement import (
     View,
     Window,
 )
-from anydnn.graph.node import Node, Value, in_order
+from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
 from anydnn.kernels.bands import LONG_BAND
 from anydnn.tensor.dtype import DType, float16
@@ -130,9 +131,8 @@ class _Materializer:
         if is_written_in_parts(node) or isinstance(op, Replace):
             return True
         if isinstance(op, CheckIndex) and self.has_updates:
-            return (
-                len(self.users[value]) > 1
-            )  # Checked again later, it would hold back every update.
+            # Checked again later, it would hold back every update.
+            return len(self.users[value]) > 1
         if isinstance(op, Carried):
             return op.position > 0
         is_work = bool(node.operands) and not isinstance(op, View)
@@ -151,12 +151,9 @@ class _Materializer:
             node = self.nodes[heapq.heappop(waiting)]
             value = node.results[0]
             operands = [x for x in dict.fromkeys(node.operands) if x in unused]
-            if (
-                self.latest_anchor[node] != self.places[anchor.node]
-                or node.loops != anchor.node.loops
-            ):
-                break
-            if not all(keeps_elements(node, x) for x in operands):
+            is_latest = self.latest_anchor[node] == self.places[anchor.node]
+            is_aligned = all(keeps_elements(node, x) for x in operands)
+            if not (is_latest and is_aligned and node.loops == anchor.node.loops):
                 break
             for x in operands:
                 unused[x] -= 1
@@ -220,9 +217,8 @@ class _Materializer:
         summary, dtype = self._summary(mask), self.settings.precision or float16
         if summary.cost > _CHEAP_ENOUGH_TO_REPEAT or summary.streams(mask):
             return False
-        inlined = in_order([mask], lambda n: () if n.results[0] in self.stored else n.operands)
         is_large = all(not isinstance(n, int) or n >= LONG_BAND for n in mask.shape[-2:])
-        has_positions = any(isinstance(n.op, Iota) for n in inlined)
+        has_positions = any(isinstance(n.op, Iota) for n in inlined_nodes([mask], self.stored))
         return is_large and has_positions and self.settings.product_needs(dtype).stored_operands
 
     def _consider_factor(self, node: Node, operand: Value, is_trivial: bool) -> None:

@@ -6,10 +6,11 @@ Deciding this before fusion keeps accuracy from hanging on where the kernels hap
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from types import UnionType
 
 from anydnn.compiler.delicacy import Delicacy, has_halves
 from anydnn.compiler.markers import Delivery, Grown, Part, Weight
-from anydnn.compiler.rewrite import SEALED, factors_of
+from anydnn.compiler.rewrite import SEALED, downstream, factors_of
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Bitcast, Cast, Elementwise, Gather, Replace
 from anydnn.graph.control import Carried
@@ -24,44 +25,27 @@ from anydnn.tensor.dtype import DType
 _SHORTEST_EMBEDDING = 17
 
 
-def _leading_to(updates: Iterable[Value]) -> set[Value]:
-    """Gradients and the optimiser's arithmetic, back to the products and sums behind them."""
-    nodes = in_order(
-        updates,
-        lambda node: node.operands if isinstance(node.op, Elementwise | View | Replace) else (),
-    )
+def _behind(values: Iterable[Value], through: type | UnionType) -> set[Value]:
+    """These values, and what they are made from by such ops alone."""
+    nodes = in_order(values, lambda node: node.operands if isinstance(node.op, through) else ())
     return {value for node in nodes for value in node.results}
 
 
-def _factors(nodes: Sequence[Node]) -> set[Value]:
-    """The views through which products read their operands."""
-    views: set[Value] = set()
-    for node in reversed(nodes):
-        read = node.operands if node.results[0] in views else factors_of(node)
-        views.update(x for x in read if isinstance(x.op, View))
-    return views
+def _read_by(nodes: Iterable[Node], through: type | UnionType) -> set[Value]:
+    """The factors of the products among them, and what is behind those."""
+    return _behind((x for node in nodes for x in factors_of(node)), through)
+
+
+def _is_embedding(table: Value) -> bool:
+    is_matrix = isinstance(table.op, Weight) and table.ndim > 1
+    return is_matrix and table.shape[-1] >= _SHORTEST_EMBEDDING
 
 
 def _worth_narrowing(nodes: Sequence[Node]) -> set[Value]:
     """Activations and the operands of products. Masks and positions stay as declared."""
-    chosen: set[Value] = set()
-    for node in reversed(nodes):
-        is_read_through = node.results[0] in chosen and isinstance(node.op, View | Concat)
-        chosen.update(factors_of(node))
-        if is_read_through:
-            chosen.update(node.operands)
-        elif (
-            isinstance(node.op, Gather)
-            and isinstance(node.operands[0].op, Weight)
-            and node.operands[0].ndim > 1
-            and node.operands[0].shape[-1] >= _SHORTEST_EMBEDDING
-        ):
-            chosen.add(node.operands[0])
-    downstream: set[Value] = set()
-    for node in nodes:
-        if factors_of(node) or downstream.intersection(node.operands):
-            downstream.update(node.results)
-    return chosen | downstream
+    tables = (node.operands[0] for node in nodes if isinstance(node.op, Gather))
+    embeddings = set(filter(_is_embedding, tables))
+    return downstream(nodes, factors_of) | _read_by(nodes, View | Concat) | embeddings
 
 
 def _kept(nodes: Sequence[Node], settings: Settings) -> set[Value]:
@@ -74,14 +58,6 @@ def _kept(nodes: Sequence[Node], settings: Settings) -> set[Value]:
     return kept
 
 
-def _read_by(products: Iterable[Node]) -> set[Value]:
-    nodes = in_order(
-        (x for node in products for x in factors_of(node)),
-        lambda node: node.operands if isinstance(node.op, View | Cast) else (),
-    )
-    return {value for node in nodes for value in node.results}
-
-
 def _needing_float32(graph: Graph, settings: Settings) -> set[Value]:
     delicacy = Delicacy(graph)
     products = (n for n in delicacy.nodes if n.label and n.label.id in settings.wide_products)
@@ -91,8 +67,11 @@ def _needing_float32(graph: Graph, settings: Settings) -> set[Value]:
         for x in delicacy.results
         if not isinstance(x.op, Weight) and (x.dtype == dtypes.float32 or x in delicacy.computed_on)
     }
-    wide = delicacy.values | delicacy.scores | results | _leading_to(graph.updates.values())
-    return (wide - _factors(delicacy.nodes)) | _read_by(products)
+    # Gradients and the optimiser's arithmetic, back to the products and sums behind them.
+    updating = _behind(graph.updates.values(), Elementwise | View | Replace)
+    wide = delicacy.values | delicacy.scores | results | updating
+    views = {x for x in _read_by(delicacy.nodes, View) if isinstance(x.op, View)}
+    return (wide - views) | _read_by(products, View | Cast)
 
 
 def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
@@ -113,9 +92,6 @@ def storage_types(graph: Graph, settings: Settings) -> dict[Value, DType]:
             elif value in wide and not isinstance(node.op, Cast | Weight):
                 types[value] = dtypes.computed_as(value.dtype)
         if isinstance(node.op, Concat):
-            types.update(
-                (part, types[node.results[0]])
-                for part in node.operands
-                if isinstance(part.op, Part)
-            )
+            parts = (x for x in node.operands if isinstance(x.op, Part))
+            types |= dict.fromkeys(parts, types[node.results[0]])
     return types

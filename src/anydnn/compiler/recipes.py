@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anydnn.compiler.pipeline import Compilation, compile_graph
-from anydnn.compiler.rewrite import rewrite
+from anydnn.compiler.rewrite import downstream, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph import movement
 from anydnn.graph.compute import Cast, Gather, Map, Matmul, Select, cast, elementwise, select
@@ -22,9 +22,8 @@ from anydnn.target import Target
 from anydnn.tensor.dtype import HALVES, LARGEST, DType, float32, float64, is_float
 from anydnn.tensor.layout import Layout
 
-_EXACT = frozenset(
-    ("add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "negative", "abs")
-) | frozenset(("maximum", "minimum", "equal", "not_equal", "less", "less_equal"))
+_ARITHMETIC = "add", "subtract", "multiply", "divide", "sqrt", "rsqrt", "negative", "abs"
+_EXACT = *_ARITHMETIC, "maximum", "minimum", "equal", "not_equal", "less", "less_equal"
 
 
 def _is_exact(node: Node) -> bool:
@@ -37,13 +36,8 @@ def _is_exact(node: Node) -> bool:
 
 def suits_the_device(value: Value) -> bool:
     """Its sources there are bare `Stored`s. What follows from the others is left to the host."""
-    on_device: set[Node] = set()
-    for node in in_order([value]):
-        if type(node.op) is Stored or any(x.node in on_device for x in node.operands):
-            if node.operands and not _is_exact(node):
-                return False
-            on_device.add(node)
-    return True
+    on_device = downstream(in_order([value]), lambda node: type(node.op) is Stored)
+    return all(_is_exact(x.node) for x in on_device if x.operands)
 
 
 def _saturated(x: Value, dtype: DType) -> Value:

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from operator import is_
+from types import UnionType
+from typing import Any, TypeGuard
 
 from anydnn.compiler.markers import Attend, Blanked, KernelEnd, Recomputed, Redone, Weight
 from anydnn.expr.size import has_symbols, same
-from anydnn.graph.compute import Elementwise, Gather, Matmul, Reduce, Scan, Scatter, Sort
+from anydnn.graph.compute import Elementwise, Gather, Map, Matmul, Reduce, Scan, Scatter, Sort
 from anydnn.graph.control import Cond, Loop
 from anydnn.graph.custom import Custom
 from anydnn.graph.forest import Forest
 from anydnn.graph.leaves import Constant, Iota, Variable
 from anydnn.graph.movement import Arrange, Concat, Packed, Permute, Reshape, View
-from anydnn.graph.node import Label, Node, Value, current_label, in_order, labelled
+from anydnn.graph.node import Label, Node, Op, Value, current_label, in_order, labelled
+from anydnn.graph.primitive import Call, Primitive
 from anydnn.graph.trace import Graph
 
 Rule = Callable[[Node, Sequence[Value]], "Value | Sequence[Value] | None"]
 """From a node and its operands' replacements to its results' replacements; None keeps the op."""
+Users = Mapping[Value, Sequence[Node | None]]
 
 SEALED = (Loop, Cond, Custom)
 """Ops that take stored operands and give stored results: nothing fuses into them."""
@@ -62,7 +66,15 @@ def rewrite(
     return graph.with_roots(replaced.__getitem__)
 
 
-def users_of(graph: Graph) -> dict[Value, list[Node | None]]:
+def is_map(op: Op, *functions: str) -> TypeGuard[Map]:
+    return isinstance(op, Map) and op.function in functions
+
+
+def is_call(op: Op, *primitives: Primitive[Any]) -> TypeGuard[Call]:
+    return isinstance(op, Call) and op.primitive in primitives
+
+
+def users_of(graph: Graph) -> Users:
     """Each value's distinct users, in order. None stands for the graph itself."""
     users: dict[Value, list[Node | None]] = defaultdict(list)
     for node in graph.nodes():
@@ -71,6 +83,20 @@ def users_of(graph: Graph) -> dict[Value, list[Node | None]]:
     for root in graph.roots:
         users[root].append(None)
     return users
+
+
+def downstream(nodes: Iterable[Node], is_start: Callable[[Node], object]) -> set[Value]:
+    """The results of such nodes, and all that is computed from them. The nodes are in order."""
+    found: set[Value] = set()
+    for node in nodes:
+        if is_start(node) or not found.isdisjoint(node.operands):
+            found.update(node.results)
+    return found
+
+
+def inlined_nodes(values: Iterable[Value], stored: Container[Value]) -> list[Node]:
+    """Those that a kernel goes through for these values, down to the stored ones that it reads."""
+    return in_order(values, lambda node: () if node.results[0] in stored else node.operands)
 
 
 def known_before_the_run(graph: Graph) -> set[Value]:
@@ -119,18 +145,22 @@ def keeps_elements(node: Node, operand: Value) -> bool:
     return isinstance(node.op, Reshape | Permute | Arrange | Packed)
 
 
-def base_of(x: Value) -> Value:
+def base_of(x: Value, through: type | UnionType = View) -> Value:
     """What it is a view of, or else itself."""
-    while isinstance(x.op, View):
+    while isinstance(x.op, through):
         x = x.operands[0]
     return x
 
 
 def through_views(view: Value, base: Value) -> Value:
     """The same view, of another base."""
-    if not isinstance(view.op, View):
-        return base
-    return rebuilt(view.node, [through_views(view.operands[0], base)])[0]
+    views = []
+    while isinstance(view.op, View):
+        views.append(view.node)
+        view = view.operands[0]
+    for node in reversed(views):
+        (base,) = rebuilt(node, [base])
+    return base
 
 
 def decoded_weights(nodes: Sequence[Node]) -> set[Value]:

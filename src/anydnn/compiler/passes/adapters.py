@@ -3,12 +3,14 @@ so its time is that of the wide tensors that it writes, reads and keeps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from anydnn.compiler.markers import Later, TwoProducts
 from anydnn.compiler.rewrite import (
+    Users,
     base_of,
     decoded_weights,
+    is_map,
     keeps_elements,
     rebuilt,
     rewrite,
@@ -24,8 +26,6 @@ from anydnn.graph.trace import Graph
 from anydnn.kernels.problems import SEAM_MULTIPLE
 from anydnn.tensor.dtype import is_float
 
-_Users = Mapping[Value, Sequence[Node | None]]
-
 _HIGHEST_RANK = 64
 # Fewer rows would not pay for unpacking the weights.
 _MANY_ROWS = 512
@@ -36,8 +36,7 @@ def _is_low(size: object) -> bool:
 
 
 def _is_sum(node: Node) -> bool:
-    is_add = isinstance(node.op, Map) and node.op.function == "add"
-    is_of_two = is_add and node.operands[0] is not node.operands[1]
+    is_of_two = is_map(node.op, "add") and node.operands[0] is not node.operands[1]
     return is_of_two and all(same_shape(x.shape, node.results[0].shape) for x in node.operands)
 
 
@@ -47,7 +46,7 @@ def _keeps_terms(node: Node) -> bool:
     return isinstance(node.op, Reshape) or _is_sum(node)
 
 
-def _place_as_a_term(x: Value, users: _Users) -> tuple[Node, Value] | None:
+def _place_as_a_term(x: Value, users: Users) -> tuple[Node, Value] | None:
     """The addition that alone uses it, and its operand there."""
     while len(users[x]) == 1 and (user := users[x][0]) and _keeps_terms(user):
         if _is_sum(user):
@@ -56,7 +55,7 @@ def _place_as_a_term(x: Value, users: _Users) -> tuple[Node, Value] | None:
     return None
 
 
-def _terms(x: Value, users: _Users) -> Iterator[Node]:
+def _terms(x: Value, users: Users) -> Iterator[Node]:
     """Of a sum, those that nothing else uses. The latest comes first."""
     waiting = [x]
     while waiting:
@@ -111,7 +110,7 @@ def join_adapters(graph: Graph, settings: Settings) -> Graph:
     return rewrite(graph, rule, needs) if adapter_of else graph
 
 
-def _epilogue(product: Node, users: _Users) -> set[Node]:
+def _epilogue(product: Node, users: Users) -> set[Node]:
     """What follows from it element for element."""
     found, waiting = set[Node](), [product.results[0]]
     for x in waiting:
@@ -144,7 +143,7 @@ def remake_gated_inputs(graph: Graph, settings: Settings) -> Graph:
 
     # A factor's gradient sums over the rows, and nothing but updates waits for it.
     remade: dict[Node, tuple[int, Value]] = {}
-    feeding = set(in_order([x.results[0] for x in layers], lambda node: node.operands))
+    feeding = set(in_order([x.results[0] for x in layers]))
     for node in (x for x in nodes if type(x.op) is Matmul and x not in feeding):
         for side, x in enumerate(map(base_of, node.operands)):
             if x in makers and _is_low(node.results[0].shape[2 - side]) and not node.loops:

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from anydnn.compiler.rewrite import known_before_the_run, rewrite
+from anydnn.compiler.rewrite import is_call, known_before_the_run, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import count, same, same_shape
 from anydnn.graph.compute import Matmul, widen
 from anydnn.graph.movement import Permute, Reshape
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call, Primitive
+from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.channels import one_or_per_channel
 from anydnn.ops.convolution import correlate
@@ -50,10 +50,6 @@ class _Codes(NamedTuple):
         return None
 
 
-def _calls(node: Node, primitive: Primitive[Value]) -> bool:
-    return isinstance(node.op, Call) and node.op.primitive is primitive
-
-
 def _convolution(op: Call, x: _Codes, w: _Codes) -> Value | None:
     given = op.arguments([x.numbers, w.numbers])
     terms, is_depthwise = count(w.numbers.shape[1:]), given["groups"] > 1 == w.numbers.shape[1]
@@ -72,7 +68,7 @@ def _product(x: _Codes, w: _Codes) -> Value | None:
 
 def multiply_codes(graph: Graph, settings: Settings) -> Graph:
     """Whatever else it does, it leaves no `decoded_from` in the graph."""
-    if not any(_calls(node, decoded_from) for node in graph.nodes()):
+    if not any(is_call(node.op, decoded_from) for node in graph.nodes()):
         return graph
     target, known = settings.target, known_before_the_run(graph)
     # Training's gradients read the decoded weights, which would then be held twice.
@@ -83,7 +79,7 @@ def multiply_codes(graph: Graph, settings: Settings) -> Graph:
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         op, value = node.op, node.results[0]
-        if _calls(node, decoded_from):
+        if is_call(op, decoded_from):
             if pays and value.dtype == float32 and known.issuperset(node.operands[2:]):
                 codes[value] = _Codes(*operands[1:])
                 weights.update([value] * (node.operands[1] in known))
@@ -95,7 +91,7 @@ def multiply_codes(graph: Graph, settings: Settings) -> Graph:
                 codes[value] = viewed
                 weights.update([value] * (node.operands[0] in weights))
         elif x.has_one_scale and node.operands[-1] in weights:
-            if isinstance(op, Call) and op.primitive is correlate:
+            if is_call(op, correlate):
                 return _convolution(op, x, codes[node.operands[1]])
             if isinstance(op, Matmul):
                 return _product(x, codes[node.operands[1]])

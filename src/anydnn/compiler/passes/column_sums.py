@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from anydnn.compiler.formats import choose_formats
-from anydnn.compiler.rewrite import keeps_elements, rewrite
+from anydnn.compiler.rewrite import is_call, keeps_elements, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same
 from anydnn.graph import movement
 from anydnn.graph.compute import Matmul, Reduce
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Node, Value, in_order
-from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.kernels.problems import block_rows
 from anydnn.ops.convolution import correlate
@@ -24,10 +23,6 @@ from anydnn.ops.normalization import rough_mean
 from anydnn.tensor.dtype import float32
 
 _FEWEST_ROWS = 512
-
-
-def _is_call(node: Node, primitive: object) -> bool:
-    return isinstance(node.op, Call) and node.op.primitive is primitive
 
 
 def _epilogue_behind(x: Value) -> list[Node]:
@@ -38,10 +33,10 @@ def drop_centres(graph: Graph, settings: Settings) -> Graph:
     """A product's result is about to lose more in its rounding than uncentred moments would."""
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if not (_is_call(node, rough_mean) and settings.sums_in_epilogues(node.label)):
+        if not (is_call(node.op, rough_mean) and settings.sums_in_epilogues(node.label)):
             return None
         behind, centre = _epilogue_behind(node.operands[0]), node.results[0]
-        if centre.dtype == float32 and any(_is_call(other, correlate) for other in behind):
+        if centre.dtype == float32 and any(is_call(other.op, correlate) for other in behind):
             return movement.broadcast(constant(0, centre.dtype), centre.shape)
         return None
 

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
-from anydnn.compiler.rewrite import rewrite
+from anydnn.compiler.rewrite import is_call, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import ceil_divide, count, same
 from anydnn.graph import movement
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.convolution import correlate
 from anydnn.tensor.dtype import float32
@@ -32,7 +31,7 @@ def spread_few_features(graph: Graph, settings: Settings) -> Graph:
         return graph
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if not (isinstance(node.op, Call) and node.op.primitive is correlate):
+        if not is_call(node.op, correlate):
             return None
         given, (x, weights) = node.op.arguments(operands), operands
         is_plain = given["groups"] == 1 and same(given["stride"][-1], 1) and x.dtype == float32

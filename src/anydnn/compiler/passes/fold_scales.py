@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from anydnn.compiler.rewrite import known_before_the_run, rebuilt, rewrite, users_of
+from anydnn.compiler.rewrite import is_call, known_before_the_run, rebuilt, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
 from anydnn.graph.compute import Map, Matmul, cast, elementwise
@@ -84,7 +84,7 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
         op, value = node.op, node.results[0]
         if value.dtype not in (float32, float64):
             return None  # scaled 16-bit weights would be rounded a second time
-        is_convolution = isinstance(op, Call) and op.primitive is correlate
+        is_convolution = is_call(op, correlate)
         if (is_convolution or isinstance(op, Matmul)) and node.operands[1] in known:
             (product,) = rebuilt(node, operands)
             affine[value] = _Affine(product.node, 1 if is_convolution else 2)

@@ -11,11 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from anydnn.compiler.markers import Redone
-from anydnn.compiler.rewrite import MOST_GROWTH, rewrite
+from anydnn.compiler.rewrite import MOST_GROWTH, is_call, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph import movement
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops import spatial
 from anydnn.ops.convolution import correlate, correlate_with_gradient
@@ -74,7 +73,7 @@ def _columns(node: Node, weights: Value, settings: Settings) -> int:
 def join_narrow_groups(graph: Graph, settings: Settings) -> Graph:
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         op = node.op
-        if not (isinstance(op, Call) and op.primitive in (correlate, correlate_with_gradient)):
+        if not is_call(op, correlate, correlate_with_gradient):
             return None
         given, is_forward = op.arguments(operands), op.primitive is correlate
         weights, groups = operands[1] if is_forward else node.results[0], given["groups"]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.compiler.rewrite import rewrite
+from anydnn.compiler.rewrite import is_map, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import present
 from anydnn.graph.compute import Cast, Elementwise, Gather, Map, Reduce, Replace, Scan
@@ -25,12 +25,11 @@ _SMALL = 4096
 def _rounds(node: Node) -> bool:
     if isinstance(node.op, Cast):
         return is_integer(node.op.dtype) and is_float(node.operands[0].dtype)
-    return isinstance(node.op, Map) and node.op.function in ("floor", "ceil", "trunc", "round")
+    return is_map(node.op, "floor", "ceil", "trunc", "round")
 
 
 def _is_approximate(node: Node) -> bool:
-    op = node.op
-    return isinstance(op, Map) and op.function in _CORRECTED and computed_as(op.dtype) == float32
+    return is_map(node.op, *_CORRECTED) and computed_as(node.op.dtype) == float32
 
 
 def _sources(node: Node) -> Sequence[Value]:
@@ -52,6 +51,6 @@ def correct_quotients(graph: Graph, settings: Settings) -> Graph:
         if node not in quotients:
             return None
         assert isinstance(node.op, Map)
-        return Map(_CORRECTED[node.op.function], node.results[0].dtype)(*operands)
+        return Map(_CORRECTED[node.op.function], node.op.dtype)(*operands)
 
     return rewrite(graph, rule) if quotients else graph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from anydnn.compiler.rewrite import rewrite
+from anydnn.compiler.rewrite import base_of, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph.compute import Gather, Scatter, Sort
 from anydnn.graph.movement import Reshape
@@ -12,16 +12,12 @@ from anydnn.graph.node import Node, Value
 from anydnn.graph.trace import Graph
 
 
-def _unshaped(x: Value) -> Value:
-    return _unshaped(x.operands[0]) if isinstance(x.op, Reshape) else x
-
-
 def _rule(node: Node, operands: Sequence[Value]) -> Value | None:
     if not isinstance(node.op, Scatter) or any(x.op != Gather(0) for x in operands[1:]):
         return None
     (keys, order), (updates, same_order) = (x.operands for x in operands[1:])
-    sort = _unshaped(order)
-    is_sorted = sort.op == Sort() and _unshaped(sort.operands[0]) is _unshaped(keys)
+    sort = base_of(order, Reshape)
+    is_sorted = sort.op == Sort() and base_of(sort.operands[0], Reshape) is base_of(keys, Reshape)
     is_whole = is_sorted and sort.shape[0] == 1 and updates.shape[0] == keys.size
     return node.op(operands[0], keys, updates) if order is same_order and is_whole else None
 

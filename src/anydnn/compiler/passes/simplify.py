@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from anydnn.compiler.markers import Recomputed
-from anydnn.compiler.rewrite import is_concrete, rebuilt, rewrite
+from anydnn.compiler.rewrite import is_concrete, is_map, rebuilt, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same_shape
 from anydnn.graph import movement
@@ -24,11 +24,8 @@ def _folded(node: Node) -> Value | None:
     constants = [x.op for x in node.operands if isinstance(x.op, Constant)]
     if len(constants) < len(node.operands) or not (constants or isinstance(node.op, SizeValue)):
         return None
-    if (
-        not isinstance(node.op, CoreOp)
-        or isinstance(node.op, Recomputed | Packed)
-        or not is_concrete(node)
-    ):
+    is_foldable = isinstance(node.op, CoreOp) and not isinstance(node.op, Recomputed | Packed)
+    if not (is_foldable and is_concrete(node)):
         return None
     if isinstance(node.op, Arrange) and node.op.required:  # A constant has no format.
         return None
@@ -39,11 +36,8 @@ def _folded(node: Node) -> Value | None:
     with np.errstate(over="ignore"):
         array = exact.astype(value.dtype)
     # A 16-bit value keeps more precision while it stays in a register than a constant could hold.
-    return (
-        constant(array)
-        if np.array_equal(array.astype(exact.dtype), exact, exact.dtype.kind == "f")
-        else None
-    )
+    is_exact = np.array_equal(array.astype(exact.dtype), exact, exact.dtype.kind == "f")
+    return constant(array) if is_exact else None
 
 
 def _shortened(node: Node) -> Value | None:
@@ -61,9 +55,9 @@ def _shortened(node: Node) -> Value | None:
     is_unchanged = x.dtype == value.dtype and same_shape(x.shape, value.shape)
     if isinstance(op, Cast) and is_unchanged and computed_as(x.dtype) == x.dtype:
         return x
-    if isinstance(op, Map) and op.function in ("multiply", "divide") and is_unchanged:
+    if is_map(op, "multiply", "divide") and is_unchanged:
         return x if single_number(node.operands[1]) == 1 else None
-    if isinstance(op, Map) and op.function == "add" and computed_as(op.dtype) == float32:
+    if is_map(op, "add") and computed_as(op.dtype) == float32:
         for erf, one in (node.operands, node.operands[::-1]):
             if erf.op == Map("erf", op.dtype) and single_number(one) == 1:
                 return movement.reshape(Map("erf_plus_one", op.dtype)(*erf.operands), value.shape)

@@ -13,14 +13,13 @@ from collections.abc import Sequence
 from itertools import product
 
 from anydnn.compiler.markers import Blanked
-from anydnn.compiler.rewrite import rewrite
+from anydnn.compiler.rewrite import is_call, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import ceil_divide
 from anydnn.graph import movement
 from anydnn.graph.compute import Matmul
 from anydnn.graph.movement import Arrange
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.convolution import correlate, correlate_with_gradient, from_pixel_matrix
 from anydnn.tensor.layout import Format, Padding
@@ -65,9 +64,7 @@ def _blanking(convolution: Value, real: int, extra: int) -> Value:
 
 def widen_thin_inputs(graph: Graph, settings: Settings) -> Graph:
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if not (
-            isinstance(node.op, Call) and node.op.primitive in (correlate, correlate_with_gradient)
-        ):
+        if not is_call(node.op, correlate, correlate_with_gradient):
             return None
         given, x = node.op.arguments(operands), operands[0]
         is_forward = node.op.primitive is correlate

@@ -16,14 +16,13 @@ from operator import add
 import numpy as np
 
 from anydnn.compiler.markers import KernelEnd, Redone
-from anydnn.compiler.rewrite import known_before_the_run, rewrite
+from anydnn.compiler.rewrite import is_call, known_before_the_run, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import ceil_divide, count, same, same_shape
 from anydnn.graph import compute, movement
 from anydnn.graph.leaves import constant
 from anydnn.graph.movement import Arrange, Concat
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops import spatial
 from anydnn.ops.convolution import correlate
@@ -107,7 +106,7 @@ def use_winograd(graph: Graph, settings: Settings) -> Graph:
     known = known_before_the_run(graph)
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if not (isinstance(node.op, Call) and node.op.primitive is correlate):
+        if not is_call(node.op, correlate):
             return None
         given, (x, weights) = node.op.arguments(operands), operands
         steps = (*given["stride"], *given["dilation"], given["groups"])

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 
 from anydnn.compiler.markers import Attend, Recomputed
+from anydnn.compiler.rewrite import base_of, is_map, through_views
 from anydnn.expr.size import Size, same, same_shape
 from anydnn.graph import movement
 from anydnn.graph.compute import Map
-from anydnn.graph.movement import Broadcast, Permute, Reshape, View
+from anydnn.graph.movement import Broadcast, Permute, Reshape
 from anydnn.graph.node import Value
 from anydnn.ops.elementwise import where
 from anydnn.tensor.dtype import HALVES, DType, float32
@@ -33,22 +34,12 @@ def without_scales(
     """The op, with single numbers that scale these operands applied to its first result instead."""
     operands, scales = list(operands), []
     for position in which:
-        x = operands[position]
-        views: list[View] = []
-        while isinstance(x.op, Reshape | Permute | Broadcast):
-            views.insert(0, x.op)
-            x = x.operands[0]
-        if (
-            isinstance(x.op, Map)
-            and x.op.function in ("multiply", "divide")
-            and same(x.operands[1].size, 1)
-        ):
-            unscaled = x.operands[0]
+        x = base_of(operands[position], Reshape | Permute | Broadcast)
+        if is_map(x.op, "multiply", "divide") and same(x.operands[1].size, 1):
+            unscaled, number = x.operands
             if unscaled.dtype == x.dtype and same_shape(unscaled.shape, x.shape):
-                scales.append((Map(x.op.function, op.dtype), movement.reshape(x.operands[1], ())))
-                for view in views:
-                    unscaled = view(unscaled)
-                operands[position] = unscaled
+                scales.append((Map(x.op.function, op.dtype), movement.reshape(number, ())))
+                operands[position] = through_views(operands[position], unscaled)
     first, *others = op.apply(*operands)
     for scaling, number in scales:
         first = scaling(first, number)

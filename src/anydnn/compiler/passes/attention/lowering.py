@@ -8,18 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from anydnn.compiler.markers import Attend, Recomputed
-from anydnn.compiler.passes.attention.forms import (
-    is_served,
-    with_nan_rows,
-    without_scales,
-)
+from anydnn.compiler.passes.attention.forms import is_served, with_nan_rows, without_scales
 from anydnn.compiler.passes.empties import is_empty
-from anydnn.compiler.rewrite import rewrite
+from anydnn.compiler.rewrite import is_call, rewrite
 from anydnn.compiler.settings import Settings
 from anydnn.graph import movement
 from anydnn.graph.compute import cast, widen
 from anydnn.graph.node import Node, Value
-from anydnn.graph.primitive import Call
 from anydnn.graph.trace import Graph
 from anydnn.ops.attention import Attention, Softmax, attention_part, attention_result
 from anydnn.ops.elementwise import exp, log, maximum, where
@@ -82,7 +77,7 @@ def lower_attention(graph: Graph, settings: Settings) -> Graph:
     calls = {
         node: node.op
         for node in graph.nodes()
-        if isinstance(node.op, Call) and node.op.primitive in (attention_result, attention_part)
+        if is_call(node.op, attention_result, attention_part)
     }
     # Where scores or their gradient are wanted whole, computing them again would only add work.
     stored = {

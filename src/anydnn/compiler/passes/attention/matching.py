@@ -12,18 +12,10 @@ from functools import cache
 
 from anydnn.compiler.formats import choose_formats
 from anydnn.compiler.passes.attention.forms import is_served
-from anydnn.compiler.rewrite import known_before_the_run, users_of
+from anydnn.compiler.rewrite import Users, is_map, known_before_the_run, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import Shape, same, same_shape
-from anydnn.graph.compute import (
-    Cast,
-    CheckIndex,
-    Elementwise,
-    Map,
-    Matmul,
-    Reduce,
-    Select,
-)
+from anydnn.graph.compute import Cast, CheckIndex, Elementwise, Matmul, Reduce, Select
 from anydnn.graph.leaves import single_number
 from anydnn.graph.movement import Permute, Reshape
 from anydnn.graph.node import Node, Value, in_order
@@ -31,7 +23,6 @@ from anydnn.graph.trace import Graph
 from anydnn.tensor.dtype import float32, is_float
 from anydnn.tensor.layout import Format
 
-Users = Mapping[Value, Sequence["Node | None"]]
 Behind = Mapping[Node, Sequence[Value]]
 
 _MOST_PRODUCTS, _MOST_SCORE_NODES = 2, 96
@@ -48,16 +39,11 @@ def _require(condition: object) -> None:
         raise _MismatchError
 
 
-def _is(x: Value, *functions: str) -> bool:
-    return isinstance(x.op, Map) and x.op.function in functions
-
-
 def _keeps_rows(node: Node, x: Value) -> bool:
     y = node.results[0]
-    is_pointwise = isinstance(node.op, Elementwise | Reshape) and not isinstance(
-        node.op, CheckIndex
-    )
-    return is_pointwise and same(x.size, y.size) and same_shape(x.shape[-1:], y.shape[-1:])
+    if not isinstance(node.op, Elementwise | Reshape) or isinstance(node.op, CheckIndex):
+        return False
+    return same(x.size, y.size) and same_shape(x.shape[-1:], y.shape[-1:])
 
 
 def _reduces_rows(node: Node, combine: str) -> bool:
@@ -155,7 +141,7 @@ class Match:
             is_else_zero = isinstance(x.op, Select) and any(
                 single_number(y) == 0 for y in x.operands[1:]
             )
-            is_scaled = _is(x, "multiply") or (_is(x, "divide") and carrying == [0])
+            is_scaled = is_map(x.op, "multiply") or (is_map(x.op, "divide") and carrying == [0])
             if is_else_zero and carrying == [0, 2] and _is_nan_test(*x.operands[::2]):
                 self.zeroes_nan_rows = True
             elif len(carrying) == 1 and (
@@ -172,17 +158,17 @@ class Match:
         return True
 
     def _is_softmax(self, x: Value) -> bool:
-        if not _is(x, "multiply", "divide"):
+        if not is_map(x.op, "multiply", "divide"):
             return False
         powers, total = x.operands
-        if _is(x, "multiply"):
-            if not (_is(total, "divide") and single_number(total.operands[0]) == 1):
+        if is_map(x.op, "multiply"):
+            if not (is_map(total.op, "divide") and single_number(total.operands[0]) == 1):
                 return False
             total = total.operands[1]
         self.total = total.node
         return (
-            _is(powers, "exp")
-            and _is(below := powers.operands[0], "subtract")
+            is_map(powers.op, "exp")
+            and is_map((below := powers.operands[0]).op, "subtract")
             and below.operands[0] is self.maximum.operands[0]
             and below.operands[1].node is self.maximum
             and total.node in self.exits
@@ -197,7 +183,7 @@ class Match:
         assert self.forward is not None
         terms, (weights, values) = _unwrapped(node.operands[0]), self.forward.operands
         has_factors = any(not isinstance(x.op, Reshape | Cast) for x, _ in self.after_softmax)
-        if has_factors or not _is(terms, "multiply"):
+        if has_factors or not is_map(terms.op, "multiply"):
             return None
         of_weights, guarded = map(_unwrapped, terms.operands)
         if not (isinstance(guarded.op, Select) and _unwrapped(guarded.operands[1]) is of_weights):
@@ -239,10 +225,10 @@ def _before_zeroing(of_weights: Value, weights: Value) -> tuple[Value, Value] | 
 
 def _is_guard(condition: Value, grad: Value, weights: Value) -> bool:
     """The one with which a softmax's gradient spares the rows that send nothing back."""
-    if not _is(condition, "and"):
+    if not is_map(condition.op, "and"):
         return False
     is_zero, is_nan = condition.operands
-    tests_zero = _is(is_zero, "equal") and single_number(is_zero.operands[1]) == 0
+    tests_zero = is_map(is_zero.op, "equal") and single_number(is_zero.operands[1]) == 0
     return tests_zero and is_zero.operands[0] is grad and _is_nan_test(is_nan, weights)
 
 
@@ -254,7 +240,7 @@ def _are_transposes(a: Value, b: Value) -> bool:
 
 
 def _is_nan_test(condition: Value, x: Value) -> bool:
-    return _is(condition, "not_equal") and all(operand is x for operand in condition.operands)
+    return is_map(condition.op, "not_equal") and all(operand is x for operand in condition.operands)
 
 
 def _waits_for_itself(attention: Match, found: Sequence[Match], places: Mapping[Node, int]) -> bool:
