@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from anydnn.compiler.groups import Group, Member, MisalignedError, Region, position_of
+from anydnn.compiler.groups import Group, Member, MisalignedError, Region, coordinates, position_of
 from anydnn.compiler.inline import Inliner
 from anydnn.compiler.markers import Attend, Recomputed, RoundedProduct, TwoProducts, Weight
 from anydnn.compiler.rewrite import ANCHORS, inlined_nodes
 from anydnn.expr import scalar
-from anydnn.expr.index import Coordinate, Index
+from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.expr.size import index_of, indices_of, same, same_shape
 from anydnn.graph.compute import Matmul, Reduce, Scan, Scatter, Sort, identity_of
@@ -62,7 +62,8 @@ class ReduceGroup(Group):
         term, stage = self._build(build)
         name = f"result{sum(map(len, self.stages))}"
         result = scalar.parameter(name, value.dtype, [axis.index for axis in self.rows])
-        self.stages += [[]] if stage == len(self.stages) else []
+        if stage == len(self.stages):
+            self.stages.append([])
         self.stages[stage].append(
             Reduction(result, combine, identity_of(combine, value.dtype), term)
         )
@@ -95,14 +96,9 @@ class ReduceGroup(Group):
 class GemmGroup(Group):
     def start(self, value: Value) -> None:
         a, b, *others = value.operands
-        batch, m, n = (
-            Coordinate(name, extent)
-            for name, extent in zip("bmn", indices_of(value.shape), strict=True)
-        )
+        batch, m, n = coordinates("bmn", value.shape)
         self.seam = int(a.shape[2]) if others else 0
-        self.k = Coordinate(
-            "k", index_of(a.shape[2] + others[0].shape[2] if others else a.shape[2])
-        )
+        self.k = Coordinate("k", index_of(sum(x.shape[2] for x in (a, *others[:1]))))
         self.a = self._operand([a, *others[:1]], (batch, m, self.k), value)
         self.b = self._operand([b, *others[1:]], (batch, self.k, n), value)
         self.total = self._anchor(value, (batch, m, n))
@@ -122,21 +118,17 @@ class GemmGroup(Group):
         if isinstance(x.op, Weight) and not self.seam:
             return GemmOperand(dtype, weights=buffers.new_home(x).buffer)
         element = self._across_the_seam(parts, at, axes) if self.seam else self._read(x, at)
-        is_decoded = any(
-            isinstance(node.op, Packed) for node in inlined_nodes([x], self.region.stored)
-        )
+        inlined = inlined_nodes([x], self.region.stored)
+        is_decoded = any(isinstance(node.op, Packed) for node in inlined)
         element = scalar.convert(element, scalar.in_registers(product.dtype))
         return GemmOperand(dtype, element, is_decoded=is_decoded)
 
     def _across_the_seam(
         self, parts: Sequence[Value], at: At, axes: Sequence[Coordinate]
     ) -> Scalar:
-        def part(x: Value, at: At, condition: Index) -> Scalar:
-            return self._build(lambda inliner: inliner.element(x, at, (condition,)))[0]
-
         before, beyond = self.seam - 1 - self.k.index, self.k.index - self.seam
-        second = part(parts[1], with_axis(at, axes.index(self.k), beyond), beyond)
-        return scalar.select(scalar.holds([before]), part(parts[0], at, before), second)
+        second = self._read(parts[1], with_axis(at, axes.index(self.k), beyond), (beyond,))
+        return scalar.select(scalar.holds([before]), self._read(parts[0], at, (before,)), second)
 
     def shared_elements(self) -> list[Scalar]:
         operands = self.a, self.b, *(twin.b for twin in self.twins)
@@ -188,8 +180,7 @@ class AttentionGroup(Group):
         self.op, (scores, values, *others) = value.op, value.operands
         factor, lengths = ([x for x in others if x.ndim == rank] for rank in (3, 1))
         names = ("batch", "row", "feature", "column")
-        extents = indices_of([*value.shape, values.shape[1]])
-        batch, row, feature, self.column = map(Coordinate, names, extents)
+        batch, row, feature, self.column = coordinates(names, [*value.shape, values.shape[1]])
         b, i, e, j = map(position_of, (batch, row, feature, self.column))
         inside = in_order(
             [scores], lambda n: () if isinstance(n.op, (Recomputed, *ANCHORS)) else n.operands
@@ -226,8 +217,7 @@ class AttentionGroup(Group):
     def _factor(self, x: Value, at: At, conditions: Conditions = ()) -> Scalar:
         """Zero where a condition is negative."""
         self.sizes.add(x.size)
-        element, _ = self._build(lambda inliner: inliner.element(x, at, conditions))
-        element = scalar.convert(element, float32)
+        element = scalar.convert(self._read(x, at, conditions), float32)
         return scalar.select(scalar.holds(conditions), element, scalar.literal(0, float32))
 
     def shared_elements(self) -> list[Scalar]:
@@ -257,10 +247,7 @@ class MatrixGroup(Group):
     """A scan, a sort or a scatter."""
 
     def start(self, value: Value) -> None:
-        row, column = (
-            Coordinate(name, extent)
-            for name, extent in zip("rc", indices_of(value.shape), strict=True)
-        )
+        row, column = coordinates("rc", value.shape)
         self.op = value.op
         self.inputs = [self._read(value.operands[0], (position_of(row), position_of(column)))]
         if isinstance(value.op, Scatter):
@@ -277,10 +264,8 @@ class MatrixGroup(Group):
         return self.inputs
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
-        op = self.op
-        written = tuple(stores.values())
-        (row, column) = self.axes
-        first = self.inputs[0]
+        op, written = self.op, tuple(stores.values())
+        (row, column), first = self.axes, self.inputs[0]
         if isinstance(op, Sort):
             return problems.SortProblem(written, row, column, first, op.descending, self.result)
         if isinstance(op, Scan):
@@ -302,7 +287,7 @@ class ForestGroup(Group):
         assert isinstance(value.op, Forest)
         self.combine, self.tables = value.op.combine, []
         for x, names in zip(value.operands, self._AXES, strict=True):
-            major, minor = map(Coordinate, names, indices_of(x.shape))
+            major, minor = coordinates(names, x.shape)
             self.sizes.add(x.size)
             element = self._read(x, (position_of(major), position_of(minor)))
             self.tables.append(problems.Matrix((major, minor), element))
@@ -318,16 +303,18 @@ class ForestGroup(Group):
         return problems.ForestProblem(tuple(stores.values()), keys, nodes, roots, leaves, *result)
 
 
+_KINDS: dict[type, type[Group]] = {
+    Reduce: ReduceGroup,
+    Matmul: GemmGroup,
+    TwoProducts: GemmGroup,
+    RoundedProduct: GemmGroup,
+    Attend: AttentionGroup,
+    Forest: ForestGroup,
+    **dict.fromkeys((Scan, Sort, Scatter), MatrixGroup),
+}
+
+
 def new_group(value: Value, region: Region) -> Group:
-    kinds: dict[type, type[Group]] = {
-        Reduce: ReduceGroup,
-        Matmul: GemmGroup,
-        TwoProducts: GemmGroup,
-        RoundedProduct: GemmGroup,
-        Attend: AttentionGroup,
-        Forest: ForestGroup,
-    }
-    kinds |= dict.fromkeys((Scan, Sort, Scatter), MatrixGroup)
-    group = kinds.get(type(value.op), Group)(region)
+    group = _KINDS.get(type(value.op), Group)(region)
     group.start(value)
     return group

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Group
 from anydnn.compiler.outlines import Outline
 from anydnn.expr.index import Index, product
-from anydnn.expr.scalar import Buffer, loads
+from anydnn.expr.scalar import Buffer
 from anydnn.graph.node import Value
 from anydnn.kernels.problems import MapProblem, Problem, Store
 
@@ -30,9 +30,7 @@ class Bundle(Group):
     def take(self, part: Group) -> None:
         self.parts.append(part)
         self.members |= part.members
-        self.reads |= part.reads
-        self.labels |= part.labels
-        self.sizes |= part.sizes
+        self.take_over(part)
 
     def problem(self, stores: Mapping[Value, Store]) -> Problem:
         owned = ((tuple(stores[x] for x in p.members if x in stores), p.axes) for p in self.parts)
@@ -105,10 +103,8 @@ def _crowded(fusion: Fusion) -> set[Group]:
         for buffer in {fusion.region.homes[x].buffer for x in (*part.reads, *part.members)}:
             users.setdefault(buffer, []).append(part)
 
-    def places(buffer: Buffer, part: Group) -> Iterator[Index]:
-        elements = (member.element for member in part.members.values())
-        yield from (x.indices[0] for x in loads(elements) if x.detail == buffer)
-        yield from (store.offset for store in part.stores([buffer]).values())
+    def places(buffer: Buffer, part: Group) -> set[Index]:
+        return part.offsets_read(buffer) | {x.offset for x in part.stores([buffer]).values()}
 
     return {
         part

@@ -42,15 +42,10 @@ def _layout(value: Value, implementation: Implementation | None) -> Layout:
 
 def _why_no_kernel(values: Sequence[Value], is_needed: bool) -> str:
     op = values[0].op if values else None
-    if isinstance(op, Stored | Constant):
-        kind = (
-            "an input"
-            if isinstance(op, Input)
-            else "a variable"
-            if isinstance(op, Stored)
-            else "a constant"
-        )
-        return f"none: {kind}"
+    if isinstance(op, Stored):
+        return "none: an input" if isinstance(op, Input) else "none: a variable"
+    if isinstance(op, Constant):
+        return "none: a constant"
     if not values:
         return "none: evaluated on the host while compiling"
     return "none: folded, or merged with an equal node" if is_needed else "none: no output needs it"

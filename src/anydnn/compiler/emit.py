@@ -56,15 +56,11 @@ def sequences(fusion: Fusion) -> Iterator[Fusion]:
     """This sequence of kernels, and every one nested in it."""
     yield fusion
     for item in fusion.items:
-        nested = (
-            [item.body]
-            if isinstance(item, LoopItem)
-            else item.branches
-            if isinstance(item, BranchItem)
-            else []
-        )
-        for inner in nested:
-            yield from sequences(inner)
+        if isinstance(item, LoopItem):
+            yield from sequences(item.body)
+        elif isinstance(item, BranchItem):
+            for branch in item.branches:
+                yield from sequences(branch)
 
 
 def _needed_buffers(fusion: Fusion) -> Iterator[Buffer]:

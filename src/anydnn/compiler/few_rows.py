@@ -30,13 +30,6 @@ def _is_served(problem: GemmProblem, group: GemmGroup, scope: Scope) -> bool:
     return not settings.kernels and member_for_few_rows(problem, site) is not None
 
 
-def _take_over(group: Group, other: Group) -> None:
-    group.reads |= other.reads
-    group.labels |= other.labels
-    group.sizes |= other.sizes
-    group.checks_indices |= other.checks_indices
-
-
 def add_twin(group: object, value: Value, scope: Scope) -> bool:
     """Says whether the group now computes this product too."""
     if not (isinstance(group, GemmGroup) and is_few(group.axes[1].extent)) or group.twins:
@@ -49,7 +42,7 @@ def add_twin(group: object, value: Value, scope: Scope) -> bool:
     twin = Twin(other.b, scalar.parameter("twin", value.dtype, other.total.indices))
     if not _is_served(replace(group.problem({}), twins=(twin,)), group, scope):
         return False
-    _take_over(group, other)
+    group.take_over(other)
     group.twins = (twin,)
     group.members[value] = replace(other.members[value], element=twin.total)
     group.aligned[value] = other.aligned[value]
@@ -107,7 +100,7 @@ def _absorb_among(groups: Sequence[Group], scope: Scope) -> None:
         for group, problem in problems.items() if all(problems.values()) else ():
             assert isinstance(group, GemmGroup) and problem
             del group.reads[read[0]]
-            _take_over(group, norm)
+            group.take_over(norm)
             group.a, group.row_sums = problem.a, problem.row_sums
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from anydnn.compiler.homes import Buffers, Home
@@ -59,6 +59,10 @@ class MisalignedError(Exception):
     """A value reads another thread's element of its group, so it needs a later kernel."""
 
 
+def coordinates(names: Iterable[str], shape: Iterable[Size]) -> tuple[Coordinate, ...]:
+    return tuple(map(Coordinate, names, indices_of(shape)))
+
+
 def position_of(variable: Coordinate) -> index.Index:
     return 0 if variable.extent == 1 else variable.index
 
@@ -107,6 +111,23 @@ class Group:
     def shares(self, buffer: Buffer) -> bool:
         return any(load.detail == buffer for load in scalar.loads(self.shared_elements()))
 
+    def offsets_read(self, buffer: Buffer) -> set[index.Index]:
+        """Where its members' elements load from that buffer."""
+        loads = scalar.loads(member.element for member in self.members.values())
+        return {load.indices[0] for load in loads if load.detail == buffer}
+
+    def may_overwrite(self, home: Home, value: Value) -> bool:
+        """Whether a member can be written there: a thread reads at most the element it writes."""
+        written = home.offset(self.members[value].place)
+        return self.offsets_read(home.buffer) <= {written} and not self.shares(home.buffer)
+
+    def take_over(self, other: Group) -> None:
+        """Notes that it does the other's work too."""
+        self.reads |= other.reads
+        self.labels |= other.labels
+        self.sizes |= other.sizes
+        self.checks_indices |= other.checks_indices
+
     def fits(self, value: Value) -> bool:
         """Whether it can take this reduction."""
         return False
@@ -119,9 +140,7 @@ class Group:
 
     def _span(self, value: Value) -> At:
         """Takes the value's axes, in their order in memory, as the iteration space."""
-        variables = [
-            Coordinate(f"i{axis}", extent) for axis, extent in enumerate(indices_of(value.shape))
-        ]
+        variables = coordinates([f"i{axis}" for axis in range(value.ndim)], value.shape)
         order = self.region.buffers.formats[value].order
         self.axes = tuple(variables[axis] for axis in order if variables[axis].extent != 1)
         return tuple(map(position_of, variables))
@@ -158,8 +177,8 @@ class Group:
         self.checks_indices |= inliner.checks_indices
         return element, max(stages)
 
-    def _read(self, value: Value, at: At) -> Scalar:
-        return self._build(lambda inliner: inliner.element(value, at))[0]
+    def _read(self, value: Value, at: At, conditions: Conditions = ()) -> Scalar:
+        return self._build(lambda inliner: inliner.element(value, at, conditions))[0]
 
     def add(self, value: Value, at: At) -> None:
         self._enter(value, Member(at, *self._build(lambda inliner: inliner.compute(value, at))))

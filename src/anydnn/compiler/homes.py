@@ -39,10 +39,8 @@ class Home:
         padding = with_axis(
             self.layout.margins, axis, (lower + start, upper + whole - start - size)
         )
-        return Home(
-            self.buffer,
-            replace(self.layout, shape=with_axis(self.layout.shape, axis, size), padding=padding),
-        )
+        shape = with_axis(self.layout.shape, axis, size)
+        return Home(self.buffer, replace(self.layout, shape=shape, padding=padding))
 
 
 def _aligning(shape: Shape, format: Format) -> Padding:

@@ -44,9 +44,8 @@ class Inliner:
     def element(self, value: Value, at: At, conditions: Conditions = ()) -> Scalar:
         key = id(value), at, conditions
         if key not in self._done:
-            self._done[key] = (self.fetch if value in self.stored else self.compute)(
-                value, at, conditions
-            )
+            obtain = self.fetch if value in self.stored else self.compute
+            self._done[key] = obtain(value, at, conditions)
         return self._done[key]
 
     def compute(self, value: Value, at: At, conditions: Conditions = ()) -> Scalar:

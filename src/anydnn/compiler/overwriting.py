@@ -5,12 +5,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Container
+from dataclasses import replace
 
 from anydnn.compiler.anchors import GemmGroup
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Group
-from anydnn.expr import index, scalar
-from anydnn.expr.index import Index
+from anydnn.expr import index
 from anydnn.expr.scalar import Buffer
 
 
@@ -39,14 +39,7 @@ def overwrite_gates(fusion: Fusion, outputs: Container[Buffer]) -> None:
             is_alike = gate.buffer.dtype == own.buffer.dtype and (
                 buffers.nbytes[gate.buffer] == buffers.nbytes[own.buffer]
             )
-            place = own.offset(group.members[stored[0]].place)
-            if is_spent and is_whole and is_alike and _reads_at(group, gate.buffer, place):
+            taken = replace(own, buffer=gate.buffer)
+            if is_spent and is_whole and is_alike and group.may_overwrite(taken, stored[0]):
                 buffers.aliases[own.buffer] = buffers.aliases.get(gate.buffer, gate.buffer)
                 break
-
-
-def _reads_at(group: Group, buffer: Buffer, place: Index) -> bool:
-    """Whether each thread reads nothing of the buffer but the element at its own place."""
-    loads = scalar.loads(member.element for member in group.members.values())
-    places = {x.indices[0] for x in loads if x.detail == buffer}
-    return places == {place} and not group.shares(buffer)

@@ -105,25 +105,20 @@ def known_before_the_run(graph: Graph) -> set[Value]:
     from_constants: set[Value] = set()
     for node in graph.nodes():
         op, value = node.op, node.results[0]
-        if isinstance(op, Constant | Iota) or (
-            isinstance(op, Variable) and op.name not in graph.updates
-        ):
-            is_known = isinstance(value.size, int)
-        elif (
-            isinstance(op, (*SEALED, Packed, *_WITHOUT_RECIPE))
-            or not node.operands
-            or not isinstance(value.size, int)
-        ):
-            is_known = False
+        if not isinstance(value.size, int) or isinstance(op, (*SEALED, Packed, *_WITHOUT_RECIPE)):
+            continue
+        if isinstance(op, Variable):
+            is_known = op.name not in graph.updates
+        elif not node.operands:
+            is_known = isinstance(op, Constant | Iota)
         else:
             # The host computes nothing heavy from a variable: that might be the user's real work.
             is_light = isinstance(op, View | Elementwise | Concat | Gather)
-            is_known = known.issuperset(node.operands) and (
-                is_light or from_constants.issuperset(node.operands)
+            is_known = (
+                (known if is_light else from_constants).issuperset(node.operands)
+                and value.size <= MOST_GROWTH * sum(int(x.size) for x in node.operands) + 64
+                and is_concrete(node)
             )
-            sizes = (int(x.size) for x in node.operands)
-            is_known = is_known and value.size <= MOST_GROWTH * sum(sizes) + 64
-            is_known = is_known and is_concrete(node)
         if is_known:
             known.add(value)
             if not isinstance(op, Variable) and from_constants.issuperset(node.operands):

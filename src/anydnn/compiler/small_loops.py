@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from anydnn.compiler.homes import Buffers
-from anydnn.expr.index import maximum, minimum, total
+from anydnn.expr.index import maximum, one_if_positive, total
 from anydnn.kernels.cpu.steps import many_steps
 from anydnn.program import Branch, Choose, Kernel, Repeat, Step
 from anydnn.target import Target
@@ -58,5 +58,5 @@ def _joined(loop: Repeat, buffers: Buffers, target: Target) -> Repeat | None:
         return None
     if isinstance(excess, int):
         return replace(loop, body=(kernel,), stride=_STEPS)
-    stride = _STEPS - (_STEPS - 1) * minimum(maximum(excess, 0), 1)
+    stride = _STEPS - (_STEPS - 1) * one_if_positive(excess)
     return replace(loop, body=(Choose(excess, (0,), ((kernel,), loop.body)),), stride=stride)

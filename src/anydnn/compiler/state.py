@@ -38,13 +38,6 @@ def _reaches(start: Group, targets: set[Group], followers: Followers) -> bool:
     return False
 
 
-def _reads_only_what_it_writes(group: Group, value: Value, destination: Home) -> bool:
-    written = destination.offset(group.members[value].at)
-    loads = scalar.loads(member.element for member in group.members.values())
-    read = {load.indices[0] for load in loads if load.detail == destination.buffer}
-    return read <= {written} and not group.shares(destination.buffer)
-
-
 def _growing_twin(group: Group, value: Value, destination: Home) -> Buffer | None:
     """Where the same map stores a loop's growing state a second time, for the rest of the step."""
     x, members, homes = value.operands[0], group.members, group.region.homes
@@ -137,7 +130,7 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
         elif (
             writer is not None
             and writer not in checkers
-            and _reads_only_what_it_writes(writer, value, destination)
+            and writer.may_overwrite(destination, value)
             and not _reaches(writer, earlier, followers)
         ):
             fusion.region.buffers.aliases[homes[value].buffer] = destination.buffer
@@ -149,8 +142,4 @@ def update_in_place(fusion: Fusion, may_fault: bool) -> None:
             writer, value = _copy(fusion.region, value, destination, copies)
         if may_fault:
             _unless_faulted(writer, value, destination)
-    fusion.items[fusion.first_open :] = [
-        *_in_dependency_order(groups, followers),
-        *copies,
-        *patches,
-    ]
+    fusion.items[fusion.first_open :] = _in_dependency_order(groups, followers) + copies + patches

@@ -270,10 +270,7 @@ def total(parts: Iterable[Index]) -> Index:
 
 
 def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = result * factor
-    return result
+    return math.prod(factors)
 
 
 def terms_of(x: Index) -> list[tuple[Monomial, int]]:

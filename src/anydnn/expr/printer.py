@@ -71,7 +71,7 @@ def mask_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _half_name(dtype: np.dtype[Any], width: int) -> str:
-    return ("half" if dtype.kind == "f" and dtype.char == "e" else "bfloat") + str(width)
+    return ("half" if dtype == np.float16 else "bfloat") + str(width)
 
 
 def decode(bits: str, dtype: np.dtype[Any], width: int) -> str:

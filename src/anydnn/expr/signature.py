@@ -76,9 +76,8 @@ class Signature:
         self.sizes: dict[SizeArgument, int] = {}
 
     def pointer(self, buffer: Buffer, *, writes: bool = False) -> str:
-        buffer = self.aliases.get(
-            buffer, buffer
-        )  # one memory, one pointer, or `restrict` would lie
+        # One memory has one pointer, or `restrict` would lie.
+        buffer = self.aliases.get(buffer, buffer)
         if writes:
             self.written.add(buffer)
         return f"BUFFER{self.buffers.setdefault(buffer, len(self.buffers))}"

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -295,7 +295,7 @@ def evaluate(expression: Index, values: Mapping[str, Size]) -> Size:
         return operations[type(atom)](evaluate(atom.left, values), evaluate(atom.right, values))
 
     terms = (count(map(of_atom, atoms)) * c for atoms, c in index.terms_of(expression))
-    return reduce(operator.add, terms)
+    return sum(terms)
 
 
 def has_symbols(tree: Any) -> bool:

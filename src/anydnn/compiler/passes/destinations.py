@@ -98,10 +98,8 @@ def mark_destinations(graph: Graph, settings: Settings) -> Graph:
             delivered.add(value)
             return value
         if isinstance(value.op, Arrange) and value.op.required:
-            return _delivery(
-                value.operands[0],
-                Layout(value.dtype, value.shape, value.op.format, value.op.padding),
-            )
+            layout = Layout(value.dtype, value.shape, value.op.format, value.op.padding)
+            return _delivery(value.operands[0], layout)
         return _delivery(value)
 
     graph = rewrite(graph, rule)

@@ -95,11 +95,8 @@ def fold_scales(graph: Graph, settings: Settings) -> Graph:
             form = affine[y]
             if settings.precision_of(node.label) != settings.precision_of(form.product.label):
                 continue  # the user keeps one of the two in float32
-            if (
-                isinstance(op, Reshape)
-                and form.bias is None
-                and isinstance(form.product.op, Matmul)
-            ):
+            is_bare_product = form.bias is None and isinstance(form.product.op, Matmul)
+            if isinstance(op, Reshape) and is_bare_product:
                 if value.ndim and same(value.shape[-1], y.shape[-1]):
                     affine[value] = replace(form, axis=value.ndim - 1)
             elif isinstance(op, Map) and len(operands) == 2 and same_shape(y.shape, value.shape):

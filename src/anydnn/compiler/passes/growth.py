@@ -28,8 +28,7 @@ def _extends_an_input(value: Value) -> bool:
 
 def grow_outputs(graph: Graph, settings: Settings) -> Graph:
     """Those that grow alike share a capacity, and so their kernels' sources."""
-    outputs = list(graph.outputs.values())
-    chosen = {x.node for x in outputs if _extends_an_input(x)}
+    chosen = {x.node for x in graph.outputs.values() if _extends_an_input(x)}
     symbols: dict[object, str] = {}
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:

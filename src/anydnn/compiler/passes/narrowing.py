@@ -45,10 +45,10 @@ def _passed_on(node: Node, need: _Need) -> list[_Need | None] | None:
     op, value = node.op, node.results[0]
     if isinstance(op, Map | Select | Cast):
         axes = [(x, need.axis - value.ndim + x.ndim) for x in node.operands]
-        is_shared = [axis < 0 or same(x.shape[axis], 1) for x, axis in axes]
-        pairs = list(zip(axes, is_shared, strict=True))
-        if all(shared or same(x.shape[a], value.shape[need.axis]) for (x, a), shared in pairs):
-            return [None if shared else need._replace(axis=a) for (_, a), shared in pairs]
+        own = [None if a < 0 or same(x.shape[a], 1) else need._replace(axis=a) for x, a in axes]
+        sizes = (x.shape[n.axis] for x, n in zip(node.operands, own, strict=True) if n)
+        if all(same(size, value.shape[need.axis]) for size in sizes):
+            return own
     elif isinstance(op, Reduce) or (isinstance(op, Matmul) and need.axis == 1):
         return [need, *[None] * isinstance(op, Matmul)]
     elif isinstance(op, Permute):

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
 from anydnn.compiler.rewrite import known_before_the_run, rewrite, users_of
 from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
-from anydnn.graph import movement
 from anydnn.graph.compute import Map, Matmul
 from anydnn.graph.leaves import constant
-from anydnn.graph.movement import Concat, Permute, Reshape
+from anydnn.graph.movement import Concat, Permute, Reshape, narrow, reshape
 from anydnn.graph.node import Node, Value, labelled
 from anydnn.graph.trace import Graph
 
@@ -28,6 +28,21 @@ class _Projection:
     end: Value
 
 
+def _merged(family: Sequence[_Projection], x: Value, *others: Value) -> list[Value]:
+    """Each one's columns of one product. After `x` come all their weights, and then the biases."""
+    weights, biases, first = others[: len(family)], iter(others[len(family) :]), family[0].product
+    widths = [int(p.product.shape[2]) for p in family]
+    with labelled(first.node.label):
+        y = Matmul(first.dtype)(x, Concat(2)(*weights))
+    if any(p.bias is not None for p in family):
+        rows = (
+            constant(np.zeros(n), y.dtype) if p.bias is None else reshape(next(biases), [n])
+            for p, n in zip(family, widths, strict=True)
+        )
+        y = y + Concat(0)(*rows)
+    return [narrow(y, 2, end - n, n) for end, n in zip(accumulate(widths), widths, strict=True)]
+
+
 def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
     users, known = users_of(graph), known_before_the_run(graph)
 
@@ -38,16 +53,9 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
         return x, users[x][0] if len(users[x]) == 1 else None
 
     def projection(product: Value) -> _Projection | None:
-        found, (x, user), columns = (
-            _Projection(product, None, product),
-            after_reshapes(product),
-            product.shape[2],
-        )
-        if (
-            user
-            and user.op == Map("add", product.dtype)
-            and same_shape(user.results[0].shape, x.shape)
-        ):
+        found, columns = _Projection(product, None, product), product.shape[2]
+        x, user = after_reshapes(product)
+        if user and user.op == Map("add", x.dtype) and same_shape(user.results[0].shape, x.shape):
             bias = user.operands[user.operands[0] is x]
             is_by_column = all(same(n, columns) for n in (bias.size, *bias.shape[-1:], x.shape[-1]))
             if bias in known and is_by_column and bias.dtype == product.dtype:
@@ -80,37 +88,15 @@ def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
         if not (family := family_of.get(node)):
             return node.operands
         weights = [p.product.operands[1] for p in family]
-        return [
-            family[0].product.operands[0],
-            *weights,
-            *(p.bias for p in family if p.bias is not None),
-        ]
+        biases = [p.bias for p in family if p.bias is not None]
+        return [family[0].product.operands[0], *weights, *biases]
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         if not (family := family_of.get(node)):
             return None
         if family[0] not in merged:
-            x, weights, biases = (
-                operands[0],
-                operands[1 : 1 + len(family)],
-                iter(operands[1 + len(family) :]),
-            )
-            with labelled(family[0].product.node.label):
-                y = Matmul(family[0].product.dtype)(x, Concat(2)(*weights))
-            if any(p.bias is not None for p in family):
-                rows = [
-                    constant(np.zeros(int(n)), y.dtype)
-                    if p.bias is None
-                    else movement.reshape(next(biases), [n])
-                    for p in family
-                    for n in [p.product.shape[2]]
-                ]
-                y = y + Concat(0)(*rows)
-            start = 0
-            for p in family:
-                merged[p] = movement.narrow(y, 2, start, p.product.shape[2])
-                start += int(p.product.shape[2])
+            merged.update(zip(family, _merged(family, *operands), strict=True))
         own = next(p for p in family if p.end.node is node)
-        return movement.reshape(merged[own], own.end.shape)
+        return reshape(merged[own], own.end.shape)
 
     return rewrite(graph, rule, needs)

@@ -39,7 +39,7 @@ def _entry(rows: Value, row_axis: int) -> tuple[Index, Index]:
 
 def share_tied_tables(graph: Graph, settings: Settings) -> Graph:
     """Should the product come to want another layout, there are two copies, as without this."""
-    known, products = known_before_the_run(graph), dict[Hashable, Node]()
+    known, tied = known_before_the_run(graph), dict[Hashable, Value]()
 
     def is_large(x: Value) -> bool:
         if x not in known or is_too_large([int(x.size)], x.dtype, settings.target.max_buffer_bytes):
@@ -49,24 +49,20 @@ def share_tied_tables(graph: Graph, settings: Settings) -> Graph:
     for node in graph.nodes():
         if isinstance(node.op, Matmul) and is_large(b := node.operands[1]) and b.shape[0] == 1:
             row, feature = _entry(b, -1)
-            products[_origin(b, (0, feature, row))] = node
+            tied[_origin(b, (0, feature, row))] = b
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
-        if (
-            node.op != Gather(0)
-            or node.operands[0].ndim != 2
-            or not is_large(table := node.operands[0])
-        ):
+        if node.op != Gather(0) or node.results[0] in known:
             return None
-        if node.results[0] in known or not (
-            product := products.get(_origin(table, _entry(table, -2)))
-        ):
+        if (table := node.operands[0]).ndim != 2 or not is_large(table):
             return None
-        b, site = product.operands[1], Site(settings.target, graph.scope, Workspace())
+        if (b := tied.get(_origin(table, _entry(table, -2)))) is None:
+            return None
+        site = Site(settings.target, graph.scope, Workspace())
         layout = packed_layout(b.dtype, int(b.shape[1]), int(b.shape[2]), site)
         columns = Gather(2)(replace(weight_of(b), layout=layout)(), operands[1])
         rows = movement.move_axis(columns.reshape(columns.shape[1:]), 0, columns.ndim - 2)
         # A row lies scattered there, so it is fetched once for all its users.
         return Arrange(Format.row_major(rows.ndim), required=True)(rows)
 
-    return rewrite(graph, rule) if products else graph
+    return rewrite(graph, rule) if tied else graph

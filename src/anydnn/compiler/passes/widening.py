@@ -127,4 +127,4 @@ def computed_wide(graph: Graph) -> Graph:
             casts.difference_update(node.operands)
     products = set(filter(factors, delicacy.nodes))
     graph = _retyped(graph, _with_whole_slots(delicacy.values | casts, delicacy), products)
-    return expand_whole_primitives(graph, Settings(Target()))
+    return expand_whole_primitives(graph, anywhere)
