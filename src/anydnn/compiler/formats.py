@@ -37,9 +37,8 @@ def _reshaped(order: Sequence[int], source: Shape, target: Shape) -> list[int]:
             (s for s in range(first + 1, len(new) + 1) if product(new[first:s]) == size), None
         )
         if size != 1 and stop is not None:
-            places += [max(order.index(a) for a in range(start, end) if old[a] != 1)] * (
-                stop - first
-            )
+            fastest = max(order.index(a) for a in range(start, end) if old[a] != 1)
+            places += [fastest] * (stop - first)
             start = end
     places += [len(order)] * (len(new) - len(places))
     return sorted(range(len(new)), key=places.__getitem__)
