@@ -5,6 +5,10 @@ import pytest
 
 from anydnn import ops
 from anydnn.compiler import emit
+from anydnn.compiler.rewrite import base_of, through_views
+from anydnn.graph import movement
+from anydnn.graph.leaves import constant
+from anydnn.graph.node import in_order
 from tests.support import Case, convolve, error, noise
 
 SAME = (1, 1), ((1, 1), (1, 1)), (1, 1), 1
@@ -205,13 +209,13 @@ def test_a_long_graph_needs_no_deep_recursion(device):
     case.check(device=device)
 
 
-def test_a_long_chain_of_views_needs_no_deep_recursion(device):
-    case, x, weights = Case(), noise(1, 16, 5, 5), noise(16, 16, 3, 3)
-    y = case.input(x)
-    for _ in range(600):
-        y = y[..., ::-1].transpose(0, 1, 3, 2)
-    case.expect(ops.convolution(y, weights, padding=1), convolve(x, weights, *SAME), 2e-3)
-    case.check(device=device, precision="tf32")
+def test_a_long_chain_of_views_needs_no_deep_recursion():
+    x, other = constant(noise(2, 3)), constant(noise(2, 3, seed=1))
+    view = x
+    for _ in range(1500):
+        view = movement.permute(view, (1, 0))
+    moved = through_views(view, other)
+    assert base_of(moved) is other and len(in_order([moved])) == 1501
 
 
 @pytest.mark.parametrize("portable", [False, True])
