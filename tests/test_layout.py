@@ -1,7 +1,8 @@
-"""The tests' own arrangement."""
+"""The arrangement of the tests and of the source."""
 
 import ast
 import re
+from collections import Counter
 
 from tests.support import ROOT
 
@@ -15,6 +16,16 @@ def test_folders_mirror_the_packages():
     assert strays <= ACROSS_PACKAGES
     assert [x for x in folders if not (TESTS / x / "__init__.py").exists()] == []
     assert len([path for path in TESTS.iterdir() if path.is_file()]) <= 12
+
+
+def test_a_class_name_has_one_meaning():
+    """Only a template shares the name of the core op that it computes."""
+    texts = (path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
+    names = Counter(
+        x for text in texts for x in re.findall(r"^class ([A-Z]\w*)", text, re.MULTILINE)
+    )
+    shared = {name for name, count in names.items() if count > 1}
+    assert shared == {"Forest", "Map", "Reduce", "Scan", "Scatter", "Sort"}
 
 
 def test_nothing_imports_a_test_module():

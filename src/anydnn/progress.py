@@ -18,7 +18,7 @@ _PATIENCE_SECONDS = 0.5
 _lock = threading.Lock()
 
 
-class Advance(Protocol):
+class Ticker(Protocol):
     def __call__(self, count: int, title: str | None = None) -> None:
         """Takes the number of further items done, and perhaps a new title."""
 
@@ -39,7 +39,7 @@ def _display() -> Progress:
 
 
 @contextmanager
-def progress(title: str, total: int | None = None) -> Iterator[Advance]:
+def progress(title: str, total: int | None = None) -> Iterator[Ticker]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda count, title=None: None
         return

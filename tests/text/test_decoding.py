@@ -30,13 +30,13 @@ def _ahead(monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """The shape of each step's new tokens."""
-    shapes, step = [], caching.Stepper.step
+    shapes, step = [], caching.TokenStepper.step
 
     def noted(self, past, tokens, gaps):
         shapes.append(tokens.shape)
         return step(self, past, tokens, gaps)
 
-    monkeypatch.setattr(caching.Stepper, "step", noted)
+    monkeypatch.setattr(caching.TokenStepper, "step", noted)
     return shapes
 
 
@@ -130,13 +130,13 @@ def test_the_program_for_tokens_is_planned_while_the_prompts_is_built(device, mo
 
 
 def test_a_ragged_batchs_cache_grows_in_place(device, monkeypatch):
-    places, step = set(), caching.Stepper.step
+    places, step = set(), caching.TokenStepper.step
 
     def noted(*arguments):
         places.add((past := step(*arguments)).arrays["past_key"].place.room)
         return past
 
-    monkeypatch.setattr(caching.Stepper, "step", noted)
+    monkeypatch.setattr(caching.TokenStepper, "step", noted)
     list(anydnn.Generator(toy_decoder("grouped"), device=device).tokens(PROMPTS, max_tokens=30))
     assert len(places) == 1
 

@@ -6,7 +6,7 @@ import pytest
 
 import anydnn
 from anydnn.text.configs import Configs
-from anydnn.text.settings import Settings
+from anydnn.text.settings import TextSettings
 from anydnn.text.transcribing import Transcript
 from tests.support.toy_decoders import greedy, toy_decoder, toy_folder
 
@@ -113,7 +113,7 @@ SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "max_new_tokens"
 )
 def test_the_defaults_are_the_models(config, given, expected, tmp_path):
     model = anydnn.load(toy_folder(tmp_path, **config) / "model.onnx", device="reference")
-    assert Settings.of(given, Configs(model), frozenset()) == Settings(**expected)
+    assert TextSettings.of(given, Configs(model), frozenset()) == TextSettings(**expected)
 
 
 @pytest.mark.parametrize(

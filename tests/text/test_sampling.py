@@ -8,7 +8,7 @@ import pytest
 import anydnn
 from anydnn.network.options import Options
 from anydnn.text.sampling import NOT_FINITE, Sampler, sampling_runner
-from anydnn.text.settings import Settings
+from anydnn.text.settings import TextSettings
 from tests.support.distributions import check_frequencies, distribution
 from tests.support.toy_decoders import toy_decoder
 
@@ -30,7 +30,7 @@ def check(device, case):
     rows, seen = 4000, np.argsort(LOGITS)[-2:].tolist()
     runner = sampling_runner(Options(device))
     noise = np.random.default_rng(0)
-    sampler = Sampler(runner, Settings(**case), noise, LOGITS.size, [seen] * rows)
+    sampler = Sampler(runner, TextSettings(**case), noise, LOGITS.size, [seen] * rows)
     picked = sampler.pick(anydnn.to_device(np.tile(LOGITS, (rows, 1)), runner.device))
     check_frequencies(picked.numpy().ravel(), distribution(LOGITS, seen, **case))
 
@@ -50,7 +50,7 @@ def test_and_so_they_do_on_a_device(case, device):
 def test_greedy_is_the_first_greatest_unless_that_is_not_finite(device):
     special = [0.0, -0.0, 1e-3, -1e-3, 3e38, -3e38, np.inf, -np.inf, np.nan, -np.nan]
     logits = np.array([*itertools.product(special, repeat=3)], np.float32)
-    runner, greedy = sampling_runner(Options(device)), Settings(temperature=0)
+    runner, greedy = sampling_runner(Options(device)), TextSettings(temperature=0)
     sampler = Sampler(runner, greedy, np.random.default_rng(0), 3, [[]] * len(logits))
     expected = np.where(np.isfinite(logits.max(1)), logits.argmax(1), NOT_FINITE)
     picked = sampler.pick(anydnn.to_device(logits, device))
@@ -62,7 +62,7 @@ def test_no_token_is_drawn_unless_the_greatest_logit_is_finite(case):
     logits = np.tile(LOGITS, (4, 1))
     logits[0, 50], logits[1, 50], logits[2] = np.nan, np.inf, -np.inf
     runner, noise = sampling_runner(Options("reference")), np.random.default_rng(0)
-    sampler = Sampler(runner, Settings(**case), noise, LOGITS.size, [[]] * 4)
+    sampler = Sampler(runner, TextSettings(**case), noise, LOGITS.size, [[]] * 4)
     picked = sampler.pick(anydnn.to_device(logits, "reference")).numpy().ravel()
     assert (picked == NOT_FINITE).tolist() == [True, True, True, False]
 
@@ -75,7 +75,7 @@ def test_the_check_can_fail():
 
 def test_each_step_has_noise_of_its_own():
     runner = sampling_runner(Options("reference"))
-    sampler = Sampler(runner, Settings(), np.random.default_rng(0), LOGITS.size, [[]])
+    sampler = Sampler(runner, TextSettings(), np.random.default_rng(0), LOGITS.size, [[]])
     logits = anydnn.to_device(LOGITS[None], "reference")
     drawn = [sampler.pick(logits).numpy().item() for _ in range(200)]
     check_frequencies(drawn, distribution(LOGITS, temperature=1))

@@ -21,7 +21,7 @@ _UNNAMED = "none found; --labels names the classes"
 _LINEAR = ("Gemm", "MatMul", "Conv")
 
 
-class Classes:
+class Ranking:
     def __init__(self, model: Model, file: Path | None) -> None:
         self._file, self._last_operator = file, last_operator(model.body)
         self._names, self.origin = (

@@ -16,7 +16,7 @@ from anydnn.train import Ranks
 from anydnn.train.fitting import Batch
 from anydnn.train.tasks.data import Loader
 from anydnn.train.tasks.kinds import task_for
-from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.tasks.recipe import TrainingRecipe
 from anydnn.train.tasks.task import Request
 
 _WIDEST_MATRIX = 20
@@ -48,7 +48,7 @@ def evaluate(
         request = Request(source, data, None, given(**own), loading, images, is_training=False)
         task = task_for(request)
         name_skipped(task)
-        size = batch_size or task.defaults.get("batch_size", Recipe.batch_size)
+        size = batch_size or task.defaults.get("batch_size", TrainingRecipe.batch_size)
         batches = task.batches(np.arange(len(task.samples)), size, None)
         report: dict[str, Any] = {"data": str(task.data), "samples": len(task.samples)}
         report |= task.evaluate(_with_progress(Loader.of(task.samples, batches, ranks)))

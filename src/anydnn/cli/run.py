@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from anydnn.cli import options
-from anydnn.cli.classes import Classes, class_rows
+from anydnn.cli.classes import Ranking, class_rows
 from anydnn.cli.feeds import image_paths
 from anydnn.cli.files import check_spares_inputs, read_inputs, write_outputs
 from anydnn.cli.printing import (
@@ -95,7 +95,7 @@ def run(
     unreadable: list[str] = []
     table: tuple[Sequence[str], Sequence[Sequence[str]]] | None = None
     if paths:
-        preprocessing, classes = preprocessing_of(model, **settings), Classes(model, labels)
+        preprocessing, classes = preprocessing_of(model, **settings), Ranking(model, labels)
         read, results = _run_on_images(model, preprocessing, paths, batch_size, unreadable)
         first = next(iter(results.values()))
         ranked = [] if classes.are_numbers else classes.rank(first, top)

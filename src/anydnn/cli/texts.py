@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anydnn.cli.classes import Classes, class_rows
+from anydnn.cli.classes import Ranking, class_rows
 from anydnn.cli.files import write_outputs
 from anydnn.cli.printing import device_record, print_json, print_table, printable
 from anydnn.errors import InputError, ModelError
@@ -52,7 +52,7 @@ def run_on_texts(
             table = _embeddings(records, arrays)
         else:
             name = name or model.outputs[0].name
-            arrays, classes = [outputs[name] for _, outputs in runs], Classes(model, labels)
+            arrays, classes = [outputs[name] for _, outputs in runs], Ranking(model, labels)
             if arrays[0].ndim == 1 and classes.are_numbers:
                 table = classes.numbers(records, "text", arrays)
             elif arrays[0].ndim == 1:
@@ -118,7 +118,7 @@ def _classes(records: list[dict[str, Any]], ranked: Iterable[list[dict[str, Any]
 def _token_classes(
     records: list[dict[str, Any]],
     encoder: Encoder,
-    classes: Classes,
+    classes: Ranking,
     tokens: Sequence[list[int]],
     scores: Sequence[Any],
 ) -> _Table:

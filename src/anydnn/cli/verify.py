@@ -21,7 +21,7 @@ from anydnn.cli.printing import (
     printable,
 )
 from anydnn.onnx import load
-from anydnn.report.verification import Verdict
+from anydnn.report.verification import Agreement
 
 
 def verify(
@@ -58,7 +58,7 @@ def verify(
     raise typer.Exit(0 if verdict.agrees else 1)
 
 
-def _as_json(verdict: Verdict) -> dict[str, Any]:
+def _as_json(verdict: Agreement) -> dict[str, Any]:
     """JSON has no infinity, so such an error is null."""
     first = verdict.first_divergence
     return {
@@ -80,7 +80,7 @@ def _error(error: float) -> str:
     return f"{error:.2g}" if math.isfinite(error) else "infinite"
 
 
-def _print(verdict: Verdict) -> None:
+def _print(verdict: Agreement) -> None:
     print()
     print_table(("output", "relative error"), ((n, _error(x)) for n, x in verdict.errors.items()))
     word = "agrees with" if verdict.agrees else "differs from"

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from anydnn.compiler.fusion import Fusion
 from anydnn.compiler.groups import Group
-from anydnn.compiler.outlines import Outline
+from anydnn.compiler.outlines import ProblemOutline
 from anydnn.expr.index import Index, product
 from anydnn.expr.scalar import Buffer
 from anydnn.graph.node import Value
@@ -120,7 +120,9 @@ def _regroup_crowds(fusion: Fusion) -> None:
     buffers, crowded = fusion.region.buffers, _crowded(fusion)
 
     def kind_of(part: Group) -> str:
-        return Outline(part.problem(part.stores(buffers.nbytes)), buffers.aliases, loose=True).text
+        return ProblemOutline(
+            part.problem(part.stores(buffers.nbytes)), buffers.aliases, loose=True
+        ).text
 
     items, fusion.items = fusion.items, []
     for item in items:

@@ -10,7 +10,7 @@ from functools import partial
 from anydnn.compiler.description import Implementation
 from anydnn.compiler.fusion import BranchItem, CustomItem, Fusion, LoopItem
 from anydnn.compiler.groups import Group
-from anydnn.compiler.outlines import Outline
+from anydnn.compiler.outlines import ProblemOutline
 from anydnn.compiler.reach import reach_of_product
 from anydnn.compiler.reuse import Selections
 from anydnn.errors import UnsupportedError
@@ -43,7 +43,7 @@ from anydnn.tensor import dtype as dtypes
 
 
 @dataclass(frozen=True)
-class Task:
+class TuningTask:
     """A choice of kernel that the tuner could improve on."""
 
     problem: Problem
@@ -105,7 +105,7 @@ class Emitter:
         self.buffers = fusion.region.buffers
         self.needed = {*outputs, *self.buffers.aliases, *_needed_buffers(fusion)}
         self.implementations: dict[Label, Implementation] = {}
-        self.tasks: dict[str, Task] = {}
+        self.tasks: dict[str, TuningTask] = {}
         self.contents: dict[Buffer, str] = {}
         self._overridden: set[str] = set()
         groups = (x for each in sequences(fusion) for x in each.items if isinstance(x, Group))
@@ -162,12 +162,12 @@ class Emitter:
         self.implementations[label.written] = Implementation("custom", op.outputs)
         return replace(user_kernel(op, item.buffers), nodes=(label.id,))
 
-    def _outline(self, group: Group) -> Outline:
+    def _outline(self, group: Group) -> ProblemOutline:
         with _blaming(group):
             problem = group.problem(self._stores[group])
         if self.settings.target.has_rough_functions:
             problem = roughened(problem)
-        return Outline(problem, self.buffers.aliases, loose=group.is_in_a_crowd)
+        return ProblemOutline(problem, self.buffers.aliases, loose=group.is_in_a_crowd)
 
     def _kernels(self, group: Group) -> Sequence[Step]:
         homes, stores = group.region.homes, self._stores[group]
@@ -216,7 +216,7 @@ class Emitter:
         self._overridden.update(keys)
         measured = None
         if key := problem.tuning_key():
-            self.tasks.setdefault(key, Task(problem, site, override, self.buffers.nbytes))
+            self.tasks.setdefault(key, TuningTask(problem, site, override, self.buffers.nbytes))
             measured = settings.tuned(key)
         choose = partial(select, override=override, measured=measured)
         return self._selections.get(self._outlines[group], site, repr((override, measured)), choose)

@@ -45,7 +45,7 @@ def _weights(position: Index) -> Mapping[index.Monomial, Index]:
     return {**(terms := index.by_coordinate(position)), (): terms.get((), 0)}
 
 
-class Outline:
+class ProblemOutline:
     """If it is `loose`, the extents, strides and offsets count among its numbers too."""
 
     def __init__(self, problem: Problem, aliases: Mapping[Buffer, Buffer], loose: bool) -> None:
@@ -130,7 +130,7 @@ class Outline:
         return {symbol: _as_size(self.numbers[n]) for n, symbol in unknowns.items()}
 
 
-def unknowns_of(alike: Sequence[Outline]) -> Unknowns:
+def unknowns_of(alike: Sequence[ProblemOutline]) -> Unknowns:
     """Numbers that are equal to each other in every one of these outlines share a symbol."""
     symbols: dict[tuple[Number, ...], Symbol] = {}
     unknowns = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from anydnn.compiler.bundles import bundle_maps
 from anydnn.compiler.chains import with_chains
 from anydnn.compiler.description import Implementation, Results, described
-from anydnn.compiler.emit import Emitter, Task, sequences
+from anydnn.compiler.emit import Emitter, TuningTask, sequences
 from anydnn.compiler.few_rows import absorb_norms
 from anydnn.compiler.formats import choose_formats, lie_alike
 from anydnn.compiler.fusion import Fusion
@@ -99,7 +99,7 @@ PASSES: tuple[tuple[Pass, bool], ...] = (
 
 class Compilation(NamedTuple):
     program: Program
-    tasks: Mapping[str, Task]
+    tasks: Mapping[str, TuningTask]
     constants: Mapping[str, Array]
     """Those that its recipes name by their digests."""
 

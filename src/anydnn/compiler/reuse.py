@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from anydnn.compiler.outlines import Outline, unknowns_of
-from anydnn.compiler.settings import Cache
+from anydnn.compiler.outlines import ProblemOutline, unknowns_of
+from anydnn.compiler.settings import SourceCache
 from anydnn.expr.index import Index, Substitution, substitute
 from anydnn.expr.scalar import Buffer, Scalar
 from anydnn.kernels.problems import Problem
@@ -78,18 +78,18 @@ def _filled_in(selection: Selection, values: Substitution) -> Selection:
 
 
 class Selections:
-    def __init__(self, outlines: Iterable[Outline], cache: Cache | None) -> None:
+    def __init__(self, outlines: Iterable[ProblemOutline], cache: SourceCache | None) -> None:
         """It needs all of a program's outlines, to tell which of their numbers differ."""
         self._cache = cache
         self._patterns: dict[str, _Pattern] = {}
-        alike: dict[str, list[Outline]] = {}
+        alike: dict[str, list[ProblemOutline]] = {}
         for outline in outlines:
             alike.setdefault(outline.text, []).append(outline)
         self._unknowns = {text: unknowns_of(same) for text, same in alike.items()}
 
     def get(
         self,
-        outline: Outline,
+        outline: ProblemOutline,
         site: Site,
         variant: str,
         select: Callable[[Problem, Site], Selection],

@@ -14,7 +14,7 @@ from anydnn.target import Target
 from anydnn.tensor.dtype import HALVES, DType, float32
 
 
-class Cache(Protocol):
+class SourceCache(Protocol):
     def get(self, key: str) -> bytes | None: ...
 
     def put(self, key: str, value: bytes) -> None: ...
@@ -32,7 +32,7 @@ class Settings:
     """Patterns for the ids of nodes that `precision` leaves alone."""
     tuned: Callable[[str], Choice | None] = field(default=lambda key: None)
     """From a problem's tuning key to the choice that was measured to be fastest."""
-    cache: Cache | None = None
+    cache: SourceCache | None = None
     """Keeps written kernels from one process to the next, for this target and these sources."""
     chains: bool = True
     """Whether small kernels may share a launch, in which they cannot be timed apart."""

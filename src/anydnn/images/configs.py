@@ -10,7 +10,7 @@ from typing import Any
 
 from anydnn.errors import InputError
 from anydnn.onnx import Model
-from anydnn.onnx.reading.source import Origin
+from anydnn.onnx.reading.source import Provenance
 
 
 def config_beside(model: Model, name: str) -> tuple[dict[str, Any], str]:
@@ -18,7 +18,7 @@ def config_beside(model: Model, name: str) -> tuple[dict[str, Any], str]:
     return config_at(model.origin, name)
 
 
-def config_at(origin: Origin, name: str) -> tuple[dict[str, Any], str]:
+def config_at(origin: Provenance, name: str) -> tuple[dict[str, Any], str]:
     if (path := origin.beside(name)) is None:
         return {}, ""
     config = read_json(path)

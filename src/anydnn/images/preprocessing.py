@@ -20,7 +20,7 @@ _LARGEST_SIDE = 16_384
 
 
 @dataclass(frozen=True)
-class View:
+class Variation:
     """A variation of an image, to train on."""
 
     crop: tuple[float, float, float] | None
@@ -78,7 +78,7 @@ class Preprocessing:
         return json.dumps(settings)
 
     def read(
-        self, paths: Sequence[str | os.PathLike[str]], views: Sequence[View | None] = ()
+        self, paths: Sequence[str | os.PathLike[str]], views: Sequence[Variation | None] = ()
     ) -> Array:
         """A batch with a sample for each file."""
         pixels = np.empty((len(paths), self.height, self.width, len(self.mean)), np.float32)
@@ -96,7 +96,7 @@ class Preprocessing:
     def fitted(
         self,
         image: Image.Image,
-        view: View | None,
+        view: Variation | None,
         size: tuple[int, int] | None = None,
         method: Image.Resampling | None = None,
     ) -> Image.Image:

@@ -25,7 +25,7 @@ _WAYS = "across rows", "along rows"
 
 
 @dataclass(frozen=True)
-class Tile:
+class ScoreTile:
     rows: int
     step: int
     depth: int
@@ -50,7 +50,11 @@ def padded_depth(problem: AttentionProblem, multiple: int) -> int:
 
 
 def define_score(
-    builder: KernelBuilder, name: str, problem: AttentionProblem, tile: Tile, column: Coordinate
+    builder: KernelBuilder,
+    name: str,
+    problem: AttentionProblem,
+    tile: ScoreTile,
+    column: Coordinate,
 ) -> None:
     """`column` stands in for the problem's own, of which it may cover only the first."""
     down, across = (tile.load_width if tile.scores_run == way else 1 for way in _WAYS)
@@ -74,10 +78,10 @@ class AttentionForm(Template[AttentionProblem]):
     family = "attention"
     files: ClassVar[tuple[str, ...]]
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         raise NotImplementedError
 
-    def work(self, problem: AttentionProblem, tile: Tile, site: Site) -> float:
+    def work(self, problem: AttentionProblem, tile: ScoreTile, site: Site) -> float:
         """Multiply-adds on the busiest compute unit, those beyond the edges included."""
         rows, columns = (
             axis.extent if isinstance(axis.extent, int) else _AMPLE
@@ -95,11 +99,13 @@ class AttentionForm(Template[AttentionProblem]):
         builder.read(f"load_{name}", walks, value)
 
     @staticmethod
-    def define_vectors(builder: KernelBuilder, tile: Tile) -> None:
+    def define_vectors(builder: KernelBuilder, tile: ScoreTile) -> None:
         width = tile.load_width
         builder.define(vector_t=c_type(float32, width), WIDTH=width, VSTORE=f"vstore{width}")
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         """For the forms in plain OpenCL C, which stop at a sample's length and skip steps."""
         self.define_vectors(builder, tile)
         define_by_product(builder, "load", "batch, line, depth", len(problem.products))
@@ -107,12 +113,12 @@ class AttentionForm(Template[AttentionProblem]):
         _define_mask(builder, problem, tile)
 
     def define_edge_score(
-        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
     ) -> None:
         define_score(builder, "score", problem, tile, problem.column)
 
     def accessors(
-        self, problem: AttentionProblem, tile: Tile, site: Site
+        self, problem: AttentionProblem, tile: ScoreTile, site: Site
     ) -> tuple[KernelBuilder, Index]:
         """Those that every form has, and the number of tiles."""
         builder, row_tiles = site.builder(), ceil_divide(problem.row.extent, tile.rows)
@@ -149,7 +155,7 @@ class AttentionForm(Template[AttentionProblem]):
         return [builder.kernel(self.name, ["attention.cl", *self.files], tiles, tile.threads)]
 
 
-def _row_walks(problem: AttentionProblem, tile: Tile) -> list[Walk]:
+def _row_walks(problem: AttentionProblem, tile: ScoreTile) -> list[Walk]:
     return [Walk("batch", (problem.batch,)), Walk("row", (problem.row,), tile=tile.rows)]
 
 
@@ -160,7 +166,7 @@ def define_length(builder: KernelBuilder, problem: AttentionProblem) -> None:
     builder.macro("own_length(batch)", length)
 
 
-def define_results(builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+def define_results(builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile) -> None:
     builder.define(
         FEATURES=tile.features,
         SOFTMAX=bool(problem.statistics),
@@ -175,7 +181,7 @@ def define_results(builder: KernelBuilder, problem: AttentionProblem, tile: Tile
     builder.macro("store_statistics(batch, row, highest, sum)", f"{{ {storing} }}")
 
 
-def _mask_worth_testing(problem: AttentionProblem, tile: Tile) -> Mask | None:
+def _mask_worth_testing(problem: AttentionProblem, tile: ScoreTile) -> Mask | None:
     """One that hides the same columns from many rows is padding, and rarely fills a step."""
     is_plain = problem.statistics and len(problem.products) == 1 and problem.factor is None
     columns = problem.column.extent
@@ -186,7 +192,7 @@ def _mask_worth_testing(problem: AttentionProblem, tile: Tile) -> Mask | None:
     return mask if mask and axes <= mask.bias.leaves else None
 
 
-def _define_mask(builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+def _define_mask(builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile) -> None:
     """What skipping.cl asks for. Only whole steps are tested."""
     mask = _mask_worth_testing(problem, tile)
     builder.define(HAS_MASK=mask is not None)

@@ -10,7 +10,13 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate, Index, Substitution, ceil_divide, one_if_positive
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import FEW_ROWS, AttentionForm, Tile, define_results, has_few_rows
+from anydnn.kernels.attention import (
+    FEW_ROWS,
+    AttentionForm,
+    ScoreTile,
+    define_results,
+    has_few_rows,
+)
 from anydnn.kernels.problems import AttentionProblem, Store, substitute_stores
 from anydnn.kernels.template import Parameters, Site
 from anydnn.kernels.walk import Walk
@@ -59,7 +65,9 @@ def rows_of_a_tile(problem: AttentionProblem) -> int:
 class _Parts:
     """What each split leaves for each row: its totals, its highest score and its sum."""
 
-    def __init__(self, problem: AttentionProblem, tile: Tile, splits: Index, site: Site) -> None:
+    def __init__(
+        self, problem: AttentionProblem, tile: ScoreTile, splits: Index, site: Site
+    ) -> None:
         axes = problem.batch, problem.row, Coordinate("split", splits)
         self.problem, self.tile = problem, tile
         self.count = index.product(axis.extent for axis in axes[:2]) * one_if_positive(splits - 1)

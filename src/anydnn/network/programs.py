@@ -88,7 +88,7 @@ class Specialization:
         return "NumPy cannot check sizes that come from data" if self.graph.readings else None
 
 
-class Call(NamedTuple):
+class BoundCall(NamedTuple):
     """A program, and the values that a call's shapes give its symbols."""
 
     program: Specialization
@@ -96,7 +96,7 @@ class Call(NamedTuple):
     is_new: bool = False
 
 
-Refusals = Sequence[tuple[Call, str]]
+Refusals = Sequence[tuple[BoundCall, str]]
 """The calls that were tried on the inputs at hand, and the guard that stopped each in mid-run."""
 
 
@@ -109,7 +109,7 @@ class Family:
     programs: dict[Origin, Specialization | None] = field(default_factory=dict)
     """The oldest that can serve a call does, so their origins alone decide the bits of a result.
     One that is None was resumed, and is compiled when it is first wanted."""
-    calls: dict[object, Call] = field(default_factory=dict)
+    calls: dict[object, BoundCall] = field(default_factory=dict)
     """By the inputs' shapes, formats and padding."""
     clock: int = 0
     scalars: Sequence[Port] = ()
@@ -213,7 +213,7 @@ class Programs:
 
     def serving(
         self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
-    ) -> Call:
+    ) -> BoundCall:
         """`tensors` are in the order of the family's inputs. If it `borrows`, a program on the disk
         may serve that was planned for other sizes."""
         forms = [x.layout.form if type(x) is DeviceArray else x.shape for x in tensors.values()]
@@ -224,11 +224,13 @@ class Programs:
                 family.calls = {}
             # NumPy's graph holds for the sizes that it read from this call's data alone.
             if call.program.executable or not (call.program.graph and call.program.graph.readings):
-                family.calls[key] = Call(call.program, call.sizes) if call.is_new else call
+                family.calls[key] = BoundCall(call.program, call.sizes) if call.is_new else call
         family.clock = call.program.origin.last_used = family.clock + 1
         return call
 
-    def _search(self, family: Family, tensors: Tensors, refusals: Refusals, borrows: bool) -> Call:
+    def _search(
+        self, family: Family, tensors: Tensors, refusals: Refusals, borrows: bool
+    ) -> BoundCall:
         try:
             overfull = [x for x in family.scalars if set(tensors[x.name].shape) - {1}]
             sizes = dimensions([*overfull, *family.inputs], tensors)
@@ -243,7 +245,7 @@ class Programs:
             elif program := program or self._revived(family, origin, tensors):
                 reason = refused.get(program) or program.failed_guard(sizes, arrangements)
                 if not (reason := reason or program.changed_weight(self._store)):
-                    return Call(program, sizes)
+                    return BoundCall(program, sizes)
                 reasons.append(reason)
         # The first try may measure with NumPy, whose floats need not be the device's to the bit.
         if (tries := sum(call.is_new for call, _ in refusals)) > 1:
@@ -269,11 +271,11 @@ class Programs:
         programs = {origin: x for origin, x in family.programs.items() if origin in kept}
         family.calls = {}
         family.programs = programs | {program.origin: program}
-        return Call(program, sizes, is_new=program.graph is not None)
+        return BoundCall(program, sizes, is_new=program.graph is not None)
 
     def _search_loosely(
         self, family: Family, tensors: Tensors, borrows: bool, misfit: InputError
-    ) -> Call:
+    ) -> BoundCall:
         """A call that the graph cannot take either leaves the family as it was."""
         if not (looser := family.loosened(_shapes(tensors))):
             raise misfit

@@ -23,7 +23,7 @@ from anydnn.network.inspection import KEPT, Inspection
 from anydnn.network.lease import Arrays, Lease
 from anydnn.network.options import Options
 from anydnn.network.pending import Pending, as_event
-from anydnn.network.programs import Call, Define, Family, Programs, Refusals
+from anydnn.network.programs import BoundCall, Define, Family, Programs, Refusals
 from anydnn.network.run import Receipt, Run
 from anydnn.network.shortcut import FIRST_PATIENCE, Shortcut, can_record
 from anydnn.network.store import WeightStore
@@ -69,7 +69,7 @@ class Runner:
         self._has_run = False
         self._fixed_bytes = self._bound = 0
         self._shortcut: Shortcut | None = None
-        self._last: Call | None = None
+        self._last: BoundCall | None = None
         self._repeats, self._patience = 0, FIRST_PATIENCE
 
     @staticmethod
@@ -107,7 +107,7 @@ class Runner:
             return played, ()
         return self._run(family, tensors, is_awaited=True)
 
-    def _note(self, call: Call, run: Run, family: Family, tensors: Tensors) -> None:
+    def _note(self, call: BoundCall, run: Run, family: Family, tensors: Tensors) -> None:
         """Records a call that has come often enough in a row."""
         self._repeats, self._last = self._repeats + 1 if call is self._last else 0, call
         executable = call.program.executable
@@ -210,7 +210,9 @@ class Runner:
             return None
         return errors[0]
 
-    def _prepare_single_steps(self, family: Family, declaration: Declaration, call: Call) -> None:
+    def _prepare_single_steps(
+        self, family: Family, declaration: Declaration, call: BoundCall
+    ) -> None:
         """If the model does not take the sizes that are guessed, a call will give some."""
         sizes = with_single_steps(call.program.origin, call.sizes)
         with suppress(InputError, ModelError, ShapeError):
@@ -229,7 +231,7 @@ class Runner:
 
     def _serving(
         self, family: Family, tensors: Tensors, refusals: Refusals = (), borrows: bool = True
-    ) -> Call:
+    ) -> BoundCall:
         self._drop_shortcut()
         call = self.programs.serving(family, tensors, refusals, borrows)
         if self._bound != self.programs.bound:
@@ -268,7 +270,7 @@ class Runner:
 
     def _compute(
         self, family: Family, tensors: Tensors, is_awaited: bool, receipt: Receipt | None
-    ) -> tuple[Call, Run, Tensors]:
+    ) -> tuple[BoundCall, Run, Tensors]:
         call, refusals = self._serving(family, tensors), []
         if not call.program.executable:
             assert call.program.graph

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from anydnn.compiler.emit import Task
+from anydnn.compiler.emit import TuningTask
 from anydnn.expr.index import Index
 from anydnn.expr.scalar import Buffer
 from anydnn.kernels.selector import Candidate, Choice, generator_version, is_chainable, rank
@@ -99,7 +99,7 @@ class Tuner:
         result = self._current.get(self._prefix + key) or self._hints.get(self._prefix + key)
         return (result.kernel, result.parameters) if result else None
 
-    def tune(self, tasks: Mapping[str, Task], seconds: float) -> None:
+    def tune(self, tasks: Mapping[str, TuningTask], seconds: float) -> None:
         """Measures the tasks that have no result yet, the heaviest first, until the time is up."""
         deadline = time.monotonic() + seconds
         waiting = [key for key in tasks if self._prefix + key not in self._current]
@@ -138,7 +138,7 @@ class Tuner:
         self._current[self._prefix + key] = self.measured[self._prefix + key] = result
         _log.info("tuned %s: %.0f us, from %.0f", key, seconds[best] * 1e6, seconds[0] * 1e6)
 
-    def _trials(self, task: Task) -> list[_Trial]:
+    def _trials(self, task: TuningTask) -> list[_Trial]:
         ranked, _ = rank(task.problem, task.site, task.override)
         trials = [
             _Trial(c) for c in ranked[:MOST_CANDIDATES] if c.cost <= _HOPELESS * ranked[0].cost
@@ -150,7 +150,7 @@ class Tuner:
             )
         return trials
 
-    def measure(self, task: Task, trials: Sequence[_Trial]) -> list[float]:
+    def measure(self, task: TuningTask, trials: Sequence[_Trial]) -> list[float]:
         """Each trial's seconds; infinite if its results differ from those of the first."""
         memories: dict[object, Memory] = {}
         wanted: list[Array] = []
@@ -176,7 +176,7 @@ class Tuner:
         return seconds
 
     def _first_run(
-        self, task: Task, trial: _Trial, memories: dict[object, Memory]
+        self, task: TuningTask, trial: _Trial, memories: dict[object, Memory]
     ) -> tuple[list[Launch], list[Array]]:
         buffers = {buffer for kernel in trial.kernels for buffer in kernel.buffers}
         bound = {buffer: self._memory(buffer, task, trial, memories) for buffer in buffers}
@@ -198,7 +198,7 @@ class Tuner:
         return spans
 
     def _memory(
-        self, buffer: Buffer, task: Task, trial: _Trial, memories: dict[object, Memory]
+        self, buffer: Buffer, task: TuningTask, trial: _Trial, memories: dict[object, Memory]
     ) -> Memory:
         if buffer in trial.zeros:
             return memories.setdefault(

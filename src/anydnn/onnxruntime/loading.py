@@ -14,7 +14,7 @@ from anydnn.errors import Error, InputError, ModelError, UnsupportedError
 from anydnn.onnx.importing import randomness
 from anydnn.onnx.reading import hub
 from anydnn.onnx.reading.opened import OpenedFile
-from anydnn.onnx.reading.source import Origin, Source, read
+from anydnn.onnx.reading.source import Provenance, Source, read
 from anydnn.onnx.serving.editing import graphs_in
 from anydnn.onnx.serving.model import Model, load
 from anydnn.onnxruntime import exceptions
@@ -69,7 +69,7 @@ def _with_given_data(source: Source, options: SessionOptions) -> Source:
     if not (options._initializers or options._files or folder):
         return source
     proto, origin = read(source)
-    origin = Origin(Path(folder, "model.onnx")) if folder else origin
+    origin = Provenance(Path(folder, "model.onnx")) if folder else origin
     for graph in graphs_in(proto.graph):
         for tensor in graph.initializer:
             if graph is proto.graph and tensor.name in options._initializers:
@@ -89,7 +89,7 @@ def _replace(tensor: TensorProto, array: Any) -> None:
     tensor.CopyFrom(given)
 
 
-def _take_in(tensor: TensorProto, origin: Origin, files: dict[str, memoryview]) -> None:
+def _take_in(tensor: TensorProto, origin: Provenance, files: dict[str, memoryview]) -> None:
     where = ExternalDataInfo(tensor)
     start = where.offset or 0
     if (contents := files.get(where.location)) is not None:

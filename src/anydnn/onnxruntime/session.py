@@ -30,7 +30,7 @@ from anydnn.onnxruntime.providers import (
     named_providers,
 )
 from anydnn.onnxruntime.refused import refusing
-from anydnn.onnxruntime.signature import ModelMetadata, Signature
+from anydnn.onnxruntime.signature import ModelMetadata, SessionSignature
 from anydnn.onnxruntime.values import OrtValue, on_host
 from anydnn.runtime import DeviceArray
 
@@ -79,7 +79,7 @@ class InferenceSession:
         if (chosen := load_options(named)) != self._chosen:
             self.model = loaded(self._source, self._sess_options, chosen | self._keywords)
             """The `anydnn.Model` behind the session."""
-            self._signature, self._chosen = Signature(self.model, self._sess_options), chosen
+            self._signature, self._chosen = SessionSignature(self.model, self._sess_options), chosen
 
     get_provider_graph_assignment_info = refusing("assignments", like="OrtEpAssignedNode")
     run_with_ortvaluevector = refusing("OrtValueVector")

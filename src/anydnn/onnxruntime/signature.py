@@ -36,7 +36,7 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-class Signature:
+class SessionSignature:
     def __init__(self, model: Model, options: SessionOptions) -> None:
         proto = self._proto = ModelProto.FromString(model.skeleton)
         self._initializers = defaults = model.body.initializers

@@ -37,7 +37,7 @@ class Divergence:
 
 
 @dataclass
-class Verdict:
+class Agreement:
     """What `verify` found. An error is the norm of a difference over the reference's norm."""
 
     device: Device
@@ -57,7 +57,7 @@ class Verdict:
 
 def verify(
     source: Source, feed: Mapping[str, Any], *, tolerance: float | None = None, **options: Any
-) -> Verdict:
+) -> Agreement:
     """Runs a model with these options of `load`, and on the reference in its declared types."""
     model = _load(source, **options)
     if model.device.kind == "reference":
@@ -67,7 +67,7 @@ def verify(
     types = {model.options.precision, *(str(x.dtype) for x in comparison.values.values())}
     if tolerance is None:
         tolerance = next((x for name, x in _TOLERANCES.items() if name in types), _TOLERANCE)
-    verdict = Verdict(model.device, tolerance, comparison.errors(model))
+    verdict = Agreement(model.device, tolerance, comparison.errors(model))
     if "float16" in types:
         verdict.overflows = _overflows(comparison.values)
     if not verdict.agrees:
@@ -101,7 +101,7 @@ class _Comparison:
         results = model.run(self._feed)
         return {name: relative_error(results[name], x) for name, x in self._outputs.items()}
 
-    def first_divergence(self, model: Model, verdict: Verdict) -> Divergence | None:
+    def first_divergence(self, model: Model, verdict: Agreement) -> Divergence | None:
         storing = self.variant(debug=True)
         storing.run(self._feed)
         got = storing.values()

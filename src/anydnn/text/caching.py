@@ -65,7 +65,7 @@ def _step_bytes(cache: DeviceArray, axis: int) -> int:
     return math.prod(n for at, n in enumerate(cache.shape) if at != axis) * cache.dtype.itemsize
 
 
-class Stepper:
+class TokenStepper:
     def __init__(self, decoder: Decoder, runner: Runner) -> None:
         self._decoder, self._runner = decoder, runner
         self._axes = {x.port.name: x.axis for x in decoder.caches if x.axis is not None}

@@ -16,11 +16,11 @@ from anydnn.network.options import Options
 from anydnn.onnx import Model
 from anydnn.runtime import DeviceArray
 from anydnn.runtime.download import Download
-from anydnn.text.caching import Past, Stepper
+from anydnn.text.caching import Past, TokenStepper
 from anydnn.text.configs import Configs
 from anydnn.text.decoder import Decoder
 from anydnn.text.sampling import NOT_FINITE, Sampler, sampling_runner
-from anydnn.text.settings import Settings
+from anydnn.text.settings import TextSettings
 
 UNBOUNDED_TOKENS = 2048
 """The most new tokens, if neither the call nor the model gives a limit."""
@@ -32,7 +32,7 @@ _MOST_TOKENS_SINGLY = 64
 
 
 @dataclass(eq=False)
-class Row:
+class Continuation:
     """One sequence. Whoever reads its tokens may end it."""
 
     number: int
@@ -51,7 +51,7 @@ class _Kept(NamedTuple):
     weights_version: int
 
 
-def _may_go_on(rows: Sequence[Row]) -> bool:
+def _may_go_on(rows: Sequence[Continuation]) -> bool:
     """After their next token."""
     return any(row.is_open and len(row.tokens) + 1 < row.most for row in rows)
 
@@ -62,12 +62,12 @@ class Decoding:
     def __init__(self, model: Model, configs: Configs) -> None:
         self.decoder, self._store = Decoder(model, configs), model.store
         self._sampling = sampling_runner(Options(model.device, portable=model.options.portable))
-        self.stepper = Stepper(self.decoder, model.runner)
+        self.stepper = TokenStepper(self.decoder, model.runner)
         self._runs_ahead = model.device.kind in RUNNING_AHEAD
         self.kept: _Kept | None = None
         """The last lone sequence's cache, which the next prompt may start with."""
 
-    def rows(self, prompts: Sequence[list[int]], settings: Settings) -> list[Row]:
+    def rows(self, prompts: Sequence[list[int]], settings: TextSettings) -> list[Continuation]:
         context, vocabulary = self.decoder.context, self.decoder.vocabulary or 1 << 31
         wanted = settings.max_tokens
         if wanted is None:
@@ -85,20 +85,24 @@ class Decoding:
                 raise InputError(
                     f"{name} has the token {strays[0]}, but the model's are 0 to {vocabulary - 1}"
                 )
-        return [Row(n, x, len(x), len(x) + wanted, wanted > 0) for n, x in enumerate(prompts)]
+        return [
+            Continuation(n, x, len(x), len(x) + wanted, wanted > 0) for n, x in enumerate(prompts)
+        ]
 
-    def decode(self, rows: Sequence[Row], settings: Settings) -> Iterator[Row]:
+    def decode(
+        self, rows: Sequence[Continuation], settings: TextSettings
+    ) -> Iterator[Continuation]:
         """Yields a row each time it has gained a token."""
         noise = np.random.default_rng(settings.seed)
         while waiting := [row for row in rows if row.is_open]:
             yield from self._decode_batch(self._batch_among(waiting), settings, noise)
 
-    def _bound(self, row: Row) -> float:
+    def _bound(self, row: Continuation) -> float:
         """The length that its cache may reach."""
         turn, context = self.decoder.turn or 0, self.decoder.context or math.inf
         return min(turn, context - 1) if len(row.tokens) <= turn else context - 1
 
-    def _batch_among(self, rows: list[Row]) -> list[Row]:
+    def _batch_among(self, rows: list[Continuation]) -> list[Continuation]:
         """Those that can go with the shortest, and gain by it."""
         first = min(rows, key=lambda row: len(row.tokens))
         if self.decoder.fixed_batch:
@@ -108,8 +112,8 @@ class Decoding:
         return [row for row in rows if len(row.tokens) <= longest]
 
     def _decode_batch(
-        self, rows: list[Row], settings: Settings, noise: np.random.Generator
-    ) -> Iterator[Row]:
+        self, rows: list[Continuation], settings: TextSettings, noise: np.random.Generator
+    ) -> Iterator[Continuation]:
         """Until they have all ended, or the cache is full. What is still open then starts anew.
 
         Without padding, the batch starts at the shortest prompt's end, and a longer prompt gives
@@ -150,7 +154,7 @@ class Decoding:
                 sampler.recall(histories)
             past = following or stepper.step(past, picked, gaps)
 
-    def _extend(self, row: Row, token: int, settings: Settings) -> None:
+    def _extend(self, row: Continuation, token: int, settings: TextSettings) -> None:
         if token == NOT_FINITE:
             raise ModelError(
                 f"the logits after {len(row.tokens)} tokens are not finite; "

@@ -14,9 +14,9 @@ from anydnn.errors import InputError
 from anydnn.onnx import Model, load
 from anydnn.onnx.reading.source import Source
 from anydnn.text.configs import Configs
-from anydnn.text.decoding import Decoding, Row
+from anydnn.text.decoding import Continuation, Decoding
 from anydnn.text.locating import located
-from anydnn.text.settings import Keywords, Settings
+from anydnn.text.settings import Keywords, TextSettings
 from anydnn.text.templates import ChatTemplate, Messages
 from anydnn.text.tokenizer import Tokenizer
 from anydnn.text.transcribing import Transcript
@@ -128,7 +128,7 @@ class Generator:
 
         A list of such prompts is one batch, and each token then comes after its prompt's index.
         """
-        settings, decoding = Settings.of(keywords, self._configs, self._ends()), self._decoding
+        settings, decoding = TextSettings.of(keywords, self._configs, self._ends()), self._decoding
         first = next(iter(prompt), None) if isinstance(prompt, list | tuple) else None
         is_batch = isinstance(first, list | tuple | range) or getattr(first, "ndim", 0) > 0
         is_batch |= getattr(prompt, "ndim", 0) == 2
@@ -158,7 +158,7 @@ class Generator:
         self, prompts: Sequence[Prompt], variables: Mapping[str, Any] | None, keywords: Keywords
     ) -> Iterator[tuple[int, str]]:
         """Its errors come at the call, and not with the first piece."""
-        settings = Settings.of(keywords, self._configs, self._ends(self.tokenizer))
+        settings = TextSettings.of(keywords, self._configs, self._ends(self.tokenizer))
         decoding = self._decoding
         rows = decoding.rows([self.encode(prompt, variables) for prompt in prompts], settings)
         contexts = [row.tokens if isinstance(prompts[row.number], str) else [] for row in rows]
@@ -167,8 +167,11 @@ class Generator:
 
 
 def _transcribed(
-    grown: Iterator[Row], tokenizer: Tokenizer, contexts: Sequence[list[int]], settings: Settings
-) -> Iterator[tuple[Row, str]]:
+    grown: Iterator[Continuation],
+    tokenizer: Tokenizer,
+    contexts: Sequence[list[int]],
+    settings: TextSettings,
+) -> Iterator[tuple[Continuation, str]]:
     """Each row with the text that its newest token settles. A stop text ends the row.
 
     `contexts` has the tokens that each row's text continues.

@@ -19,7 +19,7 @@ from anydnn.network.programs import Build
 from anydnn.network.runner import Runner
 from anydnn.network.store import WeightStore
 from anydnn.runtime import DeviceArray, to_device
-from anydnn.text.settings import Settings
+from anydnn.text.settings import TextSettings
 
 NOT_FINITE = -1
 """In place of a token, if a logit is NaN or +inf, or all are -inf."""
@@ -128,7 +128,7 @@ class Sampler:
     def __init__(
         self,
         runner: Runner,
-        settings: Settings,
+        settings: TextSettings,
         noise: np.random.Generator,
         vocabulary: int,
         histories: Sequence[Sequence[int]],

@@ -41,7 +41,7 @@ _CONFIGURED = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class TextSettings:
     max_tokens: int | None = None
     temperature: float = 1.0
     top_k: int = 0
@@ -53,7 +53,7 @@ class Settings:
     stop_tokens: frozenset[int] = frozenset()
 
     @staticmethod
-    def of(keywords: Keywords, configs: Configs, end_tokens: frozenset[int]) -> Settings:
+    def of(keywords: Keywords, configs: Configs, end_tokens: frozenset[int]) -> TextSettings:
         if unknown := keywords.keys() - (names := Keywords.__annotations__.keys()):
             raise TypeError(f"{min(unknown)!r} is not a keyword; they are {', '.join(names)}")
         given: dict[str, Any] = {name: x for name, x in keywords.items() if x is not None}
@@ -72,7 +72,7 @@ class Settings:
             if not (is_number and is_allowed(setting)):
                 whose = "" if name in given else " in the model's config"
                 raise InputError(f"{name}{whose} must be {rule}, not {setting!r}")
-        return Settings(
+        return TextSettings(
             **chosen,
             stop_texts=tuple(x for x in stops if isinstance(x, str)),
             stop_tokens=ends | {int(x) for x in stops if not isinstance(x, str)},

@@ -12,7 +12,7 @@ from anydnn.errors import InputError
 from anydnn.images.configs import config_at, interpreting
 from anydnn.onnx import Model
 from anydnn.onnx.reading import hub
-from anydnn.onnx.reading.source import Origin
+from anydnn.onnx.reading.source import Provenance
 
 FILE, _CONFIG = "tokenizer.json", "tokenizer_config.json"
 """They are also the keys under which a model's metadata may carry those files."""
@@ -66,11 +66,11 @@ class Tokenizer:
         file = source if source.lower().endswith(".json") else f"{source.rstrip('/')}/{FILE}"
         if source.startswith(hub.SCHEME):
             address = hub.Address.parse(file)
-            return Tokenizer._beside(Origin(address=address), address.download())
-        return Tokenizer._beside(Origin(Path(file)), Path(file))
+            return Tokenizer._beside(Provenance(address=address), address.download())
+        return Tokenizer._beside(Provenance(Path(file)), Path(file))
 
     @staticmethod
-    def _beside(origin: Origin, path: Path | None = None) -> Tokenizer:
+    def _beside(origin: Provenance, path: Path | None = None) -> Tokenizer:
         if (path := path or origin.beside(FILE)) is None:
             where = origin.address or origin.path or "a model that came from no file"
             raise AbsentTokenizerError(f"text needs a {FILE}, and there is none beside {where}")

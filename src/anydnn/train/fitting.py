@@ -69,7 +69,7 @@ class _Learner(Protocol):
 
 
 @dataclass(frozen=True)
-class Selection:
+class Validation:
     """What validation decides: which epoch's weights stay, and when the fit ends."""
 
     best: Best
@@ -103,7 +103,7 @@ class Fit:
         batches: Batches,
         epochs: int,
         validation: Iterable[Batch] | None,
-        selection: Selection,
+        selection: Validation,
     ) -> list[dict[str, float]]:
         trainer, progress = self._trainer, self._trainer.progress
         if epochs > 1 and (isinstance(batches, Iterator) or isinstance(validation, Iterator)):

@@ -276,7 +276,7 @@ class Trainer:
                 check_writable(path)
         fit = fitting.Fit(self, self._step_of_fit, path, checkpoint_seconds, on_batch)
         return fit.run(
-            batches, epochs, validation, fitting.Selection(self._best, keep_best, patience)
+            batches, epochs, validation, fitting.Validation(self._best, keep_best, patience)
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -10,7 +10,7 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate
 from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
+from anydnn.kernels.attention import AttentionForm, ScoreTile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
 from anydnn.kernels.template import Parameters, Site
@@ -41,10 +41,10 @@ class CpuAttention(AttentionForm):
         most = 5 if site.target.vector_width >= 16 else 2
         return ({"vectors": vectors} for vectors in range(1, most + 1))
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         width = max(site.vector_width(4), 4)
         rows, features = parameters["vectors"] * width, padded([problem.feature], width)
-        tile = Tile(rows, 64, padded_depth(problem, width), features, 1, width, width)
+        tile = ScoreTile(rows, 64, padded_depth(problem, width), features, 1, width, width)
         return tile if _turning_pays(problem, width) else replace(tile, scores_run="across rows")
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
@@ -52,7 +52,9 @@ class CpuAttention(AttentionForm):
         loads = tile.load_width / tile.rows
         return self.work(problem, tile, site) * (1 + loads) / tile.load_width / 2
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         builder.define(VECTORS=tile.rows // tile.load_width, TURNS=tile.scores_run == "along rows")
         super().define_own(builder, problem, tile)
 
@@ -78,16 +80,18 @@ class CpuSplitAttention(SplitAttention):
     def refusal(self, problem: AttentionProblem, site: Site) -> str | None:
         return super().refusal(problem, site) if site.on_cpu else "it is written for a CPU"
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         width = max(site.vector_width(4), 4)
         depth, features = padded_depth(problem, width), padded([problem.feature], width)
-        return Tile(rows_of_a_tile(problem), 64, depth, features, 1, width, width)
+        return ScoreTile(rows_of_a_tile(problem), 64, depth, features, 1, width, width)
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         tile = self.tile(problem, parameters, site)
         return self.work(problem, tile, site) / tile.load_width
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         """A block of the totals takes up to three quarters of 32 registers, or of 16."""
         vectors, room = tile.features // tile.load_width, 24 if tile.load_width >= 16 else 12
         builder.define(BLOCK=max(n for n in range(1, room // tile.rows + 1) if vectors % n == 0))

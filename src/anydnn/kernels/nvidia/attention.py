@@ -13,7 +13,7 @@ from anydnn.expr.scalar import Scalar
 from anydnn.kernels.accessors import KernelBuilder
 from anydnn.kernels.attention import (
     AttentionForm,
-    Tile,
+    ScoreTile,
     define_by_product,
     define_score,
     has_few_rows,
@@ -63,7 +63,7 @@ class TensorCoreAttention(AttentionForm):
             return f"it multiplies float16 or bfloat16, not {problem.dtype}"
         return None if list(self.candidates(problem, site)) else "it lacks the local memory"
 
-    def local_bytes(self, problem: AttentionProblem, tile: Tile) -> int:
+    def local_bytes(self, problem: AttentionProblem, tile: ScoreTile) -> int:
         lines = len(problem.products) * (tile.rows + 2 * tile.step)
         values = 2 * tile.step * (2 * tile.features + self.spare_bytes)
         return lines * (2 * tile.depth + self.spare_bytes) + values + _BAND_BYTES
@@ -71,7 +71,7 @@ class TensorCoreAttention(AttentionForm):
     define_operand = staticmethod(define_fetch)
 
     def define_edge_score(
-        self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
     ) -> None:
         """Beyond the edge it repeats the last column, and drops that. No lane then goes apart."""
         columns = problem.column.extent
@@ -89,7 +89,9 @@ class TensorCoreAttention(AttentionForm):
         )
         define_score(builder, "score", clamped, replace(tile, rows=1, step=1), whole)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         define_narrowing(builder, problem.dtype)
         define_by_product(builder, "fetch", "to, batch, line, depth", len(problem.products))
 
@@ -131,9 +133,9 @@ class MmaAttention(TensorCoreAttention):
             if self.local_bytes(problem, self.tile(problem, p, site)) <= site.target.local_bytes:
                 yield p
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         warps, features = parameters["warps"], padded([problem.feature], 32)
-        return Tile(16 * warps, 64, padded_depth(problem, 16), features, 32 * warps, 8, 8)
+        return ScoreTile(16 * warps, 64, padded_depth(problem, 16), features, 32 * warps, 8, 8)
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         """Fewer than four warps leave tensor cores idle, and more share the columns' fetching."""
@@ -153,12 +155,12 @@ class WgmmaAttention(TensorCoreAttention):
             if self._resident(problem, tile, site.target):
                 yield p
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         warps, features = parameters["warps"], padded([problem.feature], 64)
         depth = padded_depth(problem, 64)
-        return Tile(16 * warps, parameters["step"], depth, features, 32 * warps, 8, 8)
+        return ScoreTile(16 * warps, parameters["step"], depth, features, 32 * warps, 8, 8)
 
-    def _resident(self, problem: AttentionProblem, tile: Tile, target: Target) -> int:
+    def _resident(self, problem: AttentionProblem, tile: ScoreTile, target: Target) -> int:
         """How many groups a multiprocessor has room for."""
         fragments = (tile.features + len(problem.products) * tile.step) // 2 + tile.step // 4
         registers = fragments + _REGISTERS_BESIDE_FRAGMENTS
@@ -181,7 +183,9 @@ class WgmmaAttention(TensorCoreAttention):
         is_suited = (is_long or is_busy) and not has_few_rows(problem)
         return self.work(problem, tile, site) * cost * (1 if is_suited else 4) / 512
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         super().define_own(builder, problem, tile)
         builder.define(RESIDENT=self._resident(problem, tile, builder.target))
         kind = f"k16.f32.{ptx_types(problem.dtype, problem.dtype)}"

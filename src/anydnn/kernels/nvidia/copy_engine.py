@@ -71,7 +71,7 @@ _DEALT_LINES = 32
 _MOST_PIECES, _FEWEST_STEPS_TO_CUT, _FEW_ROUNDS = 4, 8, 5
 
 
-class Matrix(NamedTuple):
+class PlainMatrix(NamedTuple):
     """`lines` of `length` neighbouring elements. `start` and `pitch` count elements too."""
 
     buffer: Buffer
@@ -81,7 +81,7 @@ class Matrix(NamedTuple):
     pitch: Index
 
 
-def _as_matrix(side: Side, dtype: DType) -> Matrix | None:
+def _as_matrix(side: Side, dtype: DType) -> PlainMatrix | None:
     load = as_stored(side.value, dtype)
     if load is None or load.kind != "load" or len(load.indices) > 1:
         return None
@@ -95,11 +95,11 @@ def _as_matrix(side: Side, dtype: DType) -> Matrix | None:
     )
     if not is_plain or index.least(pitch - along.extent) < 0:
         return None
-    return Matrix(load.detail, start, along.extent, across.extent, pitch)
+    return PlainMatrix(load.detail, start, along.extent, across.extent, pitch)
 
 
 class Feeding(NamedTuple):
-    matrices: dict[str, Matrix]
+    matrices: dict[str, PlainMatrix]
     """Under their names in the source. Without `A`, threads gather that operand."""
     maps: tuple[MapProblem, ...] = ()
     """Those that write them first."""

@@ -13,7 +13,7 @@ from anydnn.kernels.nvidia.copy_engine import (
     GATHERING,
     THREADS,
     Feeding,
-    Matrix,
+    PlainMatrix,
     WgmmaWithCopyEngine,
 )
 from anydnn.kernels.nvidia.instructions import (
@@ -141,7 +141,8 @@ class WgmmaSplit(_WgmmaOfFloat32):
         halves = {"B": rounded, "RESTS": scalar.call("subtract", half, rounded)}
         parts = {name: scalar.call("add", x, x) for name, x in halves.items()}
         matrices = {
-            name: Matrix(site.scratch(float32, count), 0, length, lines, pitch) for name in parts
+            name: PlainMatrix(site.scratch(float32, count), 0, length, lines, pitch)
+            for name in parts
         }
         offset = b.outer.index * pitch + b.k.index
         stores = tuple(Store(matrices[name].buffer, offset, x) for name, x in parts.items())

@@ -15,7 +15,7 @@ from anydnn.expr import index, scalar
 from anydnn.expr.index import Coordinate, ceil_divide
 from anydnn.expr.scalar import Scalar, call
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import Tile, has_few_rows, padded
+from anydnn.kernels.attention import ScoreTile, has_few_rows, padded
 from anydnn.kernels.bands import LONG_BAND, Banded, band_of, period_of
 from anydnn.kernels.portable.reduce import finishing_kernel
 from anydnn.kernels.problems import AttentionProblem, ReduceProblem, Reduction, Store
@@ -64,7 +64,7 @@ def _doubts(
 
 
 def define_band(
-    builder: KernelBuilder, problem: AttentionProblem, found: Banded, tile: Tile, site: Site
+    builder: KernelBuilder, problem: AttentionProblem, found: Banded, tile: ScoreTile, site: Site
 ) -> Kernel:
     """Gives the earlier launch."""
     batch, rows, columns = problem.batch, problem.row.extent, problem.column.extent

@@ -8,7 +8,7 @@ from typing import ClassVar
 from anydnn.expr import index
 from anydnn.expr.index import ceil_divide, one_if_positive
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import Tile, define_length, padded, padded_depth
+from anydnn.kernels.attention import ScoreTile, define_length, padded, padded_depth
 from anydnn.kernels.chunks import define_chunk
 from anydnn.kernels.examples import SelfCheck, attention_of_few_rows
 from anydnn.kernels.nvidia.chunks import CHUNK, define_loading_early, define_narrowing
@@ -58,10 +58,10 @@ class MmaSplitAttention(SplitAttention):
             if fits and totals // CHUNK <= tile.threads <= site.target.max_group_size:
                 yield {"warps": warps}
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         threads, features = 32 * parameters["warps"], padded([problem.feature], 64)
         depth = padded_depth(problem, 32)
-        return Tile(rows_of_a_tile(problem), threads, depth, features, threads, CHUNK, CHUNK)
+        return ScoreTile(rows_of_a_tile(problem), threads, depth, features, threads, CHUNK, CHUNK)
 
     def estimate(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> float:
         """Where it serves at all, no other form can match it."""
@@ -69,7 +69,9 @@ class MmaSplitAttention(SplitAttention):
 
     define_operand = staticmethod(define_chunk)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         define_narrowing(builder, problem.dtype)
         define_length(builder, problem)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from anydnn.kernels.accessors import KernelBuilder
-from anydnn.kernels.attention import AttentionForm, Tile, padded, padded_depth
+from anydnn.kernels.attention import AttentionForm, ScoreTile, padded, padded_depth
 from anydnn.kernels.problems import AttentionProblem
 from anydnn.kernels.split_attention import SplitAttention, rows_of_a_tile
 from anydnn.kernels.template import Parameters, Site, power_of_two_below
@@ -30,14 +30,16 @@ class PortableAttention(AttentionForm):
             yield {"side": 16, "own_rows": 8}
         yield from ({"side": side} for side in sides)
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         side = parameters["side"]
         features = padded([problem.feature], 4 * side)
         rows = side * (2 if site.target.has_few_registers else 4)
         threads = side * rows // parameters.get("own_rows", rows // side)
-        return Tile(rows, 4 * side, padded_depth(problem, side), features, threads, 4, 4)
+        return ScoreTile(rows, 4 * side, padded_depth(problem, side), features, threads, 4, 4)
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         super().define_own(builder, problem, tile)
         saves = builder.target.saves_registers
         builder.define(OWN_ROWS=tile.rows * tile.step // 4 // tile.threads, SAVES_REGISTERS=saves)
@@ -62,13 +64,15 @@ class PortableSplitAttention(SplitAttention):
         is_covered = tile.features <= tile.threads * tile.load_width
         return None if is_covered else "its groups would be too small for a column's values"
 
-    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> Tile:
+    def tile(self, problem: AttentionProblem, parameters: Parameters, site: Site) -> ScoreTile:
         threads = power_of_two_below(min(site.target.max_group_size, 128))
         depth, features = padded_depth(problem, 8), padded([problem.feature], 8)
         features = power_of_two_below(2 * features - 1)
-        return Tile(rows_of_a_tile(problem), threads, depth, features, threads, 8, 8, "singly")
+        return ScoreTile(rows_of_a_tile(problem), threads, depth, features, threads, 8, 8, "singly")
 
-    def define_own(self, builder: KernelBuilder, problem: AttentionProblem, tile: Tile) -> None:
+    def define_own(
+        self, builder: KernelBuilder, problem: AttentionProblem, tile: ScoreTile
+    ) -> None:
         super().define_own(builder, problem, tile)
         builder.repetition(EACH_ROW=tile.rows)
 

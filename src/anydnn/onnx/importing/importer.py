@@ -23,7 +23,7 @@ from anydnn.onnx.importing.ragged import Ragged
 from anydnn.onnx.reading import limits
 from anydnn.onnx.reading.parsing import Body, Nesting, Parser, StandardFunction, Step
 from anydnn.onnx.reading.schemas import check_types, typed_by
-from anydnn.onnx.reading.source import Origin
+from anydnn.onnx.reading.source import Provenance
 from anydnn.onnx.reading.tensors import TensorReader, code_of
 from anydnn.onnx.registry import CONVERTERS, Converter
 from anydnn.tensor.dtype import Array
@@ -128,7 +128,7 @@ def _appends_to(body: Body, source: int, result: int) -> bool:
 
 class _Importer:
     def __init__(self, store: WeightStore) -> None:
-        self.budget, self.stream = limits.Budget(), randomness.Stream(store)
+        self.budget, self.stream = limits.Budget(), randomness.RandomStream(store)
         self._searched: dict[Value, Item] = {}
 
     def run_once(self, step: Step, names: Names) -> None:
@@ -246,7 +246,7 @@ def _expanded(standard: StandardFunction, opset: int, inputs: Sequence[Item]) ->
     function.output[:] = [name if name in computed else "" for name in function.output]
     declared = standard.schema.attributes.values()
     defaults = [attribute.default_value for attribute in declared if attribute.default_value.name]
-    parser = Parser(TensorReader(Origin()), checks_types=False)  # FlexAttention mixes types
+    parser = Parser(TensorReader(Provenance()), checks_types=False)  # FlexAttention mixes types
     nesting = Nesting({"": defs.onnx_opset_version(), standard.schema.domain: version})
     body = parser.function(function, [*defaults, *standard.node.attribute], nesting)
     if body.captures:

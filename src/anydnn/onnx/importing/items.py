@@ -14,7 +14,7 @@ from anydnn.graph.compute import Gather
 from anydnn.graph.leaves import constant
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.ragged import Ragged
-from anydnn.onnx.importing.randomness import Stream
+from anydnn.onnx.importing.randomness import RandomStream
 from anydnn.onnx.reading.limits import Budget
 from anydnn.records import record
 from anydnn.tensor import dtype as dtypes
@@ -57,7 +57,7 @@ class Subgraph:
 
     run: Callable[..., list[Item]]
     budget: Budget
-    stream: Stream
+    stream: RandomStream
     appends_to: Callable[[int, int], bool]
     """Whether an output is an input with one more element at its end, and nothing else reads it."""
 

@@ -23,7 +23,7 @@ def add_state(store: WeightStore) -> None:
         store.add(STATE, np.array([0, secrets.randbits(64)], np.uint64))
 
 
-class Stream:
+class RandomStream:
     """The random numbers of one graph."""
 
     def __init__(self, store: WeightStore) -> None:

@@ -38,7 +38,7 @@ _IMPOSTORS = {
 
 
 @record
-class Origin:
+class Provenance:
     """Where a model came from, and so where its external data lies."""
 
     path: Path | None = None
@@ -87,7 +87,7 @@ class Inside(NamedTuple):
     """If not, the user may write to it, so they must be read at once."""
 
 
-def read_apart(source: Source) -> tuple[ModelProto, Origin, Inside | None]:
+def read_apart(source: Source) -> tuple[ModelProto, Provenance, Inside | None]:
     """As `read`, but a file's large initializers stay out of the message."""
     if not isinstance(source, str | os.PathLike):
         return *read(source), None
@@ -105,14 +105,14 @@ def read_apart(source: Source) -> tuple[ModelProto, Origin, Inside | None]:
     return _parse(file.whole(), str(source)), origin, None
 
 
-def read(source: Source) -> tuple[ModelProto, Origin]:
+def read(source: Source) -> tuple[ModelProto, Provenance]:
     """A message that the caller may change, and its origin."""
     if isinstance(source, ModelProto):
         proto = ModelProto()
         proto.CopyFrom(source)
-        return _checked(proto, "the ModelProto"), Origin()
+        return _checked(proto, "the ModelProto"), Provenance()
     if isinstance(source, bytes | bytearray | memoryview):
-        return _parse(memoryview(source), "the model given as bytes"), Origin()
+        return _parse(memoryview(source), "the model given as bytes"), Provenance()
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"a model is a path, bytes, a ModelProto or an {hub.SCHEME} address, "
@@ -122,10 +122,10 @@ def read(source: Source) -> tuple[ModelProto, Origin]:
     return _parse(file.whole(), str(source)), origin
 
 
-def _open(source: str | os.PathLike[str]) -> tuple[OpenedFile, Origin]:
+def _open(source: str | os.PathLike[str]) -> tuple[OpenedFile, Provenance]:
     is_address = isinstance(source, str) and source.startswith(hub.SCHEME)
     path, address = _download(str(source)) if is_address else (Path(source), None)
-    return OpenedFile(path), Origin(path, address)
+    return OpenedFile(path), Provenance(path, address)
 
 
 def _download(source: str) -> tuple[Path, hub.Address]:

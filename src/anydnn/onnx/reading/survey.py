@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto
 from anydnn.errors import UnsupportedError
 from anydnn.onnx.reading.declarations import NodeArg, element_name
 from anydnn.onnx.reading.parsing import Parser, opsets_of
-from anydnn.onnx.reading.source import Origin, Source, read
+from anydnn.onnx.reading.source import Provenance, Source, read
 from anydnn.onnx.reading.tensors import TensorReader
 from anydnn.onnx.serving.boundary import Crossing
 from anydnn.onnx.serving.editing import graphs_within
@@ -23,7 +23,7 @@ from anydnn.tensor.dtype import Array
 class _TolerantReader(TensorReader):
     """Notes a tensor of an unsupported type, so that parsing goes on to find the rest."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Provenance) -> None:
         super().__init__(origin)
         self.refusals: list[str] = []
 
@@ -62,7 +62,7 @@ def survey(source: Source) -> dict[str, Any]:
     }
 
 
-def _unsupported(proto: ModelProto, origin: Origin) -> list[str]:
+def _unsupported(proto: ModelProto, origin: Provenance) -> list[str]:
     tensors = _TolerantReader(origin)
     parser, found = Parser(tensors, proto.functions), []
     try:

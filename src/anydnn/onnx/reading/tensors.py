@@ -15,7 +15,7 @@ from anydnn.graph.topology import Port
 from anydnn.onnx.importing.items import STRING
 from anydnn.onnx.reading import limits
 from anydnn.onnx.reading.opened import OpenedFile
-from anydnn.onnx.reading.source import Inside, Origin
+from anydnn.onnx.reading.source import Inside, Provenance
 from anydnn.tensor import dtype as dtypes
 from anydnn.tensor.dtype import Array, DType
 from anydnn.tensor.lazy import LazyArray
@@ -49,7 +49,7 @@ def code_of(dtype: DType) -> int:
 class TensorReader:
     """Makes arrays of one model's tensors. Large external ones are read when they are used."""
 
-    def __init__(self, origin: Origin, inside: Inside | None = None) -> None:
+    def __init__(self, origin: Provenance, inside: Inside | None = None) -> None:
         self._origin = origin
         self._files = {inside.location: inside.file} if inside else {}
         self._fleeting = inside.file if inside and not inside.is_private else None

@@ -17,7 +17,7 @@ from anydnn.train.ranks import Ranks
 from anydnn.train.tasks import curves
 from anydnn.train.tasks.data import Loader, split
 from anydnn.train.tasks.provenance import check_unchanged, digest, model_digest
-from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.tasks.recipe import TrainingRecipe
 from anydnn.train.tasks.task import Task
 from anydnn.train.trainer import Trainer
 
@@ -38,7 +38,7 @@ def earlier_notes(output: Path) -> dict[str, str] | None:
 
 
 class Job:
-    """`chosen` holds the fields of the Recipe that the user gave."""
+    """`chosen` holds the fields of the TrainingRecipe that the user gave."""
 
     def __init__(self, task: Task, chosen: Mapping[str, Any], output: Path) -> None:
         self.task, self.output = task, output
@@ -74,22 +74,22 @@ class Job:
         if self.checkpoint.exists() and self.task.request.earlier is None:
             raise InputError(f"{self.checkpoint} holds an unfinished run: resume it, or delete it")
 
-    def _recipe(self, chosen: Mapping[str, Any]) -> Recipe:
+    def _recipe(self, chosen: Mapping[str, Any]) -> TrainingRecipe:
         fields = {**self.task.defaults, **chosen}
         if self.task.part:
             fields["validation"] = self.task.part_size
         elif self.task.request.validation is not None:
             fields["validation"] = self.task.request.validation
-        return Recipe(**fields).with_lr(self.task.model)
+        return TrainingRecipe(**fields).with_lr(self.task.model)
 
-    def _settings(self, recipe: Recipe, options: Mapping[str, Any]) -> dict[str, str]:
+    def _settings(self, recipe: TrainingRecipe, options: Mapping[str, Any]) -> dict[str, str]:
         own = {option.name: options.get(option.name) for option in self.task.options}
         settings = asdict(recipe) | own | {"precision": self.task.model.options.precision}
         return {name: str(value) for name, value in settings.items()}
 
     def _check_settings(self, earlier: Mapping[str, str], settings: Mapping[str, str]) -> None:
         """A setting that a checkpoint does not note had its default."""
-        for name, value in (self._settings(Recipe(), {}) | dict(earlier)).items():
+        for name, value in (self._settings(TrainingRecipe(), {}) | dict(earlier)).items():
             if settings.get(name, value) != value:
                 raise InputError(
                     f"{self.checkpoint} is of a run whose {name} was {value}, not {settings[name]}"

@@ -15,9 +15,9 @@ from anydnn.train.fitting import Batch
 from anydnn.train.ranks import Ranks
 from anydnn.train.tasks.data import LabelledSamples
 from anydnn.train.tasks.outputs import first_output
-from anydnn.train.tasks.problems import Problem
+from anydnn.train.tasks.problems import LearningProblem
 from anydnn.train.tasks.provenance import digest
-from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.tasks.recipe import TrainingRecipe
 from anydnn.train.tasks.targets import problem_of, saved_loss
 from anydnn.train.tasks.task import Option, Task
 
@@ -31,7 +31,7 @@ class LabelledTask(Task):
     """The samples' targets choose the head, the loss and the measures."""
 
     samples: LabelledSamples
-    problem: Problem
+    problem: LearningProblem
 
     @property
     def matches_by_name(self) -> bool:
@@ -39,7 +39,7 @@ class LabelledTask(Task):
         resumed goes on with the numbers that it gave its classes."""
         return self.request.earlier is None or _BY_NAME in self.request.earlier
 
-    def prepare(self, recipe: Recipe) -> Recipe:
+    def prepare(self, recipe: TrainingRecipe) -> TrainingRecipe:
         self._is_ultralytics = "names" in self.model.metadata
         self.problem, keeps = self._problem(recipe.loss), recipe.keep_head
         self._notes: dict[str, str] = {}
@@ -56,7 +56,7 @@ class LabelledTask(Task):
         self.loss = self.problem.loss
         return replace(recipe, loss=self.problem.loss_name, keep_head=keeps)
 
-    def _problem(self, loss: str | None) -> Problem:
+    def _problem(self, loss: str | None) -> LearningProblem:
         return problem_of(self.model, self.samples, loss, self.request.options.get("ignore_label"))
 
     def evaluate(self, batches: Iterable[Batch]) -> dict[str, Any]:

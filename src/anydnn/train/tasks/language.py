@@ -23,7 +23,7 @@ from anydnn.train.optimizers import SGD
 from anydnn.train.tasks.data import Samples
 from anydnn.train.tasks.lessons import Lesson, Lessons, tokens_of
 from anydnn.train.tasks.model_folders import ModelFolder
-from anydnn.train.tasks.recipe import Recipe, usual_adapters
+from anydnn.train.tasks.recipe import TrainingRecipe, usual_adapters
 from anydnn.train.tasks.spool import Spool, padded
 from anydnn.train.tasks.task import Option, Request, Task
 from anydnn.train.trainer import Trainer
@@ -106,7 +106,7 @@ class LanguageTask(Task):
             raise InputError(f"{path} is empty")
         return len(self.samples) - before
 
-    def prepare(self, recipe: Recipe) -> Recipe:
+    def prepare(self, recipe: TrainingRecipe) -> TrainingRecipe:
         if recipe.loss:
             raise InputError("--loss is not for a language model, which learns each next token")
         return replace(recipe, loss=NEXT_TOKEN)

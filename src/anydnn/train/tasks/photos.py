@@ -18,7 +18,7 @@ import numpy as np
 from anydnn.errors import InputError
 from anydnn.images import Preprocessing, preprocessing_of
 from anydnn.images.files import SUFFIXES, files_in, open_image
-from anydnn.images.preprocessing import View
+from anydnn.images.preprocessing import Variation
 from anydnn.onnx import load
 from anydnn.progress import progress
 from anydnn.tensor.dtype import Array
@@ -121,14 +121,14 @@ class PhotoSamples(LabelledSamples):
         varied._draw = None if self.augmentation is Augmentation.NONE else (seed, epoch)
         return varied
 
-    def view(self, index: int) -> View | None:
+    def view(self, index: int) -> Variation | None:
         """It depends on no batch, thread or rank, so that a run can be repeated and resumed."""
         if self._draw is None:
             return None
         side, x, y, coin = np.random.default_rng([*self._draw, index]).random(4).tolist()
         crop = 1 - side * (1 - _SMALLEST_CROP), x, y
         flips = "flip" in self.augmentation and coin < 0.5
-        return View(crop if "crop" in self.augmentation else None, flips)
+        return Variation(crop if "crop" in self.augmentation else None, flips)
 
     def inputs(self, indices: Array) -> dict[str, Array]:
         paths = [self.place(index) for index in indices]

@@ -28,7 +28,7 @@ _VOID = 255
 """What masks usually have where no class is known."""
 
 
-class Problem(ABC):
+class LearningProblem(ABC):
     loss_name: ClassVar[str]
     problem_type: ClassVar[str | None] = None
     """For the saved file's metadata, in the words of transformers. Classes need none."""
@@ -79,7 +79,7 @@ class Problem(ABC):
         return outputs.reshape(len(targets), -1), targets.reshape(len(targets), -1)
 
 
-class Classes(Problem):
+class Classes(LearningProblem):
     """The targets are class numbers, or a row of probabilities for each sample."""
 
     loss_name = "cross_entropy"
@@ -195,7 +195,7 @@ class Positions(Classes):
             self.new_outputs = classes
 
 
-class _Values(Problem):
+class _Values(LearningProblem):
     """Each output has a target of its own."""
 
     def _is_suited(self) -> bool:

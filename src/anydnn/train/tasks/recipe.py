@@ -15,14 +15,14 @@ _USUAL_RANK = 8
 
 
 def usual_adapters(model: Model) -> dict[str, Any]:
-    """Fields of a Recipe for a quantised model, which learns nothing much without adapters."""
+    """A TrainingRecipe's, for a quantised model, which learns nothing much without adapters."""
     if present := attached_to(model.body):
         return {"lora": present[0].rank, "lora_alpha": present[0].rank * present[0].scale}
     return {"lora": _USUAL_RANK} if layers_of(model.body) else {}
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingRecipe:
     """What decides a run's result, besides its model and its samples."""
 
     epochs: int = 3
@@ -46,7 +46,7 @@ class Recipe:
     keep: Literal["best", "last"] = "best"
     patience: int | None = None
 
-    def with_lr(self, model: Model) -> Recipe:
+    def with_lr(self, model: Model) -> TrainingRecipe:
         """Without batch norm to rescale them, a rate of 0.001 wrecks pretrained weights."""
         if self.lr is not None:
             return self

@@ -13,7 +13,7 @@ from anydnn.errors import InputError
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
 
 
-class Row(NamedTuple):
+class JsonRow(NamedTuple):
     path: Path
     line: int
     fields: dict[str, Any]
@@ -43,7 +43,7 @@ def lines_of(path: Path) -> Iterator[str]:
         raise InputError(f"{path} is not {error.encoding} after line {number}") from None
 
 
-def json_rows(path: Path) -> Iterator[Row]:
+def json_rows(path: Path) -> Iterator[JsonRow]:
     """An object on each line that is not blank."""
     for number, line in enumerate(lines_of(path), 1):
         if line.isspace():
@@ -57,4 +57,4 @@ def json_rows(path: Path) -> Iterator[Row]:
             raise error_at(path, number, f"its JSON cannot be read: {error}") from None
         if not isinstance(fields, dict):
             raise error_at(path, number, "each line must be one JSON object, in braces")
-        yield Row(path, number, fields)
+        yield JsonRow(path, number, fields)

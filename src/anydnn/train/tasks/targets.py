@@ -9,7 +9,7 @@ from anydnn.onnx.serving.model import Model
 from anydnn.tensor.dtype import Array, is_float
 from anydnn.train.tasks.data import LabelledSamples
 from anydnn.train.tasks.outputs import output_sizes
-from anydnn.train.tasks.problems import Classes, Labels, Numbers, Positions, Problem
+from anydnn.train.tasks.problems import Classes, Labels, LearningProblem, Numbers, Positions
 
 _LOSSES = {kind.problem_type: kind.loss_name for kind in (Labels, Numbers)}
 
@@ -21,7 +21,7 @@ def saved_loss(model: Model) -> str | None:
 
 def problem_of(
     model: Model, samples: LabelledSamples, loss: str | None, ignored: int | None
-) -> Problem:
+) -> LearningProblem:
     if not is_float(samples.targets.dtype) and samples.targets.dtype.kind not in "biu":
         raise InputError(f"the targets must be numbers or names, not {samples.targets.dtype}")
     for start, x in samples.target_chunks() if is_float(samples.targets.dtype) else ():

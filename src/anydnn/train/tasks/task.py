@@ -19,7 +19,7 @@ from anydnn.train.cross_entropy import CrossEntropy
 from anydnn.train.fitting import Batch
 from anydnn.train.tasks.data import Samples, in_batches
 from anydnn.train.tasks.lengths import by_length
-from anydnn.train.tasks.recipe import Recipe
+from anydnn.train.tasks.recipe import TrainingRecipe
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Task(ABC):
     """Such as "an .npz file", for the help and for errors."""
     options: ClassVar[Sequence[Option]] = ()
     defaults: Mapping[str, Any] = {}
-    """For the fields of a Recipe that the user leaves open."""
+    """For the fields of a TrainingRecipe that the user leaves open."""
 
     model: Model
     samples: Samples
@@ -89,7 +89,7 @@ class Task(ABC):
         """Whether this kind is for such a model and data. It loads neither."""
 
     @abstractmethod
-    def prepare(self, recipe: Recipe) -> Recipe:
+    def prepare(self, recipe: TrainingRecipe) -> TrainingRecipe:
         """Gives the model the head that the samples need, and the recipe its loss."""
 
     def batches(self, indices: Array, size: int, random: np.random.Generator | None) -> list[Array]:

@@ -20,7 +20,7 @@ from anydnn.text.locating import located
 from anydnn.text.tokenizer import FILE, AbsentTokenizerError, Tokenizer
 from anydnn.train.tasks.data import LabelledSamples
 from anydnn.train.tasks.labelled import LabelledTask
-from anydnn.train.tasks.recipe import Recipe, usual_adapters
+from anydnn.train.tasks.recipe import TrainingRecipe, usual_adapters
 from anydnn.train.tasks.spool import Spool
 from anydnn.train.tasks.table_labels import LABEL_COLUMN, LABEL_KIND, Kind, Labelling
 from anydnn.train.tasks.tables import SUFFIXES, Columns, Table, listed
@@ -89,7 +89,7 @@ class TextTask(LabelledTask):
             self.part, self.part_size = tables[1].path, self.samples.sizes[1]
         self.lengths = self.samples.lengths
 
-    def prepare(self, recipe: Recipe) -> Recipe:
+    def prepare(self, recipe: TrainingRecipe) -> TrainingRecipe:
         kind, targets = self._kind, self.samples.targets[: self.samples.sizes[0]]
         if recipe.loss not in (None, _LOSSES[kind]):
             raise InputError(

@@ -9,7 +9,7 @@ from anydnn import ops
 from anydnn.errors import ShapeError
 from anydnn.graph.node import Value
 from anydnn.onnx.importing.parameters import Sizes
-from anydnn.onnx.importing.randomness import Stream
+from anydnn.onnx.importing.randomness import RandomStream
 from anydnn.onnx.reading.tensors import code_of, dtype_of
 from anydnn.onnx.registry import converts
 
@@ -22,7 +22,7 @@ def random_uniform(
     low: float = 0.0,
     high: float = 1.0,
     seed: float | None = None,
-    stream: Stream,
+    stream: RandomStream,
 ) -> Value:
     return (stream.uniform(shape, seed) * (high - low) + low).astype(dtype_of(dtype))
 
@@ -43,7 +43,7 @@ def random_normal(
     mean: float = 0.0,
     scale: float = 1.0,
     seed: float | None = None,
-    stream: Stream,
+    stream: RandomStream,
 ) -> Value:
     radius = ops.sqrt(-2 * ops.log(stream.uniform(shape, seed)))  # Box and Muller's transform
     angle = 2 * math.pi * stream.uniform(shape, seed)
@@ -56,7 +56,9 @@ def random_normal_like(x: Value, *, dtype: int = 0, shape: None = None, **attrib
 
 
 @converts("Bernoulli")
-def bernoulli(x: Value, *, dtype: int = 0, seed: float | None = None, stream: Stream) -> Value:
+def bernoulli(
+    x: Value, *, dtype: int = 0, seed: float | None = None, stream: RandomStream
+) -> Value:
     return (stream.uniform(x.shape, seed) < x).astype(dtype_of(dtype) if dtype else x.dtype)
 
 
@@ -67,7 +69,7 @@ def multinomial(
     dtype: int = 6,
     sample_size: int = 1,
     seed: float | None = None,
-    stream: Stream,
+    stream: RandomStream,
 ) -> Value:
     batch, classes = logits.shape
     gumbel = -ops.log(-ops.log(stream.uniform((batch, sample_size, classes), seed)))
@@ -81,7 +83,7 @@ def dropout(
     training_mode: bool = False,
     *,
     seed: int | None = None,
-    stream: Stream,
+    stream: RandomStream,
     opset: int,
 ) -> tuple[Value, Value]:
     if not training_mode or ratio == 0:
