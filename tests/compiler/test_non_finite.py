@@ -121,3 +121,12 @@ class _Jump(anydnn.SGD):
 
     def rule(self, lr, step):
         return lambda weight, grad, moments: [ops.where(grad < -0.1, lr, weight)]
+
+
+def test_pads_with_zeros_of_either_sign_stay_apart(device):
+    t = anydnn.Topology()
+    x = t.input("x", (2,))
+    t.output("plus", 1 / ops.pad(x, [(1, 0)], value=0.0))
+    t.output("minus", 1 / ops.pad(x, [(1, 0)], value=-0.0))
+    results = anydnn.Network(t, device=device).run({"x": [1.0, 1.0]})
+    assert (results["plus"][0], results["minus"][0]) == (np.inf, -np.inf)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -159,6 +160,12 @@ class Slice(View):
 class Pad(View):
     padding: Padding
     fill: float = 0
+
+    def __eq__(self, other: object) -> bool:
+        """As numbers, zeros of either sign are equal."""
+        if type(other) is not Pad or math.copysign(1, self.fill) != math.copysign(1, other.fill):
+            return False
+        return (self.padding, self.fill) == (other.padding, other.fill)
 
     def result_type(self, x: Value) -> TensorType:
         sizes = (size + a + b for size, (a, b) in zip(x.shape, self.padding, strict=True))
