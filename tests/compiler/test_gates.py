@@ -34,6 +34,6 @@ def test_before_a_depthwise_convolution(device, name):
         convolve(formula(convolve(x, mixing, *plain, 1)), taps, *plain, 32), last, *plain, 1
     )
     assert error(network.run({"x": x})["y"], wanted) < 3e-3
-    launches = network.runner.inspection.executable.program.launches
-    (stored,) = next(x for x in launches if x.source.template.startswith("gemm")).written
+    kernels = network.runner.inspection.executable.program.kernels
+    (stored,) = next(x for x in kernels if x.source.template.startswith("gemm")).written
     assert stored.dtype == np.float16 or not is_gated
