@@ -154,6 +154,9 @@ def exported(name, path, *, dynamo, free):
     axes = [[0] if x.is_floating_point() else [0, 1] for x in inputs]
     names = ["x", "y"][: len(inputs)]
     if dynamo:
+        # PyTorch would go on with the unrolled form that an export at fixed sizes had used.
+        for recurrence in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            recurrence._dispatch_cache.clear()
         sizes = {"dynamic_shapes": [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes]}
     else:
         sizes = {
