@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from anydnn.compiler.settings import Settings
 from anydnn.expr.size import same, same_shape
 from anydnn.graph.compute import Map, Matmul
 from anydnn.graph.leaves import constant
-from anydnn.graph.movement import Concat, Permute, Reshape, narrow, reshape
+from anydnn.graph.movement import Concat, Permute, Reshape, reshape, split
 from anydnn.graph.node import Node, Value, labelled
 from anydnn.graph.trace import Graph
 
@@ -40,7 +39,7 @@ def _merged(family: Sequence[_Projection], x: Value, *others: Value) -> list[Val
             for p, n in zip(family, widths, strict=True)
         )
         y = y + Concat(0)(*rows)
-    return [narrow(y, 2, end - n, n) for end, n in zip(accumulate(widths), widths, strict=True)]
+    return split(y, 2, widths)
 
 
 def merge_sibling_products(graph: Graph, settings: Settings) -> Graph:
