@@ -38,7 +38,7 @@ def _photo(folder: Path, row: Example) -> Path:
     """A keyboard joins an accent to its letter, and macOS may name the file with the two apart."""
     names = dict.fromkeys([row.written, row.text, unicodedata.normalize("NFD", row.text)])
     paths = [folder / name.replace("\\", "/") for name in names]
-    return next(filter(os.path.exists, paths), paths[0])
+    return next(filter(os.path.exists, paths), paths[0]) if len(paths) > 1 else paths[0]
 
 
 class ListedSamples(PhotoSamples):
