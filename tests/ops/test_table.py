@@ -82,3 +82,15 @@ def test_an_index_out_of_range_names_the_node(index, device):
     topology.output("y", ops.take(Y, topology.input("i", (2,), "int64"), 0, name="lookup"))
     with pytest.raises(anydnn.InputError, match="lookup"):
         anydnn.Network(topology, device=device).run({"i": np.array([0, index])})
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+def test_integer_powers_wrap_as_numpys_do(dtype, device):
+    bases = np.array([[-3], [-2], [-1], [0], [1], [2], [3]]).astype(dtype)
+    exponents = np.array([0, 1, 5, 63, 64, 65, 127, np.iinfo(dtype).max], dtype)
+    t = anydnn.Topology()
+    a = t.input("a", bases.shape, dtype)
+    t.output("given", a ** t.input("b", exponents.shape, dtype))
+    t.output("known", ops.concatenate([a ** int(n) for n in exponents], 1))
+    for y in anydnn.Network(t, device=device).run({"a": bases, "b": exponents}).values():
+        np.testing.assert_array_equal(y, bases**exponents, strict=True)

@@ -88,6 +88,13 @@ def test_what_is_not_finite_reaches_the_same_outputs(device):
         torch.testing.assert_close(function(x, grid), spread(x, grid), equal_nan=True)
 
 
+@pytest.mark.parametrize("exponent", [-2, -1, -0.5, 0, 0.5, 1.5, 3])
+def test_powers_at_zeros_and_infinities(exponent, device):
+    x = torch.tensor([-torch.inf, -2, -0.0, 0, 2, torch.inf, torch.nan])
+    got = compiled(lambda x: x**exponent, device)(x)
+    torch.testing.assert_close(got, x**exponent, equal_nan=True)
+
+
 def test_an_integer_divided_by_zero_is_an_error(device):
     a = torch.tensor([7, -7, 5])
     for divide in (lambda a, b: a // b, lambda a, b: a % b):

@@ -98,10 +98,10 @@ def power(a: Value, b: Value) -> Value:
         return {1: a, 2: a * a, 3: a * a * a, 4: (a * a) * (a * a)}[int(exponent)]
     if dtypes.is_float(dtype):
         return elementwise("power", a, b)
-    # Square and multiply. Past six bits every base but 0, 1 and -1 has overflowed.
-    a, b = compute.cast(a, dtype), compute.cast(b, dtype)
-    result, square = compute.select((a == 0) & (b != 0), a, a * 0 + 1), a
-    for bit in range(6):
+    # Square and multiply, which wraps as a product does.
+    a, b, bits = compute.cast(a, dtype), compute.cast(b, dtype), 8 * dtype.itemsize
+    result, square = a * 0 + 1, a
+    for bit in range(bits if exponent is None else min(int(exponent).bit_length(), bits)):
         result = compute.select((b >> bit) & 1, result * square, result)
         square = square * square
     return compute.select((b < 0) & (builtins.abs(a) != 1), result * 0, result)

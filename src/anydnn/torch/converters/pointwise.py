@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Callable[..., Value]] = {
     "div.Tensor div.Scalar": ops.divide,
     "fmod.Tensor fmod.Scalar": lambda a, b: ops.fmod(a, _divisor(b)),
     "remainder.Tensor remainder.Scalar": lambda a, b: a % _divisor(b),
-    "pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar": ops.power,
+    "pow.Tensor_Tensor pow.Scalar": ops.power,
     "bitwise_not": ops.invert,
     "bitwise_and.Tensor bitwise_and.Scalar": ops.bitwise_and,
     "bitwise_or.Tensor bitwise_or.Scalar": ops.bitwise_or,
@@ -91,6 +91,12 @@ def _divide(a: Value, b: Value, *, rounding_mode: str | None) -> Value:
     if rounding_mode == "trunc":
         return ops.trunc(compute.elementwise("divide", a, b))
     return a // b if rounding_mode == "floor" else a / b
+
+
+@converts("pow.Tensor_Scalar", promotion="to result")
+def _power(x: Value, exponent: Value) -> Value:
+    """PyTorch takes the root, which differs from the power at -0 and at minus infinity."""
+    return ops.rsqrt(x) if single_number(exponent) == -0.5 else x**exponent
 
 
 @converts("where.self")
